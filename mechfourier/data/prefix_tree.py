@@ -1,0 +1,50 @@
+"""Token sequences packed into one row, so that a shared prefix is computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class PrefixTree:
+    """A trie whose nodes are laid out as the positions of one sequence.
+
+    Attributes:
+        tokens: Each node's token.
+        depths: Each node's position in its own sequences.
+        visible: `visible[i, j]` says that node j is i or one of its ancestors.
+        paths: For each sequence, its nodes in order.
+    """
+
+    tokens: Int[Tensor, " node"]
+    depths: Int[Tensor, " node"]
+    visible: Bool[Tensor, "node node"]
+    paths: list[list[int]]
+
+
+def as_bias(visible: Bool[Tensor, "query key"], dtype: torch.dtype) -> Float[Tensor, "1 1 query key"]:
+    """The additive 4D mask that Hugging Face models take."""
+    return torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[None, None]
+
+
+def pack(rows: Sequence[Sequence[int]]) -> PrefixTree:
+    nodes: dict[tuple[int, int], int] = {}
+    depths: list[int] = []
+    paths = []
+    for row in rows:
+        path, parent = [], -1
+        for depth, token in enumerate(row):
+            parent = nodes.setdefault((parent, token), len(nodes))
+            if parent == len(depths):
+                depths.append(depth)
+            path.append(parent)
+        paths.append(path)
+    visible = torch.eye(len(nodes), dtype=torch.bool)
+    ancestry = visible.numpy()
+    for (parent, _), node in nodes.items():
+        if parent >= 0:
+            ancestry[node] |= ancestry[parent]
+    return PrefixTree(torch.tensor([token for _, token in nodes]), torch.tensor(depths), visible, paths)

@@ -1,0 +1,25 @@
+"""The JSON record that a training run keeps beside its weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mechfourier.core.errors import InputError
+
+RECORD_NAME = "mechfourier.json"
+RECORD_FORMAT = 1
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """The record of the run in `folder`, or of the run that it is a checkpoint of. Empty if there is none."""
+    path = (folder.resolve().parent if folder.name.startswith("checkpoint-") else folder) / RECORD_NAME
+    if not path.is_file():
+        return {}
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+        newer = record["format"] > RECORD_FORMAT
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from error
+    if newer:
+        raise InputError(f"{path} has format {record['format']}, from a newer mechfourier. Upgrade to read it.")
+    return record

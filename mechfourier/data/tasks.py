@@ -1,0 +1,182 @@
+"""Arithmetic tasks: every pair of operands, phrased and split so that no pair is in two splits."""
+
+import operator
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from string import Formatter
+
+from mechfourier.data.problems import Problems
+from mechfourier.core.errors import InputError, check_count
+
+MAX_PAIRS = 5_000_000
+_OPERANDS = range(261)
+
+ADDITION = (
+    "Total of {a} and {b}. Answer:",
+    "Add together {a} and {b}. Answer:",
+    "Calculate {a} + {b}. Answer:",
+    "What is the sum of {a} and {b}? Answer:",
+    "Put together {a} and {b}. Answer:",
+)
+MULTIPLICATION = (
+    "What is the product of {a} and {b}? Answer:",
+    "Find the product of {a} multiplied by {b}. Answer:",
+    "Calculate {a} times {b}. Answer:",
+    "{a} multiplied by {b} equals what? Answer:",
+    "Multiplication of {a} with {b}. Answer:",
+)
+SUBTRACTION = ("Calculate {a} - {b}. Answer:", "What is {a} minus {b}? Answer:", "From {a} take away {b}. Answer:")
+
+Templates = str | Sequence[str]
+Fact = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Three splits of problems: `train`, `validation` and `test`."""
+
+    train: Problems
+    validation: Problems
+    test: Problems
+    name: str = "custom"
+    templates: tuple[str, ...] = field(default=(), repr=False)
+    train_facts: tuple[Fact, ...] = field(default=(), repr=False)
+    """Every (a, b, answer) of the training split, in each order that the task allows."""
+
+    def few_shot(self, k: int = 4, *, seed: int = 0) -> "Task":
+        """The task with the same `k` training problems as solved examples before every prompt."""
+        check_count("k", k, 0)
+        if k >= len(self.train):
+            raise InputError(f"k={k} examples would use up the training split, which has {len(self.train)} problems.")
+        order = list(range(len(self.train)))
+        random.Random(seed).shuffle(order)
+        examples = self.train[order[:k]]
+        return replace(
+            self,
+            train=self.train[sorted(order[k:])].with_examples(examples),
+            validation=self.validation.with_examples(examples),
+            test=self.test.with_examples(examples),
+            train_facts=(),
+        )
+
+
+def make_task(
+    answer: Callable[[int, int], int | None],
+    templates: Templates,
+    *,
+    operands: Iterable[int] = _OPERANDS,
+    second_operands: Iterable[int] | None = None,
+    name: str = "custom",
+    seed: int = 0,
+) -> Task:
+    """A task from any function of two operands, split 80/10/10 by unordered pair.
+
+    Each pair appears once, in a random order and phrasing.
+
+    Args:
+        answer: The answer for (a, b), or None to leave that ordered pair out.
+        templates: One prompt or several, with `{a}` and `{b}` for the operands.
+        operands: The values of `a`, and of `b` unless `second_operands` is given.
+        second_operands: The values of `b`.
+        name: What results call the task.
+        seed: Fixes the split, the orders and the phrasings.
+    """
+    templates = _checked_templates(templates)
+    first = operands if isinstance(operands, range) else sorted(set(operands))
+    second = first if second_operands is None else second_operands
+    second = second if isinstance(second, range) else sorted(set(second))
+    if len(first) * len(second) > MAX_PAIRS:
+        raise InputError(f"These operands make {len(first) * len(second):,} pairs; the limit is {MAX_PAIRS:,}.")
+    orders: dict[tuple[int, int], list[Fact]] = {}
+    for a in first:
+        for b in second:
+            if (value := answer(a, b)) is not None:
+                orders.setdefault((min(a, b), max(a, b)), []).append((a, b, value))
+    rng = random.Random(seed)
+    pairs = list(orders.values())
+    rng.shuffle(pairs)
+
+    def phrase(part: list[list[Fact]]) -> Problems:
+        facts = [rng.choice(pair) for pair in part]
+        return Problems([rng.choice(templates).format(a=a, b=b) for a, b, _ in facts], [fact[2] for fact in facts])
+
+    train, validation, test = _split(pairs)
+    facts = tuple(fact for pair in train for fact in pair)
+    return Task(phrase(train), phrase(validation), phrase(test), name, templates, facts)
+
+
+def split_problems(problems: Problems, *, seed: int = 0) -> Task:
+    """Split your own problems 80/10/10. Copies of one prompt stay in one split."""
+    copies: dict[str, list[int]] = {}
+    for row, prompt in enumerate(problems.prompts):
+        copies.setdefault(prompt, []).append(row)
+    groups = list(copies.values())
+    random.Random(seed).shuffle(groups)
+    train, validation, test = (problems[[row for group in part for row in group]] for part in _split(groups))
+    return Task(train, validation, test)
+
+
+def addition(*, operands: Iterable[int] = _OPERANDS, templates: Templates = ADDITION, seed: int = 0) -> Task:
+    """The paper's addition task. Its other format is `templates="{a},{b}+"`."""
+    return make_task(operator.add, templates, operands=operands, name="addition", seed=seed)
+
+
+def subtraction(*, operands: Iterable[int] = _OPERANDS, templates: Templates = SUBTRACTION, seed: int = 0) -> Task:
+    """Differences that are not negative."""
+    return make_task(
+        lambda a, b: a - b if a >= b else None, templates, operands=operands, name="subtraction", seed=seed
+    )
+
+
+def multiplication(
+    *,
+    max_product: int = 10_000,
+    operands: Iterable[int] = _OPERANDS,
+    templates: Templates = MULTIPLICATION,
+    seed: int = 0,
+) -> Task:
+    """The paper's multiplication task: products up to `max_product`."""
+
+    def product(a: int, b: int) -> int | None:
+        return a * b if a * b <= max_product else None
+
+    return make_task(product, templates, operands=operands, name="multiplication", seed=seed)
+
+
+def modular_addition(
+    modulus: int, *, operands: Iterable[int] | None = None, templates: Templates | None = None, seed: int = 0
+) -> Task:
+    """Sums modulo `modulus`, by default of all operands below it."""
+    check_count("modulus", modulus, 2)
+    return make_task(
+        lambda a, b: (a + b) % modulus,
+        templates or f"Calculate {{a}} + {{b}} modulo {modulus}. Answer:",
+        operands=range(modulus) if operands is None else operands,
+        name=f"addition modulo {modulus}",
+        seed=seed,
+    )
+
+
+def _split(items: list) -> tuple[list, list, list]:
+    if len(items) < 10:
+        raise InputError(f"There are {len(items)} distinct problems, and an 80/10/10 split needs at least 10.")
+    held_out = len(items) // 10
+    return items[: -2 * held_out], items[-2 * held_out : -held_out], items[-held_out:]
+
+
+def template_fields(template: str) -> set[str]:
+    try:
+        return {name for _, name, _, _ in Formatter().parse(template) if name is not None}
+    except ValueError as error:
+        raise InputError(f"The template {template!r} has a stray brace. Write a literal one twice.") from error
+
+
+def _checked_templates(templates: Templates) -> tuple[str, ...]:
+    templates = (templates,) if isinstance(templates, str) else tuple(templates)
+    if not templates:
+        raise InputError("templates= is empty. Give at least one, such as '{a},{b}+'.")
+    for template in templates:
+        if template_fields(template) != {"a", "b"}:
+            raise InputError(f"The template {template!r} must hold {{a}} and {{b}}, and no other field.")
+    return templates

@@ -1,0 +1,1 @@
+"""Scoring a model on problems, texts, images or audio."""

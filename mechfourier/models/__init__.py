@@ -1,0 +1,1 @@
+"""The only code that knows an architecture or a TransformerLens version."""

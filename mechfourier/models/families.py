@@ -1,0 +1,196 @@
+"""Where each architecture keeps its parts. Supporting another one means adding a row here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mechfourier.core.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """Module paths of a Hugging Face architecture.
+
+    Attributes:
+        blocks: The list of blocks, from the base model.
+        norms: In a block, the norm that goes with attention, then any that goes with the MLP.
+        attention: In a block, the module that returns (output, attention pattern).
+        attn_proj: In a block, attention's output projection.
+        mlp_proj: In a block, the MLP's output projection.
+        write_norms: In a block, norms that rescale attention's and the MLP's output before it is added.
+        final_norm: From the base model, the norm after the last block.
+        embedding_norm: From the base model, the norm before the first block.
+        position_embeddings: From the base model, the learnt position embeddings.
+        post_norm: The norms come after the residual additions, as in BERT.
+        gain_offset: The norms multiply by one plus their weight, as in Gemma.
+        positions_skip_padding: Position numbers start after the padding token's id, as in RoBERTa.
+        packs: Position ids and a 4D mask alone decide what a token sees, so prompts can share a prefix.
+    """
+
+    blocks: str
+    norms: tuple[str, ...]
+    attention: str
+    attn_proj: str
+    mlp_proj: str
+    write_norms: tuple[str, str] | None = None
+    final_norm: str | None = None
+    embedding_norm: str | None = None
+    position_embeddings: str | None = None
+    post_norm: bool = False
+    gain_offset: bool = False
+    positions_skip_padding: bool = False
+    packs: bool = False
+
+
+_LLAMA = Family(
+    blocks="layers",
+    norms=("input_layernorm", "post_attention_layernorm"),
+    attention="self_attn",
+    attn_proj="self_attn.o_proj",
+    mlp_proj="mlp.down_proj",
+    final_norm="norm",
+    packs=True,
+)
+_GEMMA2 = replace(
+    _LLAMA,
+    norms=("input_layernorm", "pre_feedforward_layernorm"),
+    write_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+    gain_offset=True,
+)
+_BERT = Family(
+    blocks="encoder.layer",
+    norms=("attention.output.LayerNorm", "output.LayerNorm"),
+    attention="attention.self",
+    attn_proj="attention.output.dense",
+    mlp_proj="output.dense",
+    embedding_norm="embeddings.LayerNorm",
+    position_embeddings="embeddings.position_embeddings",
+    post_norm=True,
+)
+_ROBERTA = replace(_BERT, positions_skip_padding=True)
+
+
+def _wav2vec2(config: Any) -> Family:
+    family = Family(
+        blocks="encoder.layers",
+        norms=("layer_norm", "final_layer_norm"),
+        attention="attention",
+        attn_proj="attention.out_proj",
+        mlp_proj="feed_forward.output_dense",
+    )
+    if config.do_stable_layer_norm:
+        return replace(family, final_norm="encoder.layer_norm")
+    return replace(family, embedding_norm="encoder.layer_norm", post_norm=True)
+
+
+_BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
+    "gpt2": Family(
+        blocks="h",
+        norms=("ln_1", "ln_2"),
+        attention="attn",
+        attn_proj="attn.c_proj",
+        mlp_proj="mlp.c_proj",
+        final_norm="ln_f",
+        position_embeddings="wpe",
+        packs=True,
+    ),
+    "gptj": Family(
+        blocks="h",
+        norms=("ln_1",),
+        attention="attn",
+        attn_proj="attn.out_proj",
+        mlp_proj="mlp.fc_out",
+        final_norm="ln_f",
+        packs=True,
+    ),
+    "gpt_neox": replace(
+        _LLAMA,
+        attention="attention",
+        attn_proj="attention.dense",
+        mlp_proj="mlp.dense_4h_to_h",
+        final_norm="final_layer_norm",
+    ),
+    "phi": replace(
+        _LLAMA, norms=("input_layernorm",), attn_proj="self_attn.dense", mlp_proj="mlp.fc2", final_norm="final_layernorm"
+    ),
+    "phi3": _LLAMA,
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA,
+    "gemma": replace(_LLAMA, gain_offset=True),
+    "gemma2": _GEMMA2,
+    "gemma3_text": _GEMMA2,
+    "bert": _BERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "distilbert": replace(
+        _BERT,
+        blocks="transformer.layer",
+        norms=("sa_layer_norm", "output_layer_norm"),
+        attention="attention",
+        attn_proj="attention.out_lin",
+        mlp_proj="ffn.lin2",
+    ),
+    "esm": replace(
+        _ROBERTA,
+        norms=("attention.LayerNorm", "LayerNorm"),
+        final_norm="encoder.emb_layer_norm_after",
+        embedding_norm=None,
+        position_embeddings=None,
+        post_norm=False,
+    ),
+    "vit": Family(
+        blocks="layers",
+        norms=("layernorm_before", "layernorm_after"),
+        attention="attention",
+        attn_proj="attention.o_proj",
+        mlp_proj="mlp.fc2",
+        final_norm="layernorm",
+        position_embeddings="embeddings.position_embeddings",
+    ),
+    "wav2vec2": _wav2vec2,
+}
+_REGISTERED: dict[str, Family] = {}
+
+
+def register_family(model_type: str, family: Family) -> None:
+    """Teach mechfourier an architecture, named by its Hugging Face `config.model_type`.
+
+    Register it before `mf.load`, which then hooks the modules that `family` names.
+    """
+    if not isinstance(family, Family) or isinstance(family.norms, str) or len(family.norms) not in (1, 2):
+        raise InputError("register_family takes an mf.Family whose norms= is a tuple of one or two module paths.")
+    _REGISTERED[model_type] = family
+
+
+def is_registered(config: Any) -> bool:
+    return config.model_type in _REGISTERED
+
+
+def family_of(config: Any) -> Family | None:
+    row = _REGISTERED.get(config.model_type) or _BUILT_IN.get(config.model_type)
+    return row(config) if callable(row) else row
+
+
+def unknown_family(config: Any) -> InputError:
+    return InputError(
+        f"mechfourier does not know where a {config.model_type!r} model keeps its norms and blocks. "
+        f"Describe it with mf.register_family({config.model_type!r}, mf.Family(...)), then load it again."
+    )
+
+
+def context_length(config: Any) -> int:
+    """The most tokens that a model takes."""
+    family = family_of(config)
+    length = getattr(config, "max_position_embeddings", None) or 2048
+    return length - config.pad_token_id - 1 if family and family.positions_skip_padding else length
+
+
+def shares_prefixes(config: Any, length: int) -> bool:
+    """Whether packing sequences of up to this length as a prefix tree is known to be exact."""
+    family = family_of(config)
+    window = getattr(config, "sliding_window", None) or length + 1
+    # These rotary schemes choose their frequencies from the longest position in the batch.
+    adaptive = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
+    return bool(family and family.packs) and window > length and not adaptive

@@ -1,0 +1,125 @@
+"""TransformerLens hook points on a Hugging Face model that TransformerLens cannot load itself."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+from transformer_lens import HookedRootModule
+from transformer_lens.hook_points import HookPoint
+
+from mechfourier.core.errors import InputError
+from mechfourier.models.families import Family, context_length
+
+_ALIASES = {
+    "hook_in": "hook_resid_pre",
+    "hook_out": "hook_resid_post",
+    "attn.hook_out": "hook_attn_out",
+    "attn.o.hook_in": "attn.hook_z",
+    "mlp.hook_out": "hook_mlp_out",
+    "mlp.out.hook_in": "mlp.hook_post",
+}
+
+
+class HookedModel(HookedRootModule):
+    """A Hugging Face model, as `original_model`, with the hook names of a `TransformerBridge`.
+
+    Calling it returns the logits, or the last hidden state where there is no head.
+    """
+
+    def __init__(self, model: Any, family: Family, tokenizer: Any) -> None:
+        super().__init__()
+        config, base = model.config, model.base_model
+        model.set_attn_implementation("eager")  # No other implementation returns the pattern.
+        self.original_model, self.tokenizer = model, tokenizer
+        blocks: Any = find_module(base, family.blocks)
+        self.cfg = SimpleNamespace(
+            model_name=config.name_or_path,
+            n_layers=len(blocks),
+            n_heads=config.num_attention_heads,
+            d_model=config.hidden_size,
+            n_ctx=context_length(config),
+            default_prepend_bos=False,
+        )
+        self.blocks = nn.ModuleList(nn.Module() for _ in blocks)
+        if model.main_input_name == "input_ids":
+            self._after(model.get_input_embeddings(), "hook_embed")
+        for name, path in (("embed_ln", family.embedding_norm), ("ln_final", family.final_norm)):
+            if path:
+                self._after(find_module(base, path), f"{name}.hook_out")
+        for layer, block in enumerate(blocks):
+            self._wire_block(block, family, f"blocks.{layer}.")
+        self.setup()
+        for layer in range(len(blocks)):
+            for alias, name in _ALIASES.items():
+                self.mod_dict[f"blocks.{layer}.{alias}"] = self.mod_dict[f"blocks.{layer}.{name}"]
+
+    def forward(self, input: Any = None, *, return_type: str | None = "logits", **inputs: Any) -> Tensor | None:
+        if return_type not in ("logits", None):
+            raise InputError(f"This model returns logits, not {return_type!r}. Use mf.evaluate for a loss.")
+        if isinstance(input, str | list):
+            encoded = self.tokenizer(input, padding=not isinstance(input, str), return_tensors="pt")
+            inputs = dict(encoded.to(self.original_model.device)) | inputs
+        elif input is not None:
+            inputs[self.original_model.main_input_name] = input
+        output = self.original_model(**inputs)
+        return None if return_type is None else output.get("logits", output.get("last_hidden_state"))
+
+    def _wire_block(self, block: nn.Module, family: Family, prefix: str) -> None:
+        attn_proj, mlp_proj = find_module(block, family.attn_proj), find_module(block, family.mlp_proj)
+        self._before(block, prefix + "hook_resid_pre")
+        self._before(attn_proj, prefix + "attn.hook_z", lambda z: z.unflatten(-1, (self.cfg.n_heads, -1)))
+        self._after(attn_proj, prefix + "attn.o.hook_out")
+        self._before(mlp_proj, prefix + "mlp.hook_post")
+        writers = [find_module(block, path) for path in family.write_norms or (family.attn_proj, family.mlp_proj)]
+        self._after(writers[0], prefix + "hook_attn_out")
+        self._after(writers[1], prefix + "hook_mlp_out")
+        for name, path in zip(("ln1", "ln2"), family.norms, strict=False):
+            self._after(find_module(block, path), f"{prefix}{name}.hook_out")
+        self._after(block, prefix + "hook_resid_post")
+        pattern = self._new_point(prefix + "attn.hook_pattern")
+
+        def show_pattern(_module: nn.Module, _args: Any, output: Any) -> None:
+            if isinstance(output, tuple) and output[1] is not None and pattern(output[1]) is not output[1]:
+                raise InputError(f"{pattern.name} is read-only on this model: attention has already used the pattern.")
+
+        find_module(block, family.attention).register_forward_hook(show_pattern)
+
+    def _after(self, module: nn.Module, name: str) -> None:
+        point = self._new_point(name)
+        module.register_forward_hook(
+            lambda _module, _args, out: (point(out[0]), *out[1:]) if isinstance(out, tuple) else point(out)
+        )
+
+    def _before(self, module: nn.Module, name: str, view: Callable[[Tensor], Tensor] = lambda x: x) -> None:
+        point = self._new_point(name)
+
+        def hook(_module: nn.Module, args: Any, kwargs: Any) -> Any:
+            if not args:
+                return args, kwargs | {"hidden_states": point(kwargs["hidden_states"])}
+            return (point(view(args[0])).reshape(args[0].shape), *args[1:]), kwargs
+
+        module.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def _new_point(self, name: str) -> HookPoint:
+        *path, last = name.split(".")
+        parent: nn.Module = self
+        for step in path:
+            if step not in parent._modules:
+                parent.add_module(step, nn.Module())
+            parent = parent.get_submodule(step)
+        parent.add_module(last, point := HookPoint())
+        return point
+
+
+def find_module(parent: nn.Module, path: str) -> Any:
+    found = parent
+    for step in path.split("."):
+        if not hasattr(found, step):
+            children = ", ".join(name for name, _ in found.named_children())
+            raise InputError(
+                f"The family's path {path!r} does not fit this model: {type(found).__name__} has no {step!r}, "
+                f"only {children}."
+            )
+        found = getattr(found, step)
+    return found

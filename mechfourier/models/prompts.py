@@ -1,0 +1,168 @@
+"""Running prompts through a decoder and reading them from their last token on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mechfourier.core.edit import Edit, Point
+from mechfourier.core.errors import warn
+from mechfourier.core.options import current_options
+from mechfourier.data.problems import pad
+from mechfourier.models.anatomy import Anatomy
+from mechfourier.models.batching import Tally, may_shortcut, over_batches, padded_batches, token_budget
+from mechfourier.models.forward import Pass, Replay, forward, pick, read
+from mechfourier.models.hooks import RunningBatch, evaluating, record_of, setting
+from mechfourier.models.layout import Layout
+from mechfourier.models.precision import agree, widened
+from mechfourier.models.prefixes import PackedPrefixes, PaddedPrefixes, Rows, can_share
+
+_CHECKED_PROMPTS = 4
+_LONGEST_ANSWER = 24
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Logits and activations, in at least fp32: one row for each prompt's last token and each token after it."""
+
+    logits: Any
+    states: dict[Point, Tensor]
+
+    def stacked(self, points: Sequence[Point]) -> Tensor:
+        """[row, point, d_model], on the device of the last point."""
+        device = self.states[points[-1]].device
+        return torch.stack([self.states[point].to(device) for point in points], dim=1)
+
+
+class PromptBatch:
+    """Some prompts, ready to be run any number of times under different edits.
+
+    Attributes:
+        rows: Which of all the prompts these are.
+    """
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        prompts: Rows,
+        rows: list[int],
+        *,
+        shortcuts: bool,
+        share: bool,
+        origin: Sequence[int] | None = None,
+    ) -> None:
+        self.rows = rows
+        self._origin = rows if origin is None else [origin[row] for row in rows]
+        self._anatomy, self._prompts = anatomy, [prompts[row] for row in rows]
+        self._shortcuts, self._share = shortcuts, share
+        self._prefixes: PackedPrefixes | PaddedPrefixes | None = None
+        self._replay = Replay(anatomy)
+
+    def run(
+        self, *, edits: Sequence[Edit] = (), points: Sequence[Point] = (), logits: bool = True, after: Rows = ()
+    ) -> Reading:
+        """Run the prompts, each followed by its tokens in `after`, and read `points`."""
+        states: dict[Point, Tensor] = {}
+        tails = [[prompt[-1], *(after[row] if after else ())] for row, prompt in enumerate(self._prompts)]
+        shared = self._share and all(edit.positions in ("last", "all") for edit in edits)
+        replays = shared and not after and all(edit.positions == "last" for edit in edits)
+        with (
+            self._continued(tails, edits) if shared else self._whole(tails) as inputs,
+            self._replay.running(edits, reads=bool(points)) if replays else nullcontext(),
+        ):
+
+            def reader(point: Point) -> Callable[[Tensor], None]:
+                return lambda x: states.update({point: widened(pick(x, inputs.scored)).flatten(1)})
+
+            readers = {point: reader(point) for point in points}
+            if logits:
+                return Reading(widened(forward(self._anatomy, inputs, edits=edits, readers=readers)), states)
+            read(self._anatomy, inputs, readers, edits=edits)
+        return Reading(None, states)
+
+    def _continued(self, tails: Rows, edits: Sequence[Edit]) -> Any:
+        kind = PaddedPrefixes if self._anatomy.plain is None else PackedPrefixes
+        prefixes = [prompt[:-1] for prompt in self._prompts]
+        if everywhere := [edit for edit in edits if edit.positions == "all"]:
+            return kind(self._anatomy, prefixes, everywhere).continued(tails)
+        self._prefixes = self._prefixes or kind(self._anatomy, prefixes, ())
+        return self._prefixes.continued(tails)
+
+    @contextmanager
+    def _whole(self, tails: Rows) -> Iterator[Pass]:
+        rows = [[*prompt[:-1], *tail] for prompt, tail in zip(self._prompts, tails, strict=True)]
+        tokens, mask = pad(rows, self._anatomy.tokenizer.pad_token_id or 0)
+        layout = Layout(Layout.of_mask(mask).index, torch.tensor([[len(prompt)] for prompt in self._prompts]))
+        with setting(record_of(self._anatomy.model), batch=RunningBatch(self._origin, mask.to(self._anatomy.device))):
+            yield Pass(tokens, {"attention_mask": mask}, layout, layout.select("last", len(mask[0])), self._shortcuts)
+
+
+def over_prompts(
+    anatomy: Anatomy,
+    prompts: Rows,
+    work: Callable[[PromptBatch], Tally],
+    description: str,
+    *,
+    trial: Sequence[Edit] = (),
+    origin: Sequence[int] | None = None,
+) -> Tally:
+    """Total `work` over batches of prompts, sharing their prefixes wherever that is exact.
+
+    Args:
+        anatomy: The model.
+        prompts: Token ids.
+        work: Runs a batch, and tallies it.
+        description: For the progress bar.
+        trial: Edits like those that `work` uses, for the check of shared runs against plain ones.
+        origin: For each prompt, its row in what the user passed, where some were left out.
+    """
+    shortcuts = may_shortcut(anatomy)
+    lengths = [len(prompt) for prompt in prompts]
+    share = (
+        shortcuts
+        and len(prompts) > _CHECKED_PROMPTS
+        and min(lengths) > 1
+        and all(edit.positions in ("last", "all") for edit in (*record_of(anatomy.model).edits, *trial))
+        and can_share(anatomy, max(lengths) + _LONGEST_ANSWER)
+        and _sharing_holds(anatomy, prompts, trial)
+    )
+    if share and anatomy.plain is not None:
+        batches = _tree_batches(anatomy, prompts)
+    else:
+        batches = padded_batches(anatomy, lengths, reorder=shortcuts)
+
+    def run(rows: list[int]) -> Tally:
+        return work(PromptBatch(anatomy, prompts, rows, shortcuts=shortcuts, share=share, origin=origin))
+
+    return over_batches(anatomy, batches, run, description)
+
+
+def _sharing_holds(anatomy: Anatomy, prompts: Rows, trial: Sequence[Edit]) -> bool:
+    rows = list(range(_CHECKED_PROMPTS))
+    shared, plain = (PromptBatch(anatomy, prompts, rows, shortcuts=True, share=share) for share in (True, False))
+    with evaluating(anatomy):
+        if trial:
+            shared.run()  # So that the trial replays, as later runs will.
+        if agree(shared.run(edits=trial).logits, plain.run(edits=trial).logits, anatomy.dtype):
+            return True
+    warn("Sharing prefixes changed the logits of the first prompts, so all are run plainly, which is slower.")
+    return False
+
+
+def _tree_batches(anatomy: Anatomy, prompts: Rows) -> list[list[int]]:
+    """Neighbours in dictionary order, as many as make a tree of modest size. Attention over it is quadratic."""
+    budget, most = min(token_budget(anatomy) // 2, 2048), current_options().batch_size
+    batches: list[list[int]] = []
+    nodes, previous = 0, prompts[0]
+    for row in sorted(range(len(prompts)), key=lambda row: list(prompts[row])):
+        added = max(1, len(prompts[row]) - len(commonprefix([previous, prompts[row]])))  # type: ignore[type-var]
+        nodes, previous = nodes + added, prompts[row]
+        if not batches or nodes > budget or len(batches[-1]) == most:
+            batches.append([])
+            nodes = 0
+        batches[-1].append(row)
+    return batches

@@ -1,0 +1,51 @@
+"""One look for every figure. The colours are Okabe and Ito's, which colour-blind readers can tell apart."""
+
+from html import escape
+from typing import Any
+
+import plotly.graph_objects as go
+
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#B8A800"]
+CONTROL = "#999999"
+SEQUENTIAL = [[0, "#FFFFFF"], [0.25, "#BFDCEF"], [0.55, "#3B8FC4"], [1, "#08244A"]]
+DIVERGING = [[0, "#7A3300"], [0.25, "#E8944A"], [0.5, "#FFFFFF"], [0.75, "#5AA4D1"], [1, "#08305C"]]
+
+_AXIS = {"gridcolor": "#ECECEC", "zerolinecolor": "#BBBBBB", "linecolor": "#444444", "ticks": "outside"}
+TEMPLATE = go.layout.Template(
+    layout={
+        "font": {"family": "Helvetica, Arial, sans-serif", "size": 13, "color": "#222222"},
+        "title": {"x": 0.02, "font": {"size": 16}},
+        "colorway": COLOURS,
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
+        "xaxis": _AXIS | {"automargin": True, "showline": True, "title": {"standoff": 8}},
+        "yaxis": _AXIS | {"automargin": True, "showline": True, "title": {"standoff": 8}},
+        "margin": {"l": 70, "r": 30, "t": 80, "b": 55},
+        "hovermode": "closest",
+    }
+)
+
+
+def literal(text: Any) -> Any:
+    """A string that plotly shows as it is, and never as markup, mathematics or a hover template."""
+    if not isinstance(text, str):
+        return text
+    return escape(text, quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
+
+
+def styled(figure: go.Figure, title: str, height: int = 420) -> go.Figure:
+    return figure.update_layout(template=TEMPLATE, title_text=literal(title), height=height)
+
+
+def add_slider(figure: go.Figure, groups: list[Any], name: str, start: Any = None) -> go.Figure:
+    """Show one group of traces at a time. `groups` gives each trace's, and None for those always shown."""
+    labels = [group for group in dict.fromkeys(groups) if group is not None]
+    start = labels[-1] if start is None else start
+    for trace, group in zip(figure.data, groups, strict=True):
+        trace.visible = group in (start, None)
+    steps = [
+        {"label": literal(str(label)), "method": "restyle", "args": [{"visible": [g in (label, None) for g in groups]}]}
+        for label in labels
+    ]
+    slider = {"steps": steps, "active": labels.index(start), "currentvalue": {"prefix": f"{name} "}, "pad": {"t": 50}}
+    return figure.update_layout(sliders=[slider], height=figure.layout.height + 90)

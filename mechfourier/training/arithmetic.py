@@ -1,0 +1,168 @@
+"""Training a language model on arithmetic, in the Fourier paper's four regimes."""
+
+import hashlib
+import random
+from collections import defaultdict
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers.pytorch_utils import Conv1D
+
+from mechfourier.data.problems import Problems, tokenize
+from mechfourier.data.tasks import Task
+from mechfourier.core.files import PathLike
+from mechfourier.training.answer_trainer import AnswerCollator, AnswerTrainer, Example
+from mechfourier.training.muon import Muon
+from mechfourier.training.recipes import Recipe
+from mechfourier.training.runs import Run, last_checkpoint, trainer_arguments
+
+_CURVE_PROBLEMS = 256
+
+
+def fit(task: Task, recipe: Recipe, out: PathLike, *, device: str | None, force: bool) -> Run:
+    config = AutoConfig.from_pretrained(recipe.model)
+    tokenizer = AutoTokenizer.from_pretrained(recipe.model)
+    prepend_bos = bool(recipe.prepend_bos)
+
+    def examples(problems: Problems) -> list[Example]:
+        found = tokenize(problems, tokenizer, prepend_bos, config.max_position_embeddings)
+        return list(zip(found.rows, found.answers, strict=True))
+
+    problems, groups = _grouped(task, recipe)
+    train, validation, test = map(examples, (problems, task.validation, task.test))
+    if any(len(answer) > 1 for _, answer in train):
+        # A model that writes answers in pieces must also learn where they end.
+        train, validation, test = (
+            [(prompt, [*answer, tokenizer.eos_token_id]) for prompt, answer in split]
+            for split in (train, validation, test)
+        )
+
+    run = Run(out, asdict(recipe) | {"task": task.name, "problems": _digest(task)}, force=force, device=device)
+    if "scores" in run.record:
+        return run
+    run.update(prepend_bos=prepend_bos)
+    set_seed(recipe.seed)
+    model = _build_model(recipe, config)
+    group_size = max(map(len, groups))
+    arguments = trainer_arguments(
+        run.folder,
+        batch_size=recipe.batch_size // group_size,
+        device=device,
+        per_device_eval_batch_size=32,
+        max_steps=recipe.steps or -1,
+        num_train_epochs=recipe.epochs or 1,
+        learning_rate=recipe.learning_rate,
+        warmup_steps=recipe.warmup_steps,
+        eval_strategy="steps",
+        eval_steps=recipe.checkpoint_steps,
+        logging_steps=recipe.checkpoint_steps,
+        save_steps=recipe.checkpoint_steps,
+        save_total_limit=recipe.keep_checkpoints,
+        seed=recipe.seed,
+        label_names=["labels"],
+        **_schedule(recipe, len(groups) * group_size),
+    )
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    trainer = AnswerTrainer(
+        model=model,
+        args=arguments,
+        data_collator=AnswerCollator(True, model.dtype),
+        train_dataset=[[train[row] for row in group] for group in groups],
+        eval_dataset=_singly(validation[:_CURVE_PROBLEMS]),
+        processing_class=None if recipe.regime == "lora" else tokenizer,
+        optimizers=(Muon(trainable, recipe.learning_rate) if recipe.optimizer == "muon" else None, None),
+    )
+    trainer.train(resume_from_checkpoint=last_checkpoint(run.folder))
+    curve = _curve(trainer.state.log_history)
+
+    if recipe.half:
+        for weight in trainable:
+            weight.data = weight.data.half().to(weight.dtype)
+    scores = {}
+    for name, split in (("validation", validation), ("test", test)):
+        metrics = trainer.evaluate(_singly(split))  # type: ignore[arg-type]
+        scores[name] = {"problems": len(split), "accuracy": metrics["eval_accuracy"], "loss": metrics["eval_loss"]}
+    if run.state.is_main_process:
+        (model.half() if recipe.half else model).save_pretrained(run.folder)
+        if recipe.regime != "lora":
+            tokenizer.save_pretrained(run.folder)
+    run.update(curve=curve, scores=scores)
+    return run
+
+
+def _grouped(task: Task, recipe: Recipe) -> tuple[Problems, list[list[int]]]:
+    """The training problems, and which of them enter a batch together."""
+    if recipe.group_size == 1 or not task.train_facts:
+        return task.train, [[row] for row in range(len(task.train))]
+    facts = list(task.train_facts)
+    rng = random.Random(recipe.seed)
+    prompts, answers, sharing = [], [], defaultdict(list)
+    for template in task.templates:
+        rng.shuffle(facts)
+        for a, b, answer in facts:
+            sharing[template, a].append(len(prompts))
+            prompts.append(template.format(a=a, b=b))
+            answers.append(answer)
+    size = recipe.group_size
+    groups = [rows[start : start + size] for rows in sharing.values() for start in range(0, len(rows), size)]
+    return Problems(prompts, answers), groups
+
+
+def _singly(examples: list[Example]) -> list[list[Example]]:
+    return [[example] for example in sorted(examples)]  # Sorted, so that neighbours share prefixes.
+
+
+def _build_model(recipe: Recipe, config: Any) -> Any:
+    if not recipe.dropout:
+        config.update({key: 0.0 for key, value in config.to_dict().items() if "drop" in key and type(value) is float})
+    if getattr(config, "activation_function", None) == "gelu_new":
+        config.activation_function = "gelu_pytorch_tanh"  # The same function in one kernel.
+
+    def pretrained(**options: Any) -> Any:
+        return AutoModelForCausalLM.from_pretrained(recipe.model, dtype=torch.float32, **options)
+
+    if recipe.regime == "full":
+        return pretrained(config=config)
+    if recipe.regime == "lora":
+        model = pretrained(config=config)
+        lora = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=recipe.rank,
+            lora_alpha=recipe.rank,
+            target_modules="all-linear",
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        )
+        return get_peft_model(model, lora)
+    if recipe.layers:
+        config.num_hidden_layers = recipe.layers
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if recipe.regime == "frozen-embeddings":
+        embeddings = model.get_input_embeddings()
+        embeddings.load_state_dict(pretrained().get_input_embeddings().state_dict())
+        embeddings.requires_grad_(False)
+    return model
+
+
+def _schedule(recipe: Recipe, problems: int) -> dict[str, Any]:
+    steps = recipe.steps or (recipe.epochs or 1) * -(-problems // recipe.batch_size)
+    decay = max(0, min(round(recipe.decay_share * steps), steps - recipe.warmup_steps))
+    return {
+        "lr_scheduler_type": "warmup_stable_decay",
+        "lr_scheduler_kwargs": {"num_decay_steps": decay, "decay_type": "linear"},
+    }
+
+
+def _curve(history: list[dict[str, Any]]) -> list[dict[str, float]]:
+    names = {"loss": "train_loss", "eval_loss": "validation_loss", "eval_accuracy": "validation_accuracy"}
+    by_step: dict[int, dict[str, float]] = defaultdict(dict)
+    for entry in history:
+        by_step[entry["step"]] |= {name: entry[key] for key, name in names.items() if key in entry}
+    return [{"step": step} | values for step, values in by_step.items() if values]
+
+
+def _digest(task: Task) -> str:
+    splits = [vars(split) for split in (task.train, task.validation, task.test)]
+    return hashlib.sha256(repr(splits).encode()).hexdigest()[:16]
