@@ -1,0 +1,8 @@
+"""Fourier features and outlier dimensions in transformers, on TransformerLens."""
+
+import lazy_loader
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that importing the package needs no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -47,13 +47,13 @@ class Intervention:
     def _place(
         self,
         label: str,
-        sites: Sites,
+        sites: Sites | None,
         layers: Indices | None,
         positions: str | Indices,
         allowed: tuple[str, ...] = STREAM_SITES + NORM_SITES,
     ) -> None:
         self._label = label
-        self.sites = as_sites(sites, allowed)
+        self.sites = () if sites is None else as_sites(sites, allowed)
         self.layers = None if layers is None else as_indices("layers", layers)
         self.positions = _as_positions(positions)
 
@@ -85,7 +85,9 @@ class Intervention:
 
     def __repr__(self) -> str:
         layers = "all layers" if self.layers is None else f"layers {list(self.layers)}"
-        return f"<{self._label} at {' and '.join(self.sites)}, {layers}, positions {self.positions}>"
+        return (
+            f"<{self._label} at {' and '.join(self.sites) or 'the usual norms'}, {layers}, positions {self.positions}>"
+        )
 
 
 def bind(anatomy: Anatomy, intervention: Intervention) -> Edit:
@@ -94,7 +96,7 @@ def bind(anatomy: Anatomy, intervention: Intervention) -> Edit:
 
 
 def as_sites(sites: Sites, allowed: tuple[str, ...] = STREAM_SITES) -> tuple[str, ...]:
-    chosen = tuple(dict.fromkeys([sites] if isinstance(sites, str) else sites))
+    chosen = tuple(dict.fromkeys(sites if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]))
     for site in chosen or [()]:
         check_choice("sites", site, allowed)
     return chosen

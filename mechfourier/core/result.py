@@ -43,6 +43,10 @@ class Result:
         """The main figure."""
         raise NotImplementedError
 
+    def figures(self) -> list[Figure]:
+        """Every figure, the main one first."""
+        return [self.figure()]
+
     def overview(self) -> pd.DataFrame:
         """The table worth reading first. It is `table` unless that is too long to read."""
         return self.table
@@ -79,16 +83,22 @@ class Result:
     def __repr__(self) -> str:
         return "\n".join([f"{type(self).__name__}: {self.summary()}", *(f"Note: {note}" for note in self.notes)])
 
-    def _repr_html_(self) -> str:
+    def _summary_html(self) -> str:
         notes = "".join(f'<p class="note"><b>Note:</b> {escape(note)}</p>' for note in self.notes)
+        return f"<p>{escape(self.summary())}</p>{notes}"
+
+    def _table_html(self) -> str:
         table = self.overview()
         rows = table.to_html(index=False, max_rows=_ROWS_SHOWN, float_format="{:.4g}".format, na_rep="", border=0)
-        return f"<p>{escape(self.summary())}</p>{notes}{f'<div class=table>{rows}</div>' if len(table) else ''}"
+        return f'<div class="table">{rows}</div>' if len(table) else ""
+
+    def _repr_html_(self) -> str:
+        return self._summary_html() + self._table_html()
 
     def _ipython_display_(self) -> None:
         from IPython.display import HTML, display
 
-        display(HTML(f"<h4>{escape(self.title)}</h4>{self._repr_html_()}"), self.figure())
+        display(HTML(f"<h4>{escape(self.title)}</h4>{self._summary_html()}"), self.figure(), HTML(self._table_html()))
 
 
 def _inert(cell: Any) -> Any:

@@ -36,3 +36,9 @@ def rate_columns(name: str, hits: Tensor) -> dict[str, float]:
     count = int(hits.sum())
     low, high = proportion_interval(count, len(hits))
     return {name: count / len(hits) if len(hits) else math.nan, f"{name}_low": low, f"{name}_high": high}
+
+
+def ratio_columns(name: str, totals: Tensor, counts: Tensor | None = None) -> dict[str, float]:
+    """The same columns for `ratio_interval`. Without `counts`, it is a plain mean."""
+    interval = ratio_interval(totals, totals.new_ones(len(totals)) if counts is None else counts)
+    return dict(zip((name, f"{name}_low", f"{name}_high"), interval, strict=True))

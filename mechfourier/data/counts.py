@@ -54,7 +54,7 @@ def count_tokens(model: Any, corpus: PathLike | Iterable[str]) -> Counts:
     tokenizer = model.tokenizer if hasattr(model, "hook_dict") else model
     texts, tally = iter(progress(stream_texts(corpus), "Counting tokens")), Counter[int]()
     while chunk := list(islice(texts, 256)):
-        tally.update(chain.from_iterable(tokenizer(chunk, add_special_tokens=False, verbose=False)["input_ids"]))
+        tally.update(chain.from_iterable(tokenizer(chunk, verbose=False)["input_ids"]))
     if not tally:
         raise InputError("The corpus holds no text to count.")
     return Counts(dict(zip(tokenizer.convert_ids_to_tokens(list(tally)), tally.values(), strict=True)))

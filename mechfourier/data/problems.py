@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from mechfourier.data.spelling import Numbers, Spelling, continuation, find_spelling
 from mechfourier.core.errors import InputError, check_choice
+from mechfourier.data.spelling import Numbers, Spelling, continuation, find_spelling
 
 MAX_ANSWER = 2**53  # Tables hold predictions as floats, which are exact up to here.
 

@@ -23,3 +23,19 @@ def read_record(folder: Path) -> dict[str, Any]:
     if newer:
         raise InputError(f"{path} has format {record['format']}, from a newer mechfourier. Upgrade to read it.")
     return record
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """A Trainer's checkpoints in order of step, without any that a kill left half written."""
+    numbered = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit()]
+    return sorted(filter(_is_complete, numbered), key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+
+def _is_complete(checkpoint: Path) -> bool:
+    state = checkpoint / "trainer_state.json"  # The Trainer writes this last.
+    if not state.exists():
+        return not (checkpoint.parent / RECORD_NAME).exists() and any(checkpoint.glob("*config.json"))
+    try:
+        return bool(json.loads(state.read_text()))
+    except ValueError:
+        return False

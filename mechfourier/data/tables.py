@@ -98,7 +98,9 @@ def read_table(
 
 def match_columns(headers: Iterable[Any], wanted: Columns) -> dict[str, Any]:
     known = {_canonical(header): header for header in headers}
-    matches = {column: [known[key] for key in map(_canonical, names) if key in known] for column, names in wanted.items()}
+    matches = {
+        column: [known[key] for key in map(_canonical, names) if key in known] for column, names in wanted.items()
+    }
     return {column: found[0] for column, found in matches.items() if found}
 
 

@@ -2,12 +2,14 @@
 
 import operator
 import random
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from string import Formatter
+from typing import Any
 
+from mechfourier.core.errors import InputError, check_choice, check_count
 from mechfourier.data.problems import Problems
-from mechfourier.core.errors import InputError, check_count
 
 MAX_PAIRS = 5_000_000
 _OPERANDS = range(261)
@@ -156,6 +158,15 @@ def modular_addition(
         name=f"addition modulo {modulus}",
         seed=seed,
     )
+
+
+def named_task(name: str, **options: Any) -> Task:
+    """The task called "addition", "subtraction", "multiplication", or "addition-mod-M" for any modulus M."""
+    if found := re.fullmatch(r"addition-mod-(\d+)", name):
+        return modular_addition(int(found[1]), **options)
+    makers: dict[str, Any] = {"addition": addition, "subtraction": subtraction, "multiplication": multiplication}
+    check_choice("task", name, [*makers, "addition-mod-113"])
+    return makers[name](**options)
 
 
 def _split(items: list) -> tuple[list, list, list]:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -96,6 +97,16 @@ def read_number(text: str, spelling: Spelling) -> float:
     return float(found[1]) if found else math.nan
 
 
+class TokenValues:
+    """The number that each token is, or NaN."""
+
+    def __init__(self, tokenizer: Any, spelling: Spelling) -> None:
+        self._value = cache(lambda token: read_number(tokenizer.decode([token]), spelling))
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        return torch.tensor([self._value(token) for token in tokens.tolist()], dtype=torch.float64)
+
+
 class Judge:
     """Scores batches of tokenized problems.
 
@@ -106,7 +117,7 @@ class Judge:
     def __init__(self, anatomy: Anatomy, problems: Problems, found: Tokenized, *, decode: bool = False) -> None:
         self._anatomy, self._found, self._values = anatomy, found, problems.answers
         self._always_decode = decode or found.spelling.by_digit
-        self._token_values: dict[int, float] = {}
+        self._values_of = TokenValues(anatomy.tokenizer, found.spelling)
 
     def tally(self, batch: PromptBatch, conditions: Sequence[Condition]) -> Tally:
         parts = [self.judge(batch, condition) for condition in conditions]
@@ -123,7 +134,7 @@ class Judge:
         by_token = cross_entropy(logits, targets, reduction="none").cpu().double()
         loss = torch.zeros(len(answers), dtype=torch.float64).index_add_(0, owners, by_token)
         top = logits.argmax(-1).cpu()[firsts]
-        correct, predicted = top == targets.cpu()[firsts], self.values_of(top)
+        correct, predicted = top == targets.cpu()[firsts], self._values_of(top)
         written = [[token] for token in top.tolist()]
         if (decoded := (lengths > 1) | self._always_decode).any():
             self._decode(batch, edits, written, decoded.tolist())
@@ -135,12 +146,6 @@ class Judge:
         if metric:
             outcome["metric"] = call_metric(metric, logits[firsts], targets[firsts])
         return outcome
-
-    def values_of(self, tokens: Tensor) -> Tensor:
-        """The number that each token is, or NaN."""
-        for token in set(tokens.tolist()) - self._token_values.keys():
-            self._token_values[token] = read_number(self._anatomy.tokenizer.decode([token]), self._found.spelling)
-        return torch.tensor([self._token_values[token] for token in tokens.tolist()], dtype=torch.float64)
 
     def _decode(self, batch: PromptBatch, edits: Condition, written: list[list[int]], wanted: list[bool]) -> None:
         """Extend `written` until each wanted number has ended, or has more digits than its answer."""
@@ -164,7 +169,9 @@ class Judge:
 def call_metric(metric: Metric, logits: Tensor, targets: Tensor) -> Tensor:
     values = torch.as_tensor(metric(logits, targets)).detach().cpu().double()
     if values.shape != (len(logits),):
-        raise InputError(f"metric= must return one value for each row of its logits, but returned {list(values.shape)}.")
+        raise InputError(
+            f"metric= must return one value for each row of its logits, but returned {list(values.shape)}."
+        )
     return values
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechfourier.core.errors import InputError, warn
-from mechfourier.core.stats import ratio_interval
+from mechfourier.core.stats import ratio_columns
 from mechfourier.evaluation.answers import Condition
 from mechfourier.models.batching import Tally, may_shortcut
 from mechfourier.models.forward import Replay, forward
@@ -58,7 +58,12 @@ def measure(samples: Samples, batch: SampleBatch, output: Tensor, reference: Ten
         assert targets is not None
         loss, hits = functional.cross_entropy(output, targets, reduction="none"), (output.argmax(-1) == targets).float()
     count = per_sample(torch.ones_like(hits), owners, batch)
-    return {"loss": per_sample(loss, owners, batch), "count": count, "hits": per_sample(hits, owners, batch), "trials": count}
+    return {
+        "loss": per_sample(loss, owners, batch),
+        "count": count,
+        "hits": per_sample(hits, owners, batch),
+        "trials": count,
+    }
 
 
 def _transcription(samples: Samples, logits: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
@@ -103,13 +108,10 @@ class Losses:
         """Loss, accuracy and the rise in loss with its paired interval, averaged over these conditions."""
         chosen = [conditions] if isinstance(conditions, int) else list(conditions)
         loss = self.loss[:, chosen].mean(1)
-        damage, low, high = ratio_interval(loss - self.loss[:, 0], self.count)
         return {
             "loss": float(loss.sum() / self.count.sum()),
             "accuracy": float(self.hits[:, chosen].mean(1).sum() / self.trials.sum()),
-            "damage": damage,
-            "damage_low": low,
-            "damage_high": high,
+            **ratio_columns("damage", loss - self.loss[:, 0], self.count),
         }
 
 

@@ -101,7 +101,9 @@ def evaluate(
     return _score_samples(Samples(anatomy, data, max_tokens=max_tokens, seed=seed), metric)
 
 
-def _score_problems(anatomy: Anatomy, problems: Problems, metric: Metric | None, numbers: Numbers, decode: bool) -> Score:
+def _score_problems(
+    anatomy: Anatomy, problems: Problems, metric: Metric | None, numbers: Numbers, decode: bool
+) -> Score:
     found = prepare(anatomy, problems, numbers)
     judge = Judge(anatomy, problems, found, decode=decode)
 

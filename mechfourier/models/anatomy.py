@@ -141,6 +141,10 @@ class Anatomy:
         chosen = self.layers(layers)
         return tuple(Point(site, layer) for site in sites for layer in ([None] if site in OUTSIDE_BLOCKS else chosen))
 
+    def depth(self, point: Point) -> int:
+        """A point's layer: -1 before the blocks, and one more than the last after them."""
+        return {"embed_ln": -1, "ln_final": self.n_layers}[point.site] if point.layer is None else point.layer
+
     def hook_name(self, point: Point) -> str | None:
         """The TransformerLens name of a point. A HookedTransformer has none for a norm's output."""
         names = _HOOK_NAMES[point.site]

@@ -66,6 +66,15 @@ def is_launched() -> bool:
     return int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
+def _is_shared() -> bool:
+    return is_launched() and current_options().distribute
+
+
+def from_every_process(mine: Any) -> list[Any]:
+    """What each process that shares the work holds."""
+    return gather_object([mine]) if _is_shared() else [mine]
+
+
 def default_device() -> torch.device:
     if is_launched():
         return processes().device
@@ -102,8 +111,7 @@ def over_batches(
     """Total `work` over the batches. A batch that runs out of memory is halved, and so are those after it."""
     batches = list(batches)
     size = sum(map(len, batches))
-    shared = is_launched() and current_options().distribute
-    if shared:
+    if _is_shared():
         state = processes(anatomy.device.type)
         batches = batches[state.process_index :: state.num_processes]
     total, most = Tally(), size
@@ -121,10 +129,10 @@ def over_batches(
                 total.add(part, rows, size)
                 bar.update(len(rows))
                 waiting = waiting[len(rows) :]
-    if not shared:
+    if not _is_shared():
         return total
     merged = Tally()
-    for part, rows in gather_object([(total.of_rows(mine), mine)]):
+    for part, rows in from_every_process((total.of_rows(mine), mine)):
         merged.add(part, rows, size)
     return merged
 

@@ -111,7 +111,11 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         final_norm="final_layer_norm",
     ),
     "phi": replace(
-        _LLAMA, norms=("input_layernorm",), attn_proj="self_attn.dense", mlp_proj="mlp.fc2", final_norm="final_layernorm"
+        _LLAMA,
+        norms=("input_layernorm",),
+        attn_proj="self_attn.dense",
+        mlp_proj="mlp.fc2",
+        final_norm="final_layernorm",
     ),
     "phi3": _LLAMA,
     "llama": _LLAMA,

@@ -118,13 +118,12 @@ class Replay:
 
     def _reusable(self, edits: Sequence[Edit]) -> dict[int, Any]:
         anatomy = self._anatomy
-        outside = {"embed_ln": 0, "ln_final": anatomy.n_layers}
-        first = min(outside.get(site, layer or 0) for edit in edits for site, layer in edit.points)
+        first = min(anatomy.depth(point) for edit in edits for point in edit.points)
         reusable = {layer: self._outputs[layer] for layer in range(first)}
         # An edit of a post-norm block's last norm is an edit of its output, so that block need not run either.
-        here = [(edit, point) for edit in edits for point in edit.points if (point.layer or 0) == first]
+        here = [(edit, point) for edit in edits for point in edit.points if anatomy.depth(point) == first]
         at_output = all(point.site == "ln2" and edit.positions == "all" for edit, point in here)
-        if anatomy.post_norm and here and at_output and not record_of(anatomy.model).edits:
+        if anatomy.post_norm and at_output and not record_of(anatomy.model).edits:
             x = self._outputs[first]
             if isinstance(x, Tensor):
                 for edit, point in here:

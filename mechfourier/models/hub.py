@@ -36,7 +36,9 @@ def resolve(name: PathLike, adapter: PathLike | None = None) -> Source:
     folder = BUNDLED.get(str(name), Path(name).expanduser())
     if not (folder / "adapter_config.json").is_file():
         if folder.is_dir() and not (folder / "config.json").is_file():
-            unfinished = " Its training has not finished: run it again, or load a checkpoint." * bool(read_record(folder))
+            unfinished = " Its training has not finished: run it again, or load a checkpoint." * bool(
+                read_record(folder)
+            )
             raise InputError(f"The folder {folder} holds no model: it has no config.json.{unfinished}")
         return Source(str(folder if folder.is_dir() else name), locate_adapter(adapter))
     if adapter is not None:

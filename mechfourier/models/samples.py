@@ -175,7 +175,9 @@ class Samples:
             check_count("max_tokens", max_tokens, 4)
         if self.objective == "masked-LM" and tokenizer.mask_token_id is None:
             raise InputError(f"The tokenizer of {anatomy.name} has no mask token.")
-        self._special = torch.tensor([i for i in tokenizer.all_special_ids if i != tokenizer.unk_token_id], dtype=torch.long)
+        self._special = torch.tensor(
+            [i for i in tokenizer.all_special_ids if i != tokenizer.unk_token_id], dtype=torch.long
+        )
         if anatomy.head == "causal" or tokenizer.cls_token_id is None:
             self._opening, self._closing = [bos_id(tokenizer)] * anatomy.model.cfg.default_prepend_bos, []
             self._special = torch.tensor(tokenizer.all_special_ids, dtype=torch.long)

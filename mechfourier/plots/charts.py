@@ -46,7 +46,11 @@ def chart(
         options["color_discrete_map"] = {name: next(greys if name.startswith("random") else others) for name in names}
     panels = table[facet].nunique() if facet else 1
     columns = 2 if panels == 4 else min(panels, 3)
-    extra = {"line": {"markers": True, "render_mode": "svg"}, "bar": {"barmode": "group"}, "scatter": {"render_mode": "svg"}}
+    extra = {
+        "line": {"markers": True, "render_mode": "svg"},
+        "bar": {"barmode": "group"},
+        "scatter": {"render_mode": "svg"},
+    }
     figure = getattr(px, kind)(
         table,
         x=x,
@@ -92,7 +96,11 @@ def error_histogram(table: pd.DataFrame, *, title: str) -> go.Figure:
     counts = table["error"].dropna().value_counts().sort_index()
     errors, figure = counts.index.to_numpy(), go.Figure()
     kinds = np.select([errors == 0, errors % 10 == 0], ["right", "off by a multiple of 10"], "off by another amount")
-    for kind, colour in (("right", CONTROL), ("off by a multiple of 10", COLOURS[1]), ("off by another amount", COLOURS[0])):
+    for kind, colour in (
+        ("right", CONTROL),
+        ("off by a multiple of 10", COLOURS[1]),
+        ("off by another amount", COLOURS[0]),
+    ):
         part = counts[kinds == kind]
         outline = {"color": colour, "line": {"color": colour, "width": 1}}
         hover = "%{y} predictions are off by %{x}<extra></extra>"
@@ -130,13 +138,19 @@ def heatmaps(
     for step, part in table.groupby(slider, sort=False) if slider else [(None, table)]:
         for place, panel in enumerate(panels):
             cells = part[part[facet] == panel] if facet else part
-            grid = cells.pivot(index=y, columns=x, values=value).reindex(index=cells[y].unique(), columns=cells[x].unique())
-            heat = go.Heatmap(z=grid.to_numpy(float), x=grid.columns, y=grid.index, coloraxis="coloraxis", hovertemplate=hover)
+            grid = cells.pivot(index=y, columns=x, values=value).reindex(
+                index=cells[y].unique(), columns=cells[x].unique()
+            )
+            heat = go.Heatmap(
+                z=grid.to_numpy(float), x=grid.columns, y=grid.index, coloraxis="coloraxis", hovertemplate=hover
+            )
             figure.add_trace(heat, row=place // columns + 1, col=place % columns + 1)
             groups.append(step)
     top = float(table[value].abs().max()) or 1.0
     scale = {"colorscale": DIVERGING if signed else SEQUENTIAL, "cmin": -top if signed else 0, "cmax": top}
-    figure.update_layout(coloraxis=scale | {"colorbar": {"title": {"text": names[value], "side": "right"}, "thickness": 14}})
+    figure.update_layout(
+        coloraxis=scale | {"colorbar": {"title": {"text": names[value], "side": "right"}, "thickness": 14}}
+    )
     for update, name, place in ((figure.update_xaxes, x, {"row": rows}), (figure.update_yaxes, y, {"col": 1})):
         is_whole = pd.api.types.is_integer_dtype(table[name])
         update(showgrid=False, zeroline=False, type="linear" if is_whole else "category")
@@ -166,3 +180,10 @@ def attention_maps(patterns: np.ndarray, tokens: list[str], names: list[str], *,
     figure.update_xaxes(**frame).update_yaxes(autorange="reversed", **frame).update_annotations(font_size=11)
     colours = {"colorscale": SEQUENTIAL, "cmin": 0, "cmax": 0.6, "colorbar": {"title": "weight", "thickness": 14}}
     return styled(figure.update_layout(coloraxis=colours), title, 120 + 165 * rows)
+
+
+def pool_controls(table: pd.DataFrame, keys: list[str], value: str) -> pd.DataFrame:
+    """The rows marked `control` as one series, "random", whose error bars span them all."""
+    spread = {value: "mean", f"{value}_low": "min", f"{value}_high": "max"}
+    controls = table[table["control"]].groupby(keys, sort=False)[value].agg(**spread).reset_index()
+    return pd.concat([table[~table["control"]].astype({"dim": str}), controls.assign(dim="random (mean and range)")])

@@ -31,31 +31,37 @@ def _spaced(peaks: pd.DataFrame) -> pd.DataFrame:
     return peaks.loc[list(kept)]
 
 
-def spectrum_map(table: pd.DataFrame, peaks: pd.DataFrame, *, value: str, title: str) -> go.Figure:
-    """A heat map of layers by frequency for each site, with its peaks ringed and their periods named."""
+def spectrum_map(table: pd.DataFrame, peaks: pd.DataFrame, *, value: str, title: str, rows: str = "layer") -> go.Figure:
+    """A heat map of `rows` by frequency for each site, with its peaks ringed and their periods named."""
     sites = list(table["site"].unique())
     figure = make_subplots(len(sites), 1, shared_xaxes=True, vertical_spacing=0.16 / len(sites))
     for row, site in enumerate(sites, 1):
         part, found = table[table["site"] == site], peaks[peaks["site"] == site]
-        layers = part["layer"].unique()
+        names = list(part[rows].unique())
+        layers, step = np.arange(len(names)), max(1, len(names) // (6 if rows == "layer" else 14))
         grid = part[[value, *_DETAILS]].to_numpy(np.float32).reshape(len(layers), -1, 4)
-        hover = f"layer %{{y}}, {_HOVER}<extra></extra>"
-        heat = go.Heatmap(z=grid[..., 0], x=1 / grid[0, :, 1], y=layers, customdata=grid[..., 1:], coloraxis="coloraxis")
+        hover = f"{rows} %{{y}}, {_HOVER}<extra></extra>"
+        heat = go.Heatmap(
+            z=grid[..., 0], x=1 / grid[0, :, 1], y=layers, customdata=grid[..., 1:], coloraxis="coloraxis"
+        )
         figure.add_trace(heat.update(hovertemplate=hover), row=row, col=1)
         ring = {"symbol": "circle-open", "size": 10 if len(layers) <= 24 else 6, "color": COLOURS[1]}
-        marks = go.Scatter(x=1 / found["period"], y=found["layer"], customdata=found[_DETAILS], mode="markers")
+        marks = go.Scatter(
+            x=1 / found["period"], y=found[rows].map(names.index), customdata=found[_DETAILS], mode="markers"
+        )
         figure.add_trace(marks.update(marker=ring, hovertemplate=f"peak in {hover}", showlegend=False), row=row, col=1)
         top = layers.max() + 0.5
         for period in _spaced(found)["period"]:
             label = {"text": f"{period:.3g}", "font": {"color": COLOURS[1], "size": 12}, "showarrow": False}
             figure.add_annotation(label, x=1 / period, y=top, yshift=9, row=row, col=1)
-        axis = {"title_text": f"{SITE_NAMES.get(site, site)}<br>layer", "range": [layers.min() - 0.5, top]}
-        figure.update_yaxes(axis, showgrid=False, zeroline=False, dtick=max(1, len(layers) // 6), row=row, col=1)
+        axis = {"title_text": f"{SITE_NAMES.get(site, site)}<br>{rows}", "range": [layers.min() - 0.5, top]}
+        axis |= {"tickvals": layers[::step], "ticktext": [literal(str(name)) for name in names[::step]]}
+        figure.update_yaxes(axis, showgrid=False, zeroline=False, row=row, col=1)
     _label_by_period(figure, len(sites), table["period"])
     name = "times the readout's own spectrum" if value == "excess" else value
     colours = {"colorscale": SEQUENTIAL, "colorbar": {"title": {"text": name, "side": "right"}, "thickness": 14}}
     figure.update_layout(coloraxis=colours | {"cmin": float(value == "excess"), "cmax": float(table[value].max())})
-    height = int(np.clip(15 * table["layer"].nunique(), 130, 300))
+    height = int(np.clip(15 * table[rows].nunique(), 130, 300))
     return styled(figure.update_xaxes(showgrid=False), title, 140 + len(sites) * height)
 
 
@@ -65,17 +71,25 @@ def spectrum_lines(
     """Magnitude by frequency over its background, with peaks named: one panel a `panel`, and a slider over `slider`."""
     panels: Sequence[str] = list(table[panel].unique()) if panel else [""]
     titles = [literal(SITE_NAMES.get(name, str(name))) for name in panels]
-    figure = make_subplots(len(panels), 1, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.22 / len(panels))
+    figure = make_subplots(
+        len(panels), 1, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.22 / len(panels)
+    )
     groups = []
     for step in table[slider].unique().tolist() if slider else [None]:
         for row, (name, colour) in enumerate(zip(panels, cycle(COLOURS)), 1):
             chosen = {column: wanted for column, wanted in ((panel, name), (slider, step)) if column}
             part, found = (t[(t[list(chosen)] == list(chosen.values())).all(axis=1)] for t in (table, peaks))
             found, frequency, hover = _spaced(found), 1 / part["period"], f"{_HOVER}<extra></extra>"
-            background = go.Scatter(x=frequency, y=part["magnitude"] / part["excess"], name="background", hoverinfo="skip")
+            background = go.Scatter(
+                x=frequency, y=part["magnitude"] / part["excess"], name="background", hoverinfo="skip"
+            )
             line = go.Scatter(x=frequency, y=part["magnitude"], customdata=part[_DETAILS], hovertemplate=hover)
-            marks = go.Scatter(x=1 / found["period"], y=found["magnitude"], customdata=found[_DETAILS], hovertemplate=hover)
-            background.update(mode="lines", line={"color": CONTROL, "width": 1}, showlegend=row == 1, legendgroup="null")
+            marks = go.Scatter(
+                x=1 / found["period"], y=found["magnitude"], customdata=found[_DETAILS], hovertemplate=hover
+            )
+            background.update(
+                mode="lines", line={"color": CONTROL, "width": 1}, showlegend=row == 1, legendgroup="null"
+            )
             line.update(mode="lines", line={"color": colour, "width": 1.5}, showlegend=False)
             marks.update(mode="markers+text", text=[f"{period:.3g}" for period in found["period"]], showlegend=False)
             marks.update(textposition="top center", marker={"color": colour, "size": 6}, cliponaxis=False)

@@ -1,0 +1,25 @@
+"""Fine-tuning and pre-training, on the Hugging Face Trainer. Every job resumes from its folder."""
+
+from mechfourier.training.arithmetic import train
+from mechfourier.training.checkpoints import Emergence, emergence
+from mechfourier.training.classifiers import FineTuning
+from mechfourier.training.curves import LearningCurves, learning_curves
+from mechfourier.training.pretraining import Pretraining, SchemeComparison, pretrain
+from mechfourier.training.recipes import PRESETS, Recipe
+from mechfourier.training.removal import RemovalTable, finetune_and_remove
+
+__all__ = [
+    "PRESETS",
+    "Emergence",
+    "FineTuning",
+    "LearningCurves",
+    "Pretraining",
+    "Recipe",
+    "RemovalTable",
+    "SchemeComparison",
+    "emergence",
+    "finetune_and_remove",
+    "learning_curves",
+    "pretrain",
+    "train",
+]

@@ -1,6 +1,5 @@
 """Training a language model on arithmetic, in the Fourier paper's four regimes."""
 
-import hashlib
 import random
 from collections import defaultdict
 from dataclasses import asdict
@@ -8,41 +7,78 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers import AutoModelForCausalLM, set_seed
 from transformers.pytorch_utils import Conv1D
 
-from mechfourier.data.problems import Problems, tokenize
-from mechfourier.data.tasks import Task
+from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike
+from mechfourier.data.problems import Problems, tokenize
+from mechfourier.data.tasks import Task, named_task, split_problems
+from mechfourier.models import hub
+from mechfourier.models.families import context_length, shares_prefixes
 from mechfourier.training.answer_trainer import AnswerCollator, AnswerTrainer, Example
+from mechfourier.training.curves import LearningCurves, learning_curves
 from mechfourier.training.muon import Muon
-from mechfourier.training.recipes import Recipe
-from mechfourier.training.runs import Run, last_checkpoint, trainer_arguments
+from mechfourier.training.recipes import Recipe, make_recipe
+from mechfourier.training.runs import Run, curve_of, digest, fit, trainer_arguments
 
 _CURVE_PROBLEMS = 256
+_LARGEST_TREE = 4096
 
 
-def fit(task: Task, recipe: Recipe, out: PathLike, *, device: str | None, force: bool) -> Run:
-    config = AutoConfig.from_pretrained(recipe.model)
-    tokenizer = AutoTokenizer.from_pretrained(recipe.model)
-    prepend_bos = bool(recipe.prepend_bos)
+def train(
+    out: PathLike,
+    task: Task | Problems | str | None = None,
+    *,
+    preset: str = "lora",
+    device: str | None = None,
+    force: bool = False,
+    **settings: Any,
+) -> LearningCurves:
+    """Train a language model on arithmetic. `mf.load(out)` opens it, and running this again resumes it.
+
+    Args:
+        out: The run's folder.
+        task: A task or its name, or your own problems, which are split 80/10/10. By default, the preset's.
+        preset: One of `mf.training.PRESETS`.
+        device: "cpu" keeps it off the GPU.
+        force: Discard an earlier run in `out`.
+        **settings: Changes to the preset: the fields of `mf.training.Recipe`.
+    """
+    recipe = make_recipe(preset, settings)
+    chosen = recipe.task if task is None else task
+    chosen = named_task(chosen) if isinstance(chosen, str) else chosen
+    _train(split_problems(chosen) if isinstance(chosen, Problems) else chosen, recipe, out, device, force)
+    return learning_curves(out)
+
+
+def _train(task: Task, recipe: Recipe, out: PathLike, device: str | None, force: bool) -> None:
+    if hub.resolve(recipe.model).adapter:
+        raise InputError(f"model={recipe.model!r} is an adapter. Training starts from a whole model.")
+    config, tokenizer = hub.load_config(recipe.model), hub.load_preprocessor(recipe.model)
+    if not any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ["CausalLM"]):
+        raise InputError(f"model={recipe.model!r} is a {config.architectures[0]}, but arithmetic needs a decoder.")
+    prepend_bos = hub.prepends_bos(tokenizer) if recipe.prepend_bos is None else recipe.prepend_bos
 
     def examples(problems: Problems) -> list[Example]:
-        found = tokenize(problems, tokenizer, prepend_bos, config.max_position_embeddings)
+        found = tokenize(problems, tokenizer, prepend_bos, context_length(config))
         return list(zip(found.rows, found.answers, strict=True))
 
     problems, groups = _grouped(task, recipe)
-    train, validation, test = map(examples, (problems, task.validation, task.test))
-    if any(len(answer) > 1 for _, answer in train):
+    training, validation, test = map(examples, (problems, task.validation, task.test))
+    if any(len(answer) > 1 for _, answer in training):
         # A model that writes answers in pieces must also learn where they end.
-        train, validation, test = (
+        training, validation, test = (
             [(prompt, [*answer, tokenizer.eos_token_id]) for prompt, answer in split]
-            for split in (train, validation, test)
+            for split in (training, validation, test)
         )
 
-    run = Run(out, asdict(recipe) | {"task": task.name, "problems": _digest(task)}, force=force, device=device)
+    fingerprint = digest([[vars(split) for split in (task.train, task.validation, task.test)]])
+    run = Run(out, asdict(recipe) | {"task": task.name, "problems": fingerprint}, force=force, device=device)
     if "scores" in run.record:
-        return run
+        return
+    longest = max(len(prompt) + len(answer) for split in (training, validation, test) for prompt, answer in split)
+    packs = shares_prefixes(config, longest) and longest * recipe.batch_size <= _LARGEST_TREE
     run.update(prepend_bos=prepend_bos)
     set_seed(recipe.seed)
     model = _build_model(recipe, config)
@@ -69,14 +105,14 @@ def fit(task: Task, recipe: Recipe, out: PathLike, *, device: str | None, force:
     trainer = AnswerTrainer(
         model=model,
         args=arguments,
-        data_collator=AnswerCollator(True, model.dtype),
-        train_dataset=[[train[row] for row in group] for group in groups],
+        data_collator=AnswerCollator(packs, model.dtype),
+        train_dataset=[[training[row] for row in group] for group in groups],
         eval_dataset=_singly(validation[:_CURVE_PROBLEMS]),
         processing_class=None if recipe.regime == "lora" else tokenizer,
         optimizers=(Muon(trainable, recipe.learning_rate) if recipe.optimizer == "muon" else None, None),
     )
-    trainer.train(resume_from_checkpoint=last_checkpoint(run.folder))
-    curve = _curve(trainer.state.log_history)
+    fit(trainer)
+    curve = curve_of(trainer)
 
     if recipe.half:
         for weight in trainable:
@@ -90,7 +126,6 @@ def fit(task: Task, recipe: Recipe, out: PathLike, *, device: str | None, force:
         if recipe.regime != "lora":
             tokenizer.save_pretrained(run.folder)
     run.update(curve=curve, scores=scores)
-    return run
 
 
 def _grouped(task: Task, recipe: Recipe) -> tuple[Problems, list[list[int]]]:
@@ -122,7 +157,10 @@ def _build_model(recipe: Recipe, config: Any) -> Any:
         config.activation_function = "gelu_pytorch_tanh"  # The same function in one kernel.
 
     def pretrained(**options: Any) -> Any:
-        return AutoModelForCausalLM.from_pretrained(recipe.model, dtype=torch.float32, **options)
+        with hub.fetching(recipe.model):
+            return AutoModelForCausalLM.from_pretrained(
+                recipe.model, dtype=torch.float32, use_safetensors=True, **options
+            )
 
     if recipe.regime == "full":
         return pretrained(config=config)
@@ -138,6 +176,8 @@ def _build_model(recipe: Recipe, config: Any) -> Any:
         return get_peft_model(model, lora)
     if recipe.layers:
         config.num_hidden_layers = recipe.layers
+        if kinds := getattr(config, "layer_types", None):
+            config.layer_types = (kinds * recipe.layers)[: recipe.layers]
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     if recipe.regime == "frozen-embeddings":
         embeddings = model.get_input_embeddings()
@@ -153,16 +193,3 @@ def _schedule(recipe: Recipe, problems: int) -> dict[str, Any]:
         "lr_scheduler_type": "warmup_stable_decay",
         "lr_scheduler_kwargs": {"num_decay_steps": decay, "decay_type": "linear"},
     }
-
-
-def _curve(history: list[dict[str, Any]]) -> list[dict[str, float]]:
-    names = {"loss": "train_loss", "eval_loss": "validation_loss", "eval_accuracy": "validation_accuracy"}
-    by_step: dict[int, dict[str, float]] = defaultdict(dict)
-    for entry in history:
-        by_step[entry["step"]] |= {name: entry[key] for key, name in names.items() if key in entry}
-    return [{"step": step} | values for step, values in by_step.items() if values]
-
-
-def _digest(task: Task) -> str:
-    splits = [vars(split) for split in (task.train, task.validation, task.test)]
-    return hashlib.sha256(repr(splits).encode()).hexdigest()[:16]

@@ -1,6 +1,7 @@
 """Settings for training a model on arithmetic."""
 
 from dataclasses import dataclass, fields, replace
+from pathlib import PurePath
 from typing import Any
 
 from mechfourier.core.errors import InputError, check_choice, check_count
@@ -104,14 +105,16 @@ PRESETS = {
 }
 
 
-def make_recipe(preset: str, **changes: Any) -> Recipe:
-    check_choice("preset", preset, PRESETS)
+def changed(presets: dict[str, Any], preset: str, changes: dict[str, Any]) -> Any:
+    check_choice("preset", preset, presets)
     for name in changes:
-        check_choice("setting", name, [field.name for field in fields(Recipe)])
-    base = PRESETS[preset]
-    implied: dict[str, Any] = {}
-    if "steps" in changes or "epochs" in changes:
-        implied |= {"steps": None, "epochs": None}
-    if base.optimizer == "muon" and changes.get("regime", "lora") != "lora":
+        check_choice("setting", name, [field.name for field in fields(presets[preset])])
+    return replace(presets[preset], **{k: str(v) if isinstance(v, PurePath) else v for k, v in changes.items()})
+
+
+def make_recipe(preset: str, changes: dict[str, Any]) -> Recipe:
+    check_choice("preset", preset, PRESETS)
+    implied: dict[str, Any] = {"steps": None, "epochs": None} if changes.keys() & {"steps", "epochs"} else {}
+    if PRESETS[preset].optimizer == "muon" and changes.get("regime", "lora") != "lora":
         implied |= {"optimizer": "adamw", "learning_rate": 1e-4}
-    return replace(base, **(implied | changes))
+    return changed(PRESETS, preset, implied | changes)

@@ -1,15 +1,19 @@
 """A folder that a long job can resume from, and the Trainer settings that all jobs share."""
 
+import hashlib
 import json
 import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 
-from mechfourier.data.run_record import RECORD_FORMAT, RECORD_NAME, read_record
 from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike, write_json
+from mechfourier.core.options import current_options
+from mechfourier.data.run_record import RECORD_FORMAT, RECORD_NAME, checkpoints_in, read_record
 from mechfourier.models.batching import processes
 
 
@@ -36,8 +40,8 @@ class Run:
         else:
             self.record = {"format": RECORD_FORMAT, "settings": settings}
         self.state.wait_for_everyone()
-        if is_run and force and self.state.is_main_process:
-            shutil.rmtree(self.folder)
+        if is_run and force:
+            self.clear(self.folder)
         self.update()
 
     def update(self, **entries: Any) -> None:
@@ -46,6 +50,19 @@ class Run:
         if self.state.is_main_process:
             write_json(self.folder / RECORD_NAME, self.record)
         self.state.wait_for_everyone()
+
+    def step(self, name: str, work: Callable[[], Any]) -> Any:
+        """What `work` returns, as JSON values. It runs only if no earlier attempt finished it."""
+        done = self.record.get("steps", {})
+        if name not in done:
+            self.update(steps=done | {name: json.loads(json.dumps(work()))})
+        return self.record["steps"][name]
+
+    def clear(self, folder: Path) -> None:
+        """Delete checkpoints that are no longer needed."""
+        self.state.wait_for_everyone()
+        if self.state.is_main_process:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _check_same(self, settings: dict[str, Any]) -> None:
         saved = self.record["settings"]
@@ -61,15 +78,38 @@ class Run:
             )
 
 
-def last_checkpoint(folder: Path) -> str | None:
-    """The newest checkpoint that was written to the end. A kill can leave a later one half done."""
-    for checkpoint in sorted(folder.glob("checkpoint-[0-9]*"), key=lambda path: -int(path.name.split("-")[1])):
-        try:
-            json.loads((checkpoint / "trainer_state.json").read_text())  # The Trainer writes this last.
-        except (OSError, ValueError):
-            continue
-        return str(checkpoint)
-    return None
+def digest(items: Iterable[Any]) -> str:
+    """A short fingerprint of data, for a run's settings."""
+    state = hashlib.sha256()
+    for item in items:
+        state.update(repr(item).encode())
+    return state.hexdigest()[:16]
+
+
+class _ProgressBar(ProgressCallback):
+    """Shows the latest numbers in the bar, and leaves standard output to the results."""
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if self.training_bar is not None and (shown := {k: logs[k] for k in ("loss", "eval_accuracy") if k in logs}):
+            self.training_bar.set_postfix(shown)
+
+
+def fit(trainer: Any) -> None:
+    """Train, going on from the last checkpoint that was written to its end."""
+    trainer.remove_callback(PrinterCallback)
+    if trainer.pop_callback(ProgressCallback):
+        trainer.add_callback(_ProgressBar)
+    finished = checkpoints_in(Path(trainer.args.output_dir))
+    resumable = [str(path) for path in finished if (path / "trainer_state.json").exists()]
+    trainer.train(resume_from_checkpoint=resumable[-1] if resumable else None)
+
+
+def curve_of(trainer: Any) -> list[dict[str, float]]:
+    names = {"loss": "train_loss", "eval_loss": "validation_loss", "eval_accuracy": "validation_accuracy"}
+    by_step: dict[int, dict[str, float]] = defaultdict(dict)
+    for entry in trainer.state.log_history:
+        by_step[entry["step"]] |= {name: entry[key] for key, name in names.items() if key in entry}
+    return [{"step": step} | values for step, values in by_step.items() if values]
 
 
 def trainer_arguments(folder: Path, *, batch_size: int, device: str | None, **options: Any) -> TrainingArguments:
@@ -86,5 +126,6 @@ def trainer_arguments(folder: Path, *, batch_size: int, device: str | None, **op
         "ddp_find_unused_parameters": False,
         "remove_unused_columns": False,
         "report_to": "none",
+        "disable_tqdm": not current_options().progress,
     }
     return TrainingArguments(str(folder), **(defaults | options))

@@ -1,0 +1,50 @@
+# The public top level. __init__.py imports each name from here on first use.
+
+from . import data as data
+from . import fourier as fourier
+from . import outliers as outliers
+from . import training as training
+from .core.errors import InputError as InputError
+from .core.errors import MechFourierError as MechFourierError
+from .core.errors import MechFourierWarning as MechFourierWarning
+from .core.options import options as options
+from .core.result import Result as Result
+from .data.counts import count_tokens as count_tokens
+from .data.counts import read_counts as read_counts
+from .data.labelled import read_labelled as read_labelled
+from .data.media import read_audio as read_audio
+from .data.media import read_images as read_images
+from .data.problem_files import read_problems as read_problems
+from .data.problems import Problems as Problems
+from .data.tasks import addition as addition
+from .data.tasks import make_task as make_task
+from .data.tasks import modular_addition as modular_addition
+from .data.tasks import multiplication as multiplication
+from .data.tasks import subtraction as subtraction
+from .data.texts import read_texts as read_texts
+from .data.texts import sample_texts as sample_texts
+from .evaluation.score import evaluate as evaluate
+from .fourier.ablation import ablate as ablate
+from .fourier.filters import high_pass as high_pass
+from .fourier.filters import low_pass as low_pass
+from .fourier.filters import remove_periods as remove_periods
+from .fourier.filters import single_pass as single_pass
+from .fourier.filters import steer as steer
+from .fourier.lens import fourier_lens as fourier_lens
+from .fourier.vectors import spectrum as spectrum
+from .models.families import Family as Family
+from .models.families import register_family as register_family
+from .models.loading import load as load
+from .outliers.detection import find_outliers as find_outliers
+from .outliers.zeroing import zero_dims as zero_dims
+from .overlap import outlier_overlap as outlier_overlap
+from .patching import Intervention as Intervention
+from .patching import current_batch as current_batch
+from .patching import patched as patched
+from .report import Report as Report
+from .saved import load_result as load_result
+from .suites import analyse_fourier as analyse_fourier
+from .suites import analyse_outliers as analyse_outliers
+from .training.arithmetic import train as train
+
+__version__: str

@@ -1,0 +1,3 @@
+from mechfourier.cli.main import main
+
+main()

@@ -1,0 +1,192 @@
+"""The commands that train. Each resumes when it is run again, and spreads out under `accelerate launch`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import mechfourier as mf
+from mechfourier.cli.analyses import MaxOperand, ProblemFile, TaskName, Templates, task_from
+from mechfourier.cli.shared import (
+    AsJson,
+    Device,
+    Dims,
+    Force,
+    RunFolder,
+    Seed,
+    Settings,
+    deliver,
+    listed,
+    parse_settings,
+    whole_numbers,
+)
+
+GlueTasks = Annotated[str | None, typer.Option("--task", help="GLUE tasks, separated by commas, or 'all'.")]
+TaskData = Annotated[
+    Path | None,
+    typer.Option(help="GLUE's folder; or, without --task, a folder with train and test tables or image folders."),
+]
+TrainSize = Annotated[int | None, typer.Option(min=1, help="Fine-tune on a sample of this size.")]
+EvalSize = Annotated[int | None, typer.Option(min=1, help="Score on a sample of this size.")]
+Tuning = Annotated[list[str] | None, typer.Option("--tune", help="Change a fine-tuning setting, such as epochs=1.")]
+Steps = Annotated[int | None, typer.Option(help="Optimizer steps.")]
+
+
+def _finish(name: str, result: Any, out: Path, as_json: bool) -> None:
+    deliver(mf.Report({name: result}, title=result.title), out / "results", as_json)
+
+
+def _tasks(names: str | None, folder: Path | None, train_size: int | None, eval_size: int | None) -> list[Any]:
+    from mechfourier.data.labelled_tasks import GLUE, folder_task
+
+    if names is None:
+        tasks = [] if folder is None else [folder_task(folder)]
+    else:
+        tasks = [mf.data.glue(name, folder) for name in (GLUE if names == "all" else listed(names) or ())]
+    return [task.sample(train_size, eval_size) for task in tasks]
+
+
+def _one_task(*arguments: Any) -> Any:
+    tasks = _tasks(*arguments)
+    if len(tasks) > 1:
+        raise mf.InputError("This command fine-tunes on one task. Give --task one name.")
+    return tasks[0] if tasks else None
+
+
+def _finetuning(pairs: list[str] | None) -> Any:
+    from mechfourier.training.recipes import changed
+
+    return changed({"default": mf.training.FineTuning()}, "default", parse_settings(pairs))
+
+
+def train(
+    out: RunFolder,
+    preset: Annotated[str, typer.Option(help="lora, gpt2-addition, paper-addition, small-scratch...")] = "lora",
+    model: Annotated[str | None, typer.Option(help="A hub name or folder. By default, the preset's.")] = None,
+    regime: Annotated[str | None, typer.Option(help="lora, full, scratch or frozen-embeddings.")] = None,
+    task: TaskName = None,
+    template: Templates = None,
+    max_operand: MaxOperand = None,
+    problem_file: ProblemFile = None,
+    steps: Steps = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+    device: Device = None,
+    seed: Seed = 0,
+    force: Force = False,
+) -> None:
+    """Train a language model on arithmetic."""
+    from mechfourier.training.recipes import make_recipe
+
+    changes = parse_settings(settings, model=model, regime=regime, steps=steps, seed=seed)
+    name = task or make_recipe(preset, changes).task
+    changes.pop("task", None)
+    data = mf.read_problems(problem_file) if problem_file else task_from(name, template, max_operand)
+    _finish("training", mf.train(out, data, preset=preset, device=device, force=force, **changes), out, as_json)
+
+
+def finetune(
+    model: Annotated[str, typer.Argument(help="A pre-trained model's hub name or folder.")],
+    out: RunFolder,
+    task: GlueTasks = None,
+    data: TaskData = None,
+    dims: Dims = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How many runs, with seeds counting up from --seed.")] = 5,
+    by_layer: Annotated[bool, typer.Option("--by-layer", help="Also remove from one layer at a time.")] = False,
+    remove_before: Annotated[bool, typer.Option("--remove-before", help="Also fine-tune without them.")] = False,
+    train_size: TrainSize = None,
+    eval_size: EvalSize = None,
+    tune: Tuning = None,
+    as_json: AsJson = False,
+    device: Device = None,
+    seed: Seed = 0,
+    force: Force = False,
+) -> None:
+    """Fine-tune a classifier, then remove its outlier dimensions."""
+    if task is None and data is None:
+        raise mf.InputError("Say what to fine-tune on, with --task, --data or both.")
+    result = mf.training.finetune_and_remove(
+        model,
+        _tasks(task, data, train_size, eval_size),
+        out,
+        dims=whole_numbers("--dims", dims),
+        seeds=range(seed, seed + seeds),
+        settings=_finetuning(tune),
+        by_layer=by_layer,
+        remove_before=remove_before,
+        device=device,
+        force=force,
+    )
+    _finish("removal", result, out, as_json)
+
+
+def pretrain(
+    corpus: Annotated[Path, typer.Argument(help="A text file or folder, of any size.")],
+    out: RunFolder,
+    preset: Annotated[str, typer.Option(help="small or bert-medium.")] = "small",
+    schemes: Annotated[str, typer.Option(help="Separated by commas.")] = "SENTENCE,CHUNK,SENTENCE_FREQ",
+    steps: Steps = None,
+    vocab_size: Annotated[int | None, typer.Option(help="Train a vocabulary of this size.")] = None,
+    settings: Settings = None,
+    task: GlueTasks = None,
+    data: TaskData = None,
+    train_size: TrainSize = None,
+    eval_size: EvalSize = None,
+    tune: Tuning = None,
+    as_json: AsJson = False,
+    device: Device = None,
+    seed: Seed = 0,
+    force: Force = False,
+) -> None:
+    """Pre-train a BERT under each of the paper's schemes, and compare their outliers."""
+    result = mf.training.pretrain(
+        corpus,
+        out,
+        preset=preset,
+        schemes=listed(schemes) or [],
+        task=_one_task(task, data, train_size, eval_size),
+        finetuning=_finetuning(tune),
+        device=device,
+        force=force,
+        **parse_settings(settings, steps=steps, vocab_size=vocab_size, seed=seed),
+    )
+    _finish("schemes", result, out, as_json)
+
+
+def emergence(
+    checkpoints: Annotated[
+        list[str], typer.Argument(help="A Trainer's folder, several names, or one with --revisions.")
+    ],
+    texts: Annotated[Path, typer.Option(help="The texts to score.")],
+    out: RunFolder,
+    revisions: Annotated[str | None, typer.Option(help="Such as step1000,step8000,step143000.")] = None,
+    dims: Dims = None,
+    sample: Annotated[int, typer.Option(min=1, help="Pieces of text to use.")] = 32,
+    tokenizer: Annotated[str | None, typer.Option(help="For checkpoints saved without one.")] = None,
+    task: GlueTasks = None,
+    data: TaskData = None,
+    train_size: TrainSize = None,
+    eval_size: EvalSize = None,
+    tune: Tuning = None,
+    as_json: AsJson = False,
+    device: Device = None,
+    seed: Seed = 0,
+    force: Force = False,
+) -> None:
+    """Follow outlier dimensions through a series of checkpoints."""
+    result = mf.training.emergence(
+        checkpoints[0] if len(checkpoints) == 1 else checkpoints,
+        texts,
+        out,
+        revisions=listed(revisions),
+        dims=whole_numbers("--dims", dims),
+        task=_one_task(task, data, train_size, eval_size),
+        finetuning=_finetuning(tune),
+        seeds=seed,
+        tokenizer=tokenizer,
+        sample=sample,
+        seed=seed,
+        device=device,
+        force=force,
+    )
+    _finish("emergence", result, out, as_json)

@@ -1,0 +1,32 @@
+"""`mechfourier`."""
+
+import os
+import sys
+import warnings
+
+import typer
+
+from mechfourier.cli import analyses, jobs
+from mechfourier.core.errors import MechFourierError, MechFourierWarning
+
+app = typer.Typer(
+    help="Fourier features and outlier dimensions in transformers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (analyses.demo, analyses.fourier, analyses.outliers, analyses.report):
+    app.command()(command)
+for job in (jobs.train, jobs.finetune, jobs.pretrain, jobs.emergence):
+    app.command()(job)
+
+
+def main() -> None:
+    warnings.simplefilter("ignore", MechFourierWarning)  # They are printed as notes, beside their results.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Without a network, the hub would report every retry.
+    try:
+        app(prog_name="mechfourier")
+    except MechFourierError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,163 @@
+"""The paper's ablation table, with the controls that it lacks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from mechfourier.core.edit import Edit, Indices, Point
+from mechfourier.core.errors import InputError, check_count
+from mechfourier.core.result import Result, provenance
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers
+from mechfourier.evaluation.answers import Judge, Outcomes, prepare
+from mechfourier.fourier.filters import MODULES, Filter, Steering, applying, high_pass, low_pass, mean_states
+from mechfourier.fourier.projection import LowRankMap, null_projection, random_projection, span
+from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
+from mechfourier.models.anatomy import Anatomy
+from mechfourier.models.batching import Tally
+from mechfourier.models.hooks import model_facts
+from mechfourier.models.prompts import PromptBatch, over_prompts
+from mechfourier.patching import bind
+from mechfourier.plots import charts
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Ablation(Result):
+    """One row for each condition.
+
+    `rank` is the number of directions removed, and `norm_removed` their share of the norm of what was filtered.
+    `control_accuracy` is the mean accuracy without as many random directions, and `component_control_accuracy`
+    without as many random components.
+    """
+
+    title = "Ablation"
+
+    def summary(self) -> str:
+        intact, rest = self.table.iloc[0], self.table.iloc[1:]
+        worst = rest.loc[(rest["control_accuracy"].fillna(1) - rest["accuracy"]).idxmax()]
+        control = (
+            "" if pd.isna(worst.control_accuracy) else f", against {worst.control_accuracy:.1%} for random directions"
+        )
+        return (
+            f"Intact, {intact.accuracy:.1%} are right. Removing {worst.removed!r} at {worst.sites!r} leaves "
+            f"{worst.accuracy:.1%}{control}."
+        )
+
+    def overview(self) -> pd.DataFrame:
+        return self.table.drop(columns=["control_loss", "component_control_loss"])
+
+    def figure(self) -> Figure:
+        labels = ["intact", *(f"{row.removed}, {row.sites}" for row in self.table.iloc[1:].itertuples())]
+        names = {
+            "accuracy": "these components",
+            "control_accuracy": "random directions, same rank",
+            "component_control_accuracy": "random components, as many",
+        }
+        table = charts.series(self.table.assign(removed=labels), names, "accuracy")
+        title = "Accuracy after removing components from the residual stream's inputs"
+        return charts.chart("bar", table, "removed", "accuracy", color="series", percent=True, title=title)
+
+
+def ablate(
+    model: Any,
+    problems: Problems,
+    *,
+    filters: Mapping[str, Filter] | None = None,
+    layers: Indices | None = None,
+    positions: str | Indices = "last",
+    cutoff_period: float = CUTOFF_PERIOD,
+    convention: str = "exact",
+    numbers: Numbers = None,
+    controls: int = 3,
+    seed: int = 0,
+) -> Ablation:
+    """Score the intact model, then without the low and the high band at attention, MLP and both.
+
+    Args:
+        model: A TransformerLens decoder.
+        problems: What to score.
+        filters: Your own named filters, in place of the paper's six.
+        layers: For the paper's filters, as in `low_pass`.
+        positions: Likewise.
+        cutoff_period: Likewise.
+        convention: Likewise.
+        numbers: Likewise.
+        controls: How many draws each control averages over.
+        seed: Fixes the controls.
+    """
+    check_count("controls", controls, 0)
+    anatomy = Anatomy(model)
+    options: Any = {"layers": layers, "positions": positions, "cutoff_period": cutoff_period, "convention": convention}
+    bands = (("low", high_pass), ("high", low_pass))
+    paper = [
+        (band, make(sites=sites, numbers=numbers, **options)) for band, make in bands for sites in (MODULES, *MODULES)
+    ]
+    named = paper if filters is None else list(filters.items())
+    if not named or any(not isinstance(chosen, Filter) or isinstance(chosen, Steering) for _, chosen in named):
+        raise InputError("filters= must map names to filters, such as {'parity': mf.remove_periods(2)}.")
+    found = prepare(anatomy, problems, named[0][1].numbers if numbers is None else numbers)
+    edits = [bind(anatomy, chosen) for _, chosen in named]
+    drawn: dict[Any, tuple[int, list[LowRankMap]]] = {}
+    generator, ranks, control_edits = torch.Generator().manual_seed(seed), [], []
+    for (_, chosen), edit in zip(named, edits, strict=True):
+        space = chosen._space(anatomy)
+        if (key := (str(space.facts()), *chosen._choose(space))) not in drawn:
+            drawn[key] = _controls(space, chosen._choose(space), controls, generator)
+        ranks.append(drawn[key][0])
+        means = chosen._keep_mean and mean_states(anatomy, chosen._keep_mean, edit.points, chosen.numbers)
+        control_edits += [replace(edit, function=applying(linear, means or None)) for linear in drawn[key][1]]
+    judge = Judge(anatomy, problems, found)
+
+    def work(batch: PromptBatch) -> Tally:
+        tally = judge.tally(batch, [(), *([edit] for edit in edits + control_edits)])
+        tally.sums["norms"] = torch.stack([_norms(batch, edit) for edit in edits])
+        return tally
+
+    total = over_prompts(anatomy, found.rows, work, "Ablation", trial=edits[-1:])
+    outcomes = Outcomes.of(total, problems)
+    rows = [{"removed": "none", "sites": "none", "rank": 0, "norm_removed": 0.0, **outcomes.scores(0)}]
+    for index, ((name, chosen), (lost, whole)) in enumerate(zip(named, total.sums["norms"], strict=True)):
+        sites = "both" if set(chosen.sites) == set(MODULES) else "+".join(chosen.sites)
+        row = {"removed": name, "sites": sites, "rank": ranks[index], "norm_removed": float(lost / whole) ** 0.5}
+        row |= outcomes.scores(1 + index)
+        for kind, prefix in enumerate(("control", "component_control")):
+            first = 1 + len(edits) + (2 * index + kind) * controls
+            row[f"{prefix}_accuracy"] = float(outcomes.correct[:, first : first + controls].double().mean())
+            row[f"{prefix}_loss"] = float(outcomes.loss[:, first : first + controls].mean())
+        rows.append(row)
+    facts = {"filters": [repr(chosen) for _, chosen in named], "controls": controls, "seed": seed}
+    made = provenance(
+        **model_facts(anatomy), **space.facts(), cutoff_period=cutoff_period, examples=len(problems), **facts
+    )
+    return Ablation(table=pd.DataFrame(rows), provenance=made, notes=outcomes.notes(anatomy))
+
+
+def _controls(
+    space: NumberSpace, components: list[int], draws: int, generator: torch.Generator
+) -> tuple[int, list[LowRankMap]]:
+    """A filter's rank, then `draws` removals of random directions and as many of random components."""
+    width, rank = span(space.rows_of(components)).shape
+    maps = [random_projection(width, rank, generator) for _ in range(draws)]
+    for _ in range(draws):
+        others = torch.randperm(len(space.components), generator=generator)[: len(components)] + 1
+        maps.append(null_projection(space.rows_of(others.tolist())))
+    return rank, maps
+
+
+def _norms(batch: PromptBatch, edit: Edit) -> Tensor:
+    """The squared norm that an edit removes at the last position as it runs, and the squared norm that it meets."""
+    met: dict[Point, Tensor] = {}
+
+    def note(x: Tensor, point: Point) -> Tensor:
+        met[point] = x.float()
+        return x
+
+    meter = replace(edit, function=note, positions="last")
+    left = batch.run(edits=[meter, edit], points=edit.points, logits=False).states
+    parts = [torch.stack([(x - left[point]).square().sum(), x.square().sum()]).cpu() for point, x in met.items()]
+    return torch.stack(parts).double().sum(0)

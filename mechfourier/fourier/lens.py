@@ -1,0 +1,191 @@
+"""The Fourier logit lens: every layer's attention, MLP and residual, as spectra over the numbers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Complex, Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from mechfourier.core.edit import Point
+from mechfourier.core.errors import InputError, check_choice, check_count
+from mechfourier.core.result import Result, provenance
+from mechfourier.core.stats import rate_columns
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers
+from mechfourier.evaluation.answers import TokenValues, competence_notes, prepare, spelling_notes
+from mechfourier.fourier.selection import Selection, one_token_answers, readout_notes
+from mechfourier.fourier.space import NumberSpace
+from mechfourier.fourier.spectra import Spectra, readout_fields, sums_of, tracking_sums
+from mechfourier.fourier.transform import transform
+from mechfourier.models.anatomy import Anatomy
+from mechfourier.models.batching import Tally
+from mechfourier.models.hooks import model_facts
+from mechfourier.models.prompts import PromptBatch, Reading, over_prompts
+from mechfourier.patching import STREAM_SITES
+from mechfourier.plots import charts, spectra
+
+_TOLERANCES = {"exact": 0, "within_2": 2, "within_10": 10}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class LayerAccuracy(Result):
+    """How near the top number of each layer's residual comes to the answer: `exact`, `within_2` and `within_10`."""
+
+    title = "Accuracy by layer"
+
+    def summary(self) -> str:
+        firsts = {name: self.table["layer"][self.table[name] >= 0.5].min() for name in reversed(_TOLERANCES)}
+        reached = [f"{name.replace('_', ' ')} from layer {layer}" for name, layer in firsts.items() if pd.notna(layer)]
+        return f"Half the answers are {', '.join(reached)}." if reached else "No layer gets half the answers within 10."
+
+    def overview(self) -> pd.DataFrame:
+        return self.table[["layer", *_TOLERANCES]]
+
+    def figure(self) -> Figure:
+        table = charts.series(self.table, {name: name.replace("_", " ") for name in _TOLERANCES}, "accuracy")
+        return charts.chart("line", table, "layer", "accuracy", color="series", percent=True, title=self.title)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class FourierLens(Spectra):
+    """Spectra by `site` and `layer`.
+
+    In `table`, `magnitude` is a component's mean amplitude and `excess` sets it against the readout's own spectrum.
+    `constant` is the amplitude that all prompts share and `varying` the rest. `tracking`, from 0 to 1, is how well
+    the varying part follows a wave that moves with the answer, and `crest_offset` how far beyond the answer that wave
+    crests.
+
+    Attributes:
+        accuracy: The share of these problems whose answer is the top token of the whole vocabulary.
+        by_layer: The accuracy of each layer's residual, among the numbers.
+        problems: Which of the given problems were read.
+        coefficients: Each problem's `cos - i·sin`, if they were kept. Sites are in the order attn, mlp, resid.
+    """
+
+    title = "Fourier lens"
+    keys = ("site", "layer")
+
+    accuracy: float
+    by_layer: LayerAccuracy
+    problems: Tensor
+    coefficients: Complex[Tensor, "problem site layer component"] | None = None
+
+    def summary(self) -> str:
+        return f"{len(self.problems):,} problems, {self.accuracy:.1%} answered rightly. {self._peak_sentence()}"
+
+    def figure(self, *, value: str = "excess") -> Figure:
+        """Layers by frequency, coloured by "excess", "magnitude", "varying" or "tracking", with the peaks ringed."""
+        check_choice("value", value, ("excess", "magnitude", "constant", "varying", "tracking"))
+        title = f"What each layer of {self.provenance['model']} writes about the numbers, by period"
+        return spectra.spectrum_map(self.table, self.peaks(), value=value, title=title)
+
+    def figures(self) -> list[Figure]:
+        return [self.figure(), self.layer_figure()]
+
+    def layer_figure(self) -> Figure:
+        """One layer's three spectra as lines, with a slider over the layers."""
+        return spectra.spectrum_lines(self.table, self.peaks(), panel="site", slider="layer", title=self.title)
+
+
+def fourier_lens(
+    model: Any,
+    problems: Problems,
+    *,
+    convention: str = "exact",
+    numbers: Numbers = None,
+    keep_coefficients: bool = False,
+) -> FourierLens:
+    """Read attention, MLP and residual of every layer at the last position, in Fourier space over the numbers.
+
+    Args:
+        model: A TransformerLens decoder.
+        problems: Those whose answer is several tokens are left out, with a note.
+        convention: "exact" reads through the model's own final norm on an orthonormal basis; "paper" follows Zhou et
+            al. to the letter.
+        numbers: A count, a range or a list of tokens. By default, the tokenizer's longest run of numbers from 0.
+        keep_coefficients: Keep every problem's complex coefficients.
+    """
+    anatomy = Anatomy(model)
+    space = NumberSpace(anatomy, numbers, convention)
+    return _lens(anatomy, space, one_token_answers(anatomy, problems, numbers), keep_coefficients)
+
+
+def digit_lens(model: Any, problems: Problems, *, place: int = 0, keep_coefficients: bool = False) -> FourierLens:
+    """The lens over the digits 0 to 9, for a model that writes digit by digit, just before it writes one.
+
+    `place` counts from the units (0) to the left. The digits before it are the right ones, given to the model.
+    """
+    check_count("place", place, 0)
+    anatomy = Anatomy(model)
+    space = NumberSpace(anatomy, [str(digit) for digit in range(10)])
+    found, digit_of = prepare(anatomy, problems), {token: n for n, token in enumerate(space.spelling.token_ids)}
+    kept = [row for row, answer in enumerate(problems.answers) if len(str(abs(answer))) > place]
+    if not kept:
+        raise InputError(f"No answer has a digit in place {place}.")
+    for row in kept:
+        digits = str(abs(problems.answers[row]))
+        if [digit_of.get(token) for token in found.answers[row][-len(digits) :]] != [int(digit) for digit in digits]:
+            raise InputError(f"This tokenizer does not write {digits} digit by digit. Use mf.fourier_lens.")
+    prompts = [found.rows[row] + found.answers[row][: -1 - place] for row in kept]
+    ids = [found.answers[row][-1 - place] for row in kept]
+    notes = [f"{len(problems) - len(kept):,} answers are too short to have this digit."] * (len(kept) < len(problems))
+    values, example = torch.tensor([digit_of[token] for token in ids]), anatomy.tokenizer.decode(prompts[0])
+    selection = Selection(prompts, torch.tensor(ids), values, kept, example, readout_notes(anatomy) + notes)
+    return _lens(anatomy, space, selection, keep_coefficients, place=place)
+
+
+def stream_logits(
+    space: NumberSpace, reading: Reading, points: tuple[Point, ...]
+) -> Float[Tensor, "row site layer number"]:
+    """Modules share the final residual's scale, so that they sum to the logits. Each residual has its own."""
+    states = reading.stacked(points).unflatten(1, (len(STREAM_SITES), -1))
+    writes = space.project(states[:, :2] / space.scale(states[:, 2:, -1:]))
+    return torch.cat([writes, space.residual_logits(states[:, 2:])], dim=1)
+
+
+def _lens(
+    anatomy: Anatomy, space: NumberSpace, chosen: Selection, keep_coefficients: bool, **facts: Any
+) -> FourierLens:
+    points, values = anatomy.points(STREAM_SITES), TokenValues(anatomy.tokenizer, space.spelling)
+
+    def work(batch: PromptBatch) -> Tally:
+        reading = batch.run(points=points)
+        logits = stream_logits(space, reading, points)
+        coefficients = transform(logits[..., : space.size], space.convention)
+        flat = coefficients.flatten(1, 2)
+        rows = {"top": reading.logits.argmax(-1), "guess": logits[:, 2].argmax(-1).int()}
+        sums = sums_of(flat) | tracking_sums(flat, chosen.answers[batch.rows], space)
+        return Tally(sums, rows=rows | ({"coefficients": coefficients} if keep_coefficients else {}))
+
+    total = over_prompts(anatomy, chosen.prompts, work, "Fourier lens", origin=chosen.origin)
+    correct = total.rows["top"] == chosen.answer_ids
+    respelled = (values(total.rows["top"]) == chosen.answers) & ~correct
+    notes = chosen.notes + competence_notes(anatomy, correct) + spelling_notes(respelled)
+    made = provenance(
+        **model_facts(anatomy), **space.facts(), examples=len(correct), first_prompt=chosen.example, **facts
+    )
+    return FourierLens(
+        **readout_fields(pd.DataFrame(points), total.sums, space),
+        accuracy=int(correct.sum()) / len(correct),
+        by_layer=_by_layer(space, total.rows["guess"], chosen.answers, made),
+        problems=torch.tensor(chosen.origin),
+        coefficients=total.rows.get("coefficients"),
+        provenance=made,
+        notes=notes,
+    )
+
+
+def _by_layer(space: NumberSpace, guesses: Tensor, answers: Tensor, made: dict[str, Any]) -> LayerAccuracy:
+    inside = (answers >= space.start) & (answers < space.spelling.values.stop)
+    misses = (guesses[inside] + space.start - answers[inside, None]).abs().T
+    rows = [
+        {"layer": layer}
+        | {k: v for name, most in _TOLERANCES.items() for k, v in rate_columns(name, miss <= most).items()}
+        for layer, miss in enumerate(misses)
+    ]
+    outside = int((~inside).sum())
+    notes = [f"{outside:,} answers lie outside the number space and are left out."] * bool(outside)
+    return LayerAccuracy(table=pd.DataFrame(rows), provenance=made, notes=notes)

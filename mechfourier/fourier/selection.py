@@ -1,0 +1,64 @@
+"""Which problems an analysis of the next token can read."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mechfourier.core.errors import InputError, warn
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers
+from mechfourier.evaluation.answers import prepare
+from mechfourier.models.anatomy import Anatomy
+from mechfourier.models.hooks import record_of
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Prompts whose answer is their next token.
+
+    Attributes:
+        origin: For each prompt, its row among the problems that were given.
+        example: The first prompt, as the model sees it.
+    """
+
+    prompts: list[list[int]]
+    answer_ids: Tensor
+    answers: Tensor
+    origin: list[int]
+    example: str
+    notes: list[str]
+
+
+def one_token_answers(anatomy: Anatomy, problems: Problems, numbers: Numbers) -> Selection:
+    found = prepare(anatomy, problems, numbers)
+    kept = [row for row, answer in enumerate(found.answers) if len(answer) == 1]
+    notes = readout_notes(anatomy)
+    if len(kept) < len(problems):
+        row = next(row for row, answer in enumerate(found.answers) if len(answer) > 1)
+        pieces = [anatomy.tokenizer.decode([token]) for token in found.answers[row]]
+        reason = (
+            f"answer is several tokens: {problems.answers[row]} is written as {pieces}. "
+            "mf.fourier.digit_lens and mf.fourier.operand_spectrum need no single-token numbers."
+        )
+        if not kept:
+            raise InputError(f"No problem can be read, because every {reason}")
+        notes.append(
+            warn(f"{len(problems) - len(kept):,} of {len(problems):,} problems are left out, as their {reason}")
+        )
+    if found.spelling.separate_space and not problems.prompts[kept[0]].endswith(" "):
+        notes.append(f"The space before a number is a token here, so prompts end with it: {found.prompts[kept[0]]!r}.")
+    return Selection(
+        [found.rows[row] for row in kept],
+        torch.tensor([found.answers[row][0] for row in kept]),
+        torch.tensor([problems.answers[row] for row in kept]),
+        kept,
+        found.prompts[kept[0]],
+        notes,
+    )
+
+
+def readout_notes(anatomy: Anatomy) -> list[str]:
+    if any(point.site == "ln_final" for edit in record_of(anatomy.model).edits for point in edit.points):
+        return [warn("An intervention edits the final norm's output, but the layers are read through the intact norm.")]
+    return []

@@ -1,0 +1,58 @@
+"""A series of models, of which one at a time is in memory."""
+
+import gc
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mechfourier.core.errors import InputError
+from mechfourier.data.run_record import checkpoints_in
+from mechfourier.models.loading import load
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A model that is loaded already, or the name and revision of one."""
+
+    label: str
+    source: Any
+    revision: str | None = None
+
+    @property
+    def step(self) -> int | None:
+        """The training step, where the label ends in one: "checkpoint-500", "step3000" or "step_20k"."""
+        found = re.search(r"(?:step|checkpoint)[-_ ]?(\d+)(k?)$", self.label)
+        return int(found[1]) * (1000 if found[2] else 1) if found else None
+
+    def use(self, function: Callable[[Any], Value], device: str | None, tokenizer: Any = None) -> Value:
+        if hasattr(self.source, "hook_dict"):
+            return function(self.source)
+        try:
+            return function(load(self.source, revision=self.revision, device=device, tokenizer=tokenizer))
+        finally:
+            gc.collect()  # Hooked models hold cycles, so they would otherwise pile up.
+
+
+def as_series(models: Any, revisions: Iterable[str] | None = None) -> list[Entry]:
+    """From a Trainer's output folder, a hub name with revisions, a list, or a mapping from labels."""
+    if revisions is not None:
+        entries = [Entry(str(revision), models, str(revision)) for revision in revisions]
+    elif isinstance(models, str | os.PathLike):
+        entries = [Entry(folder.name, folder) for folder in checkpoints_in(Path(models))]
+    elif isinstance(models, Mapping):
+        entries = [Entry(str(label), source) for label, source in models.items()]
+    else:
+        entries = [
+            Entry(str(m.cfg.model_name if hasattr(m, "hook_dict") else getattr(m, "name_or_path", m)), m)
+            for m in models
+        ]
+    if not entries:
+        raise InputError(f"{models!r} holds no checkpoints. Give a training run's folder, or a list of models.")
+    if len({entry.label for entry in entries}) < len(entries):
+        raise InputError("Two of the models have the same name. Pass a dictionary that gives each a name of its own.")
+    return entries

@@ -1,0 +1,57 @@
+"""Which few dimensions a model cannot live without."""
+
+from mechfourier.outliers.attention import AttentionCorrelation, AttentionMaps, attention_correlation, attention_maps
+from mechfourier.outliers.channels import ChannelRanges, channel_ranges
+from mechfourier.outliers.damage import Damage, LayerDamage, dim_damage, layer_damage
+from mechfourier.outliers.detection import Outliers, find_outliers
+from mechfourier.outliers.frequency import FrequencyCorrelation, frequency_correlation
+from mechfourier.outliers.geometry import (
+    Anisotropy,
+    FrequencyGeometry,
+    PositionProfile,
+    anisotropy,
+    frequency_geometry,
+    position_profile,
+)
+from mechfourier.outliers.predictions import (
+    PredictionFrequency,
+    PredictionTags,
+    prediction_frequency,
+    prediction_tags,
+    spacy_tagger,
+)
+from mechfourier.outliers.weights import NormWeights, norm_weights
+from mechfourier.outliers.zeroing import clamp_dims, mean_dims, zero_dims
+
+__all__ = [
+    "Anisotropy",
+    "AttentionCorrelation",
+    "AttentionMaps",
+    "ChannelRanges",
+    "Damage",
+    "FrequencyCorrelation",
+    "FrequencyGeometry",
+    "LayerDamage",
+    "NormWeights",
+    "Outliers",
+    "PositionProfile",
+    "PredictionFrequency",
+    "PredictionTags",
+    "anisotropy",
+    "attention_correlation",
+    "attention_maps",
+    "channel_ranges",
+    "clamp_dims",
+    "dim_damage",
+    "find_outliers",
+    "frequency_correlation",
+    "frequency_geometry",
+    "layer_damage",
+    "mean_dims",
+    "norm_weights",
+    "position_profile",
+    "prediction_frequency",
+    "prediction_tags",
+    "spacy_tagger",
+    "zero_dims",
+]

@@ -1,0 +1,42 @@
+"""Reading hidden states of texts, images and audio, without their padding."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from mechfourier.core.edit import Edit, Point
+from mechfourier.models.anatomy import Anatomy
+from mechfourier.models.forward import read
+from mechfourier.models.precision import widened
+from mechfourier.models.samples import SampleBatch, Samples
+
+EMBEDDING_LAYER = -1
+"""What tables call the state before the first block."""
+
+
+def stream_points(anatomy: Anatomy) -> dict[int, Point]:
+    """The hidden state after the embedding and after each block, by layer."""
+    return {EMBEDDING_LAYER: Point("resid_pre", 0)} | {layer: Point("resid", layer) for layer in anatomy.layers()}
+
+
+def read_states(
+    samples: Samples, batch: SampleBatch, points: Sequence[Point], edits: Sequence[Edit] = ()
+) -> dict[Point, Tensor]:
+    """Activations in at least fp32, on the CPU."""
+    states: dict[Point, Tensor] = {}
+    readers = {point: lambda x, point=point: states.update({point: widened(x).cpu()}) for point in points}
+    read(samples.anatomy, batch.inputs, readers, edits=edits)
+    return states
+
+
+def real_positions(batch: SampleBatch, state: Tensor) -> Bool[Tensor, "batch pos"]:
+    return torch.ones(state.shape[:2], dtype=torch.bool) if batch.real is None else batch.real
+
+
+def ordinary_positions(samples: Samples, batch: SampleBatch, state: Tensor) -> Bool[Tensor, "batch pos"]:
+    """Neither padding nor a special token. An image's first position is its class token."""
+    if batch.ordinary is not None:
+        return batch.ordinary
+    return real_positions(batch, state) & (torch.arange(state.shape[1]) >= (samples.anatomy.modality == "image"))

@@ -1,0 +1,125 @@
+"""The two halves together: how much of the Fourier features lives in the outlier dimensions."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from plotly.graph_objects import Figure
+
+from mechfourier.core.edit import Indices
+from mechfourier.core.errors import check_count
+from mechfourier.core.result import Result, provenance
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers
+from mechfourier.evaluation.answers import Judge, Outcomes, prepare
+from mechfourier.fourier.causal import chosen_or_peaks
+from mechfourier.fourier.space import NumberSpace, Periods
+from mechfourier.fourier.transform import transform
+from mechfourier.models.anatomy import Anatomy
+from mechfourier.models.batching import Tally
+from mechfourier.models.hooks import model_facts
+from mechfourier.models.prompts import PromptBatch, over_prompts
+from mechfourier.outliers.zeroing import checked_dims, random_dims, removal, removal_points
+from mechfourier.plots import charts
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Overlap(Result):
+    """For each `period`: the `share` of its readout directions' squared length that lies in the dimensions, and the
+    part of its amplitude in the logits that is `kept` when they are zeroed. `control_*` are for random dimensions.
+
+    Attributes:
+        scores: Accuracy and loss intact, without the dimensions, and without as many random ones.
+    """
+
+    title = "Fourier features and outlier dimensions"
+
+    scores: pd.DataFrame
+
+    def summary(self) -> str:
+        means, (intact, without, control) = self.table.mean(), self.scores["accuracy"]
+        return (
+            f"Dimensions {self.provenance['dims']} hold {means['share']:.2%} of these periods' directions (random ones "
+            f"{means['control_share']:.2%}). Zeroing them keeps {means['kept']:.0%} of the amplitude (random "
+            f"{means['control_kept']:.0%}), and takes accuracy from {intact:.1%} to {without:.1%} (random {control:.1%})."
+        )
+
+    def figure(self) -> Figure:
+        panels = {"share": "share of the period's directions", "kept": "amplitude kept after zeroing"}
+        table = pd.concat(
+            charts.series(
+                self.table, {name: "these dimensions", f"control_{name}": "random dimensions"}, "value"
+            ).assign(panel=title)
+            for name, title in panels.items()
+        )
+        table["period"] = table["period"].map("{:.4g}".format)
+        figure = charts.chart(
+            "bar",
+            table,
+            "period",
+            "value",
+            color="series",
+            facet="panel",
+            shared_y=False,
+            labels={"value": ""},
+            title=self.title,
+        )
+        return figure.update_yaxes(tickformat=".3~%")
+
+
+def outlier_overlap(
+    model: Any,
+    problems: Problems,
+    dims: Indices,
+    *,
+    periods: Periods | None = None,
+    numbers: Numbers = None,
+    controls: int = 3,
+    seed: int = 0,
+) -> Overlap:
+    """Set some dimensions, such as `find_outliers` gives, against the Fourier features (by default the lens's peaks)."""
+    check_count("controls", controls)
+    anatomy, rng = Anatomy(model), random.Random(seed)
+    dims, points, space = checked_dims(anatomy, dims), removal_points(anatomy), NumberSpace(anatomy, numbers)
+    found = prepare(anatomy, problems, numbers)
+    chosen = torch.tensor(chosen_or_peaks(model, problems, space, periods, None, numbers)) - 1
+    groups = [dims, *(random_dims(anatomy, dims, len(dims), rng) for _ in range(controls))]
+    conditions, judge = [[], *(removal(anatomy, group, points) for group in groups)], Judge(anatomy, problems, found)
+    tokens = list(space.spelling.token_ids[: space.size])
+
+    def work(batch: PromptBatch) -> Tally:
+        tally = judge.tally(batch, conditions)
+        # The model's own logits, since zeroing reaches the final norm, which the lens reads through intact.
+        amplitudes = [transform(batch.run(edits=edits).logits[:, tokens]).abs().sum(0) for edits in conditions]
+        tally.sums["amplitude"] = torch.stack(amplitudes).cpu()[:, chosen]
+        return tally
+
+    total = over_prompts(anatomy, found.rows, work, "Overlap", trial=conditions[1])
+    outcomes, kept = Outcomes.of(total, problems), total.sums["amplitude"][1:] / total.sums["amplitude"][0]
+    weight = space.rows[chosen].square().sum(1)
+    share = weight[:, dims].sum(1) / weight.sum(1)
+    # What as many other dimensions hold on average, which needs no sampling.
+    control_share = (1 - share) * len(dims) / (anatomy.d_model - len(dims))
+    columns = {
+        "period": space.periods[chosen],
+        "share": share,
+        "control_share": control_share,
+        "kept": kept[0],
+        "control_kept": kept[1:].mean(0),
+    }
+    control = {"accuracy": float(outcomes.correct[:, 2:].double().mean()), "loss": float(outcomes.loss[:, 2:].mean())}
+    scores = [
+        {"removed": "none", **outcomes.scores(0)},
+        {"removed": "dims", **outcomes.scores(1)},
+        {"removed": "random", **control},
+    ]
+    return Overlap(
+        table=pd.DataFrame({name: values.numpy() for name, values in columns.items()}),
+        scores=pd.DataFrame(scores),
+        provenance=provenance(
+            **model_facts(anatomy), **space.facts(), dims=dims, examples=len(problems), controls=controls, seed=seed
+        ),
+        notes=outcomes.notes(anatomy),
+    )

@@ -1,0 +1,93 @@
+"""Charts along the numbers themselves."""
+
+from itertools import cycle
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from mechfourier.plots.spectra import SITE_NAMES
+from mechfourier.plots.theme import COLOURS, CONTROL, add_slider, styled
+
+_HOVER = "number %{x}: %{y:.3g}"
+
+
+def _mark(figure: go.Figure, number: int | None) -> None:
+    if number is not None:
+        figure.add_vline(number, line={"color": "#444444", "dash": "dot", "width": 1})
+
+
+def logits_by_layer(table: pd.DataFrame, answer: int | None, *, title: str) -> go.Figure:
+    """Each site's logits less their mean, with a slider over the layers."""
+    sites = list(table["site"].unique())
+    titles = [SITE_NAMES[site] for site in sites]
+    figure, groups = make_subplots(len(sites), 1, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.08), []
+    for (layer, site), part in table.groupby(["layer", "site"]):
+        row = sites.index(site)
+        line = go.Scatter(
+            x=part["number"], y=part["logit"] - part["logit"].mean(), hovertemplate=_HOVER, name=titles[row]
+        )
+        figure.add_trace(line.update(mode="lines", line={"color": COLOURS[row], "width": 1}), row=row + 1, col=1)
+        groups.append(layer)
+    _mark(figure, answer)
+    figure.update_xaxes(title_text="number", row=len(sites)).update_yaxes(title_text="logit less mean")
+    figure.update_layout(showlegend=False).update_annotations(font_size=13)
+    return add_slider(styled(figure, title[-100:], 620), groups, "layer")
+
+
+def wave_sum(table: pd.DataFrame, waves: np.ndarray, start: int, marked: int, *, title: str) -> go.Figure:
+    """The low waves, the high ones near the marked number, and their sum with a slider over how many are added."""
+    titles = ["low frequencies", f"high frequencies, near {marked}", "sum of the top waves"]
+    figure, numbers = (
+        make_subplots(3, 1, subplot_titles=titles, vertical_spacing=0.11),
+        np.arange(waves.shape[1]) + start,
+    )
+    for row, (band, legend) in enumerate((("low", "legend"), ("high", "legend2")), 1):
+        for place, colour in zip(np.flatnonzero(table["band"] == band), cycle(COLOURS)):
+            name = f"period {table['period'].iloc[place]:.4g}"
+            line = go.Scatter(x=numbers, y=waves[place], name=name, legend=legend, hovertemplate=_HOVER)
+            figure.add_trace(line.update(mode="lines", line={"color": colour, "width": 1.5}), row=row, col=1)
+    groups: list[int | None] = [None] * len(figure.data)
+    for count, total in enumerate(waves.cumsum(0), 1):
+        top = int(total.argmax())
+        figure.add_scatter(x=numbers, y=total, mode="lines", line={"color": "#222222", "width": 1}, row=3, col=1)
+        figure.add_scatter(
+            x=[numbers[top]], y=[total[top]], text=[str(numbers[top])], mode="markers+text", row=3, col=1
+        )
+        figure.data[-1].update(textposition="middle right", marker={"color": COLOURS[1], "size": 8}, cliponaxis=False)
+        groups += [count, count]
+    figure.update_traces(showlegend=False, hovertemplate=_HOVER + "<extra></extra>", row=3)
+    _mark(figure, marked)
+    figure.update_xaxes(range=[marked - 15, marked + 15], row=2).update_xaxes(title_text="number", row=3)
+    figure.update_yaxes(title_text="logit").update_layout(legend2={"y": 0.63, "yanchor": "top"})
+    return add_slider(styled(figure.update_annotations(font_size=13), title[-100:], 720), groups, "waves added:")
+
+
+def cluster_map(table: pd.DataFrame, *, title: str) -> go.Figure:
+    """One scatter three times: by magnitude, by last digit, and by cluster."""
+    figure = make_subplots(
+        1, 3, subplot_titles=["magnitude", "last digit 0 or 5", "k-means cluster"], horizontal_spacing=0.02
+    )
+    last, symbols = table["number"] % 10, ["circle", "diamond", "square"]
+    bar = {"orientation": "h", "len": 0.3, "x": 0.16, "y": -0.2, "thickness": 10}
+    layers = [(1, table, "", {"color": table["number"], "colorscale": "Cividis", "colorbar": bar})]
+    layers += [(2, table[last % 5 != 0], "others", {"color": CONTROL})]
+    layers += [(2, table[last == digit], f"ends in {digit}", {"color": COLOURS[digit == 0]}) for digit in (5, 0)]
+    layers += [
+        (3, part, "", {"color": COLOURS[index % len(COLOURS)], "symbol": symbols[index // len(COLOURS) % 3]})
+        for index, (_, part) in enumerate(table.groupby("cluster"))
+    ]
+    for column, part, name, marker in layers:
+        dots = go.Scatter(
+            x=part["x"], y=part["y"], customdata=part[["number", "cluster"]], name=name, showlegend=bool(name)
+        )
+        hover = "number %{customdata[0]}, cluster %{customdata[1]}<extra></extra>"
+        figure.add_trace(
+            dots.update(mode="markers", marker=marker | {"size": 5}, hovertemplate=hover), row=1, col=column
+        )
+    frame = {"showticklabels": False, "ticks": "", "showgrid": False, "zeroline": False, "mirror": True}
+    figure.update_xaxes(frame).update_yaxes(frame).update_annotations(font_size=13)
+    return styled(
+        figure.update_layout(legend={"orientation": "h", "x": 0.5, "xanchor": "center", "y": -0.05}), title, 460
+    )

@@ -1,0 +1,161 @@
+"""When outliers appear: the same dimensions followed through a series of checkpoints."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from mechfourier.core.edit import Indices, as_indices
+from mechfourier.core.errors import InputError
+from mechfourier.core.files import PathLike
+from mechfourier.core.options import progress
+from mechfourier.core.result import Result, provenance
+from mechfourier.data.labelled_tasks import LabelledTask
+from mechfourier.data.texts import read_texts
+from mechfourier.models.series import Entry, as_series
+from mechfourier.outliers.damage import dim_damage
+from mechfourier.outliers.detection import find_outliers
+from mechfourier.plots import charts
+from mechfourier.training.classifiers import FineTuning
+from mechfourier.training.removal import finetune_and_remove, task_digest
+from mechfourier.training.runs import Run, digest
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Emergence(Result):
+    """By `checkpoint` and what is `removed`: the `loss` and `damage`, and with a task its fine-tuned `score`.
+
+    Attributes:
+        dims: The dimensions that are followed.
+        found: Each checkpoint's own outliers, and its most damaging dimension.
+        scores: With a task, its whole table for every checkpoint: every split and metric.
+    """
+
+    title = "Emergence"
+
+    dims: list[int]
+    found: pd.DataFrame
+    scores: pd.DataFrame
+
+    def summary(self) -> str:
+        having = self.found["checkpoint"][self.found["outliers"].map(len) > 0]
+        first = (
+            f"The first checkpoint with an outlier is {having.iloc[0]}"
+            if len(having)
+            else "No checkpoint has an outlier"
+        )
+        rows = self.table[self.table["removed"] == ("together" if len(self.dims) > 1 else str(self.dims[0]))]["damage"]
+        return f"{first}. Removing {self.dims} adds {rows.iloc[0]:+.3f} to the loss at first, and {rows.iloc[-1]:+.3f} at last."
+
+    def overview(self) -> pd.DataFrame:
+        """Damage by checkpoint, with each one's own outliers."""
+        wide = self.table.pivot_table("damage", "checkpoint", "removed", sort=False).drop(columns="none")
+        return self.found.merge(wide, on="checkpoint")
+
+    def figure(self) -> Figure:
+        panels = {"loss": "loss", "damage": "rise in loss"} | (
+            {"score": "fine-tuned score"} if "score" in self.table else {}
+        )
+        table, axis = (
+            charts.series(self.table, panels, "value"),
+            "step" if self.table["step"].notna().all() else "checkpoint",
+        )
+        return charts.chart(
+            "line",
+            table,
+            axis,
+            "value",
+            color="removed",
+            facet="series",
+            shared_y=False,
+            labels={"value": ""},
+            title=self.title,
+        )
+
+
+def emergence(
+    checkpoints: Any,
+    texts: PathLike | Iterable[str],
+    out: PathLike,
+    *,
+    revisions: Iterable[str] | None = None,
+    dims: Indices | None = None,
+    task: LabelledTask | None = None,
+    finetuning: FineTuning | None = None,
+    seeds: Indices = 0,
+    tokenizer: str | None = None,
+    sample: int = 32,
+    max_tokens: int = 64,
+    seed: int = 0,
+    device: str | None = None,
+    force: bool = False,
+) -> Emergence:
+    """Find each checkpoint's outliers, and measure the damage of the same dimensions in all. Running it again resumes.
+
+    Args:
+        checkpoints: A Trainer's output folder, a list of names or folders in order, or one hub name with `revisions`.
+        texts: A list of texts, or their file.
+        out: The run's folder.
+        revisions: Branches on the hub, such as Pythia's "step1000".
+        dims: By default the last checkpoint's outliers, or its two most damaging dimensions if it has none.
+        task: Also fine-tune each checkpoint on this task, and remove the dimensions from that.
+        finetuning: How to do that.
+        seeds: One fine-tuning run for each.
+        tokenizer: For checkpoints that were saved without theirs.
+        sample: As in `find_outliers`.
+        max_tokens: Likewise.
+        seed: Likewise.
+        device: Where to run.
+        force: Discard an earlier run in `out`.
+    """
+    series = as_series(checkpoints, revisions)
+    if any(not (isinstance(entry.source, str) or hasattr(entry.source, "__fspath__")) for entry in series):
+        raise InputError("emergence takes names and folders, so that it can load one model at a time and resume.")
+    data = read_texts(texts) if isinstance(texts, str) or hasattr(texts, "__fspath__") else list(texts)  # type: ignore[arg-type]
+    given = None if dims is None else list(as_indices("dims", dims))
+    options: Any = {"sample": sample, "max_tokens": max_tokens, "seed": seed}
+    facts = {"checkpoints": [[str(entry.source), entry.revision] for entry in series], "dims": given, **options}
+    tuning = task and {"task": task_digest(task), **asdict(finetuning or FineTuning())}
+    run = Run(
+        out, facts | {"texts": digest(data), "tokenizer": tokenizer, "finetuning": tuning}, force=force, device=device
+    )
+
+    def detect(model: Any) -> dict[str, Any]:
+        found = find_outliers(model, data, **options)
+        return {"outliers": found.dims, "most_damaging": found.table["dim"].head(2).tolist()}
+
+    def step(name: str, entry: Entry, function: Any) -> Any:
+        return run.step(f"{name} {entry.label}", lambda: entry.use(function, device, tokenizer))
+
+    last = step("detect", series[-1], detect)
+    followed = given or last["outliers"] or last["most_damaging"]
+    found, tables, scores = [], [], []
+    for index, entry in enumerate(progress(series, "Checkpoints")):
+        labels = {"checkpoint": entry.label, "step": entry.step}
+        found.append(labels | step("detect", entry, detect))
+        table = pd.DataFrame(
+            step("damage", entry, lambda model: dim_damage(model, data, followed, **options).table.to_dict("records"))
+        )
+        if task is not None:
+            settings: Any = {
+                "dims": followed,
+                "seeds": seeds,
+                "settings": finetuning,
+                "revision": entry.revision,
+                "device": device,
+            }
+            scored = finetune_and_remove(entry.source, task, run.folder / f"finetuned-{index}", **settings).table
+            table = table.merge(
+                scored.drop_duplicates("removed")[["removed", "score", "score_low", "score_high"]], on="removed"
+            )
+            scores.append(scored.assign(**labels))
+        tables.append(pd.DataFrame([labels]).merge(table.drop(columns="method"), how="cross"))
+    return Emergence(
+        table=pd.concat(tables, ignore_index=True),
+        dims=followed,
+        found=pd.DataFrame(found).drop(columns="step"),
+        scores=pd.concat(scores, ignore_index=True) if scores else pd.DataFrame(),
+        provenance=provenance(**facts, task=task and task.name),
+    )

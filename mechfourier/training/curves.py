@@ -1,0 +1,69 @@
+"""How training went."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from mechfourier.core.errors import InputError
+from mechfourier.core.files import PathLike
+from mechfourier.core.result import Result, provenance
+from mechfourier.core.stats import proportion_interval
+from mechfourier.data.run_record import read_record
+from mechfourier.models.hub import BUNDLED
+from mechfourier.plots import charts
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class LearningCurves(Result):
+    """Training loss, and loss and accuracy on 256 validation problems, by `run` and `step`.
+
+    Attributes:
+        scores: Each run's final accuracy and loss on its whole validation and test splits.
+    """
+
+    title = "Training"
+
+    scores: pd.DataFrame
+
+    def summary(self) -> str:
+        tests = self.scores[self.scores["split"] == "test"]
+        return "Test accuracy: " + ", ".join(f"{row.run} {row.accuracy:.2%}" for row in tests.itertuples()) + "."
+
+    def overview(self) -> pd.DataFrame:
+        return self.scores
+
+    def figure(self) -> Figure:
+        names = {name: name.replace("_", " ") for name in ("validation_accuracy", "validation_loss")}
+        table = charts.series(self.table.reindex(columns=["run", "step", *names]), names, "value")
+        return charts.chart(
+            "line",
+            table,
+            "step",
+            "value",
+            color="run",
+            facet="series",
+            shared_y=False,
+            labels={"value": ""},
+            title=self.title,
+        )
+
+
+def learning_curves(*runs: PathLike) -> LearningCurves:
+    """The curves and scores that finished runs of `mf.train` saved. "gpt2-addition" names the bundled one."""
+    curves, scores, settings = [], [], {}
+    folders = [BUNDLED.get(str(run), Path(run)) for run in runs or ["."]]
+    distinct = len({folder.name for folder in folders}) == len(folders)
+    for folder in folders:
+        record, name = read_record(folder), folder.name if distinct else str(folder)
+        if "scores" not in record:
+            raise InputError(f"{folder} holds no finished training run. Run its command again to finish it.")
+        settings[name] = record["settings"]
+        curves += [{"run": name, **row} for row in record["curve"]]
+        for split, score in record["scores"].items():
+            low, high = proportion_interval(round(score["accuracy"] * score["problems"]), score["problems"])
+            scores.append({"run": name, "split": split, **score, "accuracy_low": low, "accuracy_high": high})
+    return LearningCurves(
+        table=pd.DataFrame(curves), scores=pd.DataFrame(scores), provenance=provenance(settings=settings)
+    )

@@ -1,0 +1,88 @@
+"""The outlier paper's three ways of turning a corpus into pre-training sequences."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mechfourier.core.errors import InputError, check_choice, import_extra
+from mechfourier.core.files import atomic
+from mechfourier.core.options import progress
+
+SCHEMES = ("SENTENCE", "CHUNK", "SENTENCE_FREQ")
+REPLACED_SHARE = 0.5
+_TOKEN = np.uint32
+
+Splitter = Callable[[str], Iterable[str]]
+
+
+def spacy_sentences() -> Splitter:
+    """spaCy's rule-based sentencizer, which the paper uses. It needs no trained model."""
+    pipeline = import_extra("spacy", "spacy").blank("en")
+    pipeline.add_pipe("sentencizer")
+    pipeline.max_length = 2**22
+    return lambda text: [sentence.text for sentence in pipeline(text).sents]
+
+
+def write_streams(texts: Iterable[str], tokenizer: Any, split: Splitter, folder: Path) -> None:
+    """Tokenize a corpus onto disk twice: with a separator after each sentence, and with none."""
+    sentences: Iterator[str] = (sentence for text in progress(texts, "Tokenizing") for sentence in split(text))
+    with (
+        atomic(folder / "sentences.bin") as separated_path,
+        atomic(folder / "plain.bin") as plain_path,
+        separated_path.open("wb") as separated,
+        plain_path.open("wb") as plain,
+    ):
+        while chunk := list(islice(sentences, 1024)):
+            rows = list(filter(None, tokenizer(chunk, add_special_tokens=False, verbose=False)["input_ids"]))
+            separated.write(np.array([i for row in rows for i in (*row, tokenizer.sep_token_id)], _TOKEN).tobytes())
+            plain.write(np.array([i for row in rows for i in row], _TOKEN).tobytes())
+
+
+class Sequences:
+    """A scheme's sequences, read from the streams on disk. Each starts with [CLS] and ends with [SEP].
+
+    Attributes:
+        frequent: For SENTENCE_FREQ, which token ids are ordinary and above the threshold.
+        rare: For SENTENCE_FREQ, the ordinary token ids that occur, but below the threshold.
+    """
+
+    def __init__(self, folder: Path, scheme: str, tokenizer: Any, length: int, threshold: float, seed: int) -> None:
+        check_choice("scheme", scheme, SCHEMES)
+        path = folder / ("plain.bin" if scheme == "CHUNK" else "sentences.bin")
+        self._body, self._seed, self._tokenizer = length - 2, seed, tokenizer
+        self._size = path.stat().st_size // _TOKEN().itemsize // self._body
+        if not self._size:
+            raise InputError(f"The corpus is shorter than one sequence of {length} tokens.")
+        self._stream = np.memmap(path, _TOKEN, "r")
+        self.frequent, self.rare = np.zeros(len(tokenizer), dtype=bool), np.zeros(0, dtype=int)
+        if scheme == "SENTENCE_FREQ":
+            self._split_vocabulary(np.memmap(folder / "plain.bin", _TOKEN, "r"), threshold)
+
+    def _split_vocabulary(self, stream: np.ndarray, threshold: float) -> None:
+        counts = np.zeros(len(self.frequent), dtype=np.int64)
+        for start in range(0, len(stream), 1 << 22):
+            counts += np.bincount(stream[start : start + (1 << 22)], minlength=len(counts))
+        counts[self._tokenizer.all_special_ids] = 0
+        self.frequent = counts > threshold * len(stream)
+        self.rare = np.flatnonzero((counts > 0) & ~self.frequent)
+        if not len(self.rare) or not self.frequent.any():
+            raise InputError(
+                f"No token of this corpus of {len(stream):,} lies {'above' if len(self.rare) else 'below'} the frequency "
+                f"{threshold:g}, so SENTENCE_FREQ would replace nothing. Use a larger corpus, or another threshold=."
+            )
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        if not 0 <= index < self._size:
+            raise IndexError(index)
+        body = self._stream[index * self._body : (index + 1) * self._body].astype(np.int64)
+        if len(self.rare):  # Seeded by the sequence, so that the changed corpus is the same in every epoch.
+            rng = np.random.default_rng([self._seed, index])
+            replaced = self.frequent[body] & (rng.random(len(body)) < REPLACED_SHARE)
+            body[replaced] = rng.choice(self.rare, replaced.sum())
+        return np.concatenate([[self._tokenizer.cls_token_id], body, [self._tokenizer.sep_token_id]])
