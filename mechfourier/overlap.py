@@ -43,7 +43,7 @@ class Overlap(Result):
         return (
             f"Dimensions {self.provenance['dims']} hold {means['share']:.2%} of these periods' directions (random ones "
             f"{means['control_share']:.2%}). Zeroing them keeps {means['kept']:.0%} of the amplitude (random "
-            f"{means['control_kept']:.0%}), and takes accuracy from {intact:.1%} to {without:.1%} (random {control:.1%})."
+            f"{means['control_kept']:.0%}); accuracy goes from {intact:.1%} to {without:.1%} (random {control:.1%})."
         )
 
     def figure(self) -> Figure:
@@ -79,7 +79,7 @@ def outlier_overlap(
     controls: int = 3,
     seed: int = 0,
 ) -> Overlap:
-    """Set some dimensions, such as `find_outliers` gives, against the Fourier features (by default the lens's peaks)."""
+    """Set some dimensions, such as the outliers, against the Fourier features (by default the lens's peaks)."""
     check_count("controls", controls)
     anatomy, rng = Anatomy(model), random.Random(seed)
     dims, points, space = checked_dims(anatomy, dims), removal_points(anatomy), NumberSpace(anatomy, numbers)

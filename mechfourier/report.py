@@ -98,6 +98,7 @@ def _section(number: int, result: Result) -> str:
     )
     made = escape(json.dumps(result.provenance, indent=1, ensure_ascii=False))
     return (
-        f'<section><h2 id="s{number}">{escape(result.title)}</h2>{result._summary_html()}{figures}{result._table_html()}'
+        f'<section><h2 id="s{number}">{escape(result.title)}</h2>'
+        f"{result._summary_html()}{figures}{result._table_html()}"
         f"<details><summary>What produced this</summary><pre>{made}</pre></details></section>"
     )

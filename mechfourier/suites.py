@@ -1,7 +1,6 @@
 """Every analysis that applies to a model, in one call."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from typing import Any
 
 from mechfourier import fourier, outliers
@@ -91,9 +90,10 @@ def analyse_fourier(
             raise InputError("The lens finds no peak, so there is no period to test.")
         return sorted(set(lens().peaks()["component"]), reverse=True)
 
-    def errors(*interventions: Any) -> Result:
-        with patched(model, *interventions) if interventions else nullcontext():
-            return fourier.error_analysis(model, capable() if interventions else problems, **space)
+    def errors_under(intervention: Any) -> Result:
+        capable()
+        with patched(model, intervention):
+            return fourier.error_analysis(model, problems, **space)
 
     def other_problems() -> Problems:
         if validation is None:
@@ -114,9 +114,9 @@ def analyse_fourier(
         "reconstruction": lambda: fourier.reconstruct(model, one_problem(), **written),
         "attribution": lambda: fourier.attribute(model, capable(), **space),
         "ablation": lambda: fourier.ablate(model, capable(), seed=seed, **written),
-        "errors": errors,
-        "errors_without_low_mlp": lambda: capable() and errors(fourier.high_pass(sites="mlp", **written)),
-        "errors_without_high_attn": lambda: capable() and errors(fourier.low_pass(sites="attn", **written)),
+        "errors": lambda: fourier.error_analysis(model, problems, **space),
+        "errors_without_low_mlp": lambda: errors_under(fourier.high_pass(sites="mlp", **written)),
+        "errors_without_high_attn": lambda: errors_under(fourier.low_pass(sites="attn", **written)),
         "single_pass": lambda: fourier.single_pass_analysis(model, capable(), mean_from=validation, **space),
         "causal_map": lambda: fourier.causal_map(model, problems, components=peaks(), seed=seed, **space),
         "minimal_periods": lambda: fourier.minimal_periods(model, other_problems(), capable(), seed=seed, **space),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -28,6 +29,11 @@ class PrefixTree:
 def as_bias(visible: Bool[Tensor, "query key"], dtype: torch.dtype) -> Float[Tensor, "1 1 query key"]:
     """The additive 4D mask that Hugging Face models take."""
     return torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[None, None]
+
+
+def shared_length(rows: Sequence[Sequence[int]]) -> int:
+    """How many tokens all the rows start with."""
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))
 
 
 def pack(rows: Sequence[Sequence[int]]) -> PrefixTree:

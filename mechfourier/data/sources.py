@@ -41,7 +41,7 @@ def as_data(data: Any, modality: str) -> Data:
         raise InputError(f"This model takes {modality}, but the data is {type(data).__name__}.")
     if not len(data):
         raise InputError("The data is empty.")
-    return data  # type: ignore[return-value]
+    return data
 
 
 def _checked_texts(texts: list[Any]) -> list[str]:

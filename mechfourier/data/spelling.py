@@ -90,7 +90,7 @@ def find_spelling(tokenizer: Any, numbers: Numbers = None) -> Spelling:
         numbers = range(runs[leads[0]])
     elif not isinstance(numbers, range):
         check_count("numbers", numbers, 2)
-        numbers = range(int(numbers))  # type: ignore[call-overload]
+        numbers = range(int(numbers))
     if numbers.step != 1 or len(numbers) > _MAX_NUMBERS:
         raise InputError(f"numbers={numbers} must count up in steps of 1, and hold at most {_MAX_NUMBERS:,} numbers.")
 

@@ -72,7 +72,7 @@ def read_table(
     if isinstance(source, pd.DataFrame):
         name = "The DataFrame"
         _check_unique(name, list(source.columns), required)
-        records: _Records = [(f"row {i}", row) for i, row in zip(source.index, source.to_dict("records"), strict=True)]  # type: ignore[misc]
+        records: _Records = [(f"row {i}", row) for i, row in zip(source.index, source.to_dict("records"), strict=True)]
     else:
         name = str(source)
         with open_text(source) as file:

@@ -74,7 +74,7 @@ def _sequences(path: Path, file: TextIO) -> Iterator[str]:
             raise InputError(f"{path}, line {header}, starts a record that has no sequence.")
         return sequence
 
-    header, parts = 0, []
+    header, parts = 0, list[str]()
     for number, line in enumerate(file, 1):
         if line.lstrip().startswith(">"):
             if header:

@@ -70,7 +70,7 @@ def _transcription(samples: Samples, logits: Tensor, targets: Tensor | None) -> 
     """CTC loss by character, and words right: the reference's words less the edit distance."""
     assert targets is not None
     tokenizer, blank = samples.processor.tokenizer, samples.anatomy.plain.config.pad_token_id
-    sizes = (len(logits),), (targets.shape[1],)
+    sizes = torch.tensor([len(logits)]), torch.tensor([targets.shape[1]])
     loss = functional.ctc_loss(logits.log_softmax(-1)[:, None], targets, *sizes, blank=blank, reduction="sum")
     wanted = tokenizer.decode(targets[0].tolist(), group_tokens=False).split()
     if loss.isinf():

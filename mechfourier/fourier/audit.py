@@ -34,7 +34,8 @@ class TokenizerAudit(Result):
     prepends_bos: bool
 
     def summary(self) -> str:
-        spelling = f"The first {self.single_tokens:,} numbers are single tokens, {'with' if self.leading_space else 'without'} a leading space."
+        having = "with" if self.leading_space else "without"
+        spelling = f"The first {self.single_tokens:,} numbers are single tokens, {having} a leading space."
         space = " The space before a number is a token of its own, so it is added to prompts." * self.separate_space
         use = (
             "mf.fourier_lens and the filters"

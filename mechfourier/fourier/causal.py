@@ -48,7 +48,8 @@ class CausalMap(Result):
         )
         controls = everywhere["accuracy"][everywhere["control"]]
         against = f" Without a random component, {controls.mean():.1%}." if len(controls) else ""
-        return f"Intact, {self.provenance['intact_accuracy']:.1%} are right. Without one period in every layer: {named}.{against}"
+        intact = self.provenance["intact_accuracy"]
+        return f"Intact, {intact:.1%} are right. Without one period in every layer: {named}.{against}"
 
     def overview(self) -> pd.DataFrame:
         """The rows that remove a period everywhere."""

@@ -58,7 +58,8 @@ class Probes(Result):
         best = ", ".join(
             f"{row.kappa:.2f} modulo {row.modulus} (layer {row.layer})" for row in self.overview().itertuples()
         )
-        return f"Best κ on held-out numbers: {best}. With shuffled residues, at most {self.table['control_kappa'].max():.2f}."
+        shuffled = self.table["control_kappa"].max()
+        return f"Best κ on held-out numbers: {best}. With shuffled residues, at most {shuffled:.2f}."
 
     def overview(self) -> pd.DataFrame:
         """Each modulus in its best layer."""

@@ -31,7 +31,7 @@ def find_peaks(
     """
     bins = np.arange(1, len(power) + 1)
     leaked, places = np.zeros(len(power)), {}
-    for index in sorted(np.flatnonzero(significant), key=lambda index: -power[index]):
+    for index in sorted(np.flatnonzero(significant).tolist(), key=lambda index: -power[index]):
         amplitude = math.sqrt(power[index])
         if amplitude <= 2 * leaked[index]:
             continue  # A wave between two bins spills into all the others.

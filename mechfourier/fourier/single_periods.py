@@ -102,8 +102,8 @@ def single_pass_analysis(
     edits: dict[tuple[int, str], Edit] = {}
     try:
         maps = [null_projection(constraint(space, [k for k in space.components if k != kept])) for kept in components]
-    except InputError as error:
-        notes.append(f"Only the final logits are filtered. {error}")
+    except InputError as refusal:
+        notes.append(f"Only the final logits are filtered. {refusal}")
     else:
         means = mean_states(anatomy, mean_from, points, numbers)
         for kept, linear in zip(components, maps, strict=True):

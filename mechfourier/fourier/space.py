@@ -39,7 +39,7 @@ class NumberLine:
         if self.cycle < 2:
             raise InputError(
                 f"The number space has {len(self.spelling.values)} single tokens, too few for a spectrum. "
-                "mf.fourier.audit_tokenizer shows how this tokenizer writes numbers; mf.fourier.operand_spectrum works with any."
+                "mf.fourier.audit_tokenizer shows why; mf.fourier.operand_spectrum works with any tokenizer."
             )
         self.start = self.spelling.values.start
         self.periods = periods_of(self.cycle)

@@ -140,7 +140,7 @@ def background_fields(labels: pd.DataFrame, signals: list[Float[Tensor, "number 
     """The fields of spectra of vectors over the numbers. Magnitude is the root mean square over their dimensions."""
     cycle, parts = len(signals[0]), []
     for signal in signals:
-        coefficients = transform(signal.double().T)
+        coefficients = transform((signal - signal[0]).double().T)  # A constant would leave rounding errors to test.
         sums = sums_of(coefficients[:, None])
         parts.append([sums["power"][0] / sums["count"], sums["coherence"][0] / sums["count"]])
         parts[-1] += background_test(coefficients, cycle)

@@ -67,9 +67,9 @@ class PeriodNeurons(Result):
     def summary(self) -> str:
         top, (intact, without, control) = self.provenance["top"], self.removal["accuracy"]
         return (
-            f"The top {top} of {len(self.table):,} neurons give {self.table['share'].head(top).sum():.0%} of what period "
-            f"{self.provenance['period']:.4g} adds to the answer through the MLPs. Without them accuracy goes from "
-            f"{intact:.1%} to {without:.1%}, and without random ones to {control:.1%}."
+            f"The top {top} of {len(self.table):,} neurons give {self.table['share'].head(top).sum():.0%} of "
+            f"what period {self.provenance['period']:.4g} adds to the answer through the MLPs. Without them "
+            f"accuracy goes from {intact:.1%} to {without:.1%}, and without random ones to {control:.1%}."
         )
 
     def overview(self) -> pd.DataFrame:

@@ -63,7 +63,7 @@ class Anatomy:
     """
 
     def __init__(self, model: Any) -> None:
-        if not (isinstance(model, nn.Module) and hasattr(model, "hook_dict") and hasattr(model, "blocks")):
+        if not (hasattr(model, "hook_dict") and hasattr(model, "blocks")):
             raise InputError(f"Expected a TransformerLens model, but got {type(model).__name__}. Use mf.load(...).")
         self.model: Any = model
         self.plain: Any = getattr(model, "original_model", None)

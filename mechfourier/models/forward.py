@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -110,7 +111,7 @@ class Replay:
         with ExitStack() as stack:
             if not edits:
                 for layer, block in enumerate(anatomy.blocks):
-                    stack.enter_context(tapped(anatomy, block, lambda out, i=layer: self._outputs.update({i: out})))
+                    stack.enter_context(tapped(anatomy, block, partial(self._outputs.__setitem__, layer)))
             elif len(self._outputs) == anatomy.n_layers and not reads:
                 for layer, output in self._reusable(edits).items():
                     stack.enter_context(_standing_in(anatomy.blocks[layer], output))

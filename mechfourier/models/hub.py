@@ -140,7 +140,7 @@ def shallow_copy(model: Any) -> Any:
 def merged(model: Any, adapter: str | None) -> Any:
     """The model with its adapters folded in. An unmerged one would give wrong logits in TransformerLens."""
     if hasattr(model, "merge_and_unload"):
-        model = model.merge_and_unload(safe_merge=True)  # The safe merge writes new tensors, not shared ones.
+        model = _merge(model)
     elif getattr(model, "_hf_peft_config_loaded", False):
         raise InputError("This model carries an unmerged adapter. Load its base model and pass adapter= instead.")
     if adapter is None:
@@ -150,4 +150,12 @@ def merged(model: Any, adapter: str | None) -> Any:
     if Path(adapter).exists() and not (Path(adapter) / "adapter_model.safetensors").is_file():
         raise InputError(f"{adapter} holds no adapter: it has no adapter_model.safetensors.")
     with fetching(adapter):
-        return PeftModel.from_pretrained(model, adapter).merge_and_unload(safe_merge=True)
+        return _merge(PeftModel.from_pretrained(model, adapter))
+
+
+def _merge(adapted: Any) -> Any:
+    # Merging writes in place, and these weights may be shared with the user's model.
+    for module in adapted.modules():
+        for weight in module.base_layer.parameters() if "base_layer" in module._modules else ():
+            weight.data = weight.data.clone()
+    return adapted.merge_and_unload()

@@ -128,7 +128,7 @@ def _hook(plain: Any, tokenizer: Any) -> Any:
     failure = None
     if convert and not is_registered(config):
         try:
-            hooked = convert(hub.shallow_copy(plain), copy.deepcopy(tokenizer)).eval()
+            hooked = convert(hub.shallow_copy(plain), _nameless(tokenizer)).eval()
             if tokenizer is None or _reproduces(hooked, plain):
                 return hooked
         except Exception as error:  # TransformerLens refuses a model with many kinds of exception.
@@ -136,6 +136,13 @@ def _hook(plain: Any, tokenizer: Any) -> Any:
     if family is None:
         raise unknown_family(config) from failure
     return HookedModel(plain, family, tokenizer)
+
+
+def _nameless(tokenizer: Any) -> Any:
+    """A copy that TransformerLens cannot reload by name, which would lose any tokens that the user added."""
+    if (tokenizer := copy.deepcopy(tokenizer)) is not None:
+        tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
+    return tokenizer
 
 
 @torch.no_grad()

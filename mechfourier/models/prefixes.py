@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from mechfourier.core.edit import Edit, Point
-from mechfourier.data.prefix_tree import as_bias, pack
+from mechfourier.data.prefix_tree import as_bias, pack, shared_length
 from mechfourier.data.problems import pad
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.families import shares_prefixes
@@ -59,7 +58,7 @@ class PackedPrefixes:
         sees_tail = (owner[:, None] == owner) & (offset[:, None] >= offset)
         index = (start + offset)[None]
         mask = as_bias(torch.cat([sees_prefix, sees_tail], dim=1), self._dtype)
-        kept = [(layer.keys, layer.values) for layer in self._cache.layers]  # type: ignore[union-attr]
+        kept = [(layer.keys, layer.values) for layer in self._cache.layers]
         try:
             yield Pass(
                 torch.tensor([[token for tail in tails for token in tail]]),
@@ -70,7 +69,7 @@ class PackedPrefixes:
             )
         finally:
             for layer, (keys, values) in zip(self._cache.layers, kept, strict=True):
-                layer.keys, layer.values = keys, values  # type: ignore[union-attr]
+                layer.keys, layer.values = keys, values
 
 
 class PaddedPrefixes:
@@ -79,7 +78,7 @@ class PaddedPrefixes:
     def __init__(self, anatomy: Anatomy, prefixes: Rows, edits: Sequence[Edit]) -> None:
         caches = import_module("transformer_lens.cache.key_value_cache")
         cache = caches.TransformerLensKeyValueCache.init_cache(anatomy.model.cfg, anatomy.device, 1)
-        common = list(commonprefix([list(prefix) for prefix in prefixes]))  # type: ignore[type-var]
+        common = prefixes[0][: shared_length(prefixes)]
         if common:
             tokens, mask = pad([common], 0)
             _fill(anatomy, tokens, torch.arange(len(common))[None], edits, attention_mask=mask, past_kv_cache=cache)

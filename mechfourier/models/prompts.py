@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from mechfourier.core.edit import Edit, Point
 from mechfourier.core.errors import warn
 from mechfourier.core.options import current_options
+from mechfourier.data.prefix_tree import shared_length
 from mechfourier.data.problems import pad
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally, may_shortcut, over_batches, padded_batches, token_budget
@@ -159,7 +159,7 @@ def _tree_batches(anatomy: Anatomy, prompts: Rows) -> list[list[int]]:
     batches: list[list[int]] = []
     nodes, previous = 0, prompts[0]
     for row in sorted(range(len(prompts)), key=lambda row: list(prompts[row])):
-        added = max(1, len(prompts[row]) - len(commonprefix([previous, prompts[row]])))  # type: ignore[type-var]
+        added = max(1, len(prompts[row]) - shared_length([previous, prompts[row]]))
         nodes, previous = nodes + added, prompts[row]
         if not batches or nodes > budget or len(batches[-1]) == most:
             batches.append([])

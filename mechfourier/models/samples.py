@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -221,7 +222,7 @@ class Samples:
         overlap = int(self._scored and self.objective == "next-token" and not self._opening)
         count = -(-(len(ids) - overlap) // (room - overlap))
         bounds = [(len(ids) - overlap) * piece // max(count, 1) for piece in range(count + 1)]
-        bodies = [ids[start : end + overlap] for start, end in zip(bounds, bounds[1:], strict=False)]
+        bodies = [ids[start : end + overlap] for start, end in pairwise(bounds)]
         if self.objective == "masked-LM":
             bodies = [body for body in bodies if set(body) - set(self._special.tolist())]
         return [(piece := [*self._opening, *body, *self._closing], len(piece)) for body in bodies]

@@ -32,7 +32,10 @@ class ChannelRanges(Result):
 
     def summary(self) -> str:
         top = self.overview().iloc[0]
-        return f"The most uneven input is that of {top.module}: channel {top.channel} reaches {top.largest:.3g}, {top.ratio:.0f} times the median channel."
+        return (
+            f"The most uneven input is that of {top.module}: channel {top.channel} reaches {top.largest:.3g}, "
+            f"{top.ratio:.0f} times the median channel."
+        )
 
     def overview(self) -> pd.DataFrame:
         """The ten most uneven inputs."""

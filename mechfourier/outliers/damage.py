@@ -29,15 +29,15 @@ from mechfourier.plots import charts
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Damage(Result):
-    """`loss`, `accuracy` and `damage` (the rise in loss, with its paired interval) by `method` and what is `removed`."""
+    """`loss`, `accuracy` and `damage` (the rise in loss, with a paired interval) by `method` and what is `removed`."""
 
     title = "Damage"
 
     def summary(self) -> str:
         rows = self.table[self.table["method"] == self.table["method"].iloc[-1]]
         named = ", ".join(f"{row.removed} {row.loss:.3g}" for row in rows.itertuples())
-        facts = self.provenance
-        return f"The {facts['objective']} loss is {self.table['loss'].iloc[0]:.3g} intact. By method {rows['method'].iloc[0]!r}: {named}."
+        objective, intact = self.provenance["objective"], self.table["loss"].iloc[0]
+        return f"The {objective} loss is {intact:.3g} intact. By method {rows['method'].iloc[0]!r}: {named}."
 
     def figure(self) -> Figure:
         labels = {"damage": "rise in loss", "removed": "dimensions"}
@@ -96,7 +96,7 @@ def dim_damage(
         seed: Fixes the sample, the masks and the controls.
     """
     methods = [methods] if isinstance(methods, str) else list(methods)
-    for method in methods or [None]:
+    for method in methods or [""]:
         check_choice("methods", method, METHODS)
     anatomy = Anatomy(model)
     dims, points = checked_dims(anatomy, dims), removal_points(anatomy, layers, norms)

@@ -1,4 +1,4 @@
-"""Finding outlier dimensions: nominate by gradient and by weight, then remove the nominees and measure."""
+"""Finding outlier dimensions: nominate by gradient, weight and size, then remove the nominees and measure."""
 
 import random
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from mechfourier.plots import dimensions
 
 CLEARLY = 5
 """An outlier does at least this many times the random dimensions' root-mean-square damage."""
-_BY_WEIGHT = 4
+_BY_WEIGHT, _BY_SIZE = 4, 3
 _FEWEST_PREDICTIONS = 40
 
 
@@ -118,9 +118,9 @@ def find_outliers(
     samples = Samples(anatomy, data, sample=sample, max_tokens=max_tokens, seed=seed)
     _check_enough(samples)
 
-    screen, rng = gradient_screen(samples, points), random.Random(seed)
+    (screen, size), rng = gradient_screen(samples, points), random.Random(seed)
     ranked = screen.argsort(descending=True)[: min(candidates, anatomy.d_model // 3)].tolist()
-    nominees = list(dict.fromkeys(ranked + by_weight[:_BY_WEIGHT]))
+    nominees = list(dict.fromkeys(ranked + by_weight[:_BY_WEIGHT] + size.topk(_BY_SIZE).indices.tolist()))
     controls = random_dims(anatomy, nominees, candidates, rng)
     groups = {"best two by gradient": ranked[:2], "best by weight": by_weight[:_BY_WEIGHT]}
     groups = {name: dims for name, dims in groups.items() if len(dims) > 1}

@@ -44,7 +44,7 @@ class FrequencyCorrelation(Result):
         best = ", ".join(f"{row.dim}: {row.pearson:+.2f} in layer {row.layer}" for row in self.overview().itertuples())
         controls = self.table.query("control and not special_tokens")["pearson"].abs()
         against = f" Random dimensions average |r| = {controls.mean():.2f}." if len(controls) else ""
-        return f"Strongest Pearson r without special tokens: {best}.{against} {self.coverage:.1%} of the tokens have a count."
+        return f"Strongest Pearson r without special tokens: {best}.{against} Coverage is {self.coverage:.1%}."
 
     def overview(self) -> pd.DataFrame:
         """Each dimension in the layer where its Pearson correlation is strongest."""

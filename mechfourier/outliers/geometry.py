@@ -44,7 +44,7 @@ class Anisotropy(Result):
         row = self.table.loc[(self.table["anisotropy"] * self.table["share"]).idxmax()]
         return (
             f"In layer {row.layer:.0f} the mean cosine is {row.anisotropy:.2f}, and {self.provenance['dims']} give "
-            f"{row.share:.0%} of it. Without them it is {row.without_dims:.2f}; without random ones, {row.without_random:.2f}."
+            f"{row.share:.0%} of it. Without them: {row.without_dims:.2f}; without random: {row.without_random:.2f}."
         )
 
     def figure(self) -> Figure:
@@ -74,7 +74,8 @@ class FrequencyGeometry(Result):
 
     def summary(self) -> str:
         best = ", ".join(f"{row.dim}: {row.share:.1%} in layer {row.layer}" for row in self.overview().itertuples())
-        return f"Largest share of the squared distance between the groups: {best}. Random dimensions average {self.table.query('control')['share'].mean():.2%}."
+        control = self.table.query("control")["share"].mean()
+        return f"Largest share of the groups' squared distance: {best}. Random dimensions average {control:.2%}."
 
     def overview(self) -> pd.DataFrame:
         """Each dimension in the layer where its share is largest."""
@@ -202,7 +203,7 @@ def frequency_geometry(
     notes = coverage_notes(covered / ordinary)
     if not (rare_size and frequent_size):
         raise InputError(
-            f"The text has {rare_size:.0f} rare and {frequent_size:.0f} frequent tokens, and needs both. Give more text."
+            f"The text has {rare_size:.0f} rare and {frequent_size:.0f} frequent tokens. Give more text, with both."
         )
     on_rare, on_frequent = sums["rare"] / rare_size, sums["frequent"] / frequent_size
     gaps = (on_frequent - on_rare).square()

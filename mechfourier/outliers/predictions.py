@@ -46,7 +46,8 @@ class PredictionFrequency(Result):
         shifts = ", ".join(
             f"{row.removed} {row.shift:+.2f} ({row.shift_low:+.2f} to {row.shift_high:+.2f})" for row in rows
         )
-        return f"The predictions' mean log10 count is {self.means['log10_count'].iloc[0]:.2f}. Removal shifts it: {shifts}."
+        intact = self.means["log10_count"].iloc[0]
+        return f"The predictions' mean log10 count is {intact:.2f}. Removal shifts it: {shifts}."
 
     def overview(self) -> pd.DataFrame:
         return self.means

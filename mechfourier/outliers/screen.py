@@ -5,28 +5,43 @@ from collections.abc import Sequence
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, normalize
 
 from mechfourier.core.edit import Edit, Point
 from mechfourier.evaluation.losses import UNLABELLED, measure, per_sample, units
 from mechfourier.models.batching import Tally
 from mechfourier.models.forward import forward
 from mechfourier.models.samples import SampleBatch, Samples
+from mechfourier.outliers.states import real_positions
 
 
-def gradient_screen(samples: Samples, points: Sequence[Point]) -> Float[Tensor, " d_model"]:
-    """The mean square, over samples, of the loss's gradient at a gate on each dimension, shared by all the points."""
+def gradient_screen(
+    samples: Samples, points: Sequence[Point]
+) -> tuple[Float[Tensor, " d_model"], Float[Tensor, " d_model"]]:
+    """Two scores for each dimension: the loss's squared gradient at a gate on it, and its size.
+
+    Each sample has one gate for each dimension, shared by all the points, and the squares are averaged over samples.
+    The size is the dimension's largest mean share of a norm's squared output. It matters because the gradient is blind
+    to a dimension that dominates: the next norm divides any change of it away.
+    """
     anatomy = samples.anatomy
 
     def work(batch: SampleBatch) -> Tally:
+        shares: dict[Point, Tensor] = {}
+
+        def gated(x: Tensor, point: Point) -> Tensor:
+            shares[point] = normalize(x.detach()[real_positions(batch, x)].float(), dim=-1).square().sum(0).cpu()
+            return x * gates.to(x)
+
         with torch.enable_grad():
             gates = torch.ones(len(batch.rows), 1, anatomy.d_model, requires_grad=True)
-            output = forward(anatomy, batch.inputs, edits=[Edit(tuple(points), lambda x, _: x * gates.to(x), "all")])
+            output = forward(anatomy, batch.inputs, edits=[Edit(tuple(points), gated, "all")])
             (gradient,) = torch.autograd.grad(_loss(samples, batch, output).sum(), gates)
-        return Tally({"squares": gradient.double().square().sum((0, 1))})
+        return Tally({"squares": gradient.double().square().sum((0, 1)), "shares": torch.stack(list(shares.values()))})
 
     with torch.inference_mode(False):
-        return samples.total(work, "Gradient screen").sums["squares"] / len(samples)
+        sums = samples.total(work, "Gradient screen").sums
+    return sums["squares"] / len(samples), normalize(sums["shares"], p=1, dim=1).amax(0)
 
 
 def _loss(samples: Samples, batch: SampleBatch, output: Tensor) -> Tensor:

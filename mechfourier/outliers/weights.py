@@ -17,7 +17,7 @@ from mechfourier.plots import dimensions
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class NormWeights(Result):
-    """The `gain` and `bias` of each block's last norm by `layer` and `dim`, and each in its layer's standard deviations.
+    """The `gain` and `bias` of each block's last norm by `layer` and `dim`, also in the layer's standard deviations.
 
     Attributes:
         rules: For each dimension, the layers in which both or either lie beyond the threshold, and the two verdicts.

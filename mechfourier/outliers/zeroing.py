@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -105,7 +106,8 @@ def change_for(method: str, samples: Samples, points: Sequence[Point]) -> Change
         return _zero
 
     def work(batch: SampleBatch) -> Tally:
-        states = read_states(samples, batch, points)
+        unmasked = batch.inputs if batch.tokens is None else replace(batch.inputs, main=batch.tokens)
+        states = read_states(samples, replace(batch, inputs=unmasked), points)
         real = {point: x[real_positions(batch, x)] for point, x in states.items()}
         sums = {point: x.double().sum(0) for point, x in real.items()} | {"count": torch.tensor(len(real[points[0]]))}
         return Tally(sums, {point: x.abs().amax(0) for point, x in real.items()})

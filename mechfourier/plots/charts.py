@@ -46,7 +46,7 @@ def chart(
         options["color_discrete_map"] = {name: next(greys if name.startswith("random") else others) for name in names}
     panels = table[facet].nunique() if facet else 1
     columns = 2 if panels == 4 else min(panels, 3)
-    extra = {
+    extra: dict[str, dict[str, Any]] = {
         "line": {"markers": True, "render_mode": "svg"},
         "bar": {"barmode": "group"},
         "scatter": {"render_mode": "svg"},
@@ -151,10 +151,10 @@ def heatmaps(
     figure.update_layout(
         coloraxis=scale | {"colorbar": {"title": {"text": names[value], "side": "right"}, "thickness": 14}}
     )
-    for update, name, place in ((figure.update_xaxes, x, {"row": rows}), (figure.update_yaxes, y, {"col": 1})):
+    for update, name, edge in ((figure.update_xaxes, x, {"row": rows}), (figure.update_yaxes, y, {"col": 1})):
         is_whole = pd.api.types.is_integer_dtype(table[name])
         update(showgrid=False, zeroline=False, type="linear" if is_whole else "category")
-        update(title_text=names[name], **place)
+        update(title_text=names[name], **edge)
         if is_whole and table[name].nunique() <= 6:
             update(dtick=1)
     figure.update_annotations(font_size=13)

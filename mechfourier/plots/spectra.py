@@ -27,7 +27,7 @@ def _spaced(peaks: pd.DataFrame) -> pd.DataFrame:
     kept: dict[int, float] = {}
     for row, period in peaks.sort_values("excess", ascending=False)["period"].items():
         if all(abs(1 / period - other) > 0.02 for other in kept.values()):
-            kept[row] = 1 / period  # type: ignore[index]
+            kept[row] = 1 / period
     return peaks.loc[list(kept)]
 
 
@@ -55,7 +55,7 @@ def spectrum_map(table: pd.DataFrame, peaks: pd.DataFrame, *, value: str, title:
             label = {"text": f"{period:.3g}", "font": {"color": COLOURS[1], "size": 12}, "showarrow": False}
             figure.add_annotation(label, x=1 / period, y=top, yshift=9, row=row, col=1)
         axis = {"title_text": f"{SITE_NAMES.get(site, site)}<br>{rows}", "range": [layers.min() - 0.5, top]}
-        axis |= {"tickvals": layers[::step], "ticktext": [literal(str(name)) for name in names[::step]]}
+        axis |= {"tickvals": layers[::step].tolist(), "ticktext": [literal(str(name)) for name in names[::step]]}
         figure.update_yaxes(axis, showgrid=False, zeroline=False, row=row, col=1)
     _label_by_period(figure, len(sites), table["period"])
     name = "times the readout's own spectrum" if value == "excess" else value

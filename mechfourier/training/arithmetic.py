@@ -119,7 +119,7 @@ def _train(task: Task, recipe: Recipe, out: PathLike, device: str | None, force:
             weight.data = weight.data.half().to(weight.dtype)
     scores = {}
     for name, split in (("validation", validation), ("test", test)):
-        metrics = trainer.evaluate(_singly(split))  # type: ignore[arg-type]
+        metrics = trainer.evaluate(_singly(split))
         scores[name] = {"problems": len(split), "accuracy": metrics["eval_accuracy"], "loss": metrics["eval_loss"]}
     if run.state.is_main_process:
         (model.half() if recipe.half else model).save_pretrained(run.folder)
@@ -134,7 +134,7 @@ def _grouped(task: Task, recipe: Recipe) -> tuple[Problems, list[list[int]]]:
         return task.train, [[row] for row in range(len(task.train))]
     facts = list(task.train_facts)
     rng = random.Random(recipe.seed)
-    prompts, answers, sharing = [], [], defaultdict(list)
+    prompts, answers, sharing = list[str](), [], defaultdict(list)
     for template in task.templates:
         rng.shuffle(facts)
         for a, b, answer in facts:

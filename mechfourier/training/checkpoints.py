@@ -47,7 +47,8 @@ class Emergence(Result):
             else "No checkpoint has an outlier"
         )
         rows = self.table[self.table["removed"] == ("together" if len(self.dims) > 1 else str(self.dims[0]))]["damage"]
-        return f"{first}. Removing {self.dims} adds {rows.iloc[0]:+.3f} to the loss at first, and {rows.iloc[-1]:+.3f} at last."
+        early, late = rows.iloc[[0, -1]]
+        return f"{first}. Removing {self.dims} adds {early:+.3f} to the loss at first, and {late:+.3f} at last."
 
     def overview(self) -> pd.DataFrame:
         """Damage by checkpoint, with each one's own outliers."""

@@ -154,7 +154,7 @@ def train_classifier(model: Any, preprocessor: Any, data: Any, arguments: Any, r
 
 
 class LinearHead(nn.Linear):
-    def forward(self, input: Tensor, labels: Tensor | None = None) -> Any:  # noqa: A002 (torch's own name)
+    def forward(self, input: Tensor, labels: Tensor | None = None) -> Any:
         logits = super().forward(input)
         if labels is None:
             return logits

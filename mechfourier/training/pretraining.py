@@ -94,7 +94,8 @@ class SchemeComparison(Result):
 
     def summary(self) -> str:
         return " ".join(
-            f"{scheme}: loss {rows['loss'].iloc[0]:.2f}, outliers {', '.join(rows['removed'][rows['outlier']]) or 'none'}."
+            f"{scheme}: loss {rows['loss'].iloc[0]:.2f}, "
+            f"outliers {', '.join(rows['removed'][rows['outlier']]) or 'none'}."
             for scheme, rows in self.table.groupby("scheme", sort=False)
         )
 
@@ -142,7 +143,7 @@ def pretrain(
     """
     recipe: Pretraining = changed(PRETRAINING_PRESETS, preset, settings)
     schemes = [schemes] if isinstance(schemes, str) else list(schemes)
-    for scheme in schemes or [None]:
+    for scheme in schemes or [""]:
         check_choice("schemes", scheme, SCHEMES)
     if isinstance(corpus, Iterator):
         raise InputError("The corpus is read more than once, so it cannot be a generator. Write it to a file first.")

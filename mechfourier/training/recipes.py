@@ -107,9 +107,14 @@ PRESETS = {
 
 def changed(presets: dict[str, Any], preset: str, changes: dict[str, Any]) -> Any:
     check_choice("preset", preset, presets)
-    for name in changes:
-        check_choice("setting", name, [field.name for field in fields(presets[preset])])
-    return replace(presets[preset], **{k: str(v) if isinstance(v, PurePath) else v for k, v in changes.items()})
+    kinds = {field.name: field.type for field in fields(presets[preset])}
+    changes = {name: str(value) if isinstance(value, PurePath) else value for name, value in changes.items()}
+    for name, value in changes.items():
+        check_choice("setting", name, kinds)
+        kind: Any = kinds[name]
+        if not isinstance(value, kind) and not (isinstance(value, int) and isinstance(0.5, kind)):
+            raise InputError(f"{name}={value!r} must be of type {getattr(kind, '__name__', kind)}.")
+    return replace(presets[preset], **changes)
 
 
 def make_recipe(preset: str, changes: dict[str, Any]) -> Recipe:

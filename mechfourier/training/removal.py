@@ -57,7 +57,7 @@ _KEYS = ["task", "split", "metric", "removed", "layer"]
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class RemovalTable(Result):
-    """The mean `score` and its `spread` (a standard deviation) over seeds, by task, split, metric and what is `removed`.
+    """The mean `score` and its `spread` (a standard deviation) over seeds, by task, split, metric and `removed`.
 
     `layer` is empty where the removal is from all layers. `score_low` and `score_high` are, for accuracy, the
     interval that the split's size allows.
@@ -261,7 +261,7 @@ class _Job:
         means = (
             pd.DataFrame(rows).groupby([*_KEYS, "seed", "examples"], sort=False, dropna=False, as_index=False).mean()
         )
-        return means.astype(object).where(means.notna(), None).to_dict("records")  # type: ignore[return-value]
+        return means.astype(object).where(means.notna(), None).to_dict("records")
 
     def _removals(self, anatomy: Anatomy, seed: int) -> Iterator[tuple[str, int | None, list[int], Sequence[Point]]]:
         dims, points, rng = checked_dims(anatomy, self.dims), removal_points(anatomy), random.Random(seed)
@@ -269,7 +269,7 @@ class _Job:
             *groups_of(dims).items(),
             *(("random", random_dims(anatomy, dims, len(dims), rng)) for _ in range(self.controls)),
         ]
-        for layer, where in {None: points, **(points_by_layer(anatomy, points) if self.by_layer else {})}.items():
+        for layer, where in [(None, points), *(points_by_layer(anatomy, points).items() if self.by_layer else ())]:
             yield from ((name, layer, group, where) for name, group in groups)
 
     def _outputs(self, anatomy: Anatomy, data: Any, key: Any, plan: list, head: Any) -> list[Tensor]:

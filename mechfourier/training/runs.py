@@ -27,7 +27,9 @@ class Run:
         device: "cpu" keeps a launch on the CPU.
     """
 
-    def __init__(self, folder: PathLike, settings: dict[str, Any], *, force: bool = False, device: str | None = None):
+    def __init__(
+        self, folder: PathLike, settings: dict[str, Any], *, force: bool = False, device: str | None = None
+    ) -> None:
         self.folder = Path(folder)
         self.state = processes(device)
         settings = json.loads(json.dumps(settings))

@@ -69,9 +69,10 @@ class Sequences:
         self.frequent = counts > threshold * len(stream)
         self.rare = np.flatnonzero((counts > 0) & ~self.frequent)
         if not len(self.rare) or not self.frequent.any():
+            side = "above" if len(self.rare) else "below"
             raise InputError(
-                f"No token of this corpus of {len(stream):,} lies {'above' if len(self.rare) else 'below'} the frequency "
-                f"{threshold:g}, so SENTENCE_FREQ would replace nothing. Use a larger corpus, or another threshold=."
+                f"No token of this corpus of {len(stream):,} lies {side} the frequency {threshold:g}, so "
+                "SENTENCE_FREQ would replace nothing. Use a larger corpus, or another threshold=."
             )
 
     def __len__(self) -> int:

@@ -1,0 +1,62 @@
+# Every target sets up what it needs: Python 3.11 or later, with venv, is all that must be there.
+PYTHON ?= python3
+TORCH := torch==2.13.0
+BIN := .venv/bin
+OLD := .venv-tl3/bin
+
+.PHONY: demo test quick-test lint bench api
+
+demo: .venv/.base
+	$(BIN)/mechfourier demo
+
+test: lint .venv/.tagger .venv-tl3/.ready
+	$(OLD)/pytest -q -m both_versions
+	$(BIN)/pytest -q
+
+quick-test: .venv/.dev
+	$(BIN)/pytest -q -m "not real and not slow"
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/.base
+	$(BIN)/pip install -q -e ".[bench]"
+	$(BIN)/python -m benchmarks
+
+api: .venv/.base
+	$(BIN)/python docs/make_api.py
+
+# Without a GPU, take torch's CPU build and spare gigabytes of CUDA libraries: from wherever pip already finds it,
+# else from PyTorch's own index. Where neither has one (macOS), the ordinary build is the small one.
+%/.torch:
+	$(PYTHON) -m venv $*
+	if command -v nvidia-smi >/dev/null && nvidia-smi >/dev/null; then $*/bin/pip install -q $(TORCH); else \
+		$*/bin/pip install -q $(TORCH)+cpu 2>/dev/null \
+		|| $*/bin/pip install -q $(TORCH) --index-url https://download.pytorch.org/whl/cpu \
+		|| $*/bin/pip install -q $(TORCH); fi
+	touch $@
+
+.venv/.base: pyproject.toml .venv/.torch
+	$(BIN)/pip install -q -e . "transformer-lens==4.5.*"
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+.venv-tl3/.ready: pyproject.toml .venv-tl3/.torch
+	$(OLD)/pip install -q -e ".[test]" "transformer-lens==3.9.*"
+	touch $@
+
+# spaCy's English model is not on PyPI. Without it one test is skipped.
+.venv/.tagger: .venv/.dev
+	if command -v micromamba >/dev/null; then \
+		micromamba create -qy -p $(CURDIR)/.venv/tagger -c conda-forge --no-deps spacy-model-en_core_web_sm \
+		&& cp -r $$(find .venv/tagger -type d -name en_core_web_sm -prune) .venv/lib/python*/site-packages/; \
+	else $(BIN)/python -m spacy download en_core_web_sm || true; fi
+	touch $@
+
+.PRECIOUS: %/.torch

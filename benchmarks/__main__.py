@@ -1,0 +1,28 @@
+"""python -m benchmarks: run it on an idle machine."""
+
+import argparse
+import warnings
+
+import pandas as pd
+import torch
+
+import mechfourier as mf
+from benchmarks import scale, speed
+
+PARTS = {
+    "lens": speed.lens_rows,
+    "outliers": lambda share: speed.outlier_rows(),
+    "rate": lambda share: [speed.arithmetic_rate(share)],
+    "scale": lambda share: scale.rows(),
+    "start-up": lambda share: scale.start_up(),
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+parser.add_argument("--share", type=float, default=1.0, help="use this share of the problems, for a quick look")
+arguments = parser.parse_args()
+warnings.simplefilter("ignore")
+with torch.no_grad(), mf.options(progress=False):
+    for name in arguments.only:
+        table = pd.DataFrame(PARTS[name](arguments.share))
+        print(table.to_string(index=False, float_format="{:.3g}".format), end="\n\n", flush=True)

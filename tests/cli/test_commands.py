@@ -1,0 +1,126 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import mechfourier as mf
+from mechfourier.cli.main import main
+from tests import tiny
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder with two tiny models, and returns its exit code and what it printed."""
+    for family in ("gpt2", "bert"):
+        for part in tiny.plain(family):
+            part.save_pretrained(tmp_path / f"tiny-{family}")
+    (tmp_path / "texts.txt").write_text("\n".join(tiny.texts() * 8))
+    monkeypatch.chdir(tmp_path)
+
+    def call(line):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["mechfourier", *line.split()])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_fourier_prints_and_writes_what_python_computes(run, tmp_path):
+    code, out, _ = run("fourier tiny-gpt2 --max-operand 19 --limit 12 --only lens,ablation --out result --json")
+    problems = mf.addition(operands=range(20)).test[:12]
+    assert code == 0
+    assert json.loads(out)["results"]["ablation"]["table"][0]["loss"] == pytest.approx(
+        mf.evaluate(tiny.loaded("gpt2"), problems).loss
+    )
+    wanted = mf.fourier_lens(tiny.loaded("gpt2"), problems).table["magnitude"]
+    assert mf.load_result("result/lens.safetensors").table["magnitude"].to_numpy() == pytest.approx(
+        wanted.to_numpy(), rel=1e-4
+    )
+    assert run("report result/lens.safetensors --out page.html")[0] == 0
+    assert "Fourier lens" in (tmp_path / "page.html").read_text()
+
+
+def test_an_earlier_run_is_replaced_only_by_force_and_other_files_never(run, tmp_path):
+    (tmp_path / "mine.csv").write_text("prompt,answer\nAdd:,3\n")
+    line = "fourier tiny-gpt2 --problems mine.csv --out result"
+    code, out, _ = run(f"{line} --only score,lens")
+    assert (code, "cannot do this task" in out) == (0, True)
+    (tmp_path / "result/notes.csv").write_text("mine")
+    assert run(f"{line} --only score")[::2] == (
+        2,
+        "Error: result already exists. Choose another path, or replace it with --force (force=True).\n",
+    )
+    assert run(f"{line} --only score --force")[0] == 0
+    assert sorted(path.stem for path in (tmp_path / "result").iterdir()) == [
+        "notes",
+        "report",
+        "score",
+        "score",
+        "summary",
+    ]
+
+
+def test_outliers_says_none_and_why_it_stops_there(run, tmp_path):
+    code, out, _ = run("outliers tiny-bert --data texts.txt --sample 8")
+    assert (code, "No outlier" in out, "Not run, damage" in out) == (0, True, True)
+    assert "Unconfirmed" in run("outliers tiny-bert")[1]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["outliers", "outliers-2"]
+
+
+def test_the_training_commands(run, tmp_path):
+    (tmp_path / "task").mkdir()
+    for split in ("train", "test"):
+        (tmp_path / f"task/{split}.csv").write_text("text,label\n" + "bread,a\nglacier,b\n" * 4)
+    lines = [
+        "train --model tiny-gpt2 --task addition-mod-7 --steps 2 --set batch_size=8 --out lora",
+        "finetune tiny-bert --data task --dims 3,9 --seeds 1 --tune epochs=1 --out tuned",
+        "emergence tiny-bert ./tiny-bert --texts texts.txt --sample 8 --dims 3 --out series",
+    ]
+    for line in lines:
+        code, out, _ = run(f"{line} --json")
+        assert code == 0
+        assert all(result["table"] for result in json.loads(out)["results"].values())
+    assert mf.load("lora").cfg.n_layers == 3
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fourier tiny-gpt2 --problems missing.csv", "no file or folder"),
+        ("fourier tiny-gpt2 --task division", "not known"),
+        ("fourier tiny-gpt2 --only lenz", "'lens'"),
+        ("fourier .", "holds no model"),
+        ("outliers tiny-bert --data texts.txt --dims 99", "run from 0 to 63"),
+        ("outliers tiny-bert --dims a", "whole numbers"),
+        ("outliers tiny-bert --out texts.txt --force", "Cannot write"),
+        ("train --out x --set rank", "name=value"),
+        ("finetune tiny-bert --out x --task WNLI", "not known"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_code_2(run, line, message):
+    code, out, error = run(line)
+    assert (code, out, error.count("\n")) == (2, "", 1)
+    assert message in error
+
+
+def test_importing_and_help_need_no_torch():
+    script = (
+        "import sys, mechfourier.cli.main as m; m.app(['--help'], standalone_mode=False); print('torch' in sys.modules)"
+    )
+    out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "demo" in out
+    assert out.endswith("False\n")
+
+
+@pytest.mark.slow
+def test_a_missing_model_without_a_network_is_one_line(tmp_path):
+    offline = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(
+        [sys.executable, "-m", "mechfourier", "demo"], capture_output=True, text=True, env=offline, cwd=tmp_path
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "cannot be reached" in done.stderr

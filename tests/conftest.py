@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import mechfourier as mf
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+def need(condition, reason):
+    """Skip without something optional. CI has everything, so there it is a failure."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    need(SHARED.is_dir(), "needs the reference data in ../shared")
+    return SHARED
+
+
+@pytest.fixture(autouse=True)
+def _no_progress_bars():
+    with mf.options(progress=False):
+        yield
+
+
+@pytest.fixture(scope="session")
+def bert():
+    return mf.load("google-bert/bert-base-uncased", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def adder():
+    return mf.load("gpt2-addition", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def paragraphs(shared):
+    """Every 17th long paragraph of WikiText-2's validation split, cut to 45 words."""
+    long = [text for text in mf.read_texts(shared / "data/wikitext2/valid.raw.txt") if len(text.split()) > 80]
+    return [" ".join(text.split()[:45]) for text in long[::17]]

@@ -1,0 +1,203 @@
+import csv
+import io
+import json
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import mechfourier as mf
+from mechfourier.data import decoding, texts
+from mechfourier.data.sources import as_data
+from tests import tiny
+
+WANTED = [("Café: 15, and 93 =", 108), ('Say "1000" + 24', 1024)]
+CLEAN = 'prompt,answer\n"Café: 15, and 93 =",108\n"Say ""1000"" + 24",1024\n'
+RECORDS = [{"prompt": prompt, "answer": answer} for prompt, answer in WANTED]
+
+
+def saved(folder, name, text, encoding="utf-8"):
+    (folder / name).write_bytes(text.encode(encoding))
+    return folder / name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", CLEAN),
+        ("a.csv", CLEAN.replace("\n", "\r\n")),
+        ("a.csv", CLEAN.replace("\n", "\r")),
+        (
+            "a.csv",
+            "My problems,\n\n" + CLEAN.replace("prompt,answer", " Prompt , ANSWER").replace("108\n", "108.0\n,\n\n"),
+        ),
+        ("a.csv", CLEAN.replace(",1024", ',"1,024"')),
+        ("a.CSV", 'sep=;\nid;Answer;Prompt\n1;108,0;Café: 15, and 93 =\n2;1 024;"Say ""1000"" + 24"\n'),
+        ("a.tsv", 'prompt\tanswer\nCafé: 15, and 93 =\t108\nSay "1000" + 24\t1,024\n'),
+        ("a.json", json.dumps(RECORDS, ensure_ascii=False)),
+        ("a.json", json.dumps({"name": "mine", "problems": RECORDS})),
+        ("a.json", pd.DataFrame(RECORDS).to_json()),
+        ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS))),
+    ],
+)
+def test_problem_files_as_people_save_them(tmp_path, name, text, encoding):
+    assert list(mf.read_problems(saved(tmp_path, name, text, encoding))) == WANTED
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(
+    st.lists(
+        st.tuples(st.text('ab ,;"\n\t=é', min_size=1).map(str.strip).filter(bool), st.integers(-(10**9), 10**9)),
+        min_size=1,
+    ),
+    st.sampled_from(",;\t"),
+)
+def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, rows, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("prompt", "answer"), *rows])
+    assert list(mf.read_problems(saved(tmp_path_factory.getbasetemp(), "any.csv", text.getvalue()))) == rows
+
+
+def test_a_dataframe_is_a_table():
+    assert list(mf.read_problems(pd.DataFrame(RECORDS).astype({"answer": float}).rename(columns=str.title))) == WANTED
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "", "is empty"),
+        ("a.csv", "prompt,answer\n", "no rows"),
+        ("a.csv", "prompt,result\na,1\n", "no column 'answer'. Its row 1"),
+        ("a.csv", "prompt,answer,Answer\na,1,2\n", "more than one"),
+        ("a.csv", "prompt,answer\na,1\n\nb,2.5\n", "row 4.*not a whole number"),
+        ("a.csv", "prompt,answer\na,many\n", "row 2.*not a number"),
+        ("a.csv", "prompt,answer\na,\n", "row 2, has no answer"),
+        ("a.csv", "prompt,answer\na,1,024\n", "row 2, has 3 cells"),
+        ("a.csv", "prompt,answer\na,1.000\n", "may group thousands"),
+        ("a.csv", "prompt;answer\na;1,000\n", "may group thousands"),
+        ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "row 3, has a stray quotation mark"),
+        ("a.csv", "prompt,answer\na,1e99\n", "limit"),
+        ("a.jsonl", '{"prompt": "a", "answer": 1}\n{"prompt": "b"}', "row 2, has no 'answer'"),
+        ("a.json", '[{"prompt": "a", "answer": true}]', "row 1.*not a number"),
+        ("a.json", "[{", "not valid JSON"),
+        ("a.csv", "PK\0\0", "binary"),
+    ],
+)
+def test_bad_problem_files_name_the_cause_and_the_row(tmp_path, name, text, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.read_problems(saved(tmp_path, name, text))
+
+
+def test_a_file_past_the_limit_is_refused_but_still_streams(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(texts, "_LONGEST_LINE", 16)
+    path = saved(tmp_path, "corpus.txt", "the ferry leaves " * 9)
+    with pytest.raises(mf.InputError, match="the limit is"):
+        mf.read_texts(path)
+    assert mf.count_tokens(tiny.encoder_tokenizer(), path).by_token["ferry"] == 9
+
+
+def test_texts_from_files_folders_and_tables(tmp_path):
+    saved(tmp_path, "a.txt", " Café one \r\n\r\ntwo\r\n", "cp1252")
+    saved(tmp_path, "b.csv", "Text\nthree, and more\n")
+    saved(tmp_path, ".DS_Store", "\0")
+    saved(tmp_path, "._a.txt", "\0")
+    assert mf.read_texts(tmp_path) == ["Café one", "two", "three, and more"]
+    with pytest.raises(mf.InputError, match="no file or folder"):
+        mf.read_texts(tmp_path / "missing.txt")
+
+
+def test_fasta_wrapped_or_in_lower_case(tmp_path):
+    assert mf.read_texts(saved(tmp_path, "a.fasta", ">one\r\nmkv\r\nLA*\r\n\r\n>two x\r\nGG\r\n")) == ["MKVLA", "GG"]
+    for text, message in (
+        (">one\n>two\nGG", "line 1, starts"),
+        ("MKV\n", "not FASTA"),
+        (">one\nMK1", "line 2, holds '1'"),
+    ):
+        with pytest.raises(mf.InputError, match=message):
+            mf.read_texts(saved(tmp_path, "a.fasta", text))
+
+
+def test_labelled_tables(tmp_path):
+    data = mf.read_labelled(saved(tmp_path, "a.tsv", 'Sentence1\tsentence2\tlabel\n"a\tb\tYes\nc\td"\tyes\n'))
+    assert (data.texts, data.pairs, data.labels) == (['"a', "c"], ["b", 'd"'], ["Yes", "Yes"])
+    assert mf.read_labelled(
+        saved(tmp_path, "a.csv", "review;stars\na;4,5\nb;1\n"), text="review", label="stars"
+    ).labels == [4.5, 1]
+    assert mf.read_labelled(saved(tmp_path, "a.csv", "text,label\na,1.0\nb,0\n")).labels == [1, 0]
+
+
+def test_counts_from_each_kind_of_file_and_either_kind_of_key(tmp_path):
+    tokenizer, counts = tiny.encoder_tokenizer(), {"the": 7, "##s": 1024}
+    files = {
+        "a.json": json.dumps(counts),
+        "b.json": json.dumps(list(counts.items())),
+        "c.csv": 'Token,Count\nthe,7\n##s,"1,024"\n',
+    }
+    for name, text in files.items():
+        table = mf.read_counts(saved(tmp_path, name, text)).by_id(tokenizer)
+        assert (table[tokenizer.convert_tokens_to_ids(list(counts))].tolist(), table.sum()) == ([7, 1024], 1031)
+    with pytest.raises(mf.InputError, match="entry 1"):
+        mf.read_counts(saved(tmp_path, "a.json", '[["the", -1]]'))
+
+
+def test_images_of_any_mode_with_stray_files(tmp_path):
+    grey = Image.fromarray(np.arange(64, dtype=np.uint8).reshape(8, 8) * 4)
+    (tmp_path / "cat").mkdir()
+    for mode in ("RGB", "L", "RGBA", "P"):
+        grey.convert(mode).save(tmp_path / f"cat/{mode}.PNG")
+    Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(tmp_path / "cat/deep.png")
+    for stray in (".DS_Store", "cat/._RGB.png", "cat/Thumbs.db"):
+        saved(tmp_path, stray, "\0")
+    images = mf.read_images(tmp_path)
+    assert images.labels == ["cat"] * 5
+    assert {images.load(row).tobytes() for row in range(5)} == {grey.convert("RGB").tobytes()}
+    saved(tmp_path, "cat/broken.jpg", "not an image")
+    with pytest.raises(mf.InputError, match=r"broken\.jpg cannot be read"):
+        mf.read_images(tmp_path)
+
+
+def test_a_table_of_labels_must_cover_every_image(tmp_path):
+    for name in "ab":
+        Image.new("RGB", (4, 4)).save(tmp_path / f"{name}.png")
+    saved(tmp_path, "labels.csv", "File,Label\nb.png,3\na.png,5\n")
+    assert mf.read_images(tmp_path).labels == [5, 3]
+    saved(tmp_path, "labels.csv", "file,label\nb.png,3\n")
+    with pytest.raises(mf.InputError, match=r"no row for a\.png"):
+        mf.read_images(tmp_path)
+
+
+def test_stereo_audio_at_another_rate_gives_the_same_samples(tmp_path):
+    def tone(rate):
+        return 0.5 * np.sin(2 * np.pi * 220 * np.arange(rate) / rate)
+
+    soundfile.write(tmp_path / "a.wav", np.stack([1.5 * tone(44100), 0.5 * tone(44100)], axis=1), 44100)
+    saved(tmp_path, "transcripts.tsv", "file\ttranscript\na.wav\tA TONE\n")
+    audio = mf.read_audio(tmp_path)
+    assert audio.transcripts == ["A TONE"]
+    assert audio.load(0, 16000)[100:-100] == pytest.approx(tone(16000)[100:-100], abs=2e-3)
+    soundfile.write(tmp_path / "a.wav", np.zeros(121_000), 1000)
+    with pytest.raises(mf.InputError, match="to 120 s"):
+        mf.read_audio(tmp_path)
+
+
+def test_datasets_objects():
+    model, rows = tiny.loaded("bert"), tiny.texts(4)
+    assert mf.evaluate(model, datasets.Dataset.from_dict({"text": rows})).loss == mf.evaluate(model, rows).loss
+    table = datasets.Dataset.from_dict({"question": ["a", "b"], "sentence": ["c", "d"], "label": [1, 0], "idx": [0, 1]})
+    table = table.cast_column("label", datasets.ClassLabel(names=["entailment", "not_entailment"]))
+    task = mf.data.glue("qnli", datasets.DatasetDict(train=table, validation=table, test=table))
+    assert list(task.evaluation) == ["validation"]
+    assert task.train == mf.data.Labelled(["a", "b"], [1, 0], ["c", "d"], ["entailment", "not_entailment"])
+    images = as_data(datasets.Dataset.from_dict({"img": [Image.new("L", (4, 4))], "label": [2]}), "image")
+    assert (images.load(0).size, images.labels) == ((4, 4), [2])
+    clips = as_data(
+        datasets.Dataset.from_dict({"audio": [{"array": [0.1] * 8000, "sampling_rate": 8000}], "text": ["A"]}), "audio"
+    )
+    assert (len(clips.load(0, 16000)), clips.transcripts) == (16000, ["A"])

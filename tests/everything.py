@@ -1,0 +1,43 @@
+"""One result of every kind, from tiny models with hostile names."""
+
+import warnings
+
+import mechfourier as mf
+from mechfourier.training import FineTuning
+from tests import tiny
+from tests.training.test_pretraining import CORPUS, settings
+from tests.training.test_removal import easy_task
+
+HOSTILE = '=1+1 </script><script>console.error("ran")</script><b>$x$'
+
+
+def one_of_each(folder):
+    model, problems = tiny.planted_periods([2, 5, 8, 40])
+    model.cfg.model_name, problems = (
+        HOSTILE,
+        mf.Problems([f"{HOSTILE} {prompt}" for prompt in problems.prompts], problems.answers),
+    )
+    plain, tokenizer = tiny.plain("bert")
+    plain.save_pretrained(folder / "bert")
+    tokenizer.save_pretrained(folder / "bert")
+    quick = FineTuning(epochs=1)
+    with warnings.catch_warnings(action="ignore"), mf.options(progress=False):
+        reports = [
+            mf.analyse_fourier(model, problems[1::2], validation=problems[::2]),
+            mf.analyse_outliers(tiny.loaded("bert"), [f"{HOSTILE} {text}" for text in tiny.texts()], dims=[3, 9]),
+        ]
+        others = [
+            mf.fourier_lens(model, problems[:2], keep_coefficients=True),
+            mf.spectrum(model, model.W_E[:3]),
+            mf.evaluate(tiny.loaded("bert"), tiny.texts(3)),
+            mf.find_outliers(tiny.loaded("bert")),
+            mf.fourier.compare({HOSTILE: model, "other": tiny.loaded("gpt2")}, problems[:8]),
+            mf.outlier_overlap(model, problems[:8], [1, 5], periods=[5]),
+            mf.training.learning_curves("gpt2-addition"),
+            mf.training.finetune_and_remove(
+                folder / "bert", easy_task(), folder / "tuned", dims=3, seeds=0, settings=quick
+            ),
+            mf.training.pretrain(CORPUS, folder / "pre", schemes=["CHUNK"], **settings({"bert": folder / "bert"})),
+            mf.training.emergence(folder / "pre/CHUNK", tiny.texts(), folder / "emergence"),
+        ]
+    return [result for report in reports for result in report.values()] + others

@@ -1,0 +1,72 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import mechfourier as mf
+from mechfourier.models.hub import BUNDLED
+
+pytestmark = pytest.mark.real
+
+
+@pytest.fixture(scope="module")
+def reference(shared):
+    folder = shared / "models/gpt2-addition-reference"
+    return (
+        mf.load("openai-community/gpt2", adapter=folder, device="cpu"),
+        mf.read_problems(folder / "problems.csv"),
+        folder,
+    )
+
+
+@pytest.mark.parametrize("convention", ["exact", "paper"])
+def test_the_lens_and_the_ablation_match_an_independent_computation(reference, convention):
+    model, problems, folder = reference
+    wanted = pd.read_csv(folder / "lens.csv").query("convention == @convention")
+    both = wanted.merge(
+        mf.fourier_lens(model, problems, convention=convention).table, on=["site", "layer", "component"]
+    )
+    assert len(both) == len(wanted) > 0
+    for _, rows in both.groupby(["site", "layer"]):
+        assert np.linalg.norm(rows["magnitude_x"] - rows["magnitude_y"]) < 0.002 * np.linalg.norm(rows["magnitude_x"])
+    wanted = pd.read_csv(folder / "ablation.csv").query("convention == @convention")
+    table = mf.ablate(model, problems, convention=convention, controls=0).table
+    assert table[["removed", "sites"]].to_numpy().tolist() == wanted[["removed", "site"]].to_numpy().tolist()
+    assert table["accuracy"].tolist() == pytest.approx(wanted["accuracy"].tolist(), abs=2 / 256)
+    assert table["loss"].tolist() == pytest.approx(wanted["loss"].tolist(), rel=0.01, abs=0.001)
+    assert table["rank"].tolist() == [0, 98, 98, 98, 421, 421, 421]
+
+
+def test_the_bundled_model_adds(adder):
+    score, saved = mf.evaluate(adder, mf.addition().test), mf.training.learning_curves("gpt2-addition").scores
+    assert score.accuracy >= 0.99
+    assert score.accuracy == pytest.approx(saved.set_index("split").loc["test", "accuracy"], abs=1e-3)
+    assert sum(path.stat().st_size for path in BUNDLED["gpt2-addition"].iterdir()) < 6e6
+
+
+def test_the_bundled_model_has_the_papers_peaks_and_a_filter_clears_them(adder):
+    problems = mf.addition().test[:48]
+    lens = mf.fourier_lens(adder, problems)
+    assert {2, 2.5, 5} <= set(lens.peaks()["period"])
+    with mf.patched(adder, mf.low_pass(sites="mlp")):
+        share = mf.fourier_lens(adder, problems).table["magnitude"] / lens.table["magnitude"]
+    assert share[lens.table.eval("site == 'mlp' and period <= 10.4")].max() < 1e-4
+
+
+def test_plain_gpt2_is_told_that_it_cannot_add_and_still_shown():
+    model = mf.load("openai-community/gpt2", device="cpu")
+    with pytest.warns(mf.MechFourierWarning, match=r"cannot do this task: its accuracy is \d"):
+        lens = mf.fourier_lens(model, mf.addition().few_shot(4).test[:32])
+    assert len(lens.figure().data) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "facts"),
+    [
+        ("openai-community/gpt2", (521, False, False)),
+        ("EleutherAI/pythia-160m", (558, True, False)),
+        ("HuggingFaceTB/SmolLM2-135M", (10, False, True)),
+    ],
+)
+def test_real_tokenizers(name, facts):
+    audit = mf.fourier.audit_tokenizer(name, up_to=10)
+    assert (audit.single_tokens, audit.leading_space, audit.by_digit, audit.prepends_bos) == (*facts, False)

@@ -1,0 +1,71 @@
+"""What test_launch.py runs on two processes. Its arguments are a folder and the stages to run in it."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from transformers import Trainer
+
+import mechfourier as mf
+from tests import tiny
+from tests.training.test_pretraining import CORPUS, settings
+
+
+def analyses():
+    model, bert, texts = tiny.loaded("gpt2"), tiny.loaded("bert"), tiny.texts()
+    with mf.options(batch_size=5):
+        return {
+            "lens": mf.fourier_lens(model, tiny.problems()),
+            "score": mf.evaluate(model, tiny.problems()),
+            "lonely": mf.evaluate(model, tiny.problems(1)),
+            "ablation": mf.ablate(model, tiny.problems(), controls=1),
+            "outliers": mf.find_outliers(bert, texts, candidates=3),
+            "frequency": mf.outliers.frequency_correlation(bert, texts, [3], mf.count_tokens(bert, texts)),
+        }
+
+
+def job(name, models, out):
+    scores = mf.data.Labelled([f"the {n}" for n in range(32)], [n / 32 for n in range(32)])
+    if name == "finetune":
+        tuning = mf.training.FineTuning(epochs=2, batch_size=8, learning_rate=1e-3, checkpoint_steps=4)
+        task = mf.data.LabelledTask(scores, {"dev": scores})
+        return mf.training.finetune_and_remove(
+            models / "bert", task, out, dims=[3], seeds=0, settings=tuning, device="cpu"
+        )
+    if name == "pretrain":
+        return mf.training.pretrain(
+            CORPUS, out, schemes=["SENTENCE_FREQ"], device="cpu", **settings({"bert": models / "bert"})
+        )
+    return mf.train(
+        out,
+        mf.addition(operands=range(12)),
+        model=models / "gpt2",
+        steps=8,
+        batch_size=16,
+        checkpoint_steps=4,
+        device="cpu",
+    )
+
+
+def die_at_step_6():
+    original = Trainer.training_step
+
+    def training_step(self, *args, **kwargs):
+        if self.state.global_step == 6:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(self, *args, **kwargs)
+
+    Trainer.training_step = training_step
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    for stage in sys.argv[2:]:
+        name, _, copy = stage.partition(":")
+        if name == "die":
+            die_at_step_6()
+            continue
+        results = analyses() if name == "analyses" else {stage: job(name, folder, folder / f"{name}-{copy}")}
+        for key, result in results.items():
+            result.save(folder / f"{key.replace(':', '-')}.{os.environ['RANK']}")

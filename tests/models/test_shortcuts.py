@@ -1,0 +1,117 @@
+"""The fast paths against the plain one."""
+
+import pytest
+import torch
+
+import mechfourier as mf
+from mechfourier.models import prefixes, prompts
+from mechfourier.models.anatomy import Anatomy
+from mechfourier.models.batching import Tally, over_batches
+from tests import tiny
+
+pytestmark = pytest.mark.both_versions
+
+
+def both_ways(function):
+    with mf.options(fast=False):
+        plain = function()
+    return function(), plain
+
+
+def tokens_run(model, function):
+    """How many positions go through the last block's MLP or attention. It uses no hook, which would slow the run."""
+    block, seen = Anatomy(model).blocks[0], []
+    original = block.forward
+    vars(block)["forward"] = lambda x, *args, **kwargs: (
+        seen.append(x.shape[0] * x.shape[1]),
+        original(x, *args, **kwargs),
+    )[1]
+    try:
+        function()
+    finally:
+        del vars(block)["forward"]
+    return sum(seen)
+
+
+@pytest.mark.parametrize("family", tiny.DECODERS)
+def test_shared_prefixes_change_no_answer(family):
+    model = tiny.loaded(family)
+    # One prompt is the start of another, one is there twice, and some answers take several tokens.
+    extra = [("Total of 3", 3), ("Total of 3 and", 4), ("Total of 3", 3), ("Total of 9:", 987)]
+    problems = mf.Problems(*zip(*tiny.problems(20), *extra, strict=True)).with_examples(tiny.problems(2))
+    for interventions in ([], [mf.high_pass(layers=[0, 1]), mf.zero_dims([5])]):
+        with mf.patched(model, *interventions):
+            fast, plain = both_ways(lambda: (mf.fourier_lens(model, problems), mf.evaluate(model, problems)))
+        assert fast[0].table["magnitude"].to_numpy() == pytest.approx(
+            plain[0].table["magnitude"].to_numpy(), rel=2e-3, abs=1e-5
+        )
+        assert fast[1].table["loss"].to_numpy() == pytest.approx(plain[1].table["loss"].to_numpy(), abs=1e-3)
+        assert fast[1].table["output"].tolist() == plain[1].table["output"].tolist()
+
+
+@pytest.mark.parametrize("family", tiny.DECODERS)
+def test_kept_keys_and_skipped_layers_change_no_answer(family):
+    model = tiny.loaded(family)
+    options = {"periods": [2, 40], "sites": ["attn", "mlp", "resid"], "controls": 0}
+    fast, plain = both_ways(lambda: mf.fourier.causal_map(model, tiny.problems(), **options).table)
+    assert plain["damage"].abs().max() > 1e-3
+    assert fast["damage"].to_numpy() == pytest.approx(plain["damage"].to_numpy(), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", tiny.DECODERS + tiny.ENCODERS)
+def test_starting_at_the_first_changed_layer_changes_no_answer(family):
+    model = tiny.loaded(family)
+    for outer in ([], [mf.Intervention(lambda x: 0.9 * x + 0.1, sites="resid", positions="all")]):
+        with mf.patched(model, *outer):
+            fast, plain = both_ways(lambda: mf.outliers.layer_damage(model, tiny.texts(4), [3, 9], each=False).table)
+        assert fast["loss"].to_numpy() == pytest.approx(plain["loss"].to_numpy(), abs=1e-5)
+        assert fast["damage"].abs().max() > 1e-4
+
+
+def test_the_shortcuts_do_less_work_and_any_other_hook_turns_them_off():
+    model, problems = tiny.loaded("gpt2"), tiny.problems(60).with_examples(tiny.problems(3))
+    mf.fourier_lens(model, problems[:1])
+    fast, plain = both_ways(lambda: tokens_run(model, lambda: mf.fourier_lens(model, problems)))
+    assert fast < plain / 2
+    with Anatomy(model).blocks[1].register_forward_hook(lambda *_: None):
+        assert tokens_run(model, lambda: mf.fourier_lens(model, problems)) == plain
+
+
+@pytest.mark.parametrize(("family", "changes"), [("mistral", {"sliding_window": 4}), ("gemma2", {"sliding_window": 4})])
+def test_a_short_window_is_never_packed(family, changes):
+    plain, tokenizer = tiny.plain(family, **changes)
+    model = mf.load(plain, tokenizer=tokenizer)
+    assert not prefixes.can_share(Anatomy(model), 12)
+    batch = tiny.problems().encode(model)
+    last = plain(batch.tokens).logits[range(24), batch.attention_mask.sum(1) - 1]
+    wanted = torch.nn.functional.cross_entropy(last, batch.answer_ids).item()
+    assert mf.evaluate(model, tiny.problems()).loss == pytest.approx(wanted, abs=1e-4)
+
+
+def test_alibi_is_never_packed():
+    plain, tokenizer = tiny.plain("bloom")
+    model = mf.load(plain, tokenizer=tokenizer)
+    assert not prefixes.can_share(Anatomy(model), 12)
+    fast, slow = both_ways(lambda: mf.evaluate(model, tiny.problems()).loss)
+    assert fast == pytest.approx(slow, abs=1e-4)
+
+
+@pytest.mark.skipif(tiny.ON_VERSION_3, reason="a HookedTransformer is never packed")
+def test_a_shortcut_that_would_be_wrong_is_caught_on_the_first_inputs(monkeypatch):
+    plain, tokenizer = tiny.plain("mistral", sliding_window=3)
+    model = mf.load(plain, tokenizer=tokenizer)
+    wanted = mf.evaluate(model, tiny.problems()).loss
+    monkeypatch.setattr(prompts, "can_share", lambda *_: True)
+    with pytest.warns(mf.MechFourierWarning, match="run plainly"):
+        assert mf.evaluate(model, tiny.problems()).loss == pytest.approx(wanted, abs=1e-5)
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved():
+    def work(rows):
+        if len(rows) > 2:
+            raise torch.OutOfMemoryError
+        return Tally({"total": torch.tensor(sum(rows))}, rows={"row": torch.tensor(rows)})
+
+    total = over_batches(Anatomy(tiny.loaded("gpt2")), [[8, 7, 6, 5, 4, 3, 2], [1, 0]], work, "")
+    assert total.sums["total"] == 36
+    assert total.rows["row"].tolist() == list(range(9))

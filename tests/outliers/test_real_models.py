@@ -1,0 +1,57 @@
+"""Against reference values computed with plain Hugging Face on other paragraphs, which moves a loss by about 0.3."""
+
+import pytest
+
+import mechfourier as mf
+
+pytestmark = pytest.mark.real
+
+
+@pytest.fixture(scope="module")
+def roberta():
+    return mf.load("FacebookAI/roberta-base", device="cpu")
+
+
+def test_bert_has_exactly_its_two_outliers(bert):
+    assert mf.find_outliers(bert, mf.sample_texts()[:16]).dims == [308, 381]
+    rules = mf.outliers.norm_weights(bert).rules.set_index("dim")
+    assert rules["both_layers"][rules["both_rule"]].to_dict() == {308: 8, 381: 7, 92: 6}
+
+
+def test_roberta_has_588_first_and_77_among_the_rest(roberta, paragraphs):
+    dims = mf.find_outliers(roberta, paragraphs[:16]).dims
+    assert dims[0] == 588
+    assert 77 in dims
+
+
+@pytest.mark.parametrize(
+    ("name", "dims", "wanted"),
+    [("bert", [308, 381], [2.54, 4.10, 2.95, 5.85, 2.53]), ("roberta", [77, 588], [2.32, 2.71, 5.61, 7.92, 2.33])],
+)
+def test_damage(request, paragraphs, name, dims, wanted):
+    table = mf.outliers.dim_damage(request.getfixturevalue(name), paragraphs[:48], dims, controls=1).table
+    assert table["loss"].tolist() == pytest.approx(wanted, abs=0.6)
+
+
+def test_berts_correlations(bert, paragraphs, shared):
+    counts = mf.read_counts(shared / "data/word_counts/bert-base-uncased_wiki_word_counts.json")
+    table = mf.outliers.frequency_correlation(bert, paragraphs[:48], [308, 381], counts).table.query(
+        "not special_tokens"
+    )
+    wanted = {
+        308: [0.86, 0.80, 0.74, 0.71, 0.68, 0.63, 0.57, 0.52, 0.45, 0.19, -0.02, -0.13, -0.15],
+        381: [-0.10, 0.08, 0.15, 0.29, 0.46, 0.50, 0.43, 0.35, 0.29, 0.26, -0.11, -0.09, 0.06],
+    }
+    for dim, values in wanted.items():
+        assert table[table["dim"] == dim]["pearson"].tolist() == pytest.approx(values, abs=0.08)
+    received = mf.outliers.attention_correlation(bert, paragraphs[:48], [381], controls=0).by_layer.query(
+        "special_tokens"
+    )
+    assert received["pearson"].tolist() == pytest.approx(
+        [0.16, 0.14, 0.17, 0.66, 0.97, 0.92, 0.79, 0.60, 0.46, 0.38, -0.16, -0.14], abs=0.1
+    )
+
+
+def test_robertas_published_counts_cover_the_text(roberta, paragraphs, shared):
+    counts = mf.read_counts(shared / "data/word_counts/roberta-base_wiki_word_counts.json")
+    assert mf.outliers.frequency_correlation(roberta, paragraphs[:8], [588], counts, controls=0).coverage > 0.98

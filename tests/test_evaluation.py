@@ -1,0 +1,153 @@
+import math
+import re
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+import mechfourier as mf
+from mechfourier.evaluation.losses import edit_distance
+from mechfourier.models.anatomy import Anatomy
+from mechfourier.models.samples import Samples
+from tests import tiny
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_problems_are_scored_as_plain_hugging_face_scores_each_alone(family):
+    (plain, model), problems = tiny.pair(family), tiny.problems()
+    logits = torch.stack([plain(problems[row].encode(model).tokens).logits[0, -1] for row in range(len(problems))])
+    answers = problems.encode(model).answer_ids
+    score = mf.evaluate(model, problems, metric=lambda logits, ids: logits.softmax(-1)[range(len(ids)), ids])
+    assert score.table["loss"].tolist() == pytest.approx(
+        cross_entropy(logits, answers, reduction="none").tolist(), abs=1e-4
+    )
+    assert score.table["output"].tolist() == [model.tokenizer.decode([token]) for token in logits.argmax(-1)]
+    assert score.table["metric"].tolist() == pytest.approx([math.exp(-loss) for loss in score.table["loss"]], rel=1e-4)
+
+
+def test_a_model_that_is_right_scores_so_with_an_interval():
+    model, problems = tiny.planted_periods([2, 5, 8, 40])
+    wrong = mf.Problems(problems.prompts, [0] * 10 + problems.answers[10:])
+    score = mf.evaluate(model, wrong)
+    assert score.predictions == problems.answers
+    assert score.accuracy == 31 / 40
+    assert score.accuracy_interval == pytest.approx((0.625, 0.877), abs=1e-3)  # Wilson's, from a table.
+
+
+def test_long_answers_are_decoded_greedily_with_the_edit_at_every_generated_position():
+    plain, tokenizer = tiny.plain("llama")
+    others = [i for token, i in tokenizer.get_vocab().items() if not re.fullmatch(r"[1-9]\d?|\.", token)]
+    plain.lm_head.weight.data[others] = 0
+    model, prompts = mf.load(plain, tokenizer=tokenizer), tiny.problems(12).prompts
+
+    def by_hand(prompt):
+        ids = tokenizer.encode(prompt)
+        start = len(ids) - 1
+        scale = lambda _module, _args, x: torch.cat([x[:, :start], -3 * x[:, start:]], dim=1)  # noqa: E731
+        with plain.model.layers[0].mlp.register_forward_hook(scale):
+            while len(ids) - start <= 5 and re.fullmatch(r"\d*", tokenizer.decode(ids[start + 1 :])):
+                ids.append(int(plain(torch.tensor([ids])).logits[0, -1].argmax()))
+        return tokenizer.decode(ids[start + 1 :])
+
+    wanted = list(map(by_hand, prompts))
+    with mf.patched(model, mf.Intervention(lambda x: -3 * x, sites="mlp", layers=0)):
+        assert mf.evaluate(model, mf.Problems(prompts, [987] * 12)).table["output"].tolist() == wanted
+    assert max(map(len, wanted)) > 3
+
+
+def test_a_number_must_end_to_be_right():
+    model, _ = tiny.planted_periods([2, 5, 8, 40])  # It repeats its last number for ever.
+    assert mf.evaluate(model, mf.Problems(["Put:12"], [1212])).accuracy == 0
+    assert mf.evaluate(model, mf.Problems(["Put:12"], [12])).accuracy == 1
+    assert mf.evaluate(model, mf.Problems(["Put:12"], [12]), decode=True).accuracy == 0
+
+
+def test_answers_in_the_other_spelling_are_pointed_out():
+    model, problems = tiny.planted_periods([2, 5, 8, 40])
+    spaced = [f" {n}" for n in range(10)]
+    with pytest.warns(mf.MechFourierWarning, match="other spelling"):
+        assert mf.evaluate(model, problems[:10], numbers=spaced).accuracy == 0
+    with (
+        mf.patched(model, mf.remove_periods(2, numbers=spaced)),
+        pytest.warns(mf.MechFourierWarning, match="other spelling"),
+    ):
+        mf.evaluate(model, problems[:10])  # The score follows the active filter's spelling.
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize("family", ["gpt2", "bert", "roberta", "esm"])
+def test_text_loss_equals_plain_hugging_face_at_any_batch_size(family):
+    (plain, model), texts = tiny.pair(family), tiny.texts(6)
+    samples, total, count = Samples(Anatomy(model), texts), 0, 0
+    for row in range(len(samples)):
+        batch = samples.batch([row])
+        masked = batch.inputs.main != batch.tokens
+        labels = batch.tokens if family == "gpt2" else batch.tokens.masked_fill(~masked, -100)
+        scored = batch.tokens.numel() - 1 if family == "gpt2" else int(masked.sum())
+        assert family == "gpt2" or (scored == round(0.15 * (batch.tokens.numel() - 2)) and not masked[0, [0, -1]].any())
+        total, count = total + plain(batch.inputs.main, labels=labels).loss.item() * scored, count + scored
+    for size in (1, 4):
+        with mf.options(batch_size=size):
+            assert mf.evaluate(model, texts).loss == pytest.approx(total / count, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_a_long_text_is_split_and_none_of_it_is_lost(family):
+    model, text = tiny.loaded(family), " ".join(mf.sample_texts()[:6])
+    ids = model.tokenizer.encode(text, add_special_tokens=False)
+    samples = Samples(Anatomy(model), [text])
+    batches = [samples.batch([row]) for row in range(len(samples))]
+    assert len(batches) > 2
+    if family == "gpt2":
+        assert torch.cat([batch.targets for batch in batches]).tolist() == ids[1:]
+    else:
+        assert torch.cat([batch.tokens[0, 1:-1] for batch in batches]).tolist() == ids
+    assert len(mf.evaluate(model, [text, ""]).table) == 2
+
+
+def test_a_classifier_is_scored_by_label_names_and_pairs_keep_their_segments():
+    plain, tokenizer = tiny.plain("bert", "ForSequenceClassification", id2label={0: "yes", 1: "no"})
+    first, second = [text[:40] for text in tiny.texts(6)], [text[40:70] for text in tiny.texts(6)]
+    labels = torch.tensor([0, 1, 1, 0, 1, 0])
+    wanted = plain(**tokenizer(first, second, padding=True, return_tensors="pt"), labels=labels).loss.item()
+    model = mf.load(plain, tokenizer=tokenizer)
+    by_name = mf.data.Labelled(first, [["Yes", "no"][n] for n in labels], second)
+    reordered = mf.data.Labelled(first, (1 - labels).tolist(), second, classes=["no", "yes"])
+    assert [mf.evaluate(model, data).loss for data in (by_name, reordered)] == pytest.approx([wanted] * 2, abs=1e-5)
+    with pytest.raises(mf.InputError, match="'maybe' is not one of"):
+        mf.evaluate(model, mf.data.Labelled(["a"], ["maybe"]))
+    with pytest.raises(mf.InputError, match="cannot be split"):
+        mf.evaluate(model, mf.data.Labelled(["a " * 200], ["no"]))
+
+
+def test_without_labels_the_loss_is_divergence_from_the_intact_model():
+    plain, tokenizer = tiny.plain("distilbert", "ForSequenceClassification", num_labels=3)
+    model, texts = mf.load(plain, tokenizer=tokenizer), tiny.texts(4)
+    assert mf.evaluate(model, texts).loss == pytest.approx(0, abs=1e-6)
+    intact = model(texts).log_softmax(-1)
+    with mf.patched(model, mf.zero_dims(range(20))):
+        wanted = (intact.exp() * (intact - model(texts).log_softmax(-1))).sum(-1).mean().item()
+        assert mf.evaluate(model, texts).loss == pytest.approx(wanted, rel=1e-3)
+    assert wanted > 1e-4
+
+
+def test_edit_distance():
+    assert [edit_distance(*words) for words in (("kitten", "sitting"), ("", "ab"), ("ab", "ab"))] == [3, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("family", "data", "message"),
+    [
+        ("bert", lambda: tiny.problems(), "needs a causal head"),
+        ("gpt2", lambda: "one string", "list of texts"),
+        ("gpt2", lambda: [], "empty"),
+        ("gpt2", lambda: ["", " "], "too little text"),
+        ("gpt2", lambda: ["a", 3], "item 1"),
+        ("gpt2", lambda: mf.addition(operands=range(9)), "Pass a split"),
+        ("gpt2", lambda: mf.Problems(["Total", "of " * 200], [1, 2]), "row 1"),
+    ],
+)
+def test_bad_data_is_explained(family, data, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.evaluate(tiny.loaded(family), data())

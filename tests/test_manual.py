@@ -1,0 +1,91 @@
+"""The notebooks and the manual's examples run, and the package works once installed."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_in_a_fresh_kernel_and_draws(path, tmp_path):
+    notebook = NotebookClient(nbformat.read(path, 4), timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs)
+    assert not any("Traceback" in str(output.get("text", "")) for output in outputs)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    from mechfourier.models import families
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(families, "_REGISTERED", {})
+    names = {}
+    for example in examples(page):
+        exec(compile(example, str(page), "exec"), names)
+    assert "mf" in names
+
+
+def test_every_command_in_the_manual_parses():
+    import shlex
+
+    import typer
+
+    from mechfourier.cli.main import app
+
+    text = "\n".join(page.read_text(encoding="utf-8").replace("\\\n", " ") for page in PAGES)
+    lines = re.findall(r"^(?:accelerate launch .*-m )?mechfourier (.*)$", text, re.MULTILINE)
+    assert len(lines) > 15
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        typer.main.get_command(app).commands[name].make_context(name, arguments)
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_api_reference_is_up_to_date():
+    page = python(
+        "-X", "utf8", "-c", "import make_api; print(make_api.page(), end='')", cwd=ROOT / "docs", encoding="utf-8"
+    )
+    assert page == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "Run make api."
+
+
+@pytest.mark.real
+@pytest.mark.slow
+def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    python("-m", "build", "--outdir", tmp_path, ROOT)  # By way of the source archive, so no stale build is packed.
+    python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    assert python("-c", "import mechfourier; print(mechfourier.__file__)", **outside).startswith(str(tmp_path))
+    results = json.loads(python(tmp_path / "site/bin/mechfourier", "demo", "--json", **outside))["results"]
+    assert {2, 2.5, 5} <= {peak["period"] for peak in results["lens"]["table"]}
+    assert [row["dim"] for row in results["outliers"]["table"] if row["outlier"]] == [308, 381]
+    intact, low_both = results["ablation"]["table"][:2]
+    assert intact["accuracy"] > 0.98 > 0.5 > low_both["accuracy"]
+    assert (tmp_path / "out/demo/report.html").stat().st_size > 1e6
+    assert (tmp_path / "site/mechfourier/py.typed").exists()

@@ -1,0 +1,115 @@
+"""What holds for every kind of result: saving, figures, and the report."""
+
+import csv
+import shutil
+import zipfile
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import mechfourier as mf
+from mechfourier.saved import result_kinds
+from tests.conftest import need
+from tests.everything import HOSTILE, one_of_each
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return one_of_each(tmp_path_factory.mktemp("results"))
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs) or isinstance(theirs, float)
+    if is_dataclass(ours):
+        for field in fields(ours):
+            assert_same(getattr(ours, field.name), getattr(theirs, field.name))
+    elif isinstance(ours, pd.DataFrame):
+        pd.testing.assert_frame_equal(ours, theirs, check_exact=True, check_column_type=False)
+    elif isinstance(ours, torch.Tensor):
+        assert not theirs.requires_grad
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=0, equal_nan=True)
+    elif isinstance(ours, dict):
+        assert_same(list(ours.items()), list(theirs.items()))
+    elif isinstance(ours, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair)
+    else:
+        assert ours == theirs or (ours != ours and theirs != theirs)
+
+
+def test_every_kind_of_result_saves_and_loads_whole(results, tmp_path):
+    assert {type(result) for result in results} == {kind for kind in result_kinds() if hasattr(kind, "title")}
+    for number, result in enumerate(results):
+        loaded = mf.load_result(result.save(tmp_path / f"{number}.safetensors"))
+        assert_same(loaded, result)
+        assert repr(loaded) == repr(result)
+        assert len(repr(result)) < 1200
+        assert "versions" in loaded.provenance
+
+
+def test_results_saved_in_format_1_still_open(tmp_path):
+    with zipfile.ZipFile(Path(__file__).with_name("results-format-1.zip")) as archive:
+        archive.extractall(tmp_path)
+    for path in sorted(tmp_path.iterdir()):
+        result = mf.load_result(path)
+        assert type(result).__name__ == path.stem
+        assert result.summary()
+        assert all(figure.data for figure in result.figures())
+
+
+def test_saving_spares_an_earlier_file_and_loading_explains_a_wrong_one(results, tmp_path):
+    path = results[0].save(tmp_path / "a")
+    with pytest.raises(mf.InputError, match="already exists"):
+        results[1].save(path)
+    assert type(mf.load_result(results[1].save(path, force=True))) is type(results[1])
+    assert list(tmp_path.iterdir()) == [path]
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(mf.InputError, match="damaged"):
+        mf.load_result(path)
+    save_file({}, path, metadata={"mechfourier_format": "99"})
+    with pytest.raises(mf.InputError, match="Upgrade"):
+        mf.load_result(path)
+
+
+def test_text_stays_text(results, tmp_path):
+    for result in results:
+        assert "<script" not in result._repr_html_()
+    score = next(result for result in results if "prompt" in result.table)
+    with score.to_csv(tmp_path / "score.csv").open() as file:
+        assert next(csv.DictReader(file))["prompt"].startswith(f"'{HOSTILE}")
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    need(path, "needs Chromium or Chrome on the PATH")
+    return path
+
+
+@pytest.mark.slow
+def test_the_report_draws_every_plot_offline_with_no_console_error(results, chromium, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    path, problems = mf.Report(results, title=HOSTILE).save(tmp_path / "report.html"), []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_context(offline=True).new_page()
+        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+        page.on("pageerror", problems.append)
+        page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
+        page.goto(path.as_uri(), timeout=180_000)
+        drawn = page.locator(".plotly-graph-div:has(.trace, .hm)").count()
+        titles = page.locator(".gtitle").all_text_contents()
+        assert page.locator("h1").text_content() == HOSTILE
+    assert problems == []
+    assert drawn == len(titles) >= len(results)
+    assert any(HOSTILE in title for title in titles)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("suffix", "start"), [("png", b"\x89PNG"), ("svg", b"<svg"), ("pdf", b"%PDF")])
+def test_figures_export(results, chromium, tmp_path, suffix, start):
+    assert results[2].save_figure(tmp_path / f"figure.{suffix}").read_bytes().startswith(start)

@@ -1,0 +1,179 @@
+"""Tiny random-weight models of every family, their tokenizers, and models with something planted in them."""
+
+import math
+import re
+import string
+from functools import cache
+from importlib import metadata
+
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+import mechfourier as mf
+
+ON_VERSION_3 = metadata.version("transformer-lens").startswith("3.")
+DECODERS = ["gpt2", "gptj", "gpt_neox", "phi", "llama", "qwen2", "qwen3", "gemma", "gemma2"]
+ENCODERS = ["bert", "roberta", "distilbert", "esm"]
+NUMBERS = 41
+WIDTH = 64
+_WORDS = sorted(
+    set(re.findall("[A-Za-z]+", " ".join(mf.sample_texts()[:12] + list(mf.addition(operands=range(5)).templates))))
+)
+WEEKDAYS = [" Monday", " Tuesday", " Wednesday", " Thursday", " Friday", " Saturday", " Sunday"]
+
+
+def decoder_tokenizer(numbers=NUMBERS, spaced=20, bos=False):
+    """Like GPT-2's: the first `numbers` numbers are single tokens, and the first `spaced` with a leading space too."""
+    pieces = ["<end>", *string.printable, *map(str, range(numbers)), *(f" {n}" for n in range(spaced)), *WEEKDAYS]
+    pieces = dict.fromkeys(pieces + [lead + word for word in _WORDS for lead in ("", " ")])
+    core = Tokenizer(
+        models.WordPiece({p: i for i, p in enumerate(pieces)}, unk_token="<end>", continuing_subword_prefix="")
+    )
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r" ?[A-Za-z]+| ?\d+|.|\n"), "isolated")
+    core.decoder = decoders.Fuse()
+    core.add_special_tokens(["<end>"])
+    if bos:
+        core.post_processor = processors.TemplateProcessing(single="<end> $A", special_tokens=[("<end>", 0)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<end>", eos_token="<end>")
+
+
+def encoder_tokenizer():
+    special = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
+    letters = string.ascii_lowercase + string.digits
+    pieces = [*special, *letters, *string.punctuation, *(f"##{c}" for c in letters), *map(str, range(NUMBERS))]
+    pieces = dict.fromkeys(pieces + [word.lower() for word in _WORDS])
+    core = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="[UNK]"))
+    core.normalizer, core.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    core.post_processor, core.decoder = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0)), decoders.WordPiece()
+    names = dict(zip(("cls_token", "pad_token", "sep_token", "unk_token", "mask_token"), special, strict=True))
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=inputs, **names)
+
+
+def randomise(model, seed=0):
+    """Real-looking weights. Gains of 1 and biases of 0 would hide a whole class of mistakes."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            noise = torch.randn(weight.shape, generator=generator)
+            weight.copy_(weight + 0.15 * noise if weight.ndim == 1 else 0.08 * noise)
+    return model.eval()
+
+
+def plain(family, head=None, tokenizer=None, seed=0, **changes):
+    """A Hugging Face model of three layers, and its tokenizer."""
+    is_encoder = family in ENCODERS
+    tokenizer = tokenizer or (encoder_tokenizer() if is_encoder else decoder_tokenizer())
+    settings = {"vocab_size": len(tokenizer), "hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 4}
+    settings |= {"intermediate_size": 96, "max_position_embeddings": 130, "bos_token_id": 0, "eos_token_id": 0}
+    settings |= {"pad_token_id": 1} if is_encoder else {"pad_token_id": None}
+    if family in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "mistral", "granite"):
+        settings |= {"num_key_value_heads": 2, "head_dim": 16}
+    settings |= {
+        "gptj": {"rotary_dim": 8},
+        "gemma2": {"final_logit_softcapping": 3.0},
+        "distilbert": {"hidden_dim": 96},
+        "esm": {"position_embedding_type": "rotary", "mask_token_id": 4, "emb_layer_norm_before": False},
+    }.get(family, {})
+    config = transformers.AutoConfig.for_model(family, **(settings | changes))
+    kind = getattr(
+        transformers, "AutoModel" + (head if head is not None else "ForMaskedLM" if is_encoder else "ForCausalLM")
+    )
+    return randomise(kind.from_config(config, attn_implementation="eager"), seed), tokenizer
+
+
+@cache
+def pair(family):
+    """A plain model and the same one loaded. Tests share them, so none may change them."""
+    model, tokenizer = plain(family)
+    return model, mf.load(model, tokenizer=tokenizer)
+
+
+def loaded(family):
+    return pair(family)[1]
+
+
+def folded(family):
+    """The same model as a user has it after TransformerLens's own weight processing."""
+    model, tokenizer = plain(family)
+    hooked = mf.load(model, tokenizer=tokenizer)
+    if ON_VERSION_3:
+        hooked.process_weights_(center_unembed=family != "gemma2")
+    else:
+        hooked.enable_compatibility_mode(disable_warnings=True)
+    return hooked
+
+
+def problems(count=24):
+    """Prompts of several lengths."""
+    return mf.addition(operands=range(20)).train[:count]
+
+
+def texts(count=12):
+    return [text[: 120 + 9 * row] for row, text in enumerate(mf.sample_texts()[:count])]
+
+
+def vit(head="ForImageClassification", **changes):
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 96}
+    config = transformers.ViTConfig(image_size=16, patch_size=4, **sizes, **changes)
+    model = getattr(transformers, "AutoModel" + head).from_config(config)
+    return randomise(model), transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+
+
+def wav2vec2(folder, **changes):
+    vocabulary = folder / "vocab.json"
+    vocabulary.write_text(
+        str({c: i for i, c in enumerate(["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDE"])}).replace("'", '"')
+    )
+    processor = transformers.Wav2Vec2Processor(
+        transformers.Wav2Vec2FeatureExtractor(), transformers.Wav2Vec2CTCTokenizer(str(vocabulary))
+    )
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 96}
+    convolutions = {"conv_dim": (8, 8), "conv_stride": (16, 16), "conv_kernel": (16, 16), "num_conv_pos_embeddings": 8}
+    config = transformers.Wav2Vec2Config(vocab_size=10, **sizes, **convolutions, **changes)
+    return randomise(transformers.Wav2Vec2ForCTC(config)), processor
+
+
+def planted_periods(periods, size=40, noise=0.0):
+    """A GPT-2 that repeats its last number, and problems for it.
+
+    The number is embedded as waves of these periods. The MLP of layer 1, and nothing else, copies them to where the
+    unembedding reads them.
+    """
+    tokenizer = decoder_tokenizer(numbers=size, spaced=10)
+    model, _ = plain(
+        "gpt2", tokenizer=tokenizer, hidden_size=128, activation_function="relu", tie_word_embeddings=False
+    )
+    angles = 2 * math.pi * torch.arange(size)[:, None] / torch.tensor(periods)
+    waves = torch.cat([angles.cos(), angles.sin()], dim=1)
+    count, ids = 2 * waves.shape[1], tokenizer.convert_tokens_to_ids([str(n) for n in range(size)])
+    signed = torch.cat([waves, -waves], dim=1)  # They sum to zero, so LayerNorm's centring leaves them alone.
+    generator, mlp = torch.Generator().manual_seed(0), model.transformer.h[1].mlp
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.fill_(float("ln_" in name and name.endswith("weight")))
+        model.transformer.wte.weight[:, :count] = signed[0]
+        model.transformer.wte.weight[ids, :count] = signed
+        mlp.c_fc.weight[:count, :count] = torch.eye(count)
+        mlp.c_proj.weight[:count, count : 2 * count] = torch.eye(count) - torch.eye(count).roll(count // 2, 1)
+        mlp.c_proj.weight[:count, 2 * count :] = noise * torch.randn(count, 128 - 2 * count, generator=generator)
+        model.lm_head.weight[ids, count : 2 * count] = signed
+        model.lm_head.weight[ids, 2 * count :] = 0.3 * torch.randn(size, 128 - 2 * count, generator=generator)
+    return mf.load(model, tokenizer=tokenizer), mf.Problems([f"Put:{n}" for n in range(size)], range(size))
+
+
+def planted_outlier(head, dim=17, layer=1):
+    """A BERT whose output norm in one layer has a huge bias in one dimension, which the next layer alone reads."""
+    model, tokenizer = plain("bert", head, num_labels=3)
+    with torch.no_grad():
+        for index, block in enumerate(model.base_model.encoder.layer):
+            for norm in (block.attention.output.LayerNorm, block.output.LayerNorm):
+                norm.weight[dim] = norm.bias[dim] = 0
+            if index == layer:
+                block.output.LayerNorm.bias[dim] = 12
+            if index == layer + 1:
+                block.attention.self.value.weight[:, dim] *= 8
+        if hasattr(model, "classifier"):
+            model.classifier.weight *= 6
+    return model, tokenizer
