@@ -175,5 +175,15 @@ def planted_outlier(head, dim=17, layer=1):
             if index == layer + 1:
                 block.attention.self.value.weight[:, dim] *= 8
         if hasattr(model, "classifier"):
-            model.classifier.weight *= 6
+            # Class 0 wins by what the dimension adds to the pooled state, which is spread over all the others.
+            tokens, bias = (
+                tokenizer(texts(1), return_tensors="pt"),
+                model.bert.encoder.layer[layer].output.LayerNorm.bias,
+            )
+            pooled = model.bert(**tokens).pooler_output[0]
+            bias[dim] = 0
+            change = pooled - model.bert(**tokens).pooler_output[0]
+            bias[dim] = 12
+            model.classifier.weight[0] = 6 * change / change.square().sum()
+            model.classifier.bias[0] = 4 - model.classifier.weight[0] @ pooled
     return model, tokenizer

@@ -64,7 +64,9 @@ def read_counts(path: PathLike) -> Counts:
     """Counts from JSON (an object, or a list of [token, count] as the paper publishes) or a `token`, `count` table."""
     if Path(path).suffix.lower() != ".json":
         rows = read_table(path, {"token": ("token", "word"), "count": ("count", "frequency")})
-        pairs: Any = [(str(row.cells["token"]), row.whole_number("count")) for row in rows]
+        pairs: Any = [
+            (str(row.cells["token"]).rstrip() or row.text("token"), row.whole_number("count")) for row in rows
+        ]
     else:
         with open_text(path) as file:
             try:

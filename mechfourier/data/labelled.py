@@ -1,5 +1,6 @@
 """Texts, or pairs of texts, with a class or a score each."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,7 +77,7 @@ def labelled_rows(rows: list[Row]) -> Labelled:
 
 def parse_labels(rows: list[Row]) -> list[Any]:
     names = [row.text("label") for row in rows]
-    if sum(any(map(str.isalpha, name)) for name in names) * 2 >= len(names):
+    if sum(not re.fullmatch(r"[\W\d]*\d([eE][+-]?\d+)?", name) for name in names) * 2 >= len(names):
         spelling: dict[str, str] = {}
         return [spelling.setdefault(name.casefold(), name) for name in names]
     numbers = [row.number("label") for row in rows]

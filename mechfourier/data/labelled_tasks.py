@@ -111,7 +111,7 @@ def glue(task: str, source: PathLike | Mapping[str, Any] | None = None) -> Label
 def _read_glue(path: Path, task: str) -> Labelled:
     if columns := GLUE[task].columns:
         wanted = {role: (header,) for role, header in zip(("label", "text", "pair"), columns, strict=False)}
-        return labelled_rows(read_table(path, wanted, quoted=False))
+        return labelled_rows(read_table(path, wanted))
     with open_text(path) as file:  # CoLA has no header: source, label, the author's mark, sentence.
         lines = [(number, line.split("\t", 3)) for number, line in enumerate(file, 1) if line.strip()]
     if not lines:

@@ -37,7 +37,7 @@ class Row:
         value = self.cells.get(column)
         if _is_blank(value) or isinstance(value, list | dict):
             raise InputError(f"{self.where} has no text for its {column}.")
-        return str(value).strip()
+        return str(value).replace("\xa0", " ").strip()  # A no-break space looks the same, but tokenizes otherwise.
 
     def number(self, column: str) -> Decimal:
         """A cell as a number, however a spreadsheet wrote it. Where two readings differ, neither is guessed."""
@@ -64,9 +64,7 @@ class Row:
         return int(number)
 
 
-def read_table(
-    source: PathLike | pd.DataFrame, required: Columns, optional: Columns | None = None, *, quoted: bool = True
-) -> list[Row]:
+def read_table(source: PathLike | pd.DataFrame, required: Columns, optional: Columns | None = None) -> list[Row]:
     """The rows that are not blank. Headers match whatever their case and spacing, and may stand under a title."""
     delimiter = ""
     if isinstance(source, pd.DataFrame):
@@ -82,7 +80,7 @@ def read_table(
         if Path(source).suffix.lower() in (".json", ".jsonl", ".ndjson"):
             records = _json_records(name, text)
         else:
-            records, delimiter = _delimited_records(name, text, required, quoted)
+            records, delimiter = _delimited_records(name, text, required)
     rows = []
     for where, record in records:
         if all(map(_is_blank, record.values())):
@@ -93,6 +91,8 @@ def read_table(
         rows.append(Row(f"{name}, {where},", {column: record[key] for column, key in found.items()}, delimiter == ";"))
     if not rows:
         raise InputError(f"{name} has no rows of data.")
+    if delimiter and any(str(cell).strip() in ("Total", "TOTAL", "Grand Total") for cell in rows[-1].cells.values()):
+        raise InputError(f"{rows[-1].where} looks like a spreadsheet's totals. Delete it, or move it up if it is data.")
     return rows
 
 
@@ -118,30 +118,14 @@ def _check_unique(name: str, headers: list[Any], required: Columns) -> None:
             raise InputError(f"{name} has more than one {header!r} column. Keep one.")
 
 
-def _delimited_records(name: str, text: str, required: Columns, quoted: bool) -> tuple[_Records, str]:
+def _delimited_records(name: str, text: str, required: Columns) -> tuple[_Records, str]:
     lines = text.split("\n")
     start, delimiter, header = _find_header(name, lines, required)
     _check_unique(name, header, required)
     body = lines[start + 1 :]
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    bare = [(number, line.split(delimiter)) for number, line in enumerate(body, 1)] if delimiter == "\t" else []
-    parsed = bare
-    if quoted:
-        reader = csv.reader(io.StringIO("\n".join(body)), delimiter=delimiter, skipinitialspace=True, strict=True)
-        # Tab-separated files often hold quotation marks as plain text, which a quoting reader would run rows into.
-        regular = bool(bare) and all(len(cells) == len(header) for _, cells in bare if any(cells))
-        parsed = []
-        try:
-            parsed.extend((reader.line_num, cells) for cells in reader)
-        except csv.Error as error:
-            if not regular:
-                line = start + 2 + (parsed[-1][0] if parsed else 0)
-                raise InputError(f"{name}, row {line}, has a stray quotation mark ({error}).") from error
-            parsed = bare
-        if regular and any("\n" in cell for _, cells in parsed for cell in cells):
-            parsed = bare
     records: _Records = []
-    for number, cells in parsed:
+    for number, cells in _cells(name, body, delimiter, len(header), start + 2):
         where = f"row {start + 1 + number}"
         if len(header) == 1 and len(cells) > 1:
             cells = [body[number - 1]]
@@ -154,6 +138,24 @@ def _delimited_records(name: str, text: str, required: Columns, quoted: bool) ->
         if cells != header:
             records.append((where, dict(zip(header, cells + [""] * len(header), strict=False))))
     return records, delimiter
+
+
+def _cells(name: str, lines: list[str], delimiter: str, width: int, first_row: int) -> list[tuple[int, list[str]]]:
+    """Each record's cells, with the number of its last line."""
+    # Tab-separated files, GLUE's among them, often hold quotation marks as plain text. A quoting reader fails on
+    # those or runs rows together, and then lines that all have the header's width are taken as they stand.
+    bare = [(number, line.split("\t")) for number, line in enumerate(lines, 1)]
+    is_regular = delimiter == "\t" and all(len(cells) == width for _, cells in bare if any(cells))
+    reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True, strict=True)
+    parsed: list[tuple[int, list[str]]] = []
+    try:
+        parsed.extend((reader.line_num, cells) for cells in reader)
+    except csv.Error as error:
+        if is_regular:
+            return bare
+        row = first_row + (parsed[-1][0] if parsed else 0)
+        raise InputError(f"{name}, row {row}, has a stray quotation mark ({error}).") from error
+    return bare if is_regular and any("\n" in cell for _, cells in parsed for cell in cells) else parsed
 
 
 def _find_header(name: str, lines: list[str], required: Columns) -> tuple[int, str, list[str]]:

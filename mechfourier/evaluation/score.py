@@ -14,6 +14,7 @@ from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import Interval, proportion_interval, ratio_interval
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
+from mechfourier.data.tasks import Task
 from mechfourier.evaluation.answers import Judge, Metric, call_metric, prepare, spelling_notes
 from mechfourier.evaluation.losses import UNLABELLED, intact_output, measure, per_sample, units
 from mechfourier.models.anatomy import Anatomy
@@ -96,14 +97,12 @@ def evaluate(
     if metric is not None and not callable(metric):
         raise InputError(f"metric={metric!r} must be a function of (logits, targets). Accuracy and loss come anyway.")
     anatomy = Anatomy(model)
-    if isinstance(data, Problems) or hasattr(data, "validation"):
+    if isinstance(data, Problems | Task):
         return _score_problems(anatomy, data, metric, numbers, decode)
     return _score_samples(Samples(anatomy, data, max_tokens=max_tokens, seed=seed), metric)
 
 
-def _score_problems(
-    anatomy: Anatomy, problems: Problems, metric: Metric | None, numbers: Numbers, decode: bool
-) -> Score:
+def _score_problems(anatomy: Anatomy, problems: Any, metric: Metric | None, numbers: Numbers, decode: bool) -> Score:
     found = prepare(anatomy, problems, numbers)
     judge = Judge(anatomy, problems, found, decode=decode)
 

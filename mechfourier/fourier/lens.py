@@ -1,5 +1,6 @@
 """The Fourier logit lens: every layer's attention, MLP and residual, as spectra over the numbers."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ from mechfourier.patching import STREAM_SITES
 from mechfourier.plots import charts, spectra
 
 _TOLERANCES = {"exact": 0, "within_2": 2, "within_10": 10}
+_MOST_JUDGED = 512
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -59,7 +61,8 @@ class FourierLens(Spectra):
     crests.
 
     Attributes:
-        accuracy: The share of these problems whose answer is the top token of the whole vocabulary.
+        accuracy: The share of answers that are the top token of the whole vocabulary, on up to 512 of the problems,
+            evenly spaced. `evaluate` scores them all.
         by_layer: The accuracy of each layer's residual, among the numbers.
         problems: Which of the given problems were read.
         coefficients: Each problem's `cos - i·sin`, if they were kept. Sites are in the order attn, mlp, resid.
@@ -74,7 +77,9 @@ class FourierLens(Spectra):
     coefficients: Complex[Tensor, "problem site layer component"] | None = None
 
     def summary(self) -> str:
-        return f"{len(self.problems):,} problems, {self.accuracy:.1%} answered rightly. {self._peak_sentence()}"
+        judged = self.provenance.get("judged", len(self.problems))
+        sample = f" of a sample of {judged}" * (judged < len(self.problems))
+        return f"{len(self.problems):,} problems, {self.accuracy:.1%}{sample} answered rightly. {self._peak_sentence()}"
 
     def figure(self, *, value: str = "excess") -> Figure:
         """Layers by frequency, coloured by "excess", "magnitude", "varying" or "tracking", with the peaks ringed."""
@@ -150,22 +155,29 @@ def _lens(
     anatomy: Anatomy, space: NumberSpace, chosen: Selection, keep_coefficients: bool, **facts: Any
 ) -> FourierLens:
     points, values = anatomy.points(STREAM_SITES), TokenValues(anatomy.tokenizer, space.spelling)
+    judged = torch.arange(len(chosen.prompts)) % math.ceil(len(chosen.prompts) / _MOST_JUDGED) == 0
 
     def work(batch: PromptBatch) -> Tally:
-        reading = batch.run(points=points)
+        reading = batch.run(points=points, logits=judged[batch.rows])
+        top = torch.full([len(batch.rows)], -1).masked_scatter(judged[batch.rows], reading.logits.argmax(-1).cpu())
         logits = stream_logits(space, reading, points)
         coefficients = transform(logits[..., : space.size], space.convention)
         flat = coefficients.flatten(1, 2)
-        rows = {"top": reading.logits.argmax(-1), "guess": logits[:, 2].argmax(-1).int()}
+        rows = {"top": top, "guess": logits[:, 2].argmax(-1).int()}
         sums = sums_of(flat) | tracking_sums(flat, chosen.answers[batch.rows], space)
         return Tally(sums, rows=rows | ({"coefficients": coefficients} if keep_coefficients else {}))
 
     total = over_prompts(anatomy, chosen.prompts, work, "Fourier lens", origin=chosen.origin)
-    correct = total.rows["top"] == chosen.answer_ids
-    respelled = (values(total.rows["top"]) == chosen.answers) & ~correct
+    correct = (total.rows["top"] == chosen.answer_ids)[judged]
+    respelled = (values(total.rows["top"][judged]) == chosen.answers[judged]) & ~correct
     notes = chosen.notes + competence_notes(anatomy, correct) + spelling_notes(respelled)
     made = provenance(
-        **model_facts(anatomy), **space.facts(), examples=len(correct), first_prompt=chosen.example, **facts
+        **model_facts(anatomy),
+        **space.facts(),
+        examples=len(judged),
+        judged=len(correct),
+        first_prompt=chosen.example,
+        **facts,
     )
     return FourierLens(
         **readout_fields(pd.DataFrame(points), total.sums, space),

@@ -11,6 +11,7 @@ from accelerate.utils import gather_object
 from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor
 
+from mechfourier.core.errors import InputError
 from mechfourier.core.options import current_options, progress
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.hooks import evaluating, has_foreign_hooks
@@ -73,6 +74,13 @@ def _is_shared() -> bool:
 def from_every_process(mine: Any) -> list[Any]:
     """What each process that shares the work holds."""
     return gather_object([mine]) if _is_shared() else [mine]
+
+
+def check_device(device: str | torch.device | None) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"device={device!r} cannot be used here: {str(error).splitlines()[0]}") from error
 
 
 def default_device() -> torch.device:

@@ -44,6 +44,8 @@ class HookedModel(HookedRootModule):
         self.blocks = nn.ModuleList(nn.Module() for _ in blocks)
         if model.main_input_name == "input_ids":
             self._after(model.get_input_embeddings(), "hook_embed")
+            if (unembedding := model.get_output_embeddings()) is not None:
+                self._after(unembedding, "unembed.hook_out")
         for name, path in (("embed_ln", family.embedding_norm), ("ln_final", family.final_norm)):
             if path:
                 self._after(find_module(base, path), f"{name}.hook_out")
@@ -58,10 +60,16 @@ class HookedModel(HookedRootModule):
         if return_type not in ("logits", None):
             raise InputError(f"This model returns logits, not {return_type!r}. Use mf.evaluate for a loss.")
         if isinstance(input, str | list):
-            encoded = self.tokenizer(input, padding=not isinstance(input, str), return_tensors="pt")
+            texts, is_decoder = [input] if isinstance(input, str) else input, self.tokenizer.cls_token is None
+            if is_decoder and self.cfg.default_prepend_bos:
+                texts = [self.tokenizer.bos_token + text for text in texts]
+            encoded = self.tokenizer(texts, add_special_tokens=not is_decoder, padding=True, return_tensors="pt")
             inputs = dict(encoded.to(self.original_model.device)) | inputs
         elif input is not None:
             inputs[self.original_model.main_input_name] = input
+        mask = inputs.get("attention_mask")
+        if self.original_model.can_generate() and mask is not None and mask.ndim == 2 and not mask[:, 0].all():
+            inputs.setdefault("position_ids", (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs["input_ids"].shape[1] :])
         output = self.original_model(**inputs)
         return None if return_type is None else output.get("logits", output.get("last_hidden_state"))
 

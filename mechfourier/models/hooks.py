@@ -181,8 +181,9 @@ def suspended(anatomy: Anatomy) -> Iterator[None]:
     finally:
         _RECORDS[anatomy.model] = record
         for table, hooks in saved:
+            wired_meanwhile = dict(table)
             table.clear()
-            table.update(hooks)
+            table.update(hooks | wired_meanwhile)
 
 
 @contextmanager

@@ -125,8 +125,8 @@ def load_preprocessor(name: str, main_input: str = "input_ids", **options: Any) 
 
 
 def prepends_bos(tokenizer: Any) -> bool:
-    bos = tokenizer.bos_token_id
-    return bos is not None and tokenizer.encode("0")[:1] == [bos] != tokenizer.encode("0", add_special_tokens=False)[:1]
+    """Whether plain encoding puts a token first, as Llama's BOS and BERT's [CLS] are."""
+    return tokenizer.encode("0")[:1] != tokenizer.encode("0", add_special_tokens=False)[:1]
 
 
 def shallow_copy(model: Any) -> Any:

@@ -14,8 +14,8 @@ from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.files import PathLike
 from mechfourier.models import hub
 from mechfourier.models.anatomy import head_of
-from mechfourier.models.batching import default_device
-from mechfourier.models.families import family_of, is_registered, unknown_family
+from mechfourier.models.batching import check_device, default_device
+from mechfourier.models.families import context_length, family_of, is_registered, unknown_family
 from mechfourier.models.hooked import HookedModel
 from mechfourier.models.precision import agree
 
@@ -57,7 +57,7 @@ def load(
     precision: torch.dtype | None = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     if device is not None and device_map is not None:
         raise InputError("Give device= or device_map=, not both.")
-    _check_device(device)
+    check_device(device)
     options = {"revision": revision, "trust_remote_code": trust_remote_code}
     if isinstance(model, str | os.PathLike):
         source, name = hub.resolve(model, adapter), str(model)
@@ -79,6 +79,8 @@ def load(
         prepend_bos = source.saved_prepend_bos()
     if prepend_bos is None:
         prepend_bos = is_text and hub.prepends_bos(preprocessor)
+    if is_text and preprocessor.pad_token is None:
+        preprocessor.pad_token = preprocessor.eos_token
     with torch.random.fork_rng(devices=[]):  # Wrapping builds layers, which would move the user's seed along.
         hooked = _hook(plain, preprocessor if is_text else None)
     if not is_text:
@@ -86,13 +88,6 @@ def load(
     hooked.cfg.default_prepend_bos = prepend_bos
     hooked.cfg.model_name = (name or type(plain).__name__) + (f" + {adapter}" if adapter else "")
     return hooked.eval()
-
-
-def _check_device(device: str | torch.device | None) -> None:
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"device={device!r} cannot be used here: {str(error).splitlines()[0]}") from error
 
 
 def _check_hugging_face(model: Any, device_map: Any) -> None:
@@ -161,10 +156,18 @@ def _bridge(plain: Any, tokenizer: Any) -> Any:
 def _hooked_transformer(plain: Any, tokenizer: Any) -> Any:
     loading = import_module("transformer_lens.loading_from_pretrained")
     with tempfile.TemporaryDirectory() as folder:  # A folder's config is read as it is; a name must be on a list.
+        # It needs two entries that published configs have, and that a config built in memory lacks.
+        plain.config.n_ctx = context_length(plain.config)
+        if plain.config.model_type == "phi":
+            plain.config.partial_rotary_factor = plain.config.rope_parameters["partial_rotary_factor"]
         plain.config.save_pretrained(folder)
-        config = loading.get_pretrained_model_config(folder, device=str(plain.device), dtype=plain.dtype)
-        weights = loading.get_pretrained_state_dict(folder, config, plain, dtype=plain.dtype)
+        # Gemma's sizes are looked up by name, and never read from a config.
+        source = plain.config.name_or_path if plain.config.model_type.startswith("gemma") else folder
+        config = loading.get_pretrained_model_config(source, device=str(plain.device), dtype=plain.dtype)
+        weights = loading.get_pretrained_state_dict(source, config, plain, dtype=plain.dtype)
     config.tokenizer_name = None
-    model = import_module("transformer_lens").HookedTransformer(config, tokenizer, move_to_device=False)
+    model = import_module("transformer_lens").HookedTransformer(config, move_to_device=False)
+    # Set by hand, because set_tokenizer would reload it by name.
+    model.tokenizer, config.tokenizer_prepends_bos = tokenizer, hub.prepends_bos(tokenizer)
     model.load_state_dict(model.fill_missing_keys(weights), strict=False)
     return model.to(plain.device, print_details=False)

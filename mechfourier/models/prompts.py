@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -63,9 +63,17 @@ class PromptBatch:
         self._replay = Replay(anatomy)
 
     def run(
-        self, *, edits: Sequence[Edit] = (), points: Sequence[Point] = (), logits: bool = True, after: Rows = ()
+        self,
+        *,
+        edits: Sequence[Edit] = (),
+        points: Sequence[Point] = (),
+        logits: bool | Tensor = True,
+        after: Rows = (),
     ) -> Reading:
-        """Run the prompts, each followed by its tokens in `after`, and read `points`."""
+        """Run the prompts, each followed by its tokens in `after`, and read `points`.
+
+        `logits` may be a mask of the prompts whose logits are wanted, since the unembedding is costly.
+        """
         states: dict[Point, Tensor] = {}
         tails = [[prompt[-1], *(after[row] if after else ())] for row, prompt in enumerate(self._prompts)]
         shared = self._share and all(edit.positions in ("last", "all") for edit in edits)
@@ -79,10 +87,13 @@ class PromptBatch:
                 return lambda x: states.update({point: widened(pick(x, inputs.scored)).flatten(1)})
 
             readers = {point: reader(point) for point in points}
-            if logits:
-                return Reading(widened(forward(self._anatomy, inputs, edits=edits, readers=readers)), states)
-            read(self._anatomy, inputs, readers, edits=edits)
-        return Reading(None, states)
+            if logits is False:
+                read(self._anatomy, inputs, readers, edits=edits)
+                return Reading(None, states)
+            wanted: Any = inputs.scored
+            wanted = wanted if logits is True else wanted.masked_scatter(wanted, logits)
+            output = forward(self._anatomy, replace(inputs, scored=wanted), edits=edits, readers=readers)
+        return Reading(widened(output), states)
 
     def _continued(self, tails: Rows, edits: Sequence[Edit]) -> Any:
         kind = PaddedPrefixes if self._anatomy.plain is None else PackedPrefixes

@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -157,10 +158,10 @@ def _build_model(recipe: Recipe, config: Any) -> Any:
         config.activation_function = "gelu_pytorch_tanh"  # The same function in one kernel.
 
     def pretrained(**options: Any) -> Any:
-        with hub.fetching(recipe.model):
-            return AutoModelForCausalLM.from_pretrained(
-                recipe.model, dtype=torch.float32, use_safetensors=True, **options
-            )
+        # An adapter remembers its base by this name, so a folder's must hold from anywhere.
+        name = str(Path(recipe.model).resolve()) if Path(recipe.model).is_dir() else recipe.model
+        with hub.fetching(name):
+            return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_safetensors=True, **options)
 
     if recipe.regime == "full":
         return pretrained(config=config)

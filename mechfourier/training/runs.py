@@ -14,7 +14,7 @@ from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike, write_json
 from mechfourier.core.options import current_options
 from mechfourier.data.run_record import RECORD_FORMAT, RECORD_NAME, checkpoints_in, read_record
-from mechfourier.models.batching import processes
+from mechfourier.models.batching import check_device, processes
 
 
 class Run:
@@ -30,6 +30,9 @@ class Run:
     def __init__(
         self, folder: PathLike, settings: dict[str, Any], *, force: bool = False, device: str | None = None
     ) -> None:
+        check_device(device)
+        if ":" in str(device):
+            raise InputError(f"The Trainer picks its own GPU, so not {device!r}. Choose with CUDA_VISIBLE_DEVICES.")
         self.folder = Path(folder)
         self.state = processes(device)
         settings = json.loads(json.dumps(settings))
@@ -130,4 +133,7 @@ def trainer_arguments(folder: Path, *, batch_size: int, device: str | None, **op
         "report_to": "none",
         "disable_tqdm": not current_options().progress,
     }
-    return TrainingArguments(str(folder), **(defaults | options))
+    arguments = TrainingArguments(str(folder), **(defaults | options))
+    # One GPU to a process: the Trainer's own splitting over several would change the batch size, and cut packed rows.
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    return arguments

@@ -31,6 +31,7 @@ def saved(folder, name, text, encoding="utf-8"):
     ("name", "text"),
     [
         ("a.csv", CLEAN),
+        ("a.csv", CLEAN.replace(" ", "\xa0")),
         ("a.csv", CLEAN.replace("\n", "\r\n")),
         ("a.csv", CLEAN.replace("\n", "\r")),
         (
@@ -82,6 +83,7 @@ def test_a_dataframe_is_a_table():
         ("a.csv", "prompt,answer\na,1.000\n", "may group thousands"),
         ("a.csv", "prompt;answer\na;1,000\n", "may group thousands"),
         ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "row 3, has a stray quotation mark"),
+        ("a.csv", "prompt,answer\na,1\nTotal,1\n", "row 3, looks like a spreadsheet's totals"),
         ("a.csv", "prompt,answer\na,1e99\n", "limit"),
         ("a.jsonl", '{"prompt": "a", "answer": 1}\n{"prompt": "b"}', "row 2, has no 'answer'"),
         ("a.json", '[{"prompt": "a", "answer": true}]', "row 1.*not a number"),
@@ -130,7 +132,7 @@ def test_labelled_tables(tmp_path):
     assert mf.read_labelled(
         saved(tmp_path, "a.csv", "review;stars\na;4,5\nb;1\n"), text="review", label="stars"
     ).labels == [4.5, 1]
-    assert mf.read_labelled(saved(tmp_path, "a.csv", "text,label\na,1.0\nb,0\n")).labels == [1, 0]
+    assert mf.read_labelled(saved(tmp_path, "a.csv", "text,label\na,1.0\nb,0E+00\n")).labels == [1, 0]
 
 
 def test_counts_from_each_kind_of_file_and_either_kind_of_key(tmp_path):

@@ -203,3 +203,12 @@ def test_a_model_whose_writes_do_not_sum_is_handled_or_refused():
 def test_the_paper_convention_refuses_folded_weights():
     with pytest.raises(mf.InputError, match=r"folded.*mf\.load"):
         mf.fourier_lens(tiny.folded("gpt2"), tiny.problems(), convention="paper")
+
+
+def test_a_large_run_judges_an_even_sample_on_either_path():
+    model, problems = tiny.planted_periods([2, 5, 8, 40])
+    many = mf.Problems(problems.prompts * 15, [n if n % 4 else n + 1 for n in problems.answers] * 15)
+    for fast in (True, False):
+        with mf.options(fast=fast, batch_size=7):
+            lens = mf.fourier_lens(model, many)
+        assert (lens.accuracy, lens.provenance["judged"], lens.by_layer.table["exact"][2]) == (0.5, 300, 0.75)

@@ -14,7 +14,7 @@ def edited(plain, chosen):
     """A copy with the gain and bias of the chosen norms set to zero, by name."""
     plain = copy.deepcopy(plain)
     for name, module in plain.named_modules():
-        if type(module).__name__.endswith(("LayerNorm", "RMSNorm")) and chosen(name):
+        if "Norm" in type(module).__name__ and hasattr(module, "weight") and chosen(name):
             module.weight.data[DIMS] = -1 if "Gemma" in type(module).__name__ else 0
             if getattr(module, "bias", None) is not None:
                 module.bias.data[DIMS] = 0
