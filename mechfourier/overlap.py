@@ -14,7 +14,7 @@ from mechfourier.core.result import Result, provenance
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.evaluation.answers import Judge, Outcomes, prepare
-from mechfourier.fourier.causal import chosen_or_peaks
+from mechfourier.fourier.choice import chosen_or_peaks
 from mechfourier.fourier.space import NumberSpace, Periods
 from mechfourier.fourier.transform import transform
 from mechfourier.models.anatomy import Anatomy

@@ -101,11 +101,12 @@ def test_the_report_draws_every_plot_offline_with_no_console_error(results, chro
         page.on("pageerror", problems.append)
         page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
         page.goto(path.as_uri(), timeout=180_000)
-        drawn = page.locator(".plotly-graph-div:has(.trace, .hm)").count()
+        blank = page.locator(".plotly-graph-div:not(:has(.trace, .hm)) .gtitle").all_text_contents()
         titles = page.locator(".gtitle").all_text_contents()
         assert page.locator("h1").text_content() == HOSTILE
     assert problems == []
-    assert drawn == len(titles) >= len(results)
+    assert len(titles) == sum(len(result.figures()) for result in results)
+    assert all(title.endswith("with no number)") for title in blank)  # A histogram of no errors has no bars.
     assert any(HOSTILE in title for title in titles)
 
 

@@ -108,13 +108,15 @@ def _remove_stale(out: Path, current: set[str]) -> None:
 def _print(report: Any, page: Path) -> None:
     from rich.console import Console
 
+    from mechfourier.core.result import readable
+
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for result in report.values():
         console.print(f"\n{result.title}", style="bold")
         console.print(result.summary())
         for note in result.notes:
             console.print(f"Note: {note}", style="yellow")
-        table = result.overview()
+        table = readable(result.overview())
         narrow = table[[name for name in table if not str(name).endswith(("_low", "_high"))]]
         if len(narrow):
             console.print(

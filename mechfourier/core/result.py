@@ -88,7 +88,7 @@ class Result:
         return f"<p>{escape(self.summary())}</p>{notes}"
 
     def _table_html(self) -> str:
-        table = self.overview()
+        table = readable(self.overview())
         rows = table.to_html(index=False, max_rows=_ROWS_SHOWN, float_format="{:.4g}".format, na_rep="", border=0)
         return f'<div class="table">{rows}</div>' if len(table) else ""
 
@@ -99,6 +99,11 @@ class Result:
         from IPython.display import HTML, display
 
         display(HTML(f"<h4>{escape(self.title)}</h4>{self._summary_html()}"), self.figure(), HTML(self._table_html()))
+
+
+def readable(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with its empty whole numbers as blanks, which pandas would print as <NA>."""
+    return table.assign(**{name: table[name].astype(object).fillna("") for name in table.select_dtypes("Int64")})
 
 
 def _inert(cell: Any) -> Any:

@@ -3,7 +3,7 @@
 from mechfourier.fourier.ablation import Ablation, ablate
 from mechfourier.fourier.attribution import Attribution, attribute
 from mechfourier.fourier.audit import TokenizerAudit, audit_tokenizer
-from mechfourier.fourier.causal import CausalMap, SteeringTest, causal_map, steering_test
+from mechfourier.fourier.causal import CausalMap, causal_map
 from mechfourier.fourier.comparison import Comparison, compare
 from mechfourier.fourier.embeddings import EmbeddingClusters, EmbeddingSpectrum, embedding_clusters, embedding_spectrum
 from mechfourier.fourier.filters import Filter, high_pass, low_pass, remove_periods, single_pass, steer
@@ -14,6 +14,7 @@ from mechfourier.fourier.mistakes import ErrorAnalysis, error_analysis
 from mechfourier.fourier.one_prompt import NumberLogits, Reconstruction, number_logits, reconstruct
 from mechfourier.fourier.operands import OperandSpectrum, Probes, operand_spectrum, probe_residues
 from mechfourier.fourier.single_periods import SinglePassAnalysis, single_pass_analysis
+from mechfourier.fourier.steering import SteeringTest, steering_test
 from mechfourier.fourier.vectors import Spectrum, spectrum
 from mechfourier.fourier.writers import HeadLens, PeriodNeurons, head_lens, period_neurons
 

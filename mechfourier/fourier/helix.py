@@ -141,6 +141,8 @@ def fit_helix(
     divergence, agrees = _patch(
         anatomy, [prompts[row] for row in held_out], [prompts[row] for row in partners], fits, -1 - min(rest)
     )
+    if not divergence[:, 0].mean() > 1e-7:
+        raise InputError(f"The output after {template!r} does not depend on the number, so patching can show nothing.")
     for index, row in enumerate(rows, 1):
         row |= ratio_columns("recovered", divergence[:, 0] - divergence[:, index], divergence[:, 0])
         row["agreement"] = float(agrees[:, index].double().mean())

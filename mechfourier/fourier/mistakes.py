@@ -53,10 +53,9 @@ class ErrorAnalysis(Result):
 
     def residue_figure(self) -> Figure:
         """Accuracy by the answer's residue."""
-        figure = charts.chart(
+        return charts.chart(
             "bar", self.by_residue, "residue", "accuracy", color="modulus", percent=True, title="Accuracy by residue"
         )
-        return figure.update_layout(legend_title_text="modulo")
 
 
 def error_analysis(

@@ -5,14 +5,8 @@ from mechfourier.outliers.channels import ChannelRanges, channel_ranges
 from mechfourier.outliers.damage import Damage, LayerDamage, dim_damage, layer_damage
 from mechfourier.outliers.detection import Outliers, find_outliers
 from mechfourier.outliers.frequency import FrequencyCorrelation, frequency_correlation
-from mechfourier.outliers.geometry import (
-    Anisotropy,
-    FrequencyGeometry,
-    PositionProfile,
-    anisotropy,
-    frequency_geometry,
-    position_profile,
-)
+from mechfourier.outliers.geometry import Anisotropy, anisotropy
+from mechfourier.outliers.positions import PositionProfile, position_profile
 from mechfourier.outliers.predictions import (
     PredictionFrequency,
     PredictionTags,
@@ -20,6 +14,7 @@ from mechfourier.outliers.predictions import (
     prediction_tags,
     spacy_tagger,
 )
+from mechfourier.outliers.rarity import FrequencyGeometry, frequency_geometry
 from mechfourier.outliers.weights import NormWeights, norm_weights
 from mechfourier.outliers.zeroing import clamp_dims, mean_dims, zero_dims
 

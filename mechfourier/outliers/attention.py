@@ -21,7 +21,7 @@ from mechfourier.models.forward import read
 from mechfourier.models.hooks import evaluating
 from mechfourier.models.samples import SampleBatch, Samples
 from mechfourier.outliers.states import ordinary_positions, read_states, real_positions
-from mechfourier.outliers.zeroing import checked_dims, random_dims, removal, removal_points
+from mechfourier.outliers.zeroing import RANDOM_DIMS, checked_dims, random_dims, removal, removal_points
 from mechfourier.plots import charts
 
 _CONDITIONS = ("intact", "without", "random")
@@ -139,7 +139,7 @@ def attention_correlation(
     data: Any,
     dims: Indices,
     *,
-    controls: int = 10,
+    controls: int = RANDOM_DIMS,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,

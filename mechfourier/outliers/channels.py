@@ -43,9 +43,7 @@ class ChannelRanges(Result):
 
     def figure(self) -> Figure:
         table = self.table.assign(order=range(len(self.table)))
-        table = charts.series(
-            table, {"largest": "widest channel", "median": "random channel (the median)"}, "magnitude"
-        )
+        table = charts.series(table, {"largest": "widest channel", "median": "median channel"}, "magnitude")
         labels = {"order": "linear layer, in order", "magnitude": "largest magnitude"}
         hover = {"module": True, "channel": True}
         return charts.chart(

@@ -21,7 +21,7 @@ from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally, from_every_process
 from mechfourier.models.samples import SampleBatch, Samples
 from mechfourier.outliers.states import read_states, stream_points
-from mechfourier.outliers.zeroing import checked_dims, random_dims
+from mechfourier.outliers.zeroing import RANDOM_DIMS, checked_dims, random_dims
 from mechfourier.plots import charts
 
 
@@ -86,7 +86,7 @@ def frequency_correlation(
     dims: Indices,
     counts: Counts,
     *,
-    controls: int = 10,
+    controls: int = RANDOM_DIMS,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechfourier.core.edit import Edit, Point
@@ -40,3 +40,10 @@ def ordinary_positions(samples: Samples, batch: SampleBatch, state: Tensor) -> B
     if batch.ordinary is not None:
         return batch.ordinary
     return real_positions(batch, state) & (torch.arange(state.shape[1]) >= (samples.anatomy.modality == "image"))
+
+
+def read_stream(samples: Samples, batch: SampleBatch) -> Float[Tensor, "layer batch pos d_model"]:
+    """The hidden states at all the `stream_points`."""
+    points = list(stream_points(samples.anatomy).values())
+    states = read_states(samples, batch, points)
+    return torch.stack([states[point] for point in points])

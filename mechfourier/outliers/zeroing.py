@@ -17,6 +17,8 @@ from mechfourier.models.samples import SampleBatch, Samples
 from mechfourier.outliers.states import read_states, real_positions
 from mechfourier.patching import Intervention, Sites, as_sites
 
+RANDOM_DIMS = 10
+"""How many controls an analysis takes where they cost no extra pass."""
 METHODS = ("zero", "mean", "clamp")
 Change = Callable[[Tensor, Point], Tensor]
 """What every dimension would become. Only the chosen ones do."""

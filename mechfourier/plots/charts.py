@@ -12,6 +12,8 @@ from plotly.subplots import make_subplots
 
 from mechfourier.plots.theme import COLOURS, CONTROL, DIVERGING, SEQUENTIAL, TEMPLATE, add_slider, literal, styled
 
+_NAMED_LEGENDS = ("removed", "method", "dim", "modulus")
+
 
 def chart(
     kind: str,
@@ -66,8 +68,12 @@ def chart(
         **(extra[kind] | options),
     )
     figure.for_each_annotation(lambda note: note.update(text=note.text.split("=", 1)[-1]))
-    figure.update_traces(error_y={"thickness": 1, "width": 2}).update_layout(legend_title_text="")
-    if kind == "bar":
+    figure.update_traces(error_y={"thickness": 1, "width": 2}).update_layout(
+        legend_title_text=color if color in _NAMED_LEGENDS else ""
+    )
+    if kind == "line":
+        figure.update_traces(line_dash="dot", selector=lambda trace: trace.name.startswith("random"))
+    if kind == "bar" or not pd.api.types.is_numeric_dtype(table[x]):
         figure.update_xaxes(type="category")
     elif pd.api.types.is_integer_dtype(table[x]) and len(table) and np.ptp(table[x].to_numpy()) <= 13:
         figure.update_xaxes(dtick=1)
@@ -106,7 +112,7 @@ def error_histogram(table: pd.DataFrame, *, title: str) -> go.Figure:
         hover = "%{y} predictions are off by %{x}<extra></extra>"
         figure.add_bar(x=part.index, y=part.to_numpy(), name=kind, marker=outline, width=0.8, hovertemplate=hover)
     if missing := int(table["error"].isna().sum()):
-        title += f" ({missing:,} predictions were not numbers)"
+        title += f" (and {missing:,} with no number)"
     reach = max(5.0, 1.1 * float(table["error"].abs().quantile(0.98))) if len(counts) else 5.0
     figure.update_xaxes(title="prediction − answer", range=[-reach, reach]).update_yaxes(title="problems")
     return styled(figure.update_layout(barmode="overlay"), title)
@@ -122,10 +128,14 @@ def heatmaps(
     facet: str | None = None,
     slider: str | None = None,
     signed: bool = False,
+    log_from: float | None = None,
     columns: int = 1,
     labels: Mapping[str, str] | None = None,
 ) -> go.Figure:
-    """Heat maps on one colour scale: a panel for each `facet`, and a slider over `slider`."""
+    """Heat maps on one colour scale: a panel for each `facet`, and a slider over `slider`.
+
+    With `log_from`, the colours are logarithmic from that value up.
+    """
     table, names = table.map(literal), {name: name.replace("_", " ") for name in table} | dict(labels or {})
     panels = list(table[facet].unique()) if facet else [None]
     columns = min(columns, len(panels))
@@ -133,7 +143,7 @@ def heatmaps(
     titles = [str(panel) for panel in panels] if facet else None
     spacing = {"vertical_spacing": 0.2 / rows, "horizontal_spacing": 0.04}
     figure = make_subplots(rows, columns, shared_xaxes=True, shared_yaxes=True, subplot_titles=titles, **spacing)
-    hover = f"{names[x]} %{{x}}, {names[y]} %{{y}}<br>{names[value]} %{{z:.3g}}<extra></extra>"
+    hover = f"{names[x]} %{{x}}, {names[y]} %{{y}}<br>{names[value]} %{{customdata:.3g}}<extra></extra>"
     groups = []
     for step, part in table.groupby(slider, sort=False) if slider else [(None, table)]:
         for place, panel in enumerate(panels):
@@ -144,6 +154,7 @@ def heatmaps(
             heat = go.Heatmap(
                 z=grid.to_numpy(float), x=grid.columns, y=grid.index, coloraxis="coloraxis", hovertemplate=hover
             )
+            heat.update(customdata=heat.z, z=heat.z if log_from is None else np.log10(np.maximum(heat.z, log_from)))
             figure.add_trace(heat, row=place // columns + 1, col=place % columns + 1)
             groups.append(step)
     top = float(table[value].abs().max()) or 1.0
@@ -151,6 +162,11 @@ def heatmaps(
     figure.update_layout(
         coloraxis=scale | {"colorbar": {"title": {"text": names[value], "side": "right"}, "thickness": 14}}
     )
+    if log_from is not None:
+        low, high = np.log10([log_from, max(top, 10 * log_from)])
+        decades = np.arange(np.ceil(low), high + 1e-9)
+        ticks = {"tickvals": decades, "ticktext": [f"{10**decade:g}" for decade in decades]}
+        figure.update_coloraxes(cmin=low, cmax=high, colorbar=ticks)
     for update, name, edge in ((figure.update_xaxes, x, {"row": rows}), (figure.update_yaxes, y, {"col": 1})):
         is_whole = pd.api.types.is_integer_dtype(table[name])
         update(showgrid=False, zeroline=False, type="linear" if is_whole else "category")
@@ -186,4 +202,4 @@ def pool_controls(table: pd.DataFrame, keys: list[str], value: str) -> pd.DataFr
     """The rows marked `control` as one series, "random", whose error bars span them all."""
     spread = {value: "mean", f"{value}_low": "min", f"{value}_high": "max"}
     controls = table[table["control"]].groupby(keys, sort=False)[value].agg(**spread).reset_index()
-    return pd.concat([table[~table["control"]].astype({"dim": str}), controls.assign(dim="random (mean and range)")])
+    return pd.concat([table[~table["control"]].astype({"dim": str}), controls.assign(dim="random")])

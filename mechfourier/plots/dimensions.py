@@ -22,7 +22,7 @@ def damage_bars(table: pd.DataFrame, threshold: float, *, title: str) -> go.Figu
     figure.add_hline(
         threshold, line={"dash": "dot", "width": 1}, annotation_text="threshold", annotation_position="top right"
     )
-    return figure.update_layout(barmode="overlay", legend={"x": 1, "xanchor": "right"})
+    return figure.update_traces(offsetgroup=0).update_layout(barmode="overlay", legend={"x": 1, "xanchor": "right"})
 
 
 def weight_map(table: pd.DataFrame, named: list[int], *, title: str) -> go.Figure:

@@ -58,7 +58,7 @@ def spectrum_map(table: pd.DataFrame, peaks: pd.DataFrame, *, value: str, title:
         axis |= {"tickvals": layers[::step].tolist(), "ticktext": [literal(str(name)) for name in names[::step]]}
         figure.update_yaxes(axis, showgrid=False, zeroline=False, row=row, col=1)
     _label_by_period(figure, len(sites), table["period"])
-    name = "times the readout's own spectrum" if value == "excess" else value
+    name = "excess over the background" if value == "excess" else value
     colours = {"colorscale": SEQUENTIAL, "colorbar": {"title": {"text": name, "side": "right"}, "thickness": 14}}
     figure.update_layout(coloraxis=colours | {"cmin": float(value == "excess"), "cmax": float(table[value].max())})
     height = int(np.clip(15 * table[rows].nunique(), 130, 300))
@@ -79,7 +79,7 @@ def spectrum_lines(
         for row, (name, colour) in enumerate(zip(panels, cycle(COLOURS)), 1):
             chosen = {column: wanted for column, wanted in ((panel, name), (slider, step)) if column}
             part, found = (t[(t[list(chosen)] == list(chosen.values())).all(axis=1)] for t in (table, peaks))
-            found, frequency, hover = _spaced(found), 1 / part["period"], f"{_HOVER}<extra></extra>"
+            named, frequency, hover = _spaced(found).index, 1 / part["period"], f"{_HOVER}<extra></extra>"
             background = go.Scatter(
                 x=frequency, y=part["magnitude"] / part["excess"], name="background", hoverinfo="skip"
             )
@@ -91,7 +91,11 @@ def spectrum_lines(
                 mode="lines", line={"color": CONTROL, "width": 1}, showlegend=row == 1, legendgroup="null"
             )
             line.update(mode="lines", line={"color": colour, "width": 1.5}, showlegend=False)
-            marks.update(mode="markers+text", text=[f"{period:.3g}" for period in found["period"]], showlegend=False)
+            marks.update(
+                mode="markers+text",
+                text=[f"{period:.3g}" * (row in named) for row, period in found["period"].items()],
+                showlegend=False,
+            )
             marks.update(textposition="top center", marker={"color": colour, "size": 6}, cliponaxis=False)
             figure.add_traces([background, line, marks], rows=row, cols=1)
             groups += [step] * 3
