@@ -1,5 +1,6 @@
 """Two CPU processes on loopback, under `accelerate launch`."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -21,7 +22,10 @@ def launch(folder, *stages):
     # accelerate starts several local processes only under --multi_gpu; without a GPU they use gloo on the CPU.
     options = ["--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
     command = [sys.executable, "-m", "accelerate.commands.launch", *options, "-m", "tests.launched", folder, *stages]
-    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=400)
+    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(
+        command, env=on_cpu, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=400
+    )
 
 
 @pytest.fixture(scope="module")

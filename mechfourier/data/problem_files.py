@@ -15,4 +15,4 @@ def read_problems(source: PathLike | pd.DataFrame) -> Problems:
     for row, answer in zip(rows, answers, strict=True):
         if abs(answer) > MAX_ANSWER:
             raise InputError(f"{row.where} has an answer above the limit of 2**53.")
-    return Problems([row.text("prompt") for row in rows], answers)
+    return Problems([row.text("prompt") for row in rows], answers, origins=[row.where for row in rows])

@@ -1,7 +1,7 @@
 """Prompts with whole-number answers, and the tokens that a model sees for them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Literal
 
@@ -53,12 +53,14 @@ class Problems:
         answers: One integer for each prompt.
         examples: Solved problems that come before every prompt, written in the model's own spelling of numbers.
         chat_reply: If set, prompts go through the tokenizer's chat template, and the model's turn starts with this.
+        origins: Where each problem stands in its file, for messages.
     """
 
     prompts: list[str]
     answers: list[int]
     examples: tuple[tuple[str, int], ...]
     chat_reply: str | None
+    origins: list[str] = field(compare=False)
 
     def __init__(
         self,
@@ -67,6 +69,7 @@ class Problems:
         *,
         examples: Iterable[tuple[str, int]] = (),
         chat_reply: str | None = None,
+        origins: Iterable[str] = (),
     ) -> None:
         if isinstance(prompts, str) or not isinstance(answers, Iterable):
             raise InputError("Problems takes a list of prompts and a list of answers, even for one problem.")
@@ -77,6 +80,7 @@ class Problems:
             if not isinstance(prompt, str) or not prompt.strip():
                 raise InputError(f"Problem {row} has the prompt {prompt!r}. A prompt must be text, and not empty.")
         vars(self).update(prompts=prompts, answers=answers, examples=tuple(examples), chat_reply=chat_reply)
+        vars(self).update(origins=list(origins))
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -86,10 +90,13 @@ class Problems:
 
     def __getitem__(self, index: Any) -> "Problems":
         if isinstance(index, slice):
-            return replace(self, prompts=self.prompts[index], answers=self.answers[index])
-        rows = torch.arange(len(self))[torch.as_tensor(index, dtype=None if _size(index) else torch.long)]
-        chosen = rows.flatten().tolist()
-        return replace(self, prompts=[self.prompts[i] for i in chosen], answers=[self.answers[i] for i in chosen])
+            rows: Any = range(len(self))[index]
+        else:
+            chosen = torch.as_tensor(index)
+            rows = torch.arange(len(self))[chosen if chosen.numel() else chosen.long()].flatten().tolist()
+        columns = {"prompts": self.prompts, "answers": self.answers, "origins": self.origins}
+        taken: Any = {name: [values[row] for row in rows] for name, values in columns.items() if values}
+        return replace(self, **taken)
 
     def __repr__(self) -> str:
         shots = f", {len(self.examples)}-shot" if self.examples else ""
@@ -112,10 +119,6 @@ class Problems:
         answer_ids = torch.tensor([ids[0] if len(ids) == 1 else -1 for ids in found.answers])
         device = next(model.parameters()).device
         return Batch(tokens.to(device), mask.to(device), answer_ids.to(device), found.answers, found.prompts)
-
-
-def _size(index: Any) -> int:
-    return torch.as_tensor(index).numel()
 
 
 def _whole(answer: Any, row: int) -> int:
@@ -160,9 +163,10 @@ def tokenize(problems: Problems, tokenizer: Any, prepend_bos: bool, context: int
     answers = [spelled[answer] for answer in problems.answers]
     for index, (row, answer) in enumerate(zip(rows, answers, strict=True)):
         if len(row) + len(answer) - 1 > context:
+            where = problems.origins[index] if problems.origins else f"The problem in row {index}, counting from 0,"
             raise InputError(
-                f"The problem in row {index} (counting from 0), {problems.prompts[index][:40]!r}, takes "
-                f"{len(row) + len(answer) - 1} tokens, but the model's context holds {context}. Shorten it."
+                f"{where} takes {len(row) + len(answer) - 1} tokens ({problems.prompts[index][:30]!r}…), but the "
+                f"model's context holds {context}. Shorten it."
             )
     return Tokenized(rows, answers, prompts, spelling)
 

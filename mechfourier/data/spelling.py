@@ -12,7 +12,8 @@ Numbers = int | range | Sequence[str] | None
 """A number space: the first so many numbers, a range of them, or any ordered list of tokens."""
 
 _MAX_NUMBERS = 10_000
-_RUNS: WeakKeyDictionary[Any, dict[str, int]] = WeakKeyDictionary()
+_SINGLE_TOKENS: WeakKeyDictionary[Any, dict[str, int | None]] = WeakKeyDictionary()
+_SIZES: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def continuation(tokenizer: Any, text: str) -> list[int]:
@@ -28,18 +29,24 @@ def continuation(tokenizer: Any, text: str) -> list[int]:
 
 
 def single_token(tokenizer: Any, text: str) -> int | None:
-    ids = continuation(tokenizer, text)
-    return ids[0] if len(ids) == 1 and tokenizer.decode(ids).strip().lower() == text.strip().lower() else None
+    """The one token that spells `text`, if there is one. Every filter asks for hundreds, so they are remembered."""
+    known = _SINGLE_TOKENS.setdefault(tokenizer, {})
+    if text not in known:
+        ids = continuation(tokenizer, text)
+        known[text] = (
+            ids[0] if len(ids) == 1 and tokenizer.decode(ids).strip().lower() == text.strip().lower() else None
+        )
+    return known[text]
 
 
 def single_token_runs(tokenizer: Any) -> dict[str, int]:
     """How many numbers from 0 up are single tokens, without a leading space and with one."""
-    if tokenizer not in _RUNS:
-        _RUNS[tokenizer] = {
-            lead: next(n for n in count() if n == _MAX_NUMBERS or single_token(tokenizer, f"{lead}{n}") is None)
-            for lead in ("", " ")
-        }
-    return _RUNS[tokenizer]
+    if _SIZES.get(tokenizer) != len(tokenizer):  # Tokens were added since.
+        _SIZES[tokenizer], _SINGLE_TOKENS[tokenizer] = len(tokenizer), {}
+    return {
+        lead: next(n for n in count() if n == _MAX_NUMBERS or single_token(tokenizer, f"{lead}{n}") is None)
+        for lead in ("", " ")
+    }
 
 
 @dataclass(frozen=True)

@@ -114,8 +114,9 @@ def ablate(
     judge = Judge(anatomy, problems, found)
 
     def work(batch: PromptBatch) -> Tally:
-        tally = judge.tally(batch, [(), *([edit] for edit in edits + control_edits)])
-        tally.sums["norms"] = torch.stack([_norms(batch, edit) for edit in edits])
+        meters = [_Meter(edit) for edit in edits]
+        tally = judge.tally(batch, [(), *(meter.condition for meter in meters), *([edit] for edit in control_edits)])
+        tally.sums["norms"] = torch.stack([meter.squares() for meter in meters])
         return tally
 
     total = over_prompts(anatomy, found.rows, work, "Ablation", trial=edits[-1:])
@@ -149,15 +150,25 @@ def _controls(
     return rank, maps
 
 
-def _norms(batch: PromptBatch, edit: Edit) -> Tensor:
-    """The squared norm that an edit removes at the last position as it runs, and the squared norm that it meets."""
-    met: dict[Point, Tensor] = {}
+class _Meter:
+    """An edit between two others that change nothing, but see the last position before it and after it."""
 
-    def note(x: Tensor, point: Point) -> Tensor:
-        met[point] = x.float()
+    def __init__(self, edit: Edit) -> None:
+        self._met: dict[Point, Tensor] = {}
+        self._squares: dict[Point, Tensor] = {}
+        before, after = (replace(edit, function=see, positions="last") for see in (self._before, self._after))
+        self.condition = [before, edit, after]
+
+    def _before(self, x: Tensor, point: Point) -> Tensor:
+        self._met[point] = x.float()
         return x
 
-    meter = replace(edit, function=note, positions="last")
-    left = batch.run(edits=[meter, edit], points=edit.points, logits=False).states
-    parts = [torch.stack([(x - left[point]).square().sum(), x.square().sum()]).cpu() for point, x in met.items()]
-    return torch.stack(parts).double().sum(0)
+    def _after(self, x: Tensor, point: Point) -> Tensor:
+        met = self._met.pop(point)
+        if len(x) and point not in self._squares:  # The scoring pass: not a shared prefix, nor a decoding step.
+            self._squares[point] = torch.stack([(met - x).square().sum(), met.square().sum()]).cpu()
+        return x
+
+    def squares(self) -> Tensor:
+        """The squared norm that the edit removed, and the squared norm that it met."""
+        return torch.stack(list(self._squares.values())).double().sum(0)

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from torch import nn
 
 from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike
-from mechfourier.data.run_record import read_record
+from mechfourier.data.run_record import RECORD_NAME, read_record
 
 BUNDLED = {"gpt2-addition": Path(__file__).parents[1] / "adapters" / "gpt2-addition"}
 _NOT_NEEDED = ("pooler.", "masked_spec_embed", "contact_head.", "inv_freq")
@@ -52,7 +53,10 @@ def locate_adapter(adapter: PathLike | None) -> str | None:
     if adapter is None:
         return None
     folder = BUNDLED.get(str(adapter), Path(adapter).expanduser())
-    return str(folder if folder.exists() else adapter)
+    if folder.exists():
+        return str(folder)
+    with fetching(str(adapter)):
+        return snapshot_download(str(adapter), allow_patterns=["adapter_*.json", "adapter_*.safetensors", RECORD_NAME])
 
 
 @contextmanager
@@ -79,7 +83,7 @@ def _reason(error: BaseException) -> str:
     cause: BaseException | None = error
     while cause is not None:
         if type(cause).__name__ in ("LocalEntryNotFoundError", "OfflineModeIsEnabled", "ConnectError"):
-            return "it is not in the local cache, and huggingface.co cannot be reached or does not serve it."
+            return "there is no such folder or cached model, and huggingface.co cannot be reached or does not have it."
         cause = cause.__cause__
     return " ".join(str(error).split())[:300]
 
@@ -147,7 +151,7 @@ def merged(model: Any, adapter: str | None) -> Any:
         return model
     from peft import PeftModel
 
-    if Path(adapter).exists() and not (Path(adapter) / "adapter_model.safetensors").is_file():
+    if not (Path(adapter) / "adapter_model.safetensors").is_file():
         raise InputError(f"{adapter} holds no adapter: it has no adapter_model.safetensors.")
     with fetching(adapter):
         return _merge(PeftModel.from_pretrained(model, adapter))

@@ -74,8 +74,7 @@ def _train(task: Task, recipe: Recipe, out: PathLike, device: str | None, force:
             for split in (training, validation, test)
         )
 
-    fingerprint = digest([[vars(split) for split in (task.train, task.validation, task.test)]])
-    run = Run(out, asdict(recipe) | {"task": task.name, "problems": fingerprint}, force=force, device=device)
+    run = Run(out, asdict(recipe) | {"task": task.name, "problems": fingerprint(task)}, force=force, device=device)
     if "scores" in run.record:
         return
     longest = max(len(prompt) + len(answer) for split in (training, validation, test) for prompt, answer in split)
@@ -127,6 +126,11 @@ def _train(task: Task, recipe: Recipe, out: PathLike, device: str | None, force:
         if recipe.regime != "lora":
             tokenizer.save_pretrained(run.folder)
     run.update(curve=curve, scores=scores)
+
+
+def fingerprint(task: Task) -> str:
+    keys, splits = ("prompts", "answers", "examples", "chat_reply"), (task.train, task.validation, task.test)
+    return digest([[{key: getattr(split, key) for key in keys} for split in splits]])
 
 
 def _grouped(task: Task, recipe: Recipe) -> tuple[Problems, list[list[int]]]:

@@ -96,6 +96,12 @@ def test_bad_problem_files_name_the_cause_and_the_row(tmp_path, name, text, mess
         mf.read_problems(saved(tmp_path, name, text))
 
 
+def test_a_prompt_longer_than_the_context_is_named_by_its_row_in_the_file(tmp_path):
+    problems = mf.read_problems(saved(tmp_path, "a.csv", f"prompt,answer\na,1\n\n{'of ' * 200},2\n"))
+    with pytest.raises(mf.InputError, match=r"a\.csv, row 4, takes 200 tokens"):
+        mf.evaluate(tiny.loaded("gpt2"), problems[::-1])
+
+
 def test_a_file_past_the_limit_is_refused_but_still_streams(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "MAX_FILE_BYTES", 10)
     monkeypatch.setattr(texts, "_LONGEST_LINE", 16)

@@ -32,10 +32,10 @@ def test_answers_are_right_and_no_pair_is_in_two_splits_in_either_order(make, an
 
 
 def test_the_split_that_the_bundled_model_was_trained_on_never_changes():
-    from mechfourier.training.runs import digest
+    from mechfourier.training.arithmetic import fingerprint
 
     task, saved = mf.addition(), mf.training.learning_curves("gpt2-addition").provenance["settings"]["gpt2-addition"]
-    assert digest([[vars(split) for split in (task.train, task.validation, task.test)]]) == saved["problems"]
+    assert fingerprint(task) == saved["problems"]
     assert mf.addition(seed=1).test.prompts != task.test.prompts
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import mechfourier as mf
 from mechfourier.models.hub import BUNDLED
+from tests import tiny
 
 pytestmark = pytest.mark.real
 
@@ -43,6 +44,7 @@ def test_the_bundled_model_adds(adder):
     assert sum(path.stat().st_size for path in BUNDLED["gpt2-addition"].iterdir()) < 6e6
 
 
+@pytest.mark.both_versions
 def test_the_bundled_model_has_the_papers_peaks_and_a_filter_clears_them(adder):
     problems = mf.addition().test[:48]
     lens = mf.fourier_lens(adder, problems)
@@ -50,6 +52,22 @@ def test_the_bundled_model_has_the_papers_peaks_and_a_filter_clears_them(adder):
     with mf.patched(adder, mf.low_pass(sites="mlp")):
         share = mf.fourier_lens(adder, problems).table["magnitude"] / lens.table["magnitude"]
     assert share[lens.table.eval("site == 'mlp' and period <= 10.4")].max() < 1e-4
+
+
+@pytest.mark.both_versions
+def test_a_model_that_the_user_loaded_and_folded_reads_the_same():
+    import transformer_lens
+
+    if tiny.ON_VERSION_3:
+        theirs = transformer_lens.HookedTransformer.from_pretrained("gpt2", device="cpu")
+    else:
+        theirs = transformer_lens.TransformerBridge.boot_transformers("openai-community/gpt2", device="cpu")
+        theirs.enable_compatibility_mode(disable_warnings=True)
+    problems, results = mf.addition().test[:8], []
+    for model in (theirs, mf.load("gpt2", prepend_bos=True, device="cpu")):
+        with mf.patched(model, mf.high_pass(sites="attn")):
+            results.append(mf.fourier_lens(model, problems).table["magnitude"].to_numpy())
+    assert np.linalg.norm(results[0] - results[1]) < 1e-3 * np.linalg.norm(results[1])
 
 
 def test_plain_gpt2_is_told_that_it_cannot_add_and_still_shown():

@@ -1,6 +1,7 @@
 """Against reference values computed with plain Hugging Face on other paragraphs, which moves a loss by about 0.3."""
 
 import pytest
+import torch
 
 import mechfourier as mf
 
@@ -16,6 +17,13 @@ def test_bert_has_exactly_its_two_outliers(bert):
     assert mf.find_outliers(bert, mf.sample_texts()[:16]).dims == [308, 381]
     rules = mf.outliers.norm_weights(bert).rules.set_index("dim")
     assert rules["both_layers"][rules["both_rule"]].to_dict() == {308: 8, 381: 7, 92: 6}
+
+
+@pytest.mark.both_versions
+def test_bert_is_called_with_its_special_tokens(bert):
+    encoded = bert.tokenizer("Paris is a city.", return_tensors="pt")["input_ids"]
+    assert encoded[0, [0, -1]].tolist() == [101, 102]
+    assert torch.equal(bert("Paris is a city."), bert(encoded))
 
 
 def test_roberta_has_588_first_and_77_among_the_rest(roberta, paragraphs):
