@@ -158,7 +158,11 @@ def analyse_outliers(
     anatomy, options = Anatomy(model), dict[str, Any](sample=sample, max_tokens=max_tokens, seed=seed)
     title = f"Outlier dimensions in {anatomy.name}"
     if data is None:
-        return _run(title, {"outliers": lambda: outliers.find_outliers(model)}, only or ["outliers"])
+        return _run(
+            title,
+            {"outliers": lambda: outliers.find_outliers(model), "weights": lambda: outliers.norm_weights(model)},
+            only or ["outliers"],
+        )
     data, given = as_data(data, anatomy.modality), None if dims is None else checked_dims(anatomy, dims)
     found: Any = (
         None

@@ -1,6 +1,7 @@
 import math
 import re
 
+import pandas as pd
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -151,3 +152,31 @@ def test_edit_distance():
 def test_bad_data_is_explained(family, data, message):
     with pytest.raises(mf.InputError, match=message):
         mf.evaluate(tiny.loaded(family), data())
+
+
+def test_a_sample_of_long_texts_comes_from_many_of_them():
+    samples = Samples(Anatomy(tiny.loaded("gpt2")), [" ".join(tiny.texts() * 3)] * 8, sample=8, max_tokens=16)
+    assert len(set(samples.origin)) > 3
+
+
+def test_labels_are_never_matched_to_the_wrong_classes():
+    plain, tokenizer = tiny.plain("bert", "ForSequenceClassification", id2label={0: "1", 1: "2", 2: "3"})
+    model, frame = mf.load(plain, tokenizer=tokenizer), pd.DataFrame({"text": tiny.texts(6), "label": list("123123")})
+    wanted, shuffled = (
+        mf.evaluate(model, mf.data.Labelled(tiny.texts(6), list("123123"))).loss,
+        frame.sample(frac=1, random_state=0),
+    )
+    assert mf.evaluate(model, mf.data.Labelled(shuffled["text"], shuffled["label"])).loss == pytest.approx(wanted)
+    with pytest.raises(mf.InputError, match="both a name and a place"):
+        mf.evaluate(model, mf.data.Labelled(["a"], [1]))
+    with pytest.raises(mf.InputError, match="are not the model's 3 classes"):
+        mf.evaluate(model, mf.data.Labelled(["a"], [1], classes=["cat", "dog"]))
+
+
+@pytest.mark.parametrize("pad", [None, 5])
+def test_a_decoder_classifier_scores_the_same_at_any_batch_size(pad):
+    plain, tokenizer = tiny.plain("gpt2", "ForSequenceClassification", pad_token_id=pad)
+    data = mf.data.Labelled([f"{text}." for text in tiny.texts(4)], [0, 1, 1, 0])
+    alone = [plain(torch.tensor([tokenizer.encode(text)])).logits[0] for text in data.texts]
+    wanted = cross_entropy(torch.stack(alone), torch.tensor(data.labels)).item()
+    assert mf.evaluate(mf.load(plain, tokenizer=tokenizer), data).loss == pytest.approx(wanted, abs=1e-5)

@@ -37,6 +37,12 @@ def task_from(name: str, templates: list[str] | None, max_operand: int | None) -
     return named_task(name, **{key: value for key, value in options.items() if value})
 
 
+def own_problems(path: Path, *task_options: Any) -> Any:
+    if any(task_options):
+        raise mf.InputError("--problems takes the place of --task, --template and --max-operand. Leave those out.")
+    return mf.read_problems(path)
+
+
 def demo(out: Out = None, as_json: AsJson = False, device: Device = None, seed: Seed = 0, force: Force = False) -> None:
     """Watch GPT-2 add with Fourier features, and BERT break without two dimensions."""
     target = destination(out, "demo", force)
@@ -84,12 +90,8 @@ def fourier(
     if problem_file is None:
         made = task_from(task or "addition", template, max_operand).few_shot(shots, seed=seed)
         splits = [made.test[:limit], made.validation[:limit]]
-    elif task or template or max_operand:
-        raise mf.InputError(
-            "--problems takes the place of --task, --template and --max-operand. Give one or the other."
-        )
     else:
-        own = mf.read_problems(problem_file)
+        own = own_problems(problem_file, task, template, max_operand)
         order = random.Random(seed).sample(range(len(own)), len(own))
         examples, chosen, spare = order[:shots], order[shots : shots + limit], order[shots + limit :][:limit]
         splits = [own[sorted(rows)].with_examples(own[examples]) for rows in (chosen, spare)]

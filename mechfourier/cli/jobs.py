@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import mechfourier as mf
-from mechfourier.cli.analyses import MaxOperand, ProblemFile, TaskName, Templates, task_from
+from mechfourier.cli.analyses import MaxOperand, ProblemFile, TaskName, Templates, own_problems, task_from
 from mechfourier.cli.shared import (
     AsJson,
     Device,
@@ -81,7 +81,11 @@ def train(
     changes = parse_settings(settings, model=model, regime=regime, steps=steps, seed=seed)
     name = task or make_recipe(preset, changes).task
     changes.pop("task", None)
-    data = mf.read_problems(problem_file) if problem_file else task_from(name, template, max_operand)
+    data = (
+        own_problems(problem_file, task, template, max_operand)
+        if problem_file
+        else task_from(name, template, max_operand)
+    )
     _finish("training", mf.train(out, data, preset=preset, device=device, force=force, **changes), out, as_json)
 
 

@@ -16,7 +16,7 @@ PathLike = str | os.PathLike[str]
 
 def check_free(path: PathLike, *, force: bool) -> Path:
     """Refuse a path that already holds something, unless `force`."""
-    path = Path(path)
+    path = Path(path).expanduser()
     taken = any(path.iterdir()) if path.is_dir() else path.exists()
     if taken and not force:
         raise InputError(f"{path} already exists. Choose another path, or replace it with --force (force=True).")
@@ -26,7 +26,7 @@ def check_free(path: PathLike, *, force: bool) -> Path:
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path for one file, which takes the place of `path` only if the block succeeds."""
-    path = Path(path)
+    path = Path(path).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     try:

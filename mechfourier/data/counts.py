@@ -26,6 +26,10 @@ class Counts:
 
     by_token: Mapping[str, float]
 
+    def __post_init__(self) -> None:
+        if any(count < 1 and count != 0 for count in self.by_token.values()):
+            raise InputError("Counts are numbers of occurrences, not shares. Multiply them by the corpus's size.")
+
     def __repr__(self) -> str:
         return f"Counts({len(self.by_token):,} tokens, {sum(self.by_token.values()):,.0f} occurrences)"
 
@@ -79,8 +83,10 @@ def read_counts(path: PathLike) -> Counts:
     counts: dict[str, float] = {}
     for number, pair in enumerate(pairs, 1):
         match pair:
-            case [str(token), int(count) | float(count)] if 0 <= count < float("inf"):
+            case [str(token), int(count) | float(count)] if count == 0 or 1 <= count < float("inf"):
                 counts[token] = counts.get(token, 0) + count
             case _:
-                raise InputError(f"{path}, entry {number}, is {pair!r}, and not a token with a count of 0 or more.")
+                raise InputError(
+                    f"{path}, entry {number}, is {pair!r}, and not a token with its number of occurrences."
+                )
     return Counts(counts)

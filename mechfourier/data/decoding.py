@@ -1,6 +1,7 @@
 """The one place where files become text, and where folders become lists of files."""
 
 import codecs
+import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,8 +16,8 @@ MAX_FILE_BYTES = 2**30
 
 def existing(path: PathLike) -> Path:
     found = Path(path).expanduser()
-    if not found.exists():
-        raise InputError(f"There is no file or folder at {found}.")
+    if not os.path.exists(found):  # noqa: PTH110 (Path.exists raises for a text mistaken for a name)
+        raise InputError(f"There is no file or folder at {str(found)[:200]}.")
     return found
 
 

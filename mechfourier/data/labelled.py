@@ -3,9 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import pandas as pd
+import torch
+from torch import Tensor
 
 from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike
@@ -35,7 +38,7 @@ class Labelled:
     classes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        check_aligned("texts", self.texts, labels=self.labels, pairs=self.pairs)
+        align(self, "texts", "labels", "pairs")
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -51,10 +54,16 @@ def at(values: Any, rows: Sequence[int]) -> Any:
     return None if values is None else [values[row] for row in rows]
 
 
-def check_aligned(name: str, values: Sequence[Any], **others: Sequence[Any] | None) -> None:
-    for other, given in others.items():
-        if given is not None and len(given) != len(values):
-            raise InputError(f"There are {len(values)} {name} but {len(given)} {other}. Give one for each.")
+def align(data: Any, first: str, *others: str) -> None:
+    """Check that these fields are equally long, and make lists of any pandas columns, which index by label."""
+    for name in (first, *others):
+        values = getattr(data, name)
+        if isinstance(values, pd.Series) or (name != "sources" and hasattr(values, "tolist")):
+            vars(data)[name] = values = values.tolist()
+        if values is not None and len(values) != (size := len(getattr(data, first))):
+            raise InputError(f"There are {size} {first} but {len(values)} {name}. Give one for each.")
+        if name == "labels" and any(not isinstance(label, str | Real) for label in values or ()):
+            raise InputError("Each example takes one label: a name or a number.")
 
 
 def read_labelled(
@@ -83,3 +92,28 @@ def parse_labels(rows: list[Row]) -> list[Any]:
     numbers = [row.number("label") for row in rows]
     kind = int if all(number == number.to_integral_value() for number in numbers) else float
     return [kind(number) for number in numbers]
+
+
+def class_ids(labels: Sequence[Label], classes: Sequence[str], config: Any) -> Tensor:
+    """Labels as a classifier's config numbers them: by name where the names are the model's, else by number."""
+    if config.num_labels == 1:
+        if any(isinstance(label, str) for label in labels):
+            raise InputError("This model predicts a score, but the labels are names.")
+        return torch.tensor([float(label) for label in labels])
+    known = {str(name).casefold(): int(number) for number, name in config.id2label.items()}
+    described = f"the model's {config.num_labels} classes ({', '.join(map(str, list(config.id2label.values())[:4]))}…)"
+    by_name = bool(classes) and all(name.casefold() in known for name in classes)
+    if classes and not by_name and len(classes) != config.num_labels:
+        raise InputError(f"The data's {len(classes)} classes ({', '.join(classes[:4])}…) are not {described}.")
+
+    def number(label: Any) -> int:
+        is_place = not isinstance(label, str) and label % 1 == 0 and 0 <= label < (len(classes) or config.num_labels)
+        named = known.get(str(classes[int(label)] if by_name and is_place else label).casefold())
+        if is_place and not classes and named not in (None, label):
+            raise InputError(f"The label {label} is both a name and a place among {described}. Give names, as strings.")
+        if not is_place and (named is None or (classes and not isinstance(label, str))):
+            raise InputError(f"The label {label!r} is not one of {described}.")
+        return int(label) if is_place and not by_name else named  # type: ignore[return-value]
+
+    numbers = {label: number(label) for label in dict.fromkeys(labels)}
+    return torch.tensor([numbers[label] for label in labels])

@@ -1,6 +1,7 @@
 """Images and audio clips. Files are checked when they are listed, and decoded only when they are used."""
 
 import io
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd
@@ -12,7 +13,7 @@ import numpy as np
 from mechfourier.core.errors import InputError, import_extra
 from mechfourier.core.files import PathLike
 from mechfourier.data.decoding import existing, files_in
-from mechfourier.data.labelled import LABEL_COLUMNS, Label, at, check_aligned, parse_labels
+from mechfourier.data.labelled import LABEL_COLUMNS, Label, align, at, parse_labels
 from mechfourier.data.tables import TABLE_SUFFIXES, Row, read_table
 
 MAX_PIXELS = 100_000_000
@@ -31,7 +32,7 @@ class Images:
     classes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        check_aligned("images", self.sources, labels=self.labels)
+        align(self, "sources", "labels")
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -64,7 +65,7 @@ class Audio:
     transcripts: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        check_aligned("clips", self.sources, transcripts=self.transcripts)
+        align(self, "sources", "transcripts")
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -148,6 +149,8 @@ def _side_table(root: Path, files: list[Path], stem: str, columns: dict[str, tup
 
 def _open_image(source: Any) -> Any:
     pillow = import_extra("PIL.Image", "images")
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"An image is a path or a PIL image, not {type(source).__name__}. Use PIL.Image.fromarray.")
     try:
         image = pillow.open(source)
     except (OSError, pillow.DecompressionBombError) as error:
@@ -159,6 +162,8 @@ def _open_image(source: Any) -> Any:
 
 def _open_clip(source: Any) -> Any:
     soundfile = import_extra("soundfile", "audio")
+    if not isinstance(source, str | bytes | os.PathLike):
+        raise InputError(f"A clip is a path or a (samples, rate) pair, not {type(source).__name__}.")
     try:
         clip = soundfile.SoundFile(io.BytesIO(source) if isinstance(source, bytes) else source)
     except RuntimeError as error:

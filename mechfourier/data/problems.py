@@ -94,7 +94,7 @@ class Problems:
         else:
             chosen = torch.as_tensor(index)
             rows = torch.arange(len(self))[chosen if chosen.numel() else chosen.long()].flatten().tolist()
-        columns = {"prompts": self.prompts, "answers": self.answers, "origins": self.origins}
+        columns: dict[str, list[Any]] = {"prompts": self.prompts, "answers": self.answers, "origins": self.origins}
         taken: Any = {name: [values[row] for row in rows] for name, values in columns.items() if values}
         return replace(self, **taken)
 
@@ -112,8 +112,10 @@ class Problems:
         return replace(self, chat_reply=reply)
 
     def encode(self, model: Any, *, numbers: Numbers = None, padding_side: Literal["left", "right"] = "right") -> Batch:
-        """The tokens that mechfourier's own runs feed `model`, padded and on its device."""
+        """The tokens that mechfourier's own runs feed `model`, padded and on its device. Give `numbers` if they do."""
         check_choice("padding_side", padding_side, ("left", "right"))
+        if not hasattr(model, "hook_dict"):
+            raise InputError(f"Expected a TransformerLens model, but got {type(model).__name__}. Use mf.load(...).")
         found = tokenize(self, model.tokenizer, model.cfg.default_prepend_bos, model.cfg.n_ctx, numbers)
         tokens, mask = pad(found.rows, model.tokenizer.pad_token_id or 0, padding_side)
         answer_ids = torch.tensor([ids[0] if len(ids) == 1 else -1 for ids in found.answers])

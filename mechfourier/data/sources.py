@@ -31,7 +31,7 @@ def as_data(data: Any, modality: str) -> Data:
         data = read_texts(data)
     elif isinstance(data, os.PathLike | pd.DataFrame):
         rows = read_table(data, {"text": TEXT_COLUMNS}, {"label": LABEL_COLUMNS, "pair": PAIR_COLUMNS})
-        data = labelled_rows(rows) if "label" in rows[0].cells else [row.text("text") for row in rows]
+        data = labelled_rows(rows) if "label" in rows[0].cells else [" ".join(map(row.text, row.cells)) for row in rows]
     elif hasattr(data, "column_names"):
         data = _from_dataset(data, modality)
     elif isinstance(data, Iterable) and not isinstance(data, Labelled | Images | Audio):
@@ -89,4 +89,6 @@ def _from_dataset(dataset: Any, modality: str) -> Data:
             dataset = dataset.cast_column(found["main"], type(feature)(decode=False))
         return Audio(_Column(dataset, found["main"]), column("transcript"))
     texts = _checked_texts(column("main"))
-    return Labelled(texts, column("label"), column("pair"), classes) if "label" in found else texts
+    if "label" in found:
+        return Labelled(texts, column("label"), column("pair"), classes)
+    return [f"{text} {pair}" for text, pair in zip(texts, column("pair"), strict=True)] if "pair" in found else texts

@@ -86,6 +86,7 @@ def find_spelling(tokenizer: Any, numbers: Numbers = None) -> Spelling:
     """Check `numbers` against the tokenizer; by default take its longest run of single-token numbers."""
     if tokenizer is None:
         raise InputError("This model has no tokenizer. Pass tokenizer= when you load it.")
+    numbers = numbers.tolist() if hasattr(numbers, "tolist") else numbers  # type: ignore[union-attr]
     runs = single_token_runs(tokenizer)
     leads = sorted(runs, key=lambda lead: -runs[lead])
     separate_space = runs[""] > 0 and runs[" "] == 0

@@ -124,8 +124,9 @@ def _delimited_records(name: str, text: str, required: Columns) -> tuple[_Record
     _check_unique(name, header, required)
     body = lines[start + 1 :]
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    padded = f"{delimiter} " in lines[start]  # Otherwise a leading space is data, as in a token.
     records: _Records = []
-    for number, cells in _cells(name, body, delimiter, len(header), start + 2):
+    for number, cells in _cells(name, body, delimiter, len(header), start + 2, padded):
         where = f"row {start + 1 + number}"
         if len(header) == 1 and len(cells) > 1:
             cells = [body[number - 1]]
@@ -140,13 +141,15 @@ def _delimited_records(name: str, text: str, required: Columns) -> tuple[_Record
     return records, delimiter
 
 
-def _cells(name: str, lines: list[str], delimiter: str, width: int, first_row: int) -> list[tuple[int, list[str]]]:
+def _cells(
+    name: str, lines: list[str], delimiter: str, width: int, first_row: int, padded: bool
+) -> list[tuple[int, list[str]]]:
     """Each record's cells, with the number of its last line."""
     # Tab-separated files, GLUE's among them, often hold quotation marks as plain text. A quoting reader fails on
     # those or runs rows together, and then lines that all have the header's width are taken as they stand.
     bare = [(number, line.split("\t")) for number, line in enumerate(lines, 1)]
     is_regular = delimiter == "\t" and all(len(cells) == width for _, cells in bare if any(cells))
-    reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=padded, strict=True)
     parsed: list[tuple[int, list[str]]] = []
     try:
         parsed.extend((reader.line_num, cells) for cells in reader)

@@ -85,6 +85,10 @@ def make_task(
         seed: Fixes the split, the orders and the phrasings.
     """
     templates = _checked_templates(templates)
+    if not all(
+        isinstance(values, Iterable) for values in (operands, () if second_operands is None else second_operands)
+    ):
+        raise InputError("Operands are given as their values, such as range(100).")
     first = operands if isinstance(operands, range) else sorted(set(operands))
     second = first if second_operands is None else second_operands
     second = second if isinstance(second, range) else sorted(set(second))

@@ -1,9 +1,11 @@
 """Texts and protein sequences, whole or as a stream."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TextIO
+
+import pandas as pd
 
 from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike
@@ -37,6 +39,10 @@ def stream_texts(corpus: PathLike | Iterable[str]) -> Iterator[str]:
     if isinstance(corpus, str) or hasattr(corpus, "__fspath__"):
         yield from _texts(existing(corpus), streamed=True)  # type: ignore[arg-type]
         return
+    if isinstance(corpus, Mapping):
+        raise InputError(f"The corpus has the splits {list(corpus)}. Pass one of them.")
+    if isinstance(corpus, pd.DataFrame):
+        corpus = [row.text("text") for row in read_table(corpus, {"text": TEXT_COLUMNS})]
     for row, item in enumerate(corpus):
         text = next((item[name] for name in TEXT_COLUMNS if name in item), None) if isinstance(item, dict) else item
         if not isinstance(text, str):

@@ -19,7 +19,7 @@ from mechfourier.data.problems import Problems, Tokenized, tokenize
 from mechfourier.data.spelling import Numbers, Spelling
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally
-from mechfourier.models.hooks import record_of
+from mechfourier.models.hooks import numbers_in_use
 from mechfourier.models.prompts import PromptBatch, over_prompts
 
 COMPETENT = 0.5
@@ -32,8 +32,7 @@ Condition = Sequence[Edit]
 def prepare(anatomy: Anatomy, problems: Problems, numbers: Numbers = None) -> Tokenized:
     """Tokenize problems for a model, in the spelling of any filter that is active on it."""
     anatomy.require_head("Answering problems", "causal")
-    if numbers is None:
-        numbers = next((edit.numbers for edit in record_of(anatomy.model).edits if edit.numbers is not None), None)
+    numbers = numbers_in_use(anatomy, numbers)
     return tokenize(problems, anatomy.tokenizer, anatomy.model.cfg.default_prepend_bos, anatomy.context, numbers)
 
 
@@ -71,7 +70,7 @@ def competence_notes(anatomy: Anatomy, correct: Tensor) -> list[str]:
     return [
         warn(
             f"{anatomy.name} cannot do this task: its accuracy is {accuracy:.1%}. "
-            "What follows describes the model, but not how it gets right answers."
+            "Any pattern found in it is not a mechanism for right answers."
         )
     ]
 

@@ -136,8 +136,10 @@ def sweep(
             parts.append(measure(samples, batch, output, reference))
             if observe:
                 tally.items[index] = observe(batch, output)
-        tally.rows = {name: torch.stack([part[name] for part in parts], dim=1).double() for name in ("loss", "hits")}
-        tally.rows |= {name: parts[0][name].double() for name in ("count", "trials")}
+        tally.rows = {
+            name: torch.stack([part[name] for part in parts], dim=1).cpu().double() for name in ("loss", "hits")
+        }
+        tally.rows |= {name: parts[0][name].cpu().double() for name in ("count", "trials")}
         return tally
 
     total = samples.total(work, description)

@@ -15,7 +15,7 @@ from mechfourier.core.stats import Interval, proportion_interval, ratio_interval
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.data.tasks import Task
-from mechfourier.evaluation.answers import Judge, Metric, call_metric, prepare, spelling_notes
+from mechfourier.evaluation.answers import Judge, Metric, call_metric, competence_notes, prepare, spelling_notes
 from mechfourier.evaluation.losses import UNLABELLED, intact_output, measure, per_sample, units
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally
@@ -116,6 +116,7 @@ def _score_problems(anatomy: Anatomy, problems: Any, metric: Metric | None, numb
     errors = predicted - torch.tensor(problems.answers)
     table = pd.DataFrame({"prompt": found.prompts, "answer": problems.answers, "output": total.items["written"]})
     table = table.assign(prediction=predicted.numpy(), error=errors.numpy(), correct=correct.numpy(), loss=loss.numpy())
+    facts = model_facts(anatomy)
     mean_loss, low, high = ratio_interval(loss, torch.ones_like(loss))
     return Score(
         table=table.assign(metric=total.rows["metric"].numpy()) if metric else table,
@@ -125,8 +126,9 @@ def _score_problems(anatomy: Anatomy, problems: Any, metric: Metric | None, numb
         loss_interval=(low, high),
         predictions=[None if math.isnan(value) else int(value) for value in predicted.tolist()],
         metric=float(total.rows["metric"].mean()) if metric else None,
-        provenance=provenance(**model_facts(anatomy), examples=len(problems), objective="answer", decode=decode),
-        notes=spelling_notes((errors == 0) & ~correct),
+        provenance=provenance(**facts, examples=len(problems), objective="answer", decode=decode),
+        notes=([] if facts["active"] else competence_notes(anatomy, correct))
+        + spelling_notes((errors == 0) & ~correct),
     )
 
 
@@ -138,7 +140,7 @@ def _score_samples(samples: Samples, metric: Metric | None) -> Score:
     def work(batch: SampleBatch) -> Tally:
         output = forward(anatomy, batch.inputs)
         reference = intact_output(samples, batch) if samples.objective in UNLABELLED else None
-        rows = {name: value.double() for name, value in measure(samples, batch, output, reference).items()}
+        rows = {name: value.cpu().double() for name, value in measure(samples, batch, output, reference).items()}
         flat, owners = units(output, batch)
         if metric and batch.targets is not None:
             rows["metric"] = per_sample(call_metric(metric, flat, batch.targets.to(flat.device)), owners.cpu(), batch)

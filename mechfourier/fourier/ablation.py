@@ -91,13 +91,16 @@ def ablate(
         seed: Fixes the controls.
     """
     check_count("controls", controls, 0)
+    check_count("seed", seed, 0)
     anatomy = Anatomy(model)
     options: Any = {"layers": layers, "positions": positions, "cutoff_period": cutoff_period, "convention": convention}
     bands = (("low", high_pass), ("high", low_pass))
     paper = [
         (band, make(sites=sites, numbers=numbers, **options)) for band, make in bands for sites in (MODULES, *MODULES)
     ]
-    named = paper if filters is None else list(filters.items())
+    named = paper if filters is None else list(filters.items()) if isinstance(filters, Mapping) else []
+    if filters is not None and repr(list(options.values())) != repr([None, "last", CUTOFF_PERIOD, "exact"]):
+        raise InputError(f"{', '.join(options)} describe the paper's filters. With filters=, give them to each filter.")
     if not named or any(not isinstance(chosen, Filter) or isinstance(chosen, Steering) for _, chosen in named):
         raise InputError("filters= must map names to filters, such as {'parity': mf.remove_periods(2)}.")
     found = prepare(anatomy, problems, named[0][1].numbers if numbers is None else numbers)

@@ -104,6 +104,7 @@ def fit_helix(
         seed: Fixes the held-out numbers, their partners and the random periods.
     """
     anatomy, rng = Anatomy(model), random.Random(seed)
+    periods = np.atleast_1d(periods).tolist()
     if not periods or min(periods) < 2:
         raise InputError(f"periods={periods!r} must list periods of 2 or more.")
     prompts = sweep_prompts(anatomy, template, values)

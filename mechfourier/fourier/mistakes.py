@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from plotly.graph_objects import Figure
 
+from mechfourier.core.edit import as_indices
 from mechfourier.core.errors import check_count
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import rate_columns
@@ -62,7 +63,8 @@ def error_analysis(
     model: Any, problems: Problems, *, moduli: Sequence[int] = (2, 5, 10), numbers: Numbers = None
 ) -> ErrorAnalysis:
     """Prediction minus answer, under whatever `patched` has made active."""
-    for modulus in moduli:
+    moduli = as_indices("moduli", moduli)
+    for modulus in moduli or [0]:
         check_count("moduli", modulus, 2)
     anatomy = Anatomy(model)
     outcomes = run_conditions(anatomy, problems, [()], "Errors", numbers)

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import Indices
+from mechfourier.core.edit import Indices, as_indices
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import proportion_interval
@@ -138,7 +138,8 @@ def probe_residues(
     """
     anatomy = Anatomy(model)
     prompts, chosen = sweep_prompts(anatomy, template, values), anatomy.layers(layers)
-    for modulus in moduli:
+    moduli = as_indices("moduli", moduli)
+    for modulus in moduli or [0]:
         check_count("moduli", modulus, 2)
         if modulus * _FOLDS > len(values):
             raise InputError(f"Modulo {modulus} needs {modulus * _FOLDS} values, so that each fold has every residue.")

@@ -14,6 +14,7 @@ from mechfourier.core.errors import InputError, check_choice
 from mechfourier.data.spelling import Numbers, find_spelling
 from mechfourier.fourier.transform import CONVENTIONS, component_rows, cycle_of, periods_of
 from mechfourier.models.anatomy import Anatomy
+from mechfourier.models.hooks import numbers_in_use
 from mechfourier.models.readout import readout
 
 CUTOFF_PERIOD = 10.4
@@ -94,7 +95,7 @@ class NumberSpace(NumberLine):
 
     def __init__(self, anatomy: Anatomy, numbers: Numbers = None, convention: str = "exact") -> None:
         anatomy.require_head("Reading the residual stream as logits", "causal")
-        super().__init__(anatomy.tokenizer, numbers, convention)
+        super().__init__(anatomy.tokenizer, numbers_in_use(anatomy, numbers), convention)
         if convention == "paper":
             anatomy.require_unfolded('convention="paper"')
         self.readout = readout(anatomy, self.spelling.token_ids)

@@ -84,12 +84,16 @@ def steering_test(
         if space.spelling.words:  # Weekdays and months wrap around.
             target %= space.size
         inside: Tensor = (target >= space.start) & (target < space.start + space.size)
+        if not inside.any():
+            continue
         hits = (predicted == target[:, None])[inside].double()
         rows.append(
             {"shift": shift, "problems": len(hits), **rate_columns("moved", hits[:, 0])}
             | {"stayed": float((predicted[:, 0] == outcomes.answers)[inside].double().mean())}
             | {"control_moved": float(hits[:, 1:].mean())}
         )
+    if not rows:
+        raise InputError(f"shifts={list(shifts)} take every answer out of the number space. Choose smaller ones.")
     facts = {"periods": [space.cycle / k for k in chosen], "points": points, "keep_mean": keep_mean, "seed": seed}
     made = provenance(**model_facts(anatomy), **space.facts(), examples=len(problems), **facts)
     return SteeringTest(table=pd.DataFrame(rows), provenance=made, notes=outcomes.notes(anatomy))

@@ -70,6 +70,13 @@ def spectrum(
         raise InputError("A residual has its own scale. Give is_residual=True or final_residual=, not both.")
     space, x = NumberSpace(anatomy, numbers, convention), widened(x)
     if final_residual is not None:
+        shape = list(final_residual.shape)
+        if (
+            len(shape) > x.ndim
+            or shape[-1:] != [anatomy.d_model]
+            or any(n not in (1, m) for n, m in zip(shape[::-1], x.shape[::-1], strict=False))
+        ):
+            raise InputError(f"final_residual= has shape {shape}, which does not fit the vectors' {list(x.shape)}.")
         x = x / space.scale(final_residual.detach().to(x))
     logits = space.residual_logits(x) if is_residual else space.project(x)
     coefficients = transform(logits[..., : space.size], convention).cpu()

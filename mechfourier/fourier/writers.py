@@ -11,7 +11,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from mechfourier.core.edit import Edit, Indices, Point
-from mechfourier.core.errors import check_count
+from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
@@ -135,7 +135,9 @@ def period_neurons(
     check_count("top", top)
     anatomy = Anatomy(model)
     space, chosen = NumberSpace(anatomy, numbers), one_token_answers(anatomy, problems, numbers)
-    (component,) = space.choose(period)
+    component, *more = space.choose(period)
+    if more:
+        raise InputError(f"period={period!r} lists several. Neurons are ranked for one period at a time.")
     require_linear_writers(anatomy, "neurons")
     points, last = anatomy.points(["neurons"], layers), Point("resid", anatomy.n_layers - 1)
     writes = torch.cat([anatomy.projection(point).cpu().double() @ space.rows[component - 1].T for point in points])

@@ -215,3 +215,9 @@ def model_facts(anatomy: Anatomy) -> dict[str, Any]:
     active = [edit.label for edit in record_of(anatomy.model).edits] + ["other hooks"] * has_foreign_hooks(anatomy)
     settings = {"dtype": anatomy.dtype, "prepend_bos": anatomy.model.cfg.default_prepend_bos}
     return {"model": anatomy.name, **settings, "active": active}
+
+
+def numbers_in_use(anatomy: Anatomy, numbers: Any) -> Any:
+    """The number space asked for, or else that of an active filter, so that lens, filter and score agree."""
+    active = (edit.numbers for edit in record_of(anatomy.model).edits)
+    return next((chosen for chosen in (numbers, *active) if chosen is not None), None)

@@ -81,6 +81,8 @@ def load(
         prepend_bos = is_text and hub.prepends_bos(preprocessor)
     if is_text and preprocessor.pad_token is None:
         preprocessor.pad_token = preprocessor.eos_token
+    if is_text and head_of(plain) == "classifier" and plain.config.pad_token_id is None:
+        plain.config.pad_token_id = preprocessor.pad_token_id
     with torch.random.fork_rng(devices=[]):  # Wrapping builds layers, which would move the user's seed along.
         hooked = _hook(plain, preprocessor if is_text else None)
     if not is_text:

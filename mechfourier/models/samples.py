@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mechfourier.core.errors import InputError, check_count, warn
-from mechfourier.data.labelled import Labelled
+from mechfourier.data.labelled import Labelled, class_ids
 from mechfourier.data.media import Audio, Images
 from mechfourier.data.problems import bos_id, pad
 from mechfourier.data.sources import as_data
@@ -190,9 +190,9 @@ class Samples:
             random.Random(self.seed).shuffle(order)
         window = min(max_tokens or _DEFAULT_WINDOW, anatomy.context)
         found: list[tuple[int, np.ndarray, int]] = []
-        for row in order:
+        for done, row in enumerate(order, 1):
             found += [(row, np.array(ids, dtype=np.int32), first) for ids, first in self._pieces_of(row, window)]
-            if sample is not None and len(found) >= 4 * sample:
+            if sample is not None and done >= sample and len(found) >= 4 * sample:  # Enough to draw from.
                 break
         if sample is not None and len(found) > sample:
             found = sorted(random.Random(self.seed).sample(found, sample), key=lambda piece: piece[0])
@@ -229,7 +229,9 @@ class Samples:
 
     def _text_batch(self, rows: list[int], labels: Tensor | None, shortcuts: bool) -> SampleBatch:
         tokenizer = self.anatomy.tokenizer
-        tokens, mask = pad([self._pieces[row].tolist() for row in rows], tokenizer.pad_token_id or 0)
+        # A decoder classifier finds each row's end by its config's padding token, not by the mask.
+        pads = self.anatomy.plain.config if self.anatomy.head == "classifier" else tokenizer
+        tokens, mask = pad([self._pieces[row].tolist() for row in rows], pads.pad_token_id or 0)
         real = mask > 0
         ordinary = real & ~torch.isin(tokens, self._special)
         options = {"attention_mask": mask}
@@ -251,22 +253,3 @@ class Samples:
         chosen = torch.zeros_like(ordinary)
         chosen[rng.sample(places, max(1, round(MASKED_SHARE * len(places))))] = True
         return chosen
-
-
-def class_ids(labels: Sequence[Any], classes: Sequence[str], config: Any) -> Tensor:
-    """Labels as a classifier numbers them: by name where the names are the model's, else by number."""
-    if config.num_labels == 1:
-        if any(isinstance(label, str) for label in labels):
-            raise InputError("This model predicts a score, but the labels are names.")
-        return torch.tensor([float(label) for label in labels])
-    known = {str(name).casefold(): int(number) for number, name in config.id2label.items()}
-    if not classes and all(str(label).casefold() in known for label in set(labels)):
-        return torch.tensor([known[str(label).casefold()] for label in labels])
-    by_name = bool(classes) and all(name.casefold() in known for name in classes)
-    for label in dict.fromkeys(labels):
-        if isinstance(label, str) and label.casefold() in known:
-            continue
-        if isinstance(label, str) or label % 1 or not 0 <= label < (len(classes) if by_name else config.num_labels):
-            names = ", ".join(list(config.id2label.values())[:4])
-            raise InputError(f"The label {label!r} is not one of the model's {config.num_labels} classes ({names}…).")
-    return torch.tensor([known[classes[label].casefold()] if by_name else int(label) for label in labels])

@@ -43,7 +43,9 @@ def as_series(models: Any, revisions: Iterable[str] | None = None) -> list[Entry
     if revisions is not None:
         entries = [Entry(str(revision), models, str(revision)) for revision in revisions]
     elif isinstance(models, str | os.PathLike):
-        entries = [Entry(folder.name, folder) for folder in checkpoints_in(Path(models))]
+        entries = [Entry(folder.name, folder) for folder in checkpoints_in(Path(models).expanduser())]
+    elif hasattr(models, "parameters"):
+        raise InputError("This takes several models. Pass a list, a dictionary, or a training run's folder.")
     elif isinstance(models, Mapping):
         entries = [Entry(str(label), source) for label, source in models.items()]
     else:

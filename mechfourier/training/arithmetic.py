@@ -49,6 +49,7 @@ def train(
     recipe = make_recipe(preset, settings)
     chosen = recipe.task if task is None else task
     chosen = named_task(chosen) if isinstance(chosen, str) else chosen
+    out = Path(out).expanduser()
     _train(split_problems(chosen) if isinstance(chosen, Problems) else chosen, recipe, out, device, force)
     return learning_curves(out)
 
@@ -135,7 +136,8 @@ def fingerprint(task: Task) -> str:
 
 def _grouped(task: Task, recipe: Recipe) -> tuple[Problems, list[list[int]]]:
     """The training problems, and which of them enter a batch together."""
-    if recipe.group_size == 1 or not task.train_facts:
+    pairs = {frozenset(fact[:2]) for fact in task.train_facts}
+    if recipe.group_size == 1 or len(pairs) != len(task.train):  # The facts no longer describe a changed split.
         return task.train, [[row] for row in range(len(task.train))]
     facts = list(task.train_facts)
     rng = random.Random(recipe.seed)

@@ -145,6 +145,7 @@ def emergence(
                 "seeds": seeds,
                 "settings": finetuning,
                 "revision": entry.revision,
+                "tokenizer": tokenizer,
                 "device": device,
             }
             scored = finetune_and_remove(entry.source, task, run.folder / f"finetuned-{index}", **settings).table

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from mechfourier.core.errors import InputError, check_count, warn
-from mechfourier.data.labelled import Labelled
+from mechfourier.data.labelled import Labelled, class_ids
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.media import Images
 from mechfourier.models import hub
 from mechfourier.models.families import family_of, unknown_family
 from mechfourier.models.hooked import HookedModel
-from mechfourier.models.samples import class_ids
 from mechfourier.outliers.zeroing import zero_dims
 from mechfourier.patching import patched
 from mechfourier.training.runs import fit, trainer_arguments
@@ -28,7 +27,7 @@ class FineTuning:
     """How to fine-tune a classifier.
 
     Attributes:
-        head_only: Train only a linear head on the first position's final hidden state.
+        head_only: Train only a linear head on the final hidden state of the first position (a decoder's last).
         epochs: By default 3, or 30 for a head alone.
         learning_rate: The peak of a linear schedule with 6% warm-up: by default 2e-5, or 3e-3 for a head alone.
         batch_size: Over all processes.
@@ -78,6 +77,20 @@ def class_names(task: LabelledTask) -> list[str]:
     if len(names) < 2:
         raise InputError(f"Every label of {task.name} is {names[0]!r}, so there is nothing to learn.")
     return names
+
+
+def numbered(task: LabelledTask) -> LabelledTask:
+    """The task with each label as a place among its classes, so that labels 1 to 5 are not taken for places."""
+    names = class_names(task)
+    if task.train.classes or names == ["score"]:
+        return task
+    places = {name.casefold(): place for place, name in enumerate(names)}
+
+    def renumbered(split: Any) -> Any:
+        return replace(split, labels=[places[str(label).casefold()] for label in split.labels], classes=names)
+
+    splits = {name: renumbered(split) for name, split in task.evaluation.items()}
+    return replace(task, train=renumbered(task.train), evaluation=splits)
 
 
 def shortened(task: LabelledTask, tokenizer: Any, limit: int) -> tuple[LabelledTask, list[str]]:

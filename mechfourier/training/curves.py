@@ -53,7 +53,7 @@ class LearningCurves(Result):
 def learning_curves(*runs: PathLike) -> LearningCurves:
     """The curves and scores that finished runs of `mf.train` saved. "gpt2-addition" names the bundled one."""
     curves, scores, settings = [], [], {}
-    folders = [BUNDLED.get(str(run), Path(run)) for run in runs or ["."]]
+    folders = [BUNDLED.get(str(run), Path(run).expanduser()) for run in runs or ["."]]
     distinct = len({folder.name for folder in folders}) == len(folders)
     for folder in folders:
         record, name = read_record(folder), folder.name if distinct else str(folder)

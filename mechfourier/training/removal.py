@@ -23,6 +23,7 @@ from mechfourier.plots import charts
 from mechfourier.training.classifiers import (
     FineTuning,
     class_names,
+    numbered,
     shortened,
 )
 from mechfourier.training.runs import Run, digest
@@ -99,6 +100,7 @@ def finetune_and_remove(
     remove_before: bool = False,
     controls: int = 1,
     revision: str | None = None,
+    tokenizer: str | None = None,
     device: str | None = None,
     force: bool = False,
 ) -> RemovalTable:
@@ -117,6 +119,7 @@ def finetune_and_remove(
         remove_before: Also fine-tune with the dimensions removed from the start.
         controls: How many draws of random dimensions each run averages over.
         revision: A branch, tag or commit on the hub.
+        tokenizer: For a model that was saved without its own.
         device: Where to run.
         force: Discard an earlier run in `out`.
     """
@@ -130,16 +133,20 @@ def finetune_and_remove(
         dims = list(as_indices("dims", dims))
         if not dims or max(dims) >= config.hidden_size:
             raise InputError(f"dims={dims} must list some of this model's dimensions, 0 to {config.hidden_size - 1}.")
-    preprocessor = hub.load_preprocessor(name, "pixel_values" if is_image else "input_ids", revision=revision)
+    preprocessor = hub.load_preprocessor(
+        tokenizer or name, "pixel_values" if is_image else "input_ids", revision=None if tokenizer else revision
+    )
     for task in tasks:
         class_names(task)
     options = {"by_layer": by_layer, "remove_before": remove_before, "controls": controls}
     facts = {"model": name, "revision": revision, "dims": dims, **options, **asdict(settings)}
     run = Run(out, facts | {"tasks": {task.name: task_digest(task) for task in tasks}}, force=force, device=device)
-    dims = dims or run.step("dims", lambda: _find_dims(load(name, revision=revision, device=device), tasks[0]))
+    dims = dims or run.step(
+        "dims", lambda: _find_dims(load(name, revision=revision, tokenizer=preprocessor, device=device), tasks[0])
+    )
     rows, notes = [], []
     for index, whole in enumerate(tasks):
-        task, cut = shortened(whole, preprocessor, min(settings.max_tokens, context_length(config)))
+        task, cut = shortened(numbered(whole), preprocessor, min(settings.max_tokens, context_length(config)))
         job = TaskRuns(run, name, revision, task, preprocessor, settings, dims, by_layer, controls, device, index)
         for seed in seeds:
             for before in (False, True)[: 1 + remove_before]:

@@ -33,7 +33,7 @@ class Run:
         check_device(device)
         if ":" in str(device):
             raise InputError(f"The Trainer picks its own GPU, so not {device!r}. Choose with CUDA_VISIBLE_DEVICES.")
-        self.folder = Path(folder)
+        self.folder = Path(folder).expanduser()
         self.state = processes(device)
         settings = json.loads(json.dumps(settings))
         is_run = (self.folder / RECORD_NAME).is_file()

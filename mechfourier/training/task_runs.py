@@ -13,12 +13,13 @@ from sklearn import metrics
 from torch import Tensor
 
 from mechfourier.core.edit import Point
+from mechfourier.data.labelled import class_ids
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.evaluation.losses import sweep
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally
 from mechfourier.models.loading import load
-from mechfourier.models.samples import SampleBatch, Samples, class_ids
+from mechfourier.models.samples import SampleBatch, Samples
 from mechfourier.outliers.damage import by_layer as points_by_layer
 from mechfourier.outliers.states import read_states
 from mechfourier.outliers.zeroing import checked_dims, groups_of, random_dims, removal, removal_points, zero_dims
@@ -78,7 +79,7 @@ class TaskRuns:
         with patched(model, zero_dims(self.dims)) if before else nullcontext():
             head = None
             if self.settings.head_only:
-                features = self._first_states(anatomy, self.task.train, ("train", before), [])
+                features = self._pooled_states(anatomy, self.task.train, ("train", before), [])
                 labels = class_ids(self.task.train.labels or (), self.task.train.classes, plain.config)
                 head = train_head(features, labels, plain.config.num_labels, arguments, head_seed)
             for split, data in self.task.evaluation.items():
@@ -123,18 +124,21 @@ class TaskRuns:
             return [torch.tensor(logits) for logits in total.items.values()]
         keys = [key, *((key, layer, *group) for _, layer, group, _ in plan)]
         return [
-            head(self._first_states(anatomy, data, own, edits))
+            head(self._pooled_states(anatomy, data, own, edits))
             for own, edits in zip(keys, [[], *conditions], strict=True)
         ]
 
-    def _first_states(self, anatomy: Anatomy, data: Any, key: Any, edits: list) -> Tensor:
-        """The frozen body's final state at the first position. It is the same for every seed, so it is kept."""
+    def _pooled_states(self, anatomy: Anatomy, data: Any, key: Any, edits: list) -> Tensor:
+        """The frozen body's final state at the first position, or a decoder's last. All seeds share it."""
+        is_decoder = anatomy.modality == "text" and anatomy.tokenizer.cls_token is None
         point = Point("ln_final") if "ln_final" in anatomy.norm_sites() else Point("resid", anatomy.n_layers - 1)
 
         def work(batch: SampleBatch) -> Tally:
-            return Tally(rows={"first": read_states(samples, batch, [point], edits)[point][:, 0]})
+            states = read_states(samples, batch, [point], edits)[point]
+            place = batch.real.sum(1) - 1 if is_decoder else 0
+            return Tally(rows={"pooled": states[torch.arange(len(states)), place]})
 
         if key not in self._features:
             samples = Samples(anatomy, data)
-            self._features[key] = samples.total(work, "Features").rows["first"]
+            self._features[key] = samples.total(work, "Features").rows["pooled"]
         return self._features[key]

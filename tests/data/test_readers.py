@@ -209,3 +209,11 @@ def test_datasets_objects():
         datasets.Dataset.from_dict({"audio": [{"array": [0.1] * 8000, "sampling_rate": 8000}], "text": ["A"]}), "audio"
     )
     assert (len(clips.load(0, 16000)), clips.transcripts) == (16000, ["A"])
+
+
+def test_a_tokens_leading_space_is_kept_and_a_frame_is_counted_by_its_texts(tmp_path):
+    assert mf.read_counts(saved(tmp_path, "a.csv", "token,count\n the,9\nthe,1\n")).by_token == {" the": 9, "the": 1}
+    assert mf.count_tokens(tiny.encoder_tokenizer(), pd.DataFrame({"text": ["ferry ferry"]})).by_token["ferry"] == 2
+    with pytest.raises(mf.InputError, match="splits"):
+        mf.count_tokens(tiny.encoder_tokenizer(), {"train": ["a"]})
+    assert as_data(pd.DataFrame({"premise": ["a"], "hypothesis": ["b"]}), "text") == ["a b"]

@@ -212,3 +212,10 @@ def test_a_large_run_judges_an_even_sample_on_either_path():
         with mf.options(fast=fast, batch_size=7):
             lens = mf.fourier_lens(model, many)
         assert (lens.accuracy, lens.provenance["judged"], lens.by_layer.table["exact"][2]) == (0.5, 300, 0.75)
+
+
+def test_the_lens_takes_the_number_space_of_an_active_filter():
+    model, problems = tiny.loaded("gpt2"), mf.Problems(["After Monday is"], [1])
+    with mf.patched(model, mf.remove_periods(7, numbers=tiny.WEEKDAYS)):
+        table = mf.fourier_lens(model, problems).table
+    assert table.query("period == 7 and site == 'mlp'")["magnitude"].tolist() == pytest.approx([0] * 3, abs=1e-6)

@@ -112,3 +112,12 @@ def test_long_texts_are_shortened_with_a_note(folders, tmp_path):
             seeds=0,
             settings=FineTuning(epochs=1),
         )
+
+
+def test_a_decoders_head_reads_the_last_token(folders, tmp_path):
+    data = mf.data.Labelled(["The a", "The ferry of b"] * 8, [1, 2] * 8)
+    settings = FineTuning(head_only=True, epochs=10, learning_rate=2e-2)
+    found = finetune_and_remove(
+        folders["gpt2"], mf.data.LabelledTask(data, {"dev": data}), tmp_path, dims=3, seeds=0, settings=settings
+    )
+    assert found.table["score"][0] == 1
