@@ -52,7 +52,9 @@ def lens_rows(share):
     ours, work = lens(test), f"lens, {len(test):,} problems"
     yield row(work, "best plain script", 1.5, ours, timed(lambda: peers.lens_by_hooks(model, test)))
     yield row(work, "nnsight", 1.5, ours, timed(lambda: peers.lens_by_nnsight(model, NNsight(plain.transformer), test)))
-    yield row(work, "run_with_cache", 5, ours, timed(lambda: peers.lens_from_cache(model, test)))
+    some = test[: len(test) // 4]  # This peer is slow. Fewer problems share fewer prefixes, which favours it.
+    cached = timed(lambda: peers.lens_from_cache(model, some))
+    yield row(f"lens, {len(some):,} problems", "run_with_cache", 5, lens(some), cached)
     yield row(
         f"lens, {len(shots)} 4-shot problems",
         "best plain script",
@@ -61,7 +63,7 @@ def lens_rows(share):
         timed(lambda: peers.lens_by_hooks(model, shots)),
     )
 
-    problems, filters = test[: int(share * 96)], {str(k): mf.remove_periods(components=k) for k in range(5, 255, 5)}
+    problems, filters = test[: int(share * 64)], {str(k): mf.remove_periods(components=k) for k in range(5, 255, 5)}
     bases = [chosen.basis(model) for chosen in filters.values()]
     ours = timed(lambda: mf.ablate(model, problems, filters=filters, controls=0).table["loss"][1:].tolist())
     theirs = timed(lambda: peers.filters_one_by_one(model, problems, bases))
@@ -100,7 +102,7 @@ def outlier_rows():
 
 def arithmetic_rate(share):
     """The lens's matrix products a second, against one large product on this machine."""
-    model, problems = mf.load("gpt2-addition"), mf.addition().test[: int(share * 3419)]
+    model, problems = mf.load("gpt2-addition"), mf.addition().test[: int(share * 850)]
     square = torch.randn(2048, 2048, device=model.W_U.device)
     peak = 2 * 2048**3 / min(timed(lambda: square @ square)[0] for _ in range(8))
     mf.fourier_lens(model, problems[:8])
