@@ -55,7 +55,7 @@ api: .venv/.base
 .venv/.tagger: .venv/.dev
 	if command -v micromamba >/dev/null; then \
 		micromamba create -qy -p $(CURDIR)/.venv/tagger -c conda-forge --no-deps spacy-model-en_core_web_sm \
-		&& cp -r $$(find .venv/tagger -type d -name en_core_web_sm -prune) .venv/lib/python*/site-packages/; \
+		&& cp -r $$(find .venv/tagger -type d -name 'en_core_web_sm*' -prune) .venv/lib/python*/site-packages/; \
 	else $(BIN)/python -m spacy download en_core_web_sm || true; fi
 	touch $@
 
