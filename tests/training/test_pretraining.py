@@ -47,7 +47,8 @@ def test_the_schemes_do_what_they_claim_on_real_text(shared, tmp_path):
     assert (chunk == tokenizer.sep_token_id).sum(1).tolist() == [1] * len(chunk)
     assert 7 < (sentence == tokenizer.sep_token_id).sum(1).mean() < 13
     ordinary = ~np.isin(sentence, tokenizer.all_special_ids)
-    share = np.bincount(sentence[ordinary], minlength=len(tokenizer)) / ordinary.sum()
+    corpus = np.fromfile(tmp_path / "plain.bin", np.uint32)  # All of it: the sequences leave out a last short one.
+    share = np.bincount(corpus, minlength=len(tokenizer)) / len(corpus)
     replaced = sentence != noisy
     assert replaced[ordinary & (share[sentence] > 1e-5)].mean() == pytest.approx(0.5, abs=0.005)
     assert not replaced[~ordinary | (share[sentence] < 1e-5)].any()
