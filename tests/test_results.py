@@ -106,7 +106,7 @@ def test_the_report_draws_every_plot_offline_with_no_console_error(results, chro
         assert page.locator("h1").text_content() == HOSTILE
     assert problems == []
     assert len(titles) == sum(len(result.figures()) for result in results)
-    assert all(title.endswith("with no number)") for title in blank)  # A histogram of no errors has no bars.
+    assert blank == []
     assert any(HOSTILE in title for title in titles)
 
 

@@ -63,7 +63,8 @@ class CausalMap(Result):
         return charts.heatmaps(table, "layer", "period", "damage", facet="site", columns=3, log_from=1e-4, title=title)
 
     def figures(self) -> list[Figure]:
-        return [self.figure(), self.residue_figure()]
+        has_errors = self.residues.query("site == 'all'")["share"].notna().any()
+        return [self.figure(), *([self.residue_figure()] if has_errors else [])]
 
     def residue_figure(self) -> Figure:
         """Where the errors fall when a period is removed everywhere."""
