@@ -147,7 +147,8 @@ def test_memory_stays_flat_and_no_graph_is_kept():
 
     with mf.patched(model, mf.Intervention(count, sites="mlp", layers=2)), mf.options(batch_size=4):
         mf.fourier_lens(model, mf.addition(operands=range(20)).train)
-    assert 0 < alive[40] < alive[3] + 2000
+    # Longer prompts hold a few thousand more values in their own batch. Keeping each batch would add over 25,000.
+    assert 0 < alive[40] < alive[3] + 12_000
 
 
 def test_problems_that_cannot_be_read_are_counted_and_explained():
