@@ -8,6 +8,7 @@ from mechfourier import fourier, outliers, overlap, training  # noqa: F401 (impo
 from mechfourier.core import storage
 from mechfourier.core.files import PathLike
 from mechfourier.core.result import Result
+from mechfourier.evaluation import score  # noqa: F401
 
 
 def result_kinds(base: type[Result] = Result) -> Iterator[type[Result]]:
