@@ -24,5 +24,5 @@ arguments = parser.parse_args()
 warnings.simplefilter("ignore")
 with torch.no_grad(), mf.options(progress=False):
     for name in arguments.only:
-        table = pd.DataFrame(PARTS[name](arguments.share))
-        print(table.to_string(index=False, float_format="{:.3g}".format), end="\n\n", flush=True)
+        for row in PARTS[name](arguments.share):  # Printed as they come, since a part takes minutes.
+            print(pd.DataFrame([row]).to_string(index=False, float_format="{:.3g}".format), end="\n\n", flush=True)
