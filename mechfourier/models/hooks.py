@@ -17,6 +17,8 @@ from mechfourier.models.layout import Layout, mask_from_padding
 
 # Hooks from these modules are how a model is wired, and change nothing.
 _WIRING = ("mechfourier.models.hooked", "transformer_lens.model_bridge", "transformers.")
+# The only part of a Bridge that wires with TransformerLens hooks. Its other parts add them on a user's behalf.
+_BRIDGE_SETUP = "transformer_lens.model_bridge.component_setup"
 
 
 @dataclass(frozen=True)
@@ -157,10 +159,16 @@ def _added_hooks(anatomy: Anatomy) -> Iterator[tuple[dict[int, Any], int]]:
     """Every forward hook that is not wiring, as (the dictionary that holds it, its id)."""
     tables = [table for module in anatomy.modules for table in (module._forward_hooks, module._forward_pre_hooks)]
     tables += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+    handles = [handle for module in anatomy.modules if isinstance(module, HookPoint) for handle in module.fwd_hooks]
+    wiring = {handle.hook.id for handle in handles if _home_of(getattr(handle, "user_hook", None)) == _BRIDGE_SETUP}
     for table in tables:
         for key, hook in table.items():
-            if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_WIRING):
+            if key not in wiring and not _home_of(hook).startswith(_WIRING):
                 yield table, key
+
+
+def _home_of(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
 
 
 def has_foreign_hooks(anatomy: Anatomy) -> bool:
