@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import accumulate, groupby, pairwise, takewhile
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -26,14 +26,26 @@ class PrefixTree:
     paths: list[list[int]]
 
 
-def as_bias(visible: Bool[Tensor, "query key"], dtype: torch.dtype) -> Float[Tensor, "1 1 query key"]:
+def as_bias(visible: Bool[Tensor, "batch query key"], dtype: torch.dtype) -> Float[Tensor, "batch 1 query key"]:
     """The additive 4D mask that Hugging Face models take."""
-    return torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[None, None]
+    return torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
 
 
 def shared_length(rows: Sequence[Sequence[int]]) -> int:
     """How many tokens all the rows start with."""
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))
+
+
+def new_tokens(rows: Sequence[Sequence[int]]) -> list[int]:
+    """How many tokens each row adds to the one before it, or 1 if none. In dictionary order they sum to a tree."""
+    return [max(1, len(row) - shared_length([before, row])) for before, row in pairwise([(), *rows])]
+
+
+def even_runs(weights: Sequence[int], size: int) -> list[list[int]]:
+    """The indices of `weights` as runs of about equal weight, as few as keep that near or under `size`."""
+    ends = list(accumulate(weights))
+    count = -(-ends[-1] // size)
+    return [list(run) for _, run in groupby(range(len(ends)), lambda index: (ends[index] - 1) * count // ends[-1])]
 
 
 def pack(rows: Sequence[Sequence[int]]) -> PrefixTree:

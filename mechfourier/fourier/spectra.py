@@ -94,14 +94,19 @@ def tracking_sums(
     places = answers.double() - space.start
     inside = (places >= 0) & (places < space.size)
     turns = phases(places[inside], space.cycle)
-    # In double precision: the varying part can be a small difference of large sums.
-    chosen = coefficients[inside.to(coefficients.device)].cpu().to(torch.complex128)
+    chosen = (coefficients if inside.all() else coefficients[inside.to(coefficients.device)]).cpu()
+    # The varying part can be a small difference of large sums, so only deviations are summed in single precision.
+    centre = coefficients[0].cpu()
+    deviations = chosen - centre
+    parts = torch.view_as_real(deviations).flatten(1)
+    squares = parts.square().sum(0).view(*centre.shape, 2).sum(-1)
+    moved, centre = deviations.sum(0).cdouble(), centre.cdouble()
     return {
         "inside": inside.sum(),
-        "sum": chosen.sum(0),
-        "square": torch.view_as_real(chosen).square().sum(0).sum(-1),
+        "sum": moved + len(chosen) * centre,
+        "square": squares + 2 * (centre.conj() * moved).real + len(chosen) * centre.abs().square(),
         "turn": turns.sum(0),
-        "turned": (chosen * turns[:, None]).sum(0),
+        "turned": deviations.mul_(turns[:, None].to(deviations)).sum(0) + centre * turns.sum(0),
     }
 
 

@@ -8,6 +8,7 @@ import torch
 from accelerate.utils import align_module_device
 from jaxtyping import Float
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from mechfourier.core.edit import Indices, Point, as_indices, check_below
@@ -106,6 +107,14 @@ class Anatomy:
         if isinstance(self.model, HookedModel):
             return list(self._find(self.known_family().blocks))
         return list(self.model.blocks)
+
+    @cached_property
+    def unfused_gelus(self) -> list[tuple[nn.Module, str]]:
+        """Where GELU's tanh form is spelled out in eight operations, as (module, the attribute that is called)."""
+        if self.plain is not None:
+            return [(module, "forward") for module in self.modules if type(module) is NewGELUActivation]
+        functions = [(module, vars(module).get("act_fn")) for module in self.modules]
+        return [(module, "act_fn") for module, function in functions if getattr(function, "__name__", "") == "gelu_new"]
 
     @property
     def folded(self) -> bool:

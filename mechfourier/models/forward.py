@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import gelu
 
 from mechfourier.core.edit import Edit, Point
 from mechfourier.core.errors import InputError
+from mechfourier.core.options import current_options
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.hooks import attached, intercepted, record_of, setting, tapped
 from mechfourier.models.layout import Layout
@@ -84,6 +86,10 @@ def _run(anatomy: Anatomy, inputs: Pass, edits: Sequence[Edit], readers: Readers
         stack.enter_context(attached(anatomy, edits))
         for point in readers:
             stack.enter_context(tapped(anatomy, anatomy.tap(point), reader(point)))
+        # In half precision the two forms round too differently to call them the same.
+        if inputs.shortcuts and current_options().fast and anatomy.dtype.itemsize >= 4:
+            for module, name in anatomy.unfused_gelus:
+                stack.enter_context(_replaced(module, name, partial(gelu, approximate="tanh")))
         output = anatomy.model(_to(inputs.main, anatomy), **options)
     if unread:
         site, layer = min(unread, key=str)
@@ -114,7 +120,8 @@ class Replay:
                     stack.enter_context(tapped(anatomy, block, partial(self._outputs.__setitem__, layer)))
             elif len(self._outputs) == anatomy.n_layers and not reads:
                 for layer, output in self._reusable(edits).items():
-                    stack.enter_context(_standing_in(anatomy.blocks[layer], output))
+                    # Replacing _call_impl skips the block's hooks too, which have already acted on this output.
+                    stack.enter_context(_replaced(anatomy.blocks[layer], "_call_impl", lambda *_, x=output, **__: x))
             yield
 
     def _reusable(self, edits: Sequence[Edit]) -> dict[int, Any]:
@@ -134,11 +141,13 @@ class Replay:
 
 
 @contextmanager
-def _standing_in(block: Any, output: Any) -> Iterator[None]:
-    """Make a block return `output` without running it or its hooks."""
+def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
     # Written to the instance's own dictionary, since a Bridge passes attributes on to the module inside it.
-    vars(block)["_call_impl"] = lambda *_args, **_kwargs: output
+    own = vars(module)
+    before = {name: own[name]} if name in own else {}
     try:
+        own[name] = value
         yield
     finally:
-        del vars(block)["_call_impl"]
+        own.pop(name, None)
+        own.update(before)

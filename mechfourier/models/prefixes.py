@@ -1,5 +1,6 @@
 """Keys and values of a batch's prompts, all but their last token, computed once and shared."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -7,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from mechfourier.core.edit import Edit, Point
-from mechfourier.data.prefix_tree import as_bias, pack, shared_length
+from mechfourier.data.prefix_tree import as_bias, even_runs, new_tokens, pack, shared_length
 from mechfourier.data.problems import pad
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.families import shares_prefixes
@@ -37,39 +39,49 @@ def _fill(anatomy: Anatomy, tokens: Tensor, index: Tensor, edits: Sequence[Edit]
 
 
 class PackedPrefixes:
-    """For Hugging Face models: the prefixes are one prefix tree, and the tails one more row."""
+    """For Hugging Face models: each row of the batch is a prefix tree, and is continued by its prompts' tails."""
 
     def __init__(self, anatomy: Anatomy, prefixes: Rows, edits: Sequence[Edit]) -> None:
-        self._dtype, self._tree, self._cache = anatomy.dtype, pack(prefixes), DynamicCache()
-        tokens, depths = self._tree.tokens[None], self._tree.depths[None]
-        mask = as_bias(self._tree.visible, self._dtype)
-        _fill(anatomy, tokens, depths, edits, position_ids=depths, attention_mask=mask, **self._caching())
+        # Attention is quadratic in a tree's size, but each tree starts from nothing. This size balances the two.
+        size = math.isqrt(anatomy.d_model * max(map(len, prefixes)))
+        self._trees = [pack([prefixes[row] for row in run]) for run in even_runs([1, *new_tokens(prefixes)[1:]], size)]
+        self._dtype, self._cache = anatomy.dtype, DynamicCache()
+        tokens = _stacked([tree.tokens for tree in self._trees], 0)
+        index = _stacked([tree.depths for tree in self._trees], -1)
+        self._visible = torch.eye(index.shape[1], dtype=torch.bool).repeat(len(index), 1, 1)  # Padding sees itself.
+        for visible, tree in zip(self._visible, self._trees, strict=True):
+            visible[: len(tree.tokens), : len(tree.tokens)] = tree.visible
+        _fill(anatomy, tokens, index, edits, **self._options(index, self._visible))
 
-    def _caching(self) -> dict[str, Any]:
-        return {"past_key_values": self._cache, "use_cache": True}
+    def _options(self, index: Tensor, visible: Tensor) -> dict[str, Any]:
+        placing = {"position_ids": index.clamp(min=0), "attention_mask": as_bias(visible, self._dtype)}
+        return {**placing, "past_key_values": self._cache, "use_cache": True}
 
     @contextmanager
     def continued(self, tails: Rows) -> Iterator[Pass]:
-        paths = self._tree.paths
-        owner = torch.tensor([row for row, tail in enumerate(tails) for _ in tail])
-        offset = torch.tensor([place for tail in tails for place in range(len(tail))])
-        start = torch.tensor([len(path) for path in paths])[owner]
-        sees_prefix = self._tree.visible[torch.tensor([path[-1] for path in paths])[owner]]
-        sees_tail = (owner[:, None] == owner) & (offset[:, None] >= offset)
-        index = (start + offset)[None]
-        mask = as_bias(torch.cat([sees_prefix, sees_tail], dim=1), self._dtype)
+        waiting = iter(tails)
+        steps = [
+            [
+                (token, prompt, path[-1], len(path), len(path) + place)
+                for prompt, path in enumerate(tree.paths)
+                for place, token in enumerate(next(waiting))
+            ]
+            for tree in self._trees
+        ]
+        tokens, owner, leaf, start, index = _stacked([torch.tensor(row) for row in steps], -1).unbind(-1)
+        sees_prefix = self._visible[torch.arange(len(leaf))[:, None], leaf]
+        sees_tail = (owner[:, :, None] == owner[:, None]).tril()
+        options = self._options(index, torch.cat([sees_prefix, sees_tail], dim=-1))
         kept = [(layer.keys, layer.values) for layer in self._cache.layers]
         try:
-            yield Pass(
-                torch.tensor([[token for tail in tails for token in tail]]),
-                {"position_ids": index, "attention_mask": mask, **self._caching()},
-                Layout(index, start[None] + 1),
-                torch.ones_like(index, dtype=torch.bool),
-                shortcuts=True,
-            )
+            yield Pass(tokens.clamp(min=0), options, Layout(index, start + 1), index >= 0, shortcuts=True)
         finally:
             for layer, (keys, values) in zip(self._cache.layers, kept, strict=True):
                 layer.keys, layer.values = keys, values
+
+
+def _stacked(rows: list[Tensor], padding: int) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=padding)
 
 
 class PaddedPrefixes:

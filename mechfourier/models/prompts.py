@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mechfourier.core.edit import Edit, Point
 from mechfourier.core.errors import warn
-from mechfourier.core.options import current_options
-from mechfourier.data.prefix_tree import shared_length
+from mechfourier.core.options import current_options, options
+from mechfourier.data.prefix_tree import even_runs, new_tokens
 from mechfourier.data.problems import pad
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally, may_shortcut, over_batches, padded_batches, token_budget
@@ -158,22 +158,17 @@ def _sharing_holds(anatomy: Anatomy, prompts: Rows, trial: Sequence[Edit]) -> bo
     with evaluating(anatomy):
         if trial:
             shared.run()  # So that the trial replays, as later runs will.
-        if agree(shared.run(edits=trial).logits, plain.run(edits=trial).logits, anatomy.dtype):
+        with options(fast=False):
+            wanted = plain.run(edits=trial).logits
+        if agree(shared.run(edits=trial).logits, wanted, anatomy.dtype):
             return True
     warn("Sharing prefixes changed the logits of the first prompts, so all are run plainly, which is slower.")
     return False
 
 
 def _tree_batches(anatomy: Anatomy, prompts: Rows) -> list[list[int]]:
-    """Neighbours in dictionary order, as many as make a tree of modest size. Attention over it is quadratic."""
-    budget, most = min(token_budget(anatomy) // 2, 2048), current_options().batch_size
-    batches: list[list[int]] = []
-    nodes, previous = 0, prompts[0]
-    for row in sorted(range(len(prompts)), key=lambda row: list(prompts[row])):
-        added = max(1, len(prompts[row]) - shared_length([previous, prompts[row]]))
-        nodes, previous = nodes + added, prompts[row]
-        if not batches or nodes > budget or len(batches[-1]) == most:
-            batches.append([])
-            nodes = 0
-        batches[-1].append(row)
-    return batches
+    """Neighbours in dictionary order, as many as fit the token budget once they are packed."""
+    order = sorted(range(len(prompts)), key=lambda row: list(prompts[row]))
+    runs = even_runs(new_tokens([prompts[row] for row in order]), token_budget(anatomy))
+    most = current_options().batch_size or len(prompts)
+    return [[order[place] for place in run[start : start + most]] for run in runs for start in range(0, len(run), most)]

@@ -37,7 +37,7 @@ class AnswerCollator:
             inputs = {
                 "input_ids": tree.tokens[None],
                 "position_ids": tree.depths[None],
-                "attention_mask": as_bias(tree.visible, self.dtype),
+                "attention_mask": as_bias(tree.visible[None], self.dtype),
             }
         else:
             inputs = dict(zip(("input_ids", "attention_mask"), pad(rows, 0), strict=True))

@@ -1,9 +1,14 @@
 """The fast paths against the plain one."""
 
+import math
+
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import mechfourier as mf
+from mechfourier.data.prefix_tree import even_runs
 from mechfourier.models import prefixes, prompts
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally, over_batches
@@ -19,7 +24,7 @@ def both_ways(function):
 
 
 def tokens_run(model, function):
-    """How many positions go through the last block's MLP or attention. It uses no hook, which would slow the run."""
+    """How many positions go through the first block. It uses no hook, which would turn the shortcuts off."""
     block, seen = Anatomy(model).blocks[0], []
     original = block.forward
     vars(block)["forward"] = lambda x, *args, **kwargs: (
@@ -66,6 +71,52 @@ def test_starting_at_the_first_changed_layer_changes_no_answer(family):
             fast, plain = both_ways(lambda: mf.outliers.layer_damage(model, tiny.texts(4), [3, 9], each=False).table)
         assert fast["loss"].to_numpy() == pytest.approx(plain["loss"].to_numpy(), abs=1e-5)
         assert fast["damage"].abs().max() > 1e-4
+
+
+@pytest.mark.parametrize("family", tiny.DECODERS + tiny.ENCODERS)
+def test_a_models_own_wiring_does_not_turn_the_shortcuts_off(family):
+    model = tiny.loaded(family)
+    assert mf.evaluate(model, tiny.texts(1)).provenance["active"] == []
+    fast, plain = both_ways(lambda: tokens_run(model, lambda: mf.outliers.layer_damage(model, tiny.texts(8), [3])))
+    assert fast < 0.7 * plain
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_a_hook_that_transformer_lens_adds_for_the_user_counts_as_the_users(family):
+    plain, tokenizer = tiny.plain(family)
+    model = mf.load(plain, tokenizer=tokenizer)
+    with model.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", lambda x, hook: None)]):
+        assert mf.evaluate(model, tiny.texts(1)).provenance["active"] == ["other hooks"]
+    model.add_caching_hooks()
+    assert mf.evaluate(model, tiny.texts(1)).provenance["active"] == ["other hooks"]
+
+
+@pytest.mark.parametrize("family", tiny.DECODERS)
+def test_trees_of_unequal_size_in_several_batches_change_no_answer(family):
+    model, problems = tiny.loaded(family), tiny.problems(90)
+    problems = mf.Problems(problems.prompts, [answer * 31 ** (row % 2) for row, answer in enumerate(problems.answers)])
+    with mf.options(batch_tokens=300):
+        fast, plain = both_ways(lambda: mf.evaluate(model, problems).table)
+    assert fast["loss"].to_numpy() == pytest.approx(plain["loss"].to_numpy(), abs=1e-3)
+    assert fast["output"].tolist() == plain["output"].tolist()
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=60), st.integers(1, 100))
+@settings(derandomize=True)
+def test_even_runs_keep_the_order_and_overshoot_by_less_than_their_first(weights, size):
+    runs = even_runs(weights, size)
+    assert [index for run in runs for index in run] == list(range(len(weights)))
+    assert len(runs) <= math.ceil(sum(weights) / size)
+    assert all(sum(weights[index] for index in run[1:]) < size for run in runs)
+
+
+def test_gelu_is_one_kernel_in_a_fast_run_and_the_models_own_again_after_it(monkeypatch):
+    model, calls, tanh = tiny.loaded("gpt2"), [], torch.tanh
+    monkeypatch.setattr(torch, "tanh", lambda x: (calls.append(1), tanh(x))[1])
+    mf.evaluate(model, tiny.texts(2))
+    assert calls == []
+    model(torch.tensor([[5, 6]]))
+    assert len(calls) == 3
 
 
 def test_the_shortcuts_do_less_work_and_any_other_hook_turns_them_off():
