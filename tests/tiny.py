@@ -135,7 +135,7 @@ def wav2vec2(folder, **changes):
     return randomise(transformers.Wav2Vec2ForCTC(config)), processor
 
 
-def planted_periods(periods, size=40, noise=0.0):
+def planted_periods(periods, size=40, noise=0.0, load=mf.load):
     """A GPT-2 that repeats its last number, and problems for it.
 
     The number is embedded as waves of these periods. The MLP of layer 1, and nothing else, copies them to where the
@@ -160,7 +160,7 @@ def planted_periods(periods, size=40, noise=0.0):
         mlp.c_proj.weight[:count, 2 * count :] = noise * torch.randn(count, 128 - 2 * count, generator=generator)
         model.lm_head.weight[ids, count : 2 * count] = signed
         model.lm_head.weight[ids, 2 * count :] = 0.3 * torch.randn(size, 128 - 2 * count, generator=generator)
-    return mf.load(model, tokenizer=tokenizer), mf.Problems([f"Put:{n}" for n in range(size)], range(size))
+    return load(model, tokenizer=tokenizer), mf.Problems([f"Put:{n}" for n in range(size)], range(size))
 
 
 def planted_outlier(head, dim=17, layer=1):
