@@ -1,14 +1,17 @@
 """Time and peak memory at ten times the data. Each size runs in a process of its own."""
 
 import json
+import statistics
 import subprocess
 import sys
 import threading
 import time
+import timeit
+from functools import partial
 
 import psutil
 
-SIZES = {"lens": 340, "ablation": 100, "frequency correlation": 24, "attention correlation": 24}
+SIZES = {"lens": 340, "ablation": 340, "frequency correlation": 24, "attention correlation": 24}
 
 
 def measure(name, size):
@@ -22,6 +25,7 @@ def measure(name, size):
         extra = [mf.count_tokens(model, data)] if name.startswith("frequency") else []
         analysis = getattr(mf.outliers, name.replace(" ", "_"))
         run = lambda *arguments: analysis(*arguments, [308, 381], *extra)  # noqa: E731
+    assert size <= len(data)
     run(model, data[:8])
     # Sampled, because the process's own high-water mark is set while the model loads.
     peak, done = [0], threading.Event()
@@ -30,23 +34,25 @@ def measure(name, size):
         while not done.wait(0.01):
             peak[0] = max(peak[0], psutil.Process().memory_info().rss)
 
-    threading.Thread(target=watch).start()
+    threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
     run(model, data[:size])
     done.set()
     return time.perf_counter() - start, peak[0]
 
 
-def rows():
-    for name, size in SIZES.items():
+def rows(share):
+    for name, whole in SIZES.items():
+        size = max(2, int(share * whole))
         command = [sys.executable, "-m", "benchmarks.scale", name]
         runs = [subprocess.run([*command, str(n)], capture_output=True, check=True) for n in (size, 10 * size)]
         (seconds, memory), (more_seconds, more_memory) = (json.loads(run.stdout) for run in runs)
         yield {
             "work": name,
             "size": size,
+            "seconds": seconds,
             "time_ratio": more_seconds / seconds,
-            "peak_mb": memory / 1e6,
+            "peak_mb": round(memory / 1e6),
             "memory_ratio": more_memory / memory,
         }
 
@@ -56,9 +62,8 @@ def start_up():
         ("import mechfourier", ["-c", "import mechfourier"]),
         ("mechfourier --help", ["-m", "mechfourier", "--help"]),
     ):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, *arguments], capture_output=True, check=True)
-        yield {"command": name, "seconds": time.perf_counter() - start}
+        run = partial(subprocess.run, [sys.executable, *arguments], capture_output=True, check=True)
+        yield {"command": name, "median_of_5_s": statistics.median(timeit.repeat(run, number=1, repeat=5))}
 
 
 if __name__ == "__main__":
