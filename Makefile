@@ -3,18 +3,23 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 OLD := .venv-tl3/bin
+# Two workers with half the cores each. The MALLOC_ settings are explained in docs/performance.md.
+HALF := $(shell $(PYTHON) -c "import os; print(max(1, os.cpu_count() // 2))")
+TEST_ENV := OMP_NUM_THREADS=$(HALF) MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000
+PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test quick-test lint bench api
 
 demo: .venv/.base
 	$(BIN)/mechfourier demo
 
-test: lint .venv/.tagger .venv-tl3/.ready
-	$(OLD)/pytest -q -m both_versions
-	$(BIN)/pytest -q
+test:
+	$(MAKE) -j 2 .venv-tl3/.ready lint .venv/.tagger
+	$(TEST_ENV) $(OLD)/$(PYTEST) -m both_versions
+	$(TEST_ENV) $(BIN)/$(PYTEST)
 
 quick-test: .venv/.dev
-	$(BIN)/pytest -q -m "not real and not slow"
+	$(TEST_ENV) $(BIN)/$(PYTEST) -m "not real and not slow"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -47,7 +52,8 @@ api: .venv/.base
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@
 
-.venv-tl3/.ready: pyproject.toml .venv-tl3/.torch
+# After the other, since two editable installs at once would write the same egg-info.
+.venv-tl3/.ready: pyproject.toml .venv-tl3/.torch | .venv/.dev
 	$(OLD)/pip install -q -e ".[test]" "transformer-lens==3.9.*"
 	touch $@
 

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,12 @@ import pytest
 import mechfourier as mf
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_collection_modifyitems(items):
+    """The files with long tests go first, so that parallel workers finish together."""
+    heavy = Counter(item.path for item in items for mark in item.iter_markers() if mark.name in ("real", "slow"))
+    items.sort(key=lambda item: -heavy[item.path])
 
 
 def need(condition, reason):

@@ -2,6 +2,8 @@
 
 import csv
 import shutil
+import subprocess
+import sys
 import zipfile
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -59,6 +61,13 @@ def test_results_saved_in_format_1_still_open(tmp_path):
         assert type(result).__name__ == path.stem
         assert result.summary()
         assert all(figure.data for figure in result.figures())
+
+
+@pytest.mark.slow
+def test_a_fresh_process_knows_every_kind_of_result(results):
+    script = "from mechfourier.saved import result_kinds; print(*(kind.__name__ for kind in result_kinds()))"
+    known = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert {type(result).__name__ for result in results} <= set(known)
 
 
 def test_saving_spares_an_earlier_file_and_loading_explains_a_wrong_one(results, tmp_path):
