@@ -58,6 +58,7 @@ class Intervention:
         self.positions = _as_positions(positions)
 
     def _bind(self, anatomy: Anatomy) -> Edit:
+        """Check the intervention against a model, and build what it needs from the model's weights."""
         return self._edit(anatomy, lambda x, _point: self._function(x))
 
     def _points(self, anatomy: Anatomy) -> tuple[Point, ...]:
@@ -88,11 +89,6 @@ class Intervention:
         return (
             f"<{self._label} at {' and '.join(self.sites) or 'the usual norms'}, {layers}, positions {self.positions}>"
         )
-
-
-def bind(anatomy: Anatomy, intervention: Intervention) -> Edit:
-    """Check an intervention against a model, and build what it needs from the model's weights."""
-    return intervention._bind(anatomy)
 
 
 def as_sites(sites: Sites, allowed: tuple[str, ...] = STREAM_SITES) -> tuple[str, ...]:
@@ -141,7 +137,7 @@ def patched(model: Any, *interventions: Intervention | Hook | list[Any]) -> Iter
     """
     anatomy = Anatomy(model)
     items = [item for given in interventions for item in (given if isinstance(given, list) else [given])]
-    steps = [bind(anatomy, item) if isinstance(item, Intervention) else _checked(model, item) for item in items]
+    steps = [item._bind(anatomy) if isinstance(item, Intervention) else _checked(model, item) for item in items]
     with ExitStack() as stack:
         if any(isinstance(step, Edit) and step.positions != "all" for step in steps):
             stack.enter_context(watching_masks(anatomy))

@@ -15,14 +15,13 @@ from mechfourier.core.result import Result, provenance
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.evaluation.answers import Judge, Outcomes, prepare
-from mechfourier.fourier.filters import MODULES, Filter, Steering, applying, high_pass, low_pass, mean_states
+from mechfourier.fourier.filters import MODULES, Filter, Steering, high_pass, low_pass
 from mechfourier.fourier.projection import LowRankMap, null_projection, random_projection, span
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally
 from mechfourier.models.hooks import model_facts
 from mechfourier.models.prompts import PromptBatch, over_prompts
-from mechfourier.patching import bind
 from mechfourier.plots import charts
 
 
@@ -104,16 +103,17 @@ def ablate(
     if not named or any(not isinstance(chosen, Filter) or isinstance(chosen, Steering) for _, chosen in named):
         raise InputError("filters= must map names to filters, such as {'parity': mf.remove_periods(2)}.")
     found = prepare(anatomy, problems, named[0][1].numbers if numbers is None else numbers)
-    edits = [bind(anatomy, chosen) for _, chosen in named]
     drawn: dict[Any, tuple[int, list[LowRankMap]]] = {}
-    generator, ranks, control_edits = torch.Generator().manual_seed(seed), [], []
-    for (_, chosen), edit in zip(named, edits, strict=True):
+    generator, ranks, edits, control_edits = torch.Generator().manual_seed(seed), [], [], []
+    for _, chosen in named:
         space = chosen._space(anatomy)
+        linear = chosen._map(space)
         if (key := (str(space.facts()), *chosen._choose(space))) not in drawn:
             drawn[key] = _controls(space, chosen._choose(space), controls, generator)
         ranks.append(drawn[key][0])
-        means = chosen._keep_mean and mean_states(anatomy, chosen._keep_mean, edit.points, chosen.numbers)
-        control_edits += [replace(edit, function=applying(linear, means or None)) for linear in drawn[key][1]]
+        edit, *others = chosen._edits(anatomy, [linear, *drawn[key][1]])
+        edits.append(edit)
+        control_edits += others
     judge = Judge(anatomy, problems, found)
 
     def work(batch: PromptBatch) -> Tally:

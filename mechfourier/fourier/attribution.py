@@ -60,12 +60,12 @@ def attribute(model: Any, problems: Problems, *, numbers: Numbers = None) -> Att
     writers, final = (Point("resid_pre", 0), *anatomy.points(MODULES)), Point("resid", anatomy.n_layers - 1)
 
     def work(batch: PromptBatch) -> Tally:
-        reading = batch.run(points=(*writers, final))
+        reading, top = chosen.read(batch, (*writers, final))
         residual = reading.states[final]
         writes = reading.stacked(writers).to(residual)
         added = writes @ directions[which[batch.rows]].to(writes) / answers.scale(residual)[:, None]
         broken = torch.tensor(not agree(writes.sum(1), residual, anatomy.dtype))
-        return Tally({"broken": broken}, rows={"added": added, "top": reading.logits.argmax(-1)})
+        return Tally({"broken": broken}, rows={"added": added, "top": top})
 
     total = over_prompts(anatomy, chosen.prompts, work, "Attribution", origin=chosen.origin)
     bias = torch.stack([answers.bias, answers.bias - space.readout.bias.mean()], dim=-1)[which]
@@ -75,7 +75,7 @@ def attribute(model: Any, problems: Problems, *, numbers: Numbers = None) -> Att
         [("embed", None), *writers[1:], ("bias", None)], added.permute(1, 2, 0), strict=True
     ):
         rows.append({"site": site, "layer": layer, "logit": float(logit.mean()), **ratio_columns("margin", margin)})
-    notes = chosen.notes + competence_notes(anatomy, total.rows["top"] == chosen.answer_ids)
+    notes = chosen.notes + competence_notes(anatomy, chosen.correct(total.rows["top"]))
     if total.sums["broken"]:
         notes.append(warn("A hook edits the residual stream itself, so these rows do not sum to the logit."))
     made = provenance(**model_facts(anatomy), **space.facts(), examples=len(added))

@@ -67,9 +67,13 @@ class Filter(Intervention):
         return null_projection(constraint(space, self._choose(space)))
 
     def _bind(self, anatomy: Anatomy) -> Edit:
-        points, linear = self._points(anatomy), self._map(self._space(anatomy))
+        return self._edits(anatomy, [self._map(self._space(anatomy))])[0]
+
+    def _edits(self, anatomy: Anatomy, maps: list[LowRankMap]) -> list[Edit]:
+        """Each map, applied where and how this filter applies its own."""
+        points = self._points(anatomy)
         means = None if self._keep_mean is None else mean_states(anatomy, self._keep_mean, points, self.numbers)
-        return self._edit(anatomy, applying(linear, means), self.numbers)
+        return [self._edit(anatomy, applying(linear, means), self.numbers) for linear in maps]
 
 
 class Steering(Filter):
@@ -80,12 +84,15 @@ class Steering(Filter):
         self.shift = shift
 
     def _points(self, anatomy: Anatomy) -> tuple[Point, ...]:
-        # The residual carries a turn onward, so turning it in every layer would move the answer once for each.
-        is_stream = self.layers is None and "resid" in self.sites
-        return anatomy.points(self.sites, anatomy.n_layers - 1 if is_stream else self.layers)
+        return steering_points(anatomy, self.sites, self.layers)
 
     def _map(self, space: NumberSpace) -> LowRankMap:
         return turning(space, self._choose(space), self.shift)
+
+
+def steering_points(anatomy: Anatomy, sites: tuple[str, ...], layers: Indices | None) -> tuple[Point, ...]:
+    # The residual carries a turn onward, so turning it in every layer would move the answer once for each.
+    return anatomy.points(sites, anatomy.n_layers - 1 if layers is None and "resid" in sites else layers)
 
 
 def constraint(space: NumberSpace, components: list[int]) -> Float[Tensor, "row d_model"]:

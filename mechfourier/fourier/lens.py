@@ -1,6 +1,5 @@
 """The Fourier logit lens: every layer's attention, MLP and residual, as spectra over the numbers."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +28,6 @@ from mechfourier.patching import STREAM_SITES
 from mechfourier.plots import charts, spectra
 
 _TOLERANCES = {"exact": 0, "within_2": 2, "within_10": 10}
-_MOST_JUDGED = 512
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -155,11 +153,9 @@ def _lens(
     anatomy: Anatomy, space: NumberSpace, chosen: Selection, keep_coefficients: bool, **facts: Any
 ) -> FourierLens:
     points, values = anatomy.points(STREAM_SITES), TokenValues(anatomy.tokenizer, space.spelling)
-    judged = torch.arange(len(chosen.prompts)) % math.ceil(len(chosen.prompts) / _MOST_JUDGED) == 0
 
     def work(batch: PromptBatch) -> Tally:
-        reading = batch.run(points=points, logits=judged[batch.rows])
-        top = torch.full([len(batch.rows)], -1).masked_scatter(judged[batch.rows], reading.logits.argmax(-1).cpu())
+        reading, top = chosen.read(batch, points)
         logits = stream_logits(space, reading, points)
         coefficients = transform(logits[..., : space.size], space.convention)
         flat = coefficients.flatten(1, 2)
@@ -168,13 +164,13 @@ def _lens(
         return Tally(sums, rows=rows | ({"coefficients": coefficients} if keep_coefficients else {}))
 
     total = over_prompts(anatomy, chosen.prompts, work, "Fourier lens", origin=chosen.origin)
-    correct = (total.rows["top"] == chosen.answer_ids)[judged]
-    respelled = (values(total.rows["top"][judged]) == chosen.answers[judged]) & ~correct
+    correct = chosen.correct(total.rows["top"])
+    respelled = (values(total.rows["top"][chosen.judged]) == chosen.answers[chosen.judged]) & ~correct
     notes = chosen.notes + competence_notes(anatomy, correct) + spelling_notes(respelled)
     made = provenance(
         **model_facts(anatomy),
         **space.facts(),
-        examples=len(judged),
+        examples=len(chosen.prompts),
         judged=len(correct),
         first_prompt=chosen.example,
         **facts,

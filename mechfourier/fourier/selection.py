@@ -1,16 +1,22 @@
 """Which problems an analysis of the next token can read."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError, warn
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.evaluation.answers import prepare
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.hooks import record_of
+from mechfourier.models.prompts import PromptBatch, Reading
+
+_MOST_JUDGED = 512
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,21 @@ class Selection:
     origin: list[int]
     example: str
     notes: list[str]
+
+    @cached_property
+    def judged(self) -> Tensor:
+        """An evenly spaced sample, enough to tell whether the model can do the task. The unembedding is costly."""
+        return torch.arange(len(self.prompts)) % math.ceil(len(self.prompts) / _MOST_JUDGED) == 0
+
+    def read(self, batch: PromptBatch, points: tuple[Point, ...]) -> tuple[Reading, Tensor]:
+        """A batch's activations, and each prompt's top token, or -1 if it is not judged."""
+        judged = self.judged[batch.rows]
+        reading = batch.run(points=points, logits=judged)
+        return reading, torch.full([len(judged)], -1).masked_scatter(judged, reading.logits.argmax(-1).cpu())
+
+    def correct(self, top: Tensor) -> Tensor:
+        """For each judged prompt, whether its top token is its answer."""
+        return (top == self.answer_ids)[self.judged]
 
 
 def one_token_answers(anatomy: Anatomy, problems: Problems, numbers: Numbers) -> Selection:

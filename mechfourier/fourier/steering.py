@@ -17,7 +17,7 @@ from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.evaluation.answers import run_conditions
 from mechfourier.fourier.choice import chosen_or_peaks, other_components
-from mechfourier.fourier.filters import applying, mean_states, turning
+from mechfourier.fourier.filters import applying, mean_states, steering_points, turning
 from mechfourier.fourier.space import NumberSpace, Periods
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.hooks import model_facts
@@ -70,7 +70,7 @@ def steering_test(
     space, shifts = NumberSpace(anatomy, numbers), as_indices("shifts", shifts, negative=True)
     if not shifts:
         raise InputError("shifts= is empty.")
-    points = anatomy.points(sites, anatomy.n_layers - 1 if layers is None and "resid" in sites else layers)
+    points = steering_points(anatomy, sites, layers)
     chosen = chosen_or_peaks(model, problems, space, periods, components, numbers)
     groups = [group for group in (chosen, other_components(space, chosen, len(chosen), random.Random(seed))) if group]
     means = None if keep_mean is None else mean_states(anatomy, keep_mean, points, numbers)

@@ -99,7 +99,7 @@ def head_lens(model: Any, problems: Problems, *, layers: Indices | None = None, 
     ]
 
     def work(batch: PromptBatch) -> Tally:
-        reading, parts = batch.run(points=(*points, last)), []
+        (reading, top), parts = chosen.read(batch, (*points, last)), []
         for point, matrix in zip(points, readouts, strict=True):
             z = (reading.states[point].to(matrix) / space.scale(reading.states[last]).to(matrix)).unflatten(
                 1, (heads, -1)
@@ -110,14 +110,14 @@ def head_lens(model: Any, problems: Problems, *, layers: Indices | None = None, 
             name: torch.cat([p[name].cpu() for p in parts]) if value.ndim == 2 else value
             for name, value in parts[0].items()
         }
-        return Tally(sums, rows={"top": reading.logits.argmax(-1)})
+        return Tally(sums, rows={"top": top})
 
     total = over_prompts(anatomy, chosen.prompts, work, "Heads", origin=chosen.origin)
     labels = pd.DataFrame([(point.layer, head) for point in points for head in range(heads)], columns=["layer", "head"])
     return HeadLens(
         **readout_fields(labels, total.sums, space),
         provenance=provenance(**model_facts(anatomy), **space.facts(), examples=len(chosen.prompts)),
-        notes=chosen.notes + competence_notes(anatomy, total.rows["top"] == chosen.answer_ids),
+        notes=chosen.notes + competence_notes(anatomy, chosen.correct(total.rows["top"])),
     )
 
 

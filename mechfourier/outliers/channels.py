@@ -81,6 +81,9 @@ def channel_ranges(
                     stack.enter_context(intercepted(anatomy, module, lambda args, _, name=name: note(name, args[0])))  # type: ignore[misc]
                 else:
                     stack.enter_context(tapped(anatomy, module, lambda x, name=name: note(name, x)))  # type: ignore[misc]
+            if batch.inputs.shortcuts and anatomy.head in ("causal", "masked"):  # Nothing reads the logits.
+                last = getattr(anatomy.unembedding, "original_component", anatomy.unembedding)
+                stack.enter_context(intercepted(anatomy, last, lambda args, kwargs: ((args[0][:, :1],), kwargs)))
             forward(anatomy, replace(batch.inputs, scored=None))
         return tally
 

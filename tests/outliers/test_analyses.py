@@ -118,6 +118,8 @@ def test_channel_ranges(family, any_batch_size):
     maxima = outliers.channel_ranges(model, texts).maxima
     torch.testing.assert_close(maxima.get(name, maxima.get("blocks.1.mlp.out")), torch.cat(seen).abs().amax(0))
     assert len(maxima) >= 3 * 4 + 1
+    with mf.options(fast=False):
+        torch.testing.assert_close(maxima, outliers.channel_ranges(model, texts).maxima)
 
 
 def test_damage_rows_are_the_interventions_one_by_one(whole, any_batch_size):
