@@ -90,9 +90,9 @@ def outlier_overlap(
     tokens = list(space.spelling.token_ids[: space.size])
 
     def work(batch: PromptBatch) -> Tally:
-        tally = judge.tally(batch, conditions)
+        amplitudes: list[torch.Tensor] = []
         # The model's own logits, since zeroing reaches the final norm, which the lens reads through intact.
-        amplitudes = [transform(batch.run(edits=edits).logits[:, tokens]).abs().sum(0) for edits in conditions]
+        tally = judge.tally(batch, conditions, lambda x, _: amplitudes.append(transform(x[:, tokens]).abs().sum(0)))
         tally.sums["amplitude"] = torch.stack(amplitudes).cpu()[:, chosen]
         return tally
 

@@ -5,17 +5,30 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 from transformers import Trainer
 
 import mechfourier as mf
 from tests import tiny
 from tests.training.test_pretraining import CORPUS, settings
 
+RANK = os.environ.get("RANK")
+
+
+def watched_by_one_process(model):
+    """A hook turns the shortcuts off, so the two processes would choose different batches."""
+    with mf.patched(model, [("blocks.0.hook_mlp_out", lambda x, hook: None)] * (RANK == "1")):
+        return mf.evaluate(model, tiny.problems())
+
 
 def analyses():
     model, bert, texts = tiny.loaded("gpt2"), tiny.loaded("bert"), tiny.texts()
+    for reader, data in ((model, tiny.problems()), (bert, texts)) if RANK else ():
+        with pytest.raises(mf.InputError, match="different data"):
+            mf.evaluate(reader, data[::-1] if RANK == "1" else data)
     with mf.options(batch_size=5):
         return {
+            "watched": watched_by_one_process(model),
             "lens": mf.fourier_lens(model, tiny.problems()),
             "score": mf.evaluate(model, tiny.problems()),
             "lonely": mf.evaluate(model, tiny.problems(1)),
@@ -68,4 +81,4 @@ if __name__ == "__main__":
             continue
         results = analyses() if name == "analyses" else {stage: job(name, folder, folder / f"{name}-{copy}")}
         for key, result in results.items():
-            result.save(folder / f"{key.replace(':', '-')}.{os.environ['RANK']}")
+            result.save(folder / f"{key.replace(':', '-')}.{RANK}")

@@ -26,6 +26,8 @@ COMPETENT = 0.5
 """Below this accuracy, a model is told that it cannot do the task."""
 
 Metric = Callable[[Tensor, Tensor], Tensor]
+Observer = Callable[[Tensor, Tensor], None]
+"""Is shown the logits for each problem's first answer token, and that token."""
 Condition = Sequence[Edit]
 
 
@@ -118,12 +120,12 @@ class Judge:
         self._always_decode = decode or found.spelling.by_digit
         self._values_of = TokenValues(anatomy.tokenizer, found.spelling)
 
-    def tally(self, batch: PromptBatch, conditions: Sequence[Condition]) -> Tally:
-        parts = [self.judge(batch, condition) for condition in conditions]
+    def tally(self, batch: PromptBatch, conditions: Sequence[Condition], observe: Observer | None = None) -> Tally:
+        parts = [self.judge(batch, condition, observe) for condition in conditions]
         names = ("correct", "loss", "predicted")
         return Tally(rows={name: torch.stack([part[name] for part in parts], dim=1) for name in names})
 
-    def judge(self, batch: PromptBatch, edits: Condition, metric: Metric | None = None) -> dict[str, Any]:
+    def judge(self, batch: PromptBatch, edits: Condition, observe: Observer | None = None) -> dict[str, Any]:
         answers = [self._found.answers[row] for row in batch.rows]
         after = [answer[:-1] for answer in answers]
         logits = batch.run(edits=edits, after=after if any(after) else ()).logits
@@ -141,10 +143,9 @@ class Judge:
             predicted = torch.tensor(numbers, dtype=torch.float64)
             wanted = torch.tensor([self._values[row] for row in batch.rows], dtype=torch.float64)
             correct = torch.where(decoded, predicted == wanted, correct)
-        outcome = {"correct": correct, "loss": loss, "predicted": predicted, "written": written}
-        if metric:
-            outcome["metric"] = call_metric(metric, logits[firsts], targets[firsts])
-        return outcome
+        if observe:
+            observe(logits[firsts], targets[firsts])
+        return {"correct": correct, "loss": loss, "predicted": predicted, "written": written}
 
     def _decode(self, batch: PromptBatch, edits: Condition, written: list[list[int]], wanted: list[bool]) -> None:
         """Extend `written` until each wanted number has ended, or has more digits than its answer."""

@@ -13,7 +13,7 @@ from mechfourier.core.errors import InputError, warn
 from mechfourier.core.stats import ratio_columns
 from mechfourier.evaluation.answers import Condition
 from mechfourier.models.batching import Tally, may_shortcut
-from mechfourier.models.forward import Replay, forward
+from mechfourier.models.forward import Replay, can_replay, forward
 from mechfourier.models.hooks import evaluating, suspended
 from mechfourier.models.precision import agree, widened
 from mechfourier.models.samples import SampleBatch, Samples
@@ -149,7 +149,7 @@ def sweep(
 def _replay_holds(samples: Samples, conditions: Sequence[Condition]) -> bool:
     """Whether starting at a condition's first layer gives what a whole pass does, tried on the first sample."""
     anatomy = samples.anatomy
-    if not (conditions and may_shortcut(anatomy) and (anatomy.family or anatomy.plain is None)):
+    if not (conditions and may_shortcut(anatomy) and can_replay(anatomy)):
         return False
     edits, replay, inputs = conditions[-1], Replay(anatomy), samples.batch([0], shortcuts=True).inputs
     with evaluating(anatomy):

@@ -107,7 +107,12 @@ def _score_problems(anatomy: Anatomy, problems: Any, metric: Metric | None, numb
     judge = Judge(anatomy, problems, found, decode=decode)
 
     def work(batch: PromptBatch) -> Tally:
-        outcome = judge.judge(batch, (), metric)
+        measured: dict[str, Tensor] = {}
+
+        def observe(logits: Tensor, targets: Tensor) -> None:
+            measured["metric"] = call_metric(metric, logits, targets)  # type: ignore[arg-type]
+
+        outcome = judge.judge(batch, (), observe if metric else None) | measured
         written = [anatomy.tokenizer.decode(ids) for ids in outcome.pop("written")]
         return Tally(rows=outcome, items={"written": written})
 

@@ -175,5 +175,6 @@ def _patch(
             agreements.append(got.argmax(-1) == wanted[batch.rows].argmax(-1))
         return Tally(rows={"divergence": torch.stack(divergences, dim=1), "agrees": torch.stack(agreements, dim=1)})
 
-    total = over_prompts(anatomy, partners, work, "Patching the helix")
+    trial = [Edit((Point("resid", max(fits)[0]),), lambda x, _: x / 2, (position,))]
+    total = over_prompts(anatomy, partners, work, "Patching the helix", trial=trial)
     return total.rows["divergence"].double(), total.rows["agrees"]

@@ -100,7 +100,7 @@ def tracking_sums(
     deviations = chosen - centre
     parts = torch.view_as_real(deviations).flatten(1)
     squares = parts.square().sum(0).view(*centre.shape, 2).sum(-1)
-    moved, centre = deviations.sum(0).cdouble(), centre.cdouble()
+    moved, centre = deviations.sum(0).to(torch.complex128), centre.to(torch.complex128)
     return {
         "inside": inside.sum(),
         "sum": moved + len(chosen) * centre,

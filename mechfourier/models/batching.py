@@ -1,19 +1,16 @@
 """Working through inputs batch by batch, on one process or many, in flat memory."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from accelerate import PartialState
-from accelerate.utils import gather_object
 from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor
 
-from mechfourier.core.errors import InputError
 from mechfourier.core.options import current_options, progress
 from mechfourier.models.anatomy import Anatomy
+from mechfourier.models.devices import from_every_process, is_shared, processes
 from mechfourier.models.hooks import evaluating, has_foreign_hooks
 
 
@@ -58,37 +55,6 @@ class Tally:
         )
 
 
-def processes(device: str | None = None) -> PartialState:
-    """The processes of an `accelerate launch`, or just this one."""
-    return PartialState(cpu=device == "cpu" or not torch.accelerator.is_available())
-
-
-def is_launched() -> bool:
-    return int(os.environ.get("WORLD_SIZE", "1")) > 1
-
-
-def _is_shared() -> bool:
-    return is_launched() and current_options().distribute
-
-
-def from_every_process(mine: Any) -> list[Any]:
-    """What each process that shares the work holds."""
-    return gather_object([mine]) if _is_shared() else [mine]
-
-
-def check_device(device: str | torch.device | None) -> None:
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"device={device!r} cannot be used here: {str(error).splitlines()[0]}") from error
-
-
-def default_device() -> torch.device:
-    if is_launched():
-        return processes().device
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
 def may_shortcut(anatomy: Anatomy) -> bool:
     """Whether nothing is watching that could tell a shortcut from a plain run."""
     return current_options().fast and not has_foreign_hooks(anatomy)
@@ -119,9 +85,10 @@ def over_batches(
     """Total `work` over the batches. A batch that runs out of memory is halved, and so are those after it."""
     batches = list(batches)
     size = sum(map(len, batches))
-    if _is_shared():
+    if is_shared():
         state = processes(anatomy.device.type)
-        batches = batches[state.process_index :: state.num_processes]
+        # The first process's batches, since a hook on only some processes would make them batch differently.
+        batches = from_every_process(anatomy, batches)[0][state.process_index :: state.num_processes]
     total, most = Tally(), size
     mine = [row for rows in batches for row in rows]
     with evaluating(anatomy), progress(None, description, total=len(mine)) as bar:
@@ -130,20 +97,20 @@ def over_batches(
                 try:
                     part = work(rows)
                 except (RuntimeError, MemoryError) as error:
-                    if len(rows) == 1 or not _is_out_of_memory(error):
+                    if len(rows) == 1 or not is_out_of_memory(error):
                         raise
                     most = len(rows) // 2
                     continue
                 total.add(part, rows, size)
                 bar.update(len(rows))
                 waiting = waiting[len(rows) :]
-    if not _is_shared():
+    if not is_shared():
         return total
     merged = Tally()
-    for part, rows in from_every_process((total.of_rows(mine), mine)):
+    for part, rows in from_every_process(anatomy, (total.of_rows(mine), mine)):
         merged.add(part, rows, size)
     return merged
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)

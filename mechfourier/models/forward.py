@@ -103,6 +103,11 @@ def _to(value: Any, anatomy: Anatomy) -> Any:
     return value.to(anatomy.device, anatomy.dtype if value.is_floating_point() else None)
 
 
+def can_replay(anatomy: Anatomy) -> bool:
+    """Whether each block is known to hand the later ones nothing but its output."""
+    return anatomy.family is not None or anatomy.plain is None
+
+
 class Replay:
     """Remembers each block's output on one batch, so that later passes start where their edits do."""
 

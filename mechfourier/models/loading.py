@@ -14,7 +14,7 @@ from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.files import PathLike
 from mechfourier.models import hub
 from mechfourier.models.anatomy import head_of
-from mechfourier.models.batching import check_device, default_device
+from mechfourier.models.devices import check_device, default_device
 from mechfourier.models.families import context_length, family_of, is_registered, unknown_family
 from mechfourier.models.hooked import HookedModel
 from mechfourier.models.precision import agree

@@ -14,8 +14,16 @@ from mechfourier.core.options import current_options, options
 from mechfourier.data.prefix_tree import even_runs, new_tokens
 from mechfourier.data.problems import pad
 from mechfourier.models.anatomy import Anatomy
-from mechfourier.models.batching import Tally, may_shortcut, over_batches, padded_batches, token_budget
-from mechfourier.models.forward import Pass, Replay, forward, pick, read
+from mechfourier.models.batching import (
+    Tally,
+    is_out_of_memory,
+    may_shortcut,
+    over_batches,
+    padded_batches,
+    token_budget,
+)
+from mechfourier.models.devices import require_same_inputs
+from mechfourier.models.forward import Pass, Replay, can_replay, forward, pick, read
 from mechfourier.models.hooks import RunningBatch, evaluating, record_of, setting
 from mechfourier.models.layout import Layout
 from mechfourier.models.precision import agree, widened
@@ -38,6 +46,21 @@ class Reading:
         return torch.stack([self.states[point].to(device) for point in points], dim=1)
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """The shortcuts that a run may take.
+
+    Attributes:
+        trims: Stop after the last layer that is read, and unembed only what is scored.
+        shares: Compute a shared prefix once, and keep its keys and values.
+        replays: Start at the first layer that a condition changes.
+    """
+
+    trims: bool
+    shares: bool = False
+    replays: bool = False
+
+
 class PromptBatch:
     """Some prompts, ready to be run any number of times under different edits.
 
@@ -46,21 +69,13 @@ class PromptBatch:
     """
 
     def __init__(
-        self,
-        anatomy: Anatomy,
-        prompts: Rows,
-        rows: list[int],
-        *,
-        shortcuts: bool,
-        share: bool,
-        origin: Sequence[int] | None = None,
+        self, anatomy: Anatomy, prompts: Rows, rows: list[int], plan: _Plan, origin: Sequence[int] | None = None
     ) -> None:
-        self.rows = rows
+        self.rows, self._plan = rows, plan
         self._origin = rows if origin is None else [origin[row] for row in rows]
         self._anatomy, self._prompts = anatomy, [prompts[row] for row in rows]
-        self._shortcuts, self._share = shortcuts, share
         self._prefixes: PackedPrefixes | PaddedPrefixes | None = None
-        self._replay = Replay(anatomy)
+        self._replays = {shared: Replay(anatomy) for shared in (True, False)}
 
     def run(
         self,
@@ -76,11 +91,11 @@ class PromptBatch:
         """
         states: dict[Point, Tensor] = {}
         tails = [[prompt[-1], *(after[row] if after else ())] for row, prompt in enumerate(self._prompts)]
-        shared = self._share and all(edit.positions in ("last", "all") for edit in edits)
-        replays = shared and not after and all(edit.positions == "last" for edit in edits)
+        shared = self._plan.shares and all(edit.positions in ("last", "all") for edit in edits)
+        replays = self._plan.replays and not after and not (shared and any(edit.positions == "all" for edit in edits))
         with (
             self._continued(tails, edits) if shared else self._whole(tails) as inputs,
-            self._replay.running(edits, reads=bool(points)) if replays else nullcontext(),
+            self._replays[shared].running(edits, reads=bool(points)) if replays else nullcontext(),
         ):
 
             def reader(point: Point) -> Callable[[Tensor], None]:
@@ -109,7 +124,7 @@ class PromptBatch:
         tokens, mask = pad(rows, self._anatomy.tokenizer.pad_token_id or 0)
         layout = Layout(Layout.of_mask(mask).index, torch.tensor([[len(prompt)] for prompt in self._prompts]))
         with setting(record_of(self._anatomy.model), batch=RunningBatch(self._origin, mask.to(self._anatomy.device))):
-            yield Pass(tokens, {"attention_mask": mask}, layout, layout.select("last", len(mask[0])), self._shortcuts)
+            yield Pass(tokens, {"attention_mask": mask}, layout, layout.select("last", len(mask[0])), self._plan.trims)
 
 
 def over_prompts(
@@ -128,41 +143,52 @@ def over_prompts(
         prompts: Token ids.
         work: Runs a batch, and tallies it.
         description: For the progress bar.
-        trial: Edits like those that `work` uses, for the check of shared runs against plain ones.
+        trial: Edits like those that `work` uses, for the check of the shortcuts against a plain run.
         origin: For each prompt, its row in what the user passed, where some were left out.
     """
-    shortcuts = may_shortcut(anatomy)
-    lengths = [len(prompt) for prompt in prompts]
-    share = (
-        shortcuts
-        and len(prompts) > _CHECKED_PROMPTS
-        and min(lengths) > 1
-        and all(edit.positions in ("last", "all") for edit in (*record_of(anatomy.model).edits, *trial))
-        and can_share(anatomy, max(lengths) + _LONGEST_ANSWER)
-        and _sharing_holds(anatomy, prompts, trial)
-    )
-    if share and anatomy.plain is not None:
+    require_same_inputs(anatomy, prompts)
+    plan = _exact_shortcuts(anatomy, prompts, trial)
+    if (plan.shares or plan.replays) and not _holds(anatomy, prompts, trial, plan):
+        plan = _Plan(trims=True)
+    if plan.shares and anatomy.plain is not None:
         batches = _tree_batches(anatomy, prompts)
     else:
-        batches = padded_batches(anatomy, lengths, reorder=shortcuts)
-
-    def run(rows: list[int]) -> Tally:
-        return work(PromptBatch(anatomy, prompts, rows, shortcuts=shortcuts, share=share, origin=origin))
-
-    return over_batches(anatomy, batches, run, description)
+        batches = padded_batches(anatomy, [len(prompt) for prompt in prompts], reorder=plan.trims)
+    return over_batches(
+        anatomy, batches, lambda rows: work(PromptBatch(anatomy, prompts, rows, plan, origin)), description
+    )
 
 
-def _sharing_holds(anatomy: Anatomy, prompts: Rows, trial: Sequence[Edit]) -> bool:
-    rows = list(range(_CHECKED_PROMPTS))
-    shared, plain = (PromptBatch(anatomy, prompts, rows, shortcuts=True, share=share) for share in (True, False))
-    with evaluating(anatomy):
-        if trial:
-            shared.run()  # So that the trial replays, as later runs will.
-        with options(fast=False):
-            wanted = plain.run(edits=trial).logits
-        if agree(shared.run(edits=trial).logits, wanted, anatomy.dtype):
-            return True
-    warn("Sharing prefixes changed the logits of the first prompts, so all are run plainly, which is slower.")
+def _exact_shortcuts(anatomy: Anatomy, prompts: Rows, trial: Sequence[Edit]) -> _Plan:
+    trims, lengths = may_shortcut(anatomy), [len(prompt) for prompt in prompts]
+    if not trims or len(prompts) <= _CHECKED_PROMPTS:  # The check would cost more than so few prompts do.
+        return _Plan(trims)
+    shares = (
+        min(lengths) > 1
+        and all(edit.positions in ("last", "all") for edit in (*record_of(anatomy.model).edits, *trial))
+        and can_share(anatomy, max(lengths) + _LONGEST_ANSWER)
+    )
+    return _Plan(trims, shares, replays=bool(trial) and can_replay(anatomy))
+
+
+def _holds(anatomy: Anatomy, prompts: Rows, trial: Sequence[Edit], plan: _Plan) -> bool:
+    """Whether the plan gives the first prompts the logits that a plain run does."""
+    rows = list(range(_CHECKED_PROMPTS))[: current_options().batch_size]
+    fast, plain = (PromptBatch(anatomy, prompts, rows, each) for each in (plan, _Plan(trims=True)))
+    try:
+        with evaluating(anatomy):
+            if plan.replays:
+                fast.run()
+            with options(fast=False):
+                wanted = plain.run(edits=trial).logits
+            if agree(fast.run(edits=trial).logits, wanted, anatomy.dtype):
+                return True
+        reason = "The shortcuts changed the logits of the first prompts"
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        reason = "There is too little memory to check the shortcuts on the first prompts"
+    warn(f"{reason}, so all are run plainly, which is slower.")
     return False
 
 

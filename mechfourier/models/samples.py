@@ -17,6 +17,7 @@ from mechfourier.data.problems import bos_id, pad
 from mechfourier.data.sources import as_data
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally, may_shortcut, over_batches, padded_batches
+from mechfourier.models.devices import require_same_inputs
 from mechfourier.models.forward import Pass
 from mechfourier.models.hooks import RunningBatch, model_facts, record_of, setting
 from mechfourier.models.layout import Layout
@@ -97,6 +98,7 @@ class Samples:
     def total(self, work: Callable[[SampleBatch], Tally], description: str) -> Tally:
         """Total `work` over batches of the pieces."""
         anatomy, shortcuts = self.anatomy, may_shortcut(self.anatomy)
+        require_same_inputs(anatomy, self._pieces if anatomy.modality == "text" else [self.origin])
         if anatomy.modality == "text":
             batches = padded_batches(anatomy, [len(piece) for piece in self._pieces], reorder=shortcuts)
         elif anatomy.modality == "image":

@@ -18,7 +18,8 @@ from mechfourier.core.errors import InputError, check_count, warn
 from mechfourier.core.result import Result, provenance
 from mechfourier.data.counts import Counts
 from mechfourier.models.anatomy import Anatomy
-from mechfourier.models.batching import Tally, from_every_process
+from mechfourier.models.batching import Tally
+from mechfourier.models.devices import from_every_process
 from mechfourier.models.samples import SampleBatch, Samples
 from mechfourier.outliers.states import read_states, stream_points
 from mechfourier.outliers.zeroing import RANDOM_DIMS, checked_dims, random_dims
@@ -112,7 +113,7 @@ def frequency_correlation(
 
         def recall(name: int | str, dtype: type, width: int) -> np.ndarray:
             files[name].seek(0)
-            return np.concatenate(from_every_process(np.fromfile(files[name], dtype).reshape(-1, width)))
+            return np.concatenate(from_every_process(anatomy, np.fromfile(files[name], dtype).reshape(-1, width)))
 
         sums = samples.total(work, "Frequency correlation").sums
         coverage = float(sums["covered"] / sums["ordinary"])

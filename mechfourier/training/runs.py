@@ -14,7 +14,7 @@ from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike, write_json
 from mechfourier.core.options import current_options
 from mechfourier.data.run_record import RECORD_FORMAT, RECORD_NAME, checkpoints_in, read_record
-from mechfourier.models.batching import check_device, processes
+from mechfourier.models.devices import check_device, processes
 
 
 class Run:

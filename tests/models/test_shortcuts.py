@@ -101,6 +101,40 @@ def test_trees_of_unequal_size_in_several_batches_change_no_answer(family):
     assert fast["output"].tolist() == plain["output"].tolist()
 
 
+@pytest.mark.parametrize("family", tiny.DECODERS)
+def test_a_tree_may_be_longer_than_the_models_context(family):
+    model = tiny.loaded(family)
+    problems = mf.Problems([f"{n} " + "the " * (30 + 2 * n) for n in range(0, 40, 4)], range(10))
+    fast, plain = both_ways(lambda: mf.evaluate(model, problems).table["loss"].to_numpy())
+    assert fast == pytest.approx(plain, abs=1e-3)
+
+
+@pytest.mark.parametrize("family", tiny.DECODERS)
+def test_a_patch_inside_the_prompt_starts_at_its_layer(family):
+    model, tables = tiny.loaded(family), []
+    fast, plain = both_ways(
+        lambda: tokens_run(model, lambda: tables.append(mf.fourier.fit_helix(model, values=range(40), layers=1).table))
+    )
+    assert fast < 0.7 * plain
+    assert tables[0]["recovered"].to_numpy() == pytest.approx(tables[1]["recovered"].to_numpy(), abs=2e-3)
+
+
+def test_the_check_keeps_to_the_batch_size_and_survives_running_out_of_memory():
+    model, problems = tiny.loaded("gpt2"), tiny.problems()
+
+    def roomy_for_two(x):
+        if len(x) > 2:
+            raise torch.OutOfMemoryError
+        return x
+
+    wanted = mf.evaluate(model, problems).loss
+    with mf.patched(model, mf.Intervention(roomy_for_two)):
+        with mf.options(batch_size=2):
+            assert mf.evaluate(model, problems).loss == pytest.approx(wanted, abs=1e-5)
+        with pytest.warns(mf.MechFourierWarning, match="too little memory"):
+            assert mf.evaluate(model, problems).loss == pytest.approx(wanted, abs=1e-5)
+
+
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=60), st.integers(1, 100))
 @settings(derandomize=True)
 def test_even_runs_keep_the_order_and_overshoot_by_less_than_their_first(weights, size):
