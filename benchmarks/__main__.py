@@ -8,7 +8,6 @@ import torch
 
 import mechfourier as mf
 from benchmarks import scale, speed
-from benchmarks.timing import peak_rate
 
 PARTS = {
     "lens": speed.lens,
@@ -25,7 +24,6 @@ parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
 parser.add_argument("--share", type=float, default=1.0, help="use this share of the inputs, for a quick look")
 arguments = parser.parse_args()
 warnings.simplefilter("ignore")
-print(f"Peak rate: {peak_rate() / 1e9:.0f} GFLOP/s, with {torch.get_num_threads()} CPU threads.", end="\n\n")
 with torch.no_grad(), mf.options(progress=False):
     for name in arguments.only:
         for row in PARTS[name](arguments.share):  # Printed as they come, since a part takes minutes.

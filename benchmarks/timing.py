@@ -1,7 +1,6 @@
 """Timing one of our analyses against its peers, on a machine whose speed may drift."""
 
 import time
-from functools import cache
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,11 +18,10 @@ def timed(function):
     return time.perf_counter() - start, result
 
 
-@cache
 def peak_rate():
-    """Operations a second in the fastest of 20 large fp32 matrix products."""
+    """Operations a second in the fastest of 10 large fp32 matrix products."""
     square = torch.randn(2048, 2048, device=torch.accelerator.current_accelerator(check_available=True))
-    return 2 * 2048**3 / min(timed(lambda: square @ square)[0] for _ in range(20))
+    return 2 * 2048**3 / min(timed(lambda: square @ square)[0] for _ in range(10))
 
 
 class Arithmetic(TorchDispatchMode):
@@ -45,9 +43,10 @@ def race(work, ours, *peers):
     """
     with Arithmetic() as done:  # This run warms up too.
         ours()
-    before, answer = timed(ours)
+    (before, answer), peak_before = timed(ours), peak_rate()
     for name, goal, peer in peers:
         (theirs, wanted), (after, _) = timed(peer), timed(ours)
+        peak_after = peak_rate()
         got, wanted = (torch.as_tensor(x).flatten().double().cpu() for x in (answer, wanted))
         difference = float((got - wanted).norm() / wanted.norm())
         if not difference < 1e-4:
@@ -60,7 +59,8 @@ def race(work, ours, *peers):
             "peer_s": f"{theirs:.1f}",
             "ratio": theirs / seconds,
             "goal": goal,
-            "share_of_peak": done.operations / seconds / peak_rate(),
+            "peak_gflops": (peak_before + peak_after) / 2e9,
+            "share_of_peak": done.operations / seconds / ((peak_before + peak_after) / 2),
             "difference": difference,
         }
-        before = after
+        before, peak_before = after, peak_after
