@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from transformers import Trainer
 
 import mechfourier as mf
@@ -21,11 +22,24 @@ def watched_by_one_process(model):
         return mf.evaluate(model, tiny.problems())
 
 
-def analyses():
-    model, bert, texts = tiny.loaded("gpt2"), tiny.loaded("bert"), tiny.texts()
-    for reader, data in ((model, tiny.problems()), (bert, texts)) if RANK else ():
+def disagree(model, bert, texts):
+    """What only one process does wrong is an error in both, after which they are still in step."""
+    plain, processor = tiny.vit()
+    images = [Image.new("RGB", (16, 16), colour) for colour in ("red", "blue")]
+    for reader, data in ((model, tiny.problems()), (bert, texts), (mf.load(plain, tokenizer=processor), images)):
         with pytest.raises(mf.InputError, match="different data"):
             mf.evaluate(reader, data[::-1] if RANK == "1" else data)
+    with pytest.raises(mf.InputError, match="or interventions"), mf.patched(bert, mf.zero_dims(int(RANK))):
+        mf.evaluate(bert, texts)
+    # These make one batch, so the second process fails only if it is given a part of it.
+    with pytest.raises(mf.InputError, match="one value for each row"):
+        mf.evaluate(model, tiny.problems(8), metric=lambda logits, ids: logits if RANK == "1" else ids)
+
+
+def analyses():
+    model, bert, texts = tiny.loaded("gpt2"), tiny.loaded("bert"), tiny.texts()
+    if RANK:
+        disagree(model, bert, texts)
     with mf.options(batch_size=5):
         return {
             "watched": watched_by_one_process(model),

@@ -63,12 +63,12 @@ def randomise(model, seed=0):
 
 def plain(family, head=None, tokenizer=None, seed=0, **changes):
     """A Hugging Face model of three layers, and its tokenizer."""
-    is_encoder = family in ENCODERS
+    is_encoder = family in (*ENCODERS, "xlm-roberta")
     tokenizer = tokenizer or (encoder_tokenizer() if is_encoder else decoder_tokenizer())
     settings = {"vocab_size": len(tokenizer), "hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 4}
     settings |= {"intermediate_size": 96, "max_position_embeddings": 130, "bos_token_id": 0, "eos_token_id": 0}
     settings |= {"pad_token_id": 1} if is_encoder else {"pad_token_id": None}
-    if family in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "mistral", "granite"):
+    if family in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "mistral", "granite"):
         settings |= {"num_key_value_heads": 2, "head_dim": 16}
     settings |= {
         "gptj": {"rotary_dim": 8},

@@ -41,7 +41,7 @@ def options(
     Args:
         fast: False turns every shortcut off: inputs run whole, padded and in their own order.
         batch_size: The most inputs in a batch. By default only the token budget limits it.
-        batch_tokens: The most tokens in a batch: by default 1,024 on a CPU and 8,192 elsewhere.
+        batch_tokens: About the most tokens in a batch: by default 1,024 on a CPU and 8,192 elsewhere.
         progress: False hides the progress bars.
         distribute: False makes each process of an `accelerate launch` work through all the data alone.
     """

@@ -122,7 +122,9 @@ def ablate(
         tally.sums["norms"] = torch.stack([meter.squares() for meter in meters])
         return tally
 
-    total = over_prompts(anatomy, found.rows, work, "Ablation", trial=edits[-1:])
+    # A filter inside the prompts rules out sharing their prefixes, so it is the one to try.
+    trial = sorted(edits, key=lambda edit: isinstance(edit.positions, tuple))[-1:]
+    total = over_prompts(anatomy, found.rows, work, "Ablation", trial=trial)
     outcomes = Outcomes.of(total, problems)
     rows = [{"removed": "none", "sites": "none", "rank": 0, "norm_removed": 0.0, **outcomes.scores(0)}]
     for index, ((name, chosen), (lost, whole)) in enumerate(zip(named, total.sums["norms"], strict=True)):
@@ -168,7 +170,7 @@ class _Meter:
 
     def _after(self, x: Tensor, point: Point) -> Tensor:
         met = self._met.pop(point)
-        if len(x) and point not in self._squares:  # The scoring pass: not a shared prefix, nor a decoding step.
+        if point not in self._squares:  # The scoring pass, and not a decoding step.
             self._squares[point] = torch.stack([(met - x).square().sum(), met.square().sum()]).cpu()
         return x
 

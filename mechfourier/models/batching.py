@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mechfourier.core.options import current_options, progress
 from mechfourier.models.anatomy import Anatomy
-from mechfourier.models.devices import from_every_process, is_shared, processes
+from mechfourier.models.devices import failing_together, from_every_process, is_shared, my_batches
 from mechfourier.models.hooks import evaluating, has_foreign_hooks
 
 
@@ -85,13 +85,10 @@ def over_batches(
     """Total `work` over the batches. A batch that runs out of memory is halved, and so are those after it."""
     batches = list(batches)
     size = sum(map(len, batches))
-    if is_shared():
-        state = processes(anatomy.device.type)
-        # The first process's batches, since a hook on only some processes would make them batch differently.
-        batches = from_every_process(anatomy, batches)[0][state.process_index :: state.num_processes]
+    batches = my_batches(anatomy, batches)
     total, most = Tally(), size
     mine = [row for rows in batches for row in rows]
-    with evaluating(anatomy), progress(None, description, total=len(mine)) as bar:
+    with failing_together(anatomy), evaluating(anatomy), progress(None, description, total=len(mine)) as bar:
         for waiting in batches:
             while rows := waiting[:most]:
                 try:

@@ -196,5 +196,7 @@ def shares_prefixes(config: Any, length: int) -> bool:
     family = family_of(config)
     window = getattr(config, "sliding_window", None) or length + 1
     # These rotary schemes choose their frequencies from the longest position in the batch.
-    adaptive = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
+    rope = getattr(config, "rope_parameters", None) or {}
+    schemes = [rope, *(scheme for scheme in rope.values() if isinstance(scheme, dict))]  # Gemma 3 has one a layer type.
+    adaptive = any(scheme.get("rope_type") in ("dynamic", "longrope") for scheme in schemes)
     return bool(family and family.packs) and window > length and not adaptive

@@ -64,9 +64,12 @@ def apply_edit(edit: Edit, point: Point, x: Tensor, layout: Callable[[], Layout 
     if edit.positions == "all":
         return changed(x)
     known = layout() or Layout.of_mask(torch.ones(x.shape[:2]))
-    chosen = known.select(edit.positions, x.shape[1]).to(x.device)
+    chosen = known.select(edit.positions, x.shape[1])
     if chosen.shape != x.shape[:2]:
         raise InputError(f"The attention mask covers {list(chosen.shape)}, but the batch is {list(x.shape[:2])}.")
+    if not chosen.any():  # A shared prefix has no last position, and many functions refuse an empty tensor.
+        return x
+    chosen = chosen.to(x.device)
     return x.index_put((chosen,), changed(x[chosen]))
 
 

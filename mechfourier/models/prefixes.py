@@ -15,6 +15,7 @@ from mechfourier.core.edit import Edit, Point
 from mechfourier.data.prefix_tree import as_bias, even_runs, new_tokens, pack, shared_length
 from mechfourier.data.problems import pad
 from mechfourier.models.anatomy import Anatomy
+from mechfourier.models.batching import token_budget
 from mechfourier.models.families import shares_prefixes
 from mechfourier.models.forward import Pass, read
 from mechfourier.models.layout import Layout
@@ -32,6 +33,12 @@ def can_share(anatomy: Anatomy, length: int) -> bool:
     return plain_positions and not config.use_local_attn and config.attention_dir == "causal"
 
 
+def tree_size(anatomy: Anatomy, prompts: Rows) -> int:
+    """How many tokens a tree holds beyond its first prompt's."""
+    # Attention is quadratic in a tree's size, but each tree starts from nothing. The root balances the two.
+    return min(math.isqrt(anatomy.d_model * max(map(len, prompts))), token_budget(anatomy))
+
+
 def _fill(anatomy: Anatomy, tokens: Tensor, index: Tensor, edits: Sequence[Edit], **options: Any) -> None:
     """Run a prefix until the last layer has its keys and values."""
     inputs = Pass(tokens, options, Layout(index, torch.full_like(index, _BEYOND)), shortcuts=True)
@@ -42,8 +49,7 @@ class PackedPrefixes:
     """For Hugging Face models: each row of the batch is a prefix tree, and is continued by its prompts' tails."""
 
     def __init__(self, anatomy: Anatomy, prefixes: Rows, edits: Sequence[Edit]) -> None:
-        # Attention is quadratic in a tree's size, but each tree starts from nothing. This size balances the two.
-        size = math.isqrt(anatomy.d_model * max(map(len, prefixes)))
+        size = tree_size(anatomy, prefixes)
         self._trees = [pack([prefixes[row] for row in run]) for run in even_runs([1, *new_tokens(prefixes)[1:]], size)]
         self._dtype, self._cache = anatomy.dtype, DynamicCache()
         tokens = _stacked([tree.tokens for tree in self._trees], 0)

@@ -1,5 +1,6 @@
 """Running prompts through a decoder and reading them from their last token on."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -22,12 +23,12 @@ from mechfourier.models.batching import (
     padded_batches,
     token_budget,
 )
-from mechfourier.models.devices import require_same_inputs
+from mechfourier.models.devices import failing_together, require_same_work
 from mechfourier.models.forward import Pass, Replay, can_replay, forward, pick, read
 from mechfourier.models.hooks import RunningBatch, evaluating, record_of, setting
 from mechfourier.models.layout import Layout
 from mechfourier.models.precision import agree, widened
-from mechfourier.models.prefixes import PackedPrefixes, PaddedPrefixes, Rows, can_share
+from mechfourier.models.prefixes import PackedPrefixes, PaddedPrefixes, Rows, can_share, tree_size
 
 _CHECKED_PROMPTS = 4
 _LONGEST_ANSWER = 24
@@ -44,6 +45,9 @@ class Reading:
         """[row, point, d_model], on the device of the last point."""
         device = self.states[points[-1]].device
         return torch.stack([self.states[point].to(device) for point in points], dim=1)
+
+    def is_finite(self) -> bool:
+        return all(bool(x.sum().isfinite()) for x in (self.logits, *self.states.values()) if x is not None)
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class PromptBatch:
         self._anatomy, self._prompts = anatomy, [prompts[row] for row in rows]
         self._prefixes: PackedPrefixes | PaddedPrefixes | None = None
         self._replays = {shared: Replay(anatomy) for shared in (True, False)}
+        self._first_tails: Rows = ()
 
     def run(
         self,
@@ -89,10 +94,20 @@ class PromptBatch:
 
         `logits` may be a mask of the prompts whose logits are wanted, since the unembedding is costly.
         """
-        states: dict[Point, Tensor] = {}
         tails = [[prompt[-1], *(after[row] if after else ())] for row, prompt in enumerate(self._prompts)]
-        shared = self._plan.shares and all(edit.positions in ("last", "all") for edit in edits)
-        replays = self._plan.replays and not after and not (shared and any(edit.positions == "all" for edit in edits))
+        if self._plan.shares and all(edit.positions in ("last", "all") for edit in edits):
+            reading = self._read(tails, edits, points, logits, shared=True)
+            if reading.is_finite():  # A NaN gets through an attention mask, and would spoil its whole tree.
+                return reading
+        return self._read(tails, edits, points, logits, shared=False)
+
+    def _read(
+        self, tails: Rows, edits: Sequence[Edit], points: Sequence[Point], logits: bool | Tensor, *, shared: bool
+    ) -> Reading:
+        states: dict[Point, Tensor] = {}
+        self._first_tails = self._first_tails or tails
+        new_prefixes = shared and any(edit.positions == "all" for edit in edits)
+        replays = self._plan.replays and tails == self._first_tails and not new_prefixes
         with (
             self._continued(tails, edits) if shared else self._whole(tails) as inputs,
             self._replays[shared].running(edits, reads=bool(points)) if replays else nullcontext(),
@@ -146,10 +161,9 @@ def over_prompts(
         trial: Edits like those that `work` uses, for the check of the shortcuts against a plain run.
         origin: For each prompt, its row in what the user passed, where some were left out.
     """
-    require_same_inputs(anatomy, prompts)
-    plan = _exact_shortcuts(anatomy, prompts, trial)
-    if (plan.shares or plan.replays) and not _holds(anatomy, prompts, trial, plan):
-        plan = _Plan(trims=True)
+    require_same_work(anatomy, lambda: [prompts, [edit.label for edit in trial]])
+    with failing_together(anatomy):
+        plan = _checked(anatomy, prompts, trial, _exact_shortcuts(anatomy, prompts, trial))
     if plan.shares and anatomy.plain is not None:
         batches = _tree_batches(anatomy, prompts)
     else:
@@ -171,30 +185,36 @@ def _exact_shortcuts(anatomy: Anatomy, prompts: Rows, trial: Sequence[Edit]) -> 
     return _Plan(trims, shares, replays=bool(trial) and can_replay(anatomy))
 
 
-def _holds(anatomy: Anatomy, prompts: Rows, trial: Sequence[Edit], plan: _Plan) -> bool:
-    """Whether the plan gives the first prompts the logits that a plain run does."""
-    rows = list(range(_CHECKED_PROMPTS))[: current_options().batch_size]
-    fast, plain = (PromptBatch(anatomy, prompts, rows, each) for each in (plan, _Plan(trims=True)))
+def _checked(anatomy: Anatomy, prompts: Rows, trial: Sequence[Edit], plan: _Plan) -> _Plan:
+    """The plan, if it gives the first prompts the logits that a plain run does."""
+    if not (plan.shares or plan.replays):
+        return plan
+    first = prompts[:_CHECKED_PROMPTS][: current_options().batch_size]
+    fast, plain = (PromptBatch(anatomy, first, list(range(len(first))), each) for each in (plan, _Plan(trims=True)))
+    # As in a real batch, there are several trees, and answers of unequal length.
+    after = [prompt[-1:] if row % 2 and len(prompt) < anatomy.context else [] for row, prompt in enumerate(first)]
     try:
-        with evaluating(anatomy):
+        with evaluating(anatomy), options(batch_tokens=1 + sum(new_tokens(first)[1:]) // 3):
             if plan.replays:
-                fast.run()
+                fast.run(after=after)
+            logits = fast.run(edits=trial, after=after).logits
             with options(fast=False):
-                wanted = plain.run(edits=trial).logits
-            if agree(fast.run(edits=trial).logits, wanted, anatomy.dtype):
-                return True
-        reason = "The shortcuts changed the logits of the first prompts"
+                if agree(logits, plain.run(edits=trial, after=after).logits, anatomy.dtype):
+                    return plan
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        reason = "There is too little memory to check the shortcuts on the first prompts"
-    warn(f"{reason}, so all are run plainly, which is slower.")
-    return False
+        warn("There is too little memory to check the shortcuts, so every prompt is run whole, which is slower.")
+        return _Plan(trims=True)
+    warn("The shortcuts changed the logits of the first prompts, so all are run plainly, which is slower.")
+    return _Plan(trims=False)
 
 
 def _tree_batches(anatomy: Anatomy, prompts: Rows) -> list[list[int]]:
     """Neighbours in dictionary order, as many as fit the token budget once they are packed."""
     order = sorted(range(len(prompts)), key=lambda row: list(prompts[row]))
-    runs = even_runs(new_tokens([prompts[row] for row in order]), token_budget(anatomy))
+    added, size = new_tokens([prompts[row] for row in order]), tree_size(anatomy, prompts)
+    repeated = (sum(map(len, prompts)) - sum(added)) / len(prompts)  # What each tree has to compute again.
+    runs = even_runs([1, *added[1:]], math.ceil(token_budget(anatomy) * size / (size + repeated)))
     most = current_options().batch_size or len(prompts)
     return [[order[place] for place in run[start : start + most]] for run in runs for start in range(0, len(run), most)]

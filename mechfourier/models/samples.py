@@ -1,6 +1,7 @@
 """Texts, images and audio as one model's inputs, with what it should predict for them."""
 
 import random
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,7 +18,7 @@ from mechfourier.data.problems import bos_id, pad
 from mechfourier.data.sources import as_data
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally, may_shortcut, over_batches, padded_batches
-from mechfourier.models.devices import require_same_inputs
+from mechfourier.models.devices import require_same_work
 from mechfourier.models.forward import Pass
 from mechfourier.models.hooks import RunningBatch, model_facts, record_of, setting
 from mechfourier.models.layout import Layout
@@ -98,7 +99,7 @@ class Samples:
     def total(self, work: Callable[[SampleBatch], Tally], description: str) -> Tally:
         """Total `work` over batches of the pieces."""
         anatomy, shortcuts = self.anatomy, may_shortcut(self.anatomy)
-        require_same_inputs(anatomy, self._pieces if anatomy.modality == "text" else [self.origin])
+        require_same_work(anatomy, self._fingerprint)
         if anatomy.modality == "text":
             batches = padded_batches(anatomy, [len(piece) for piece in self._pieces], reorder=shortcuts)
         elif anatomy.modality == "image":
@@ -114,6 +115,14 @@ class Samples:
                 return work(batch)
 
         return over_batches(anatomy, batches, run, description)
+
+    def _fingerprint(self) -> list[Any]:
+        """Enough to tell other data from this. Images and clips are slow to load, so two stand for them all."""
+        labels = [label.tolist() for label in (() if self._labels is None else self._labels)]
+        if self.anatomy.modality == "text":
+            return [self.seed, labels, [zlib.crc32(piece) for piece in self._pieces]]
+        ends = [self.batch([row]).inputs.main.flatten()[::97] for row in (0, len(self) - 1)]
+        return [self.origin, labels, [values.round().int().tolist() for values in ends]]
 
     def batch(self, rows: list[int], *, shortcuts: bool = False) -> SampleBatch:
         sources = [self.origin[row] for row in rows]

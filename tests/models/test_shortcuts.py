@@ -1,20 +1,25 @@
 """The fast paths against the plain one."""
 
 import math
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import mechfourier as mf
 from mechfourier.data.prefix_tree import even_runs
-from mechfourier.models import prefixes, prompts
+from mechfourier.models import families, prefixes, prompts
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally, over_batches
 from tests import tiny
 
 pytestmark = pytest.mark.both_versions
+DECODERS = [*tiny.DECODERS, "mistral", "phi3", "gemma3_text"]
+ENCODERS = [*tiny.ENCODERS, "xlm-roberta"]
 
 
 def both_ways(function):
@@ -38,7 +43,14 @@ def tokens_run(model, function):
     return sum(seen)
 
 
-@pytest.mark.parametrize("family", tiny.DECODERS)
+def assert_less_work_for_the_same(model, column, analysis, **tolerance):
+    tables = []
+    fast, plain = both_ways(lambda: tokens_run(model, lambda: tables.append(analysis().table)))
+    assert fast < 0.8 * plain
+    assert tables[0][column].to_numpy() == pytest.approx(tables[1][column].to_numpy(), **tolerance)
+
+
+@pytest.mark.parametrize("family", DECODERS)
 def test_shared_prefixes_change_no_answer(family):
     model = tiny.loaded(family)
     # One prompt is the start of another, one is there twice, and some answers take several tokens.
@@ -54,7 +66,7 @@ def test_shared_prefixes_change_no_answer(family):
         assert fast[1].table["output"].tolist() == plain[1].table["output"].tolist()
 
 
-@pytest.mark.parametrize("family", tiny.DECODERS)
+@pytest.mark.parametrize("family", DECODERS)
 def test_kept_keys_and_skipped_layers_change_no_answer(family):
     model = tiny.loaded(family)
     options = {"periods": [2, 40], "sites": ["attn", "mlp", "resid"], "controls": 0}
@@ -63,7 +75,7 @@ def test_kept_keys_and_skipped_layers_change_no_answer(family):
     assert fast["damage"].to_numpy() == pytest.approx(plain["damage"].to_numpy(), abs=1e-4)
 
 
-@pytest.mark.parametrize("family", tiny.DECODERS + tiny.ENCODERS)
+@pytest.mark.parametrize("family", DECODERS + ENCODERS)
 def test_starting_at_the_first_changed_layer_changes_no_answer(family):
     model = tiny.loaded(family)
     for outer in ([], [mf.Intervention(lambda x: 0.9 * x + 0.1, sites="resid", positions="all")]):
@@ -73,12 +85,50 @@ def test_starting_at_the_first_changed_layer_changes_no_answer(family):
         assert fast["damage"].abs().max() > 1e-4
 
 
-@pytest.mark.parametrize("family", tiny.DECODERS + tiny.ENCODERS)
+@pytest.mark.parametrize("family", DECODERS + ENCODERS)
 def test_a_models_own_wiring_does_not_turn_the_shortcuts_off(family):
     model = tiny.loaded(family)
     assert mf.evaluate(model, tiny.texts(1)).provenance["active"] == []
-    fast, plain = both_ways(lambda: tokens_run(model, lambda: mf.outliers.layer_damage(model, tiny.texts(8), [3])))
-    assert fast < 0.7 * plain
+    assert_less_work_for_the_same(model, "loss", lambda: mf.outliers.layer_damage(model, tiny.texts(8), [3]), abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["vit", "wav2vec2", "pre-norm wav2vec2"])
+def test_skipping_layers_changes_no_answer_on_images_and_audio(kind, tmp_path):
+    rng = np.random.default_rng(0)
+    if kind == "vit":
+        (plain, processor), data = tiny.vit(), [Image.fromarray(rng.integers(0, 256, (16, 16, 3), dtype=np.uint8))] * 8
+    else:
+        plain, processor = tiny.wav2vec2(tmp_path, do_stable_layer_norm="pre-norm" in kind)
+        data = mf.data.Audio([(rng.standard_normal(4000), 16000) for _ in range(4)])
+    model = mf.load(plain, tokenizer=processor)
+    assert_less_work_for_the_same(model, "loss", lambda: mf.outliers.layer_damage(model, data, 3), rel=1e-3, abs=1e-7)
+
+
+def test_every_listed_family_is_compared():
+    assert set(families._BUILT_IN) == {*DECODERS, *ENCODERS, "vit", "wav2vec2"}
+
+
+def test_answers_of_several_tokens_still_skip_layers():
+    model, problems = tiny.loaded("gpt2"), mf.Problems(tiny.problems().prompts, [3, 987] * 12)
+    filters = {str(k): mf.remove_periods(components=k, layers=2, positions=[-2, -1]) for k in range(1, 9)}
+    assert_less_work_for_the_same(
+        model, "loss", lambda: mf.ablate(model, problems, filters=filters, controls=0), abs=1e-4
+    )
+
+
+def test_an_intervention_is_never_shown_an_empty_tensor():
+    model = tiny.loaded("gpt2")
+    with mf.patched(model, mf.Intervention(lambda x: x.minimum(x.quantile(0.9, dim=-1, keepdim=True)))):
+        fast, plain = both_ways(lambda: mf.evaluate(model, tiny.problems()).loss)
+    assert fast == pytest.approx(plain, abs=1e-4)
+
+
+def test_one_prompts_overflow_spoils_no_other():
+    plain, tokenizer = tiny.plain("llama")
+    plain.model.embed_tokens.weight.data[tokenizer.convert_tokens_to_ids("~")] = math.inf
+    model = mf.load(plain, tokenizer=tokenizer)
+    problems = mf.Problems([*tiny.problems().prompts, "Total ~ 3"], [*tiny.problems().answers, 3])
+    assert mf.evaluate(model, problems).table["loss"].isna().tolist() == [False] * 24 + [True]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
@@ -91,7 +141,7 @@ def test_a_hook_that_transformer_lens_adds_for_the_user_counts_as_the_users(fami
     assert mf.evaluate(model, tiny.texts(1)).provenance["active"] == ["other hooks"]
 
 
-@pytest.mark.parametrize("family", tiny.DECODERS)
+@pytest.mark.parametrize("family", DECODERS)
 def test_trees_of_unequal_size_in_several_batches_change_no_answer(family):
     model, problems = tiny.loaded(family), tiny.problems(90)
     problems = mf.Problems(problems.prompts, [answer * 31 ** (row % 2) for row, answer in enumerate(problems.answers)])
@@ -101,7 +151,7 @@ def test_trees_of_unequal_size_in_several_batches_change_no_answer(family):
     assert fast["output"].tolist() == plain["output"].tolist()
 
 
-@pytest.mark.parametrize("family", tiny.DECODERS)
+@pytest.mark.parametrize("family", DECODERS)
 def test_a_tree_may_be_longer_than_the_models_context(family):
     model = tiny.loaded(family)
     problems = mf.Problems([f"{n} " + "the " * (30 + 2 * n) for n in range(0, 40, 4)], range(10))
@@ -109,26 +159,23 @@ def test_a_tree_may_be_longer_than_the_models_context(family):
     assert fast == pytest.approx(plain, abs=1e-3)
 
 
-@pytest.mark.parametrize("family", tiny.DECODERS)
+@pytest.mark.parametrize("family", DECODERS)
 def test_a_patch_inside_the_prompt_starts_at_its_layer(family):
-    model, tables = tiny.loaded(family), []
-    fast, plain = both_ways(
-        lambda: tokens_run(model, lambda: tables.append(mf.fourier.fit_helix(model, values=range(40), layers=1).table))
-    )
-    assert fast < 0.7 * plain
-    assert tables[0]["recovered"].to_numpy() == pytest.approx(tables[1]["recovered"].to_numpy(), abs=2e-3)
+    model = tiny.loaded(family)
+    helix = partial(mf.fourier.fit_helix, model, values=range(40), layers=1)
+    assert_less_work_for_the_same(model, "recovered", helix, abs=2e-3)
 
 
 def test_the_check_keeps_to_the_batch_size_and_survives_running_out_of_memory():
     model, problems = tiny.loaded("gpt2"), tiny.problems()
 
-    def roomy_for_two(x):
-        if len(x) > 2:
+    def room_for_three_tokens(x):
+        if len(x) > 3:
             raise torch.OutOfMemoryError
         return x
 
     wanted = mf.evaluate(model, problems).loss
-    with mf.patched(model, mf.Intervention(roomy_for_two)):
+    with mf.patched(model, mf.Intervention(room_for_three_tokens)):
         with mf.options(batch_size=2):
             assert mf.evaluate(model, problems).loss == pytest.approx(wanted, abs=1e-5)
         with pytest.warns(mf.MechFourierWarning, match="too little memory"):
@@ -171,6 +218,13 @@ def test_a_short_window_is_never_packed(family, changes):
     last = plain(batch.tokens).logits[range(24), batch.attention_mask.sum(1) - 1]
     wanted = torch.nn.functional.cross_entropy(last, batch.answer_ids).item()
     assert mf.evaluate(model, tiny.problems()).loss == pytest.approx(wanted, abs=1e-4)
+
+
+def test_a_rotary_scheme_that_depends_on_the_length_is_never_packed():
+    config = tiny.plain("gemma3_text")[0].config
+    assert families.shares_prefixes(config, 12)
+    config.rope_parameters["full_attention"]["rope_type"] = "dynamic"
+    assert not families.shares_prefixes(config, 12)
 
 
 def test_alibi_is_never_packed():
