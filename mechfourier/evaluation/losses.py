@@ -157,7 +157,8 @@ def _replay_holds(samples: Samples, conditions: Sequence[Condition]) -> bool:
             forward(anatomy, inputs)
         with replay.running(edits, reads=False):
             replayed = forward(anatomy, inputs, edits=edits)
-        if agree(replayed, forward(anatomy, inputs, edits=edits), anatomy.dtype):
+        whole = forward(anatomy, inputs, edits=edits)
+        if agree(replayed, whole, anatomy.dtype, up_to_constant=anatomy.head in ("causal", "masked")):
             return True
     warn("Skipping unchanged layers changed the output on the first input, so every layer is run, which is slower.")
     return False

@@ -145,7 +145,7 @@ def _nameless(tokenizer: Any) -> Any:
 @torch.no_grad()
 def _reproduces(hooked: Any, plain: Any) -> bool:
     tokens = torch.arange(5, 13, device=plain.device if plain.device.type != "meta" else "cpu")[None]
-    return agree(hooked(tokens), plain(tokens).logits, plain.dtype)
+    return agree(hooked(tokens), plain(tokens).logits, plain.dtype, up_to_constant=True)
 
 
 def _bridge(plain: Any, tokenizer: Any) -> Any:

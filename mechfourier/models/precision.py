@@ -3,13 +3,28 @@
 import torch
 from torch import Tensor
 
+_TOLERANCE = 2e-3
+_HALF_PRECISION_TOLERANCES = {torch.bfloat16: 1e-1, torch.float16: 2e-2}
 
-def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
-    """Whether they differ by no more than a model in `dtype` rounds, ignoring a constant along the last axis."""
+
+def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype, *, up_to_constant: bool = False) -> bool:
+    """Whether two tensors differ by no more than rounding. One that holds a NaN or an infinity agrees with nothing.
+
+    Args:
+        ours: The values to check.
+        theirs: The values that they should equal. The difference is measured against the norm of these.
+        dtype: The precision of the model that computed them, which sets the tolerance.
+        up_to_constant: Whether to ignore a constant along the last axis, as a softmax over logits does. An axis of
+            length one is compared as it is, since nothing would be left of it.
+    """
     if ours.shape != theirs.shape:
         return False
-    ours, theirs = (x - x.mean(-1, keepdim=True) for x in (ours.float().cpu(), theirs.float().cpu()))
-    tolerance = {torch.bfloat16: 1e-1, torch.float16: 2e-2}.get(dtype, 2e-3)
+    ours, theirs = widened(ours.detach().cpu()), widened(theirs.detach().cpu())
+    if not (ours.isfinite().all() and theirs.isfinite().all()):
+        return False
+    if up_to_constant and ours.ndim > 0 and ours.shape[-1] > 1:
+        ours, theirs = ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True)
+    tolerance = _HALF_PRECISION_TOLERANCES.get(dtype, _TOLERANCE)
     return bool((ours - theirs).norm() <= tolerance * theirs.norm())
 
 

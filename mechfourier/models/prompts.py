@@ -199,7 +199,7 @@ def _checked(anatomy: Anatomy, prompts: Rows, trial: Sequence[Edit], plan: _Plan
                 fast.run(after=after)
             logits = fast.run(edits=trial, after=after).logits
             with options(fast=False):
-                if agree(logits, plain.run(edits=trial, after=after).logits, anatomy.dtype):
+                if agree(logits, plain.run(edits=trial, after=after).logits, anatomy.dtype, up_to_constant=True):
                     return plan
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):

@@ -133,7 +133,7 @@ def _check_stream(anatomy: Anatomy) -> None:
     ours = _build(anatomy, ids).logits(stream.double())
     if cap := _soft_cap(anatomy):
         ours = cap * torch.tanh(ours / cap)
-    if not agree(ours, logits[:, : len(ids)], anatomy.dtype):
+    if not agree(ours, logits[:, : len(ids)], anatomy.dtype, up_to_constant=True):
         raise _no_final_norm(anatomy)
 
 
