@@ -1,18 +1,23 @@
-"""Prompts with whole-number answers, and the tokens that a model sees for them."""
+"""Prompts with whole-number answers."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Real
+from reprlib import repr as brief
 from typing import Any, Literal
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from mechfourier.core.errors import InputError, check_choice
-from mechfourier.data.spelling import Numbers, Spelling, continuation, find_spelling
+from mechfourier.core.errors import InputError, check_choice, check_count, warn
+from mechfourier.data.operands import OperandPlaces, in_prompt, in_template
+from mechfourier.data.spelling import Numbers
+from mechfourier.data.tokenizing import pad, tokenize_for
 
 MAX_ANSWER = 2**53  # Tables hold predictions as floats, which are exact up to here.
+_COLUMNS = ("prompts", "answers", "origins", "tokens", "operands", "_templates")
 
 
 @dataclass(frozen=True)
@@ -34,16 +39,6 @@ class Batch:
     prompts: list[str]
 
 
-@dataclass(frozen=True)
-class Tokenized:
-    """Problems as unpadded token ids."""
-
-    rows: list[list[int]]
-    answers: list[list[int]]
-    prompts: list[str]
-    spelling: Spelling
-
-
 @dataclass(frozen=True, init=False, repr=False)
 class Problems:
     """Prompts and their whole-number answers. Supports `len`, slices, lists of indices and iteration.
@@ -54,6 +49,9 @@ class Problems:
         examples: Solved problems that come before every prompt, written in the model's own spelling of numbers.
         chat_reply: If set, prompts go through the tokenizer's chat template, and the model's turn starts with this.
         origins: Where each problem stands in its file, for messages.
+        operands: Each problem's `(a, b)`, or None. The positions "a" and "b" need them.
+        digit: The place of the one digit that is asked for, which `at_digit` sets.
+        tokens: Each prompt's token ids, which `from_tokens` sets.
     """
 
     prompts: list[str]
@@ -61,6 +59,8 @@ class Problems:
     examples: tuple[tuple[str, int], ...]
     chat_reply: str | None
     origins: list[str] = field(compare=False)
+    digit: int | None
+    tokens: list[list[int]] | None
 
     def __init__(
         self,
@@ -70,17 +70,72 @@ class Problems:
         examples: Iterable[tuple[str, int]] = (),
         chat_reply: str | None = None,
         origins: Iterable[str] = (),
+        operands: Iterable[Sequence[int]] | None = None,
+        digit: int | None = None,
+        tokens: list[list[int]] | None = None,
     ) -> None:
         if isinstance(prompts, str) or not isinstance(answers, Iterable):
             raise InputError("Problems takes a list of prompts and a list of answers, even for one problem.")
-        prompts, answers = list(prompts), [_whole(answer, row) for row, answer in enumerate(answers)]
-        if len(prompts) != len(answers):
-            raise InputError(f"There are {len(prompts)} prompts but {len(answers)} answers. Give one for each.")
+        prompts = list(prompts)
+        answers = [_whole("answer", answer, row) for row, answer in enumerate(answers)]
+        pairs = None if operands is None else [_pair(pair, row) for row, pair in enumerate(operands)]
+        for name, column in (("answers", answers), ("pairs of operands", pairs), ("rows of tokens", tokens)):
+            if column is not None and len(column) != len(prompts):
+                raise InputError(f"There are {len(prompts)} prompts but {len(column)} {name}. Give one for each.")
         for row, prompt in enumerate(prompts):
             if not isinstance(prompt, str) or not prompt.strip():
-                raise InputError(f"Problem {row} has the prompt {prompt!r}. A prompt must be text, and not empty.")
-        vars(self).update(prompts=prompts, answers=answers, examples=tuple(examples), chat_reply=chat_reply)
-        vars(self).update(origins=list(origins))
+                raise InputError(f"Problem {row} has the prompt {brief(prompt)}. A prompt must be text, and not empty.")
+        vars(self).update(
+            prompts=prompts,
+            answers=answers,
+            examples=tuple(examples),
+            chat_reply=chat_reply,
+            origins=list(origins),
+            operands=pairs,
+            digit=digit,
+            tokens=tokens,
+            _templates=None,
+            _operand_positions=None,
+        )
+
+    # Not fields, so that `dataclasses.replace` with other prompts forgets them and they never go stale.
+    @property
+    def operands(self) -> list[tuple[int, int]] | None:
+        return vars(self)["operands"]
+
+    @classmethod
+    def from_tokens(cls, tokens: Any, answers: Any, *, operand_positions: tuple[int, int] | None = None) -> "Problems":
+        """Problems for a model with no tokenizer: token ids go in, and the answers and predictions are ids too.
+
+        Args:
+            tokens: A `[problem, position]` tensor, or a list of ids for each problem.
+            answers: The id that should come next in each.
+            operand_positions: Where `a` and `b` stand in every row, such as `(0, 1)`.
+        """
+        rows = [_ids(ids, row) for row, ids in enumerate(_listed("tokens", tokens))]
+        answers = _listed("answers", answers)
+        if answers:
+            _ids(answers, "answers")
+        operands = None
+        if operand_positions is not None:
+            first, second = _pair(operand_positions, 0)
+            if not all(0 <= place < len(ids) for place in (first, second) for ids in rows):
+                raise InputError(f"operand_positions={operand_positions} must lie inside every row of tokens.")
+            operands = [(ids[first], ids[second]) for ids in rows]
+        problems = cls([" ".join(map(str, ids)) for ids in rows], answers, tokens=rows, operands=operands)
+        return problems._with(_operand_positions=operand_positions)
+
+    @classmethod
+    def _phrased(cls, templates: list[str], facts: Sequence[tuple[int, int, int]]) -> "Problems":
+        """Each `(a, b, answer)` in its own template, which then says exactly where the operands stand."""
+        prompts = [template.format(a=a, b=b) for template, (a, b, _) in zip(templates, facts, strict=True)]
+        problems = cls(prompts, [answer for _, _, answer in facts])
+        return problems._with(operands=[(a, b) for a, b, _ in facts], _templates=templates)
+
+    def _with(self, **changes: Any) -> "Problems":
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -89,114 +144,125 @@ class Problems:
         return zip(self.prompts, self.answers, strict=True)
 
     def __getitem__(self, index: Any) -> "Problems":
+        rows: Sequence[int]
         if isinstance(index, slice):
-            rows: Any = range(len(self))[index]
+            rows = range(len(self))[index]
         else:
             chosen = torch.as_tensor(index)
             rows = torch.arange(len(self))[chosen if chosen.numel() else chosen.long()].flatten().tolist()
-        columns: dict[str, list[Any]] = {"prompts": self.prompts, "answers": self.answers, "origins": self.origins}
-        taken: Any = {name: [values[row] for row in rows] for name, values in columns.items() if values}
-        return replace(self, **taken)
+        columns = {name: vars(self)[name] for name in _COLUMNS if vars(self)[name]}
+        return self._with(**{name: [values[row] for row in rows] for name, values in columns.items()})
 
     def __repr__(self) -> str:
-        shots = f", {len(self.examples)}-shot" if self.examples else ""
-        first = f", such as {self.prompts[0]!r} → {self.answers[0]}" if self.prompts else ""
-        return f"Problems({len(self):,}{shots}{first})"
+        parts = [f"{len(self):,}"]
+        if self.examples:
+            parts.append(f"{len(self.examples)}-shot")
+        if self.digit is not None:
+            parts.append(f"at digit {self.digit}")
+        if self.prompts:
+            parts.append(f"such as {self.prompts[0][:200]!r} → {self.answers[0]}")
+        return f"Problems({', '.join(parts)})"
+
+    @property
+    def targets(self) -> list[int]:
+        """What each prediction is scored against: the answer, or after `at_digit` that one digit of it."""
+        if self.digit is None:
+            return self.answers
+        return [abs(answer) // 10**self.digit % 10 for answer in self.answers]
 
     def with_examples(self, examples: "Problems") -> "Problems":
         """The same problems, each preceded by these solved examples."""
-        return replace(self, examples=tuple(examples))
+        solved = tuple(examples)
+        if solved:
+            self._require_text("with_examples")
+        return self._with(examples=solved)
 
     def as_chat(self, *, reply: str = "Answer:") -> "Problems":
         """The same problems for an instruction-tuned model, whose turn starts with `reply`."""
-        return replace(self, chat_reply=reply)
+        self._require_text("as_chat")
+        return self._with(chat_reply=reply)
+
+    def at_digit(self, place: int) -> "Problems":
+        """The same problems, asking for one digit: each prompt goes on with its answer's higher digits.
+
+        `place` counts from the units (0) to the left. `answers` stay whole, and scores and predictions concern the
+        digit. Problems whose answer is too short to have it are left out, with a warning. A tokenizer that would
+        merge the digit with its neighbours is refused when the problems are run.
+        """
+        check_count("place", place, 0)
+        self._require_text("at_digit")
+        kept = [row for row, answer in enumerate(self.answers) if len(str(abs(answer))) > place]
+        if not kept:
+            raise InputError(f"No answer has a digit in place {place}.")
+        if len(kept) < len(self):
+            warn(f"{len(self) - len(kept):,} answers are too short to have a digit in place {place}, and are left out.")
+        return self[kept]._with(digit=int(place))
 
     def encode(self, model: Any, *, numbers: Numbers = None, padding_side: Literal["left", "right"] = "right") -> Batch:
         """The tokens that mechfourier's own runs feed `model`, padded and on its device. Give `numbers` if they do."""
         check_choice("padding_side", padding_side, ("left", "right"))
         if not hasattr(model, "hook_dict"):
             raise InputError(f"Expected a TransformerLens model, but got {type(model).__name__}. Use mf.load(...).")
-        found = tokenize(self, model.tokenizer, model.cfg.default_prepend_bos, model.cfg.n_ctx, numbers)
-        tokens, mask = pad(found.rows, model.tokenizer.pad_token_id or 0, padding_side)
+        found = tokenize_for(self, model, numbers)
+        tokens, mask = pad(found.rows, _padding_id(model), padding_side)
         answer_ids = torch.tensor([ids[0] if len(ids) == 1 else -1 for ids in found.answers])
         device = next(model.parameters()).device
         return Batch(tokens.to(device), mask.to(device), answer_ids.to(device), found.answers, found.prompts)
 
+    def _where(self, row: int) -> str:
+        return self.origins[row] if self.origins else f"The problem in row {row}, counting from 0,"
 
-def _whole(answer: Any, row: int) -> int:
-    value = answer.item() if hasattr(answer, "item") else answer
+    def _operand_places(self, row: int) -> OperandPlaces:
+        """Where each operand ends: at which character of the prompt, or at which of its given tokens."""
+        if self.operands is None:
+            raise InputError(
+                "The positions 'a' and 'b' need problems that know their operands. Use a task such as mf.addition(), "
+                "a file with columns a and b, operands= in mf.Problems, or operand_positions= in from_tokens."
+            )
+        if (positions := vars(self)["_operand_positions"]) is not None:
+            return OperandPlaces(*positions)
+        if templates := vars(self)["_templates"]:
+            return in_template(templates[row], *self.operands[row])
+        return in_prompt(self.prompts[row], *self.operands[row], where=self._where(row))
+
+    def _require_text(self, method: str) -> None:
+        if self.tokens is not None:
+            raise InputError(f"{method} needs prompts that are text, but these problems are token ids.")
+
+
+def _padding_id(model: Any) -> int:
+    """The tokenizer's padding token, unless it was added without resizing the model."""
+    token = getattr(model.tokenizer, "pad_token_id", None) or 0
+    return token if token < model.cfg.d_vocab else 0
+
+
+def _whole(name: str, given: Any, row: int) -> int:
+    value = given.item() if hasattr(given, "item") else given
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or abs(value) > MAX_ANSWER:  # type: ignore[operator]
-        raise InputError(f"Problem {row} has the answer {answer!r}. An answer must be a whole number up to 2**53.")
+        raise InputError(f"Problem {row} has the {name} {brief(given)}. An {name} must be a whole number up to 2**53.")
     return int(value)  # type: ignore[call-overload]
 
 
-def pad(
-    rows: Sequence[Sequence[int]], pad_id: int, side: str = "right"
-) -> tuple[Int[Tensor, "batch pos"], Int[Tensor, "batch pos"]]:
-    """Token ids and attention mask for rows of different lengths."""
-    width = max(map(len, rows))
-
-    def fill(row: Sequence[int], value: int) -> list[int]:
-        padding = [value] * (width - len(row))
-        return [*row, *padding] if side == "right" else [*padding, *row]
-
-    return torch.tensor([fill(row, pad_id) for row in rows]), torch.tensor([fill([1] * len(row), 0) for row in rows])
+def _pair(pair: Any, row: int) -> tuple[int, int]:
+    if not hasattr(pair, "__len__") or len(pair) != 2:
+        raise InputError(f"Problem {row} has the operands {brief(pair)}. Give a pair (a, b) for each problem.")
+    return _whole("operand", pair[0], row), _whole("operand", pair[1], row)
 
 
-def tokenize(problems: Problems, tokenizer: Any, prepend_bos: bool, context: int, numbers: Numbers = None) -> Tokenized:
-    """Write out and tokenize every problem, and check that it fits a context of this length."""
-    if not isinstance(problems, Problems):
-        raise InputError(
-            f"Expected Problems, but got {type(problems).__name__}. "
-            "Pass a split such as mf.addition().test, or mf.Problems(prompts, answers)."
-        )
-    if not problems:
-        raise InputError("There are no problems to run.")
-    spelling = find_spelling(tokenizer, numbers)
-    prompts = [_write_prompt(problems, prompt, spelling, tokenizer) for prompt in problems.prompts]
-    # A chat template writes whatever opening token its model wants.
-    opening = [bos_id(tokenizer)] if prepend_bos and problems.chat_reply is None else []
-    rows = [
-        opening + row
-        for start in range(0, len(prompts), 1024)  # In chunks, since encodings are far larger than their ids.
-        for row in tokenizer(prompts[start : start + 1024], add_special_tokens=False, verbose=False)["input_ids"]
-    ]
-    spelled = {answer: continuation(tokenizer, spelling.write(answer)) for answer in set(problems.answers)}
-    answers = [spelled[answer] for answer in problems.answers]
-    for index, (row, answer) in enumerate(zip(rows, answers, strict=True)):
-        if len(row) + len(answer) - 1 > context:
-            where = problems.origins[index] if problems.origins else f"The problem in row {index}, counting from 0,"
-            raise InputError(
-                f"{where} takes {len(row) + len(answer) - 1} tokens ({problems.prompts[index][:30]!r}…), but the "
-                f"model's context holds {context}. Shorten it."
-            )
-    return Tokenized(rows, answers, prompts, spelling)
+def _listed(name: str, values: Any) -> list[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise InputError(f"{name}= takes one entry for each problem, not {brief(values)}.")
+    return list(values)
 
 
-def bos_id(tokenizer: Any) -> int:
-    for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):
-        if token is not None:
-            return token
-    raise InputError("The model is set to prepend a BOS token, but its tokenizer has none. Use prepend_bos=False.")
+def _ids(given: Any, row: int | str) -> list[int]:
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(ids, Sequence) or not ids or not all(_is_id(token) for token in ids):
+        name = row if isinstance(row, str) else f"Row {row} of tokens"
+        raise InputError(f"{name} is {brief(ids)}, but must be a list of token ids: whole numbers from 0.")
+    return [int(token) for token in ids]
 
 
-def _write_prompt(problems: Problems, prompt: str, spelling: Spelling, tokenizer: Any) -> str:
-    def open_ended(text: str) -> str:
-        if spelling.lead or (spelling.words and spelling.words[0].startswith(" ")):
-            return text.rstrip(" ")  # The answer's token brings its own space.
-        return text + " " if spelling.separate_space and text and not text[-1].isspace() else text
-
-    if (reply := problems.chat_reply) is None:
-        solved = [open_ended(question) + spelling.write(answer) for question, answer in problems.examples]
-        return "\n".join([*solved, open_ended(prompt)])
-    if not tokenizer.chat_template:
-        raise InputError("These problems are for a chat model, but the tokenizer has no chat template.")
-
-    def ask(question: str) -> dict[str, str]:
-        return {"role": "user", "content": question.rstrip().removesuffix(reply).rstrip()}
-
-    turns = []
-    for question, answer in problems.examples:
-        turns += [ask(question), {"role": "assistant", "content": open_ended(reply) + spelling.write(answer)}]
-    opening = tokenizer.apply_chat_template([*turns, ask(prompt)], tokenize=False, add_generation_prompt=True)
-    return opening + open_ended(reply)
+def _is_id(token: Any) -> bool:
+    return hasattr(token, "__index__") and not isinstance(token, bool) and token >= 0

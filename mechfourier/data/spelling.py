@@ -2,54 +2,67 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from mechfourier.core.errors import InputError, check_count
 
-Numbers = int | range | Sequence[str] | None
-"""A number space: the first so many numbers, a range of them, or any ordered list of tokens."""
-
 _MAX_NUMBERS = 10_000
+_CHUNK = 100
 _SINGLE_TOKENS: WeakKeyDictionary[Any, dict[str, int | None]] = WeakKeyDictionary()
 _SIZES: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
-def continuation(tokenizer: Any, text: str) -> list[int]:
-    """Token ids of `text` as it is written in the middle of a line.
+def continuations(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    """Token ids of each text as it is written in the middle of a line.
 
     Tokenizing it alone would be wrong for the many tokenizers that put a space before the first word.
     """
-    lead = tokenizer.encode(":", add_special_tokens=False)
-    whole = tokenizer.encode(":" + text, add_special_tokens=False)
-    if whole[: len(lead)] == lead and len(whole) > len(lead):
-        return whole[len(lead) :]
-    return tokenizer.encode(text, add_special_tokens=False)
+    lead, *wholes = tokenizer([":" + text for text in ("", *texts)], add_special_tokens=False)["input_ids"]
+    return [
+        whole[len(lead) :]
+        if whole[: len(lead)] == lead and len(whole) > len(lead)
+        else tokenizer.encode(text, add_special_tokens=False)
+        for text, whole in zip(texts, wholes, strict=True)
+    ]
+
+
+def continuation(tokenizer: Any, text: str) -> list[int]:
+    return continuations(tokenizer, [text])[0]
+
+
+def single_tokens(tokenizer: Any, texts: Sequence[str]) -> list[int | None]:
+    """The one token that spells each text, if there is one. Every filter asks for hundreds, so they are remembered."""
+    known = _SINGLE_TOKENS.setdefault(tokenizer, {})
+    if new := [text for text in texts if text not in known]:
+        for text, ids in zip(new, continuations(tokenizer, new), strict=True):
+            is_single = len(ids) == 1 and tokenizer.decode(ids).strip().lower() == text.strip().lower()
+            known[text] = ids[0] if is_single else None
+    return [known[text] for text in texts]
 
 
 def single_token(tokenizer: Any, text: str) -> int | None:
-    """The one token that spells `text`, if there is one. Every filter asks for hundreds, so they are remembered."""
-    known = _SINGLE_TOKENS.setdefault(tokenizer, {})
-    if text not in known:
-        ids = continuation(tokenizer, text)
-        known[text] = (
-            ids[0] if len(ids) == 1 and tokenizer.decode(ids).strip().lower() == text.strip().lower() else None
-        )
-    return known[text]
+    return single_tokens(tokenizer, [text])[0]
 
 
 def single_token_runs(tokenizer: Any) -> dict[str, int]:
     """How many numbers from 0 up are single tokens, without a leading space and with one."""
-    if _SIZES.get(tokenizer) != len(tokenizer):  # Tokens were added since.
-        _SIZES[tokenizer], _SINGLE_TOKENS[tokenizer] = len(tokenizer), {}
-    return {
-        lead: next(n for n in count() if n == _MAX_NUMBERS or single_token(tokenizer, f"{lead}{n}") is None)
-        for lead in ("", " ")
-    }
+    size = tokenizer.vocab_size + len(tokenizer.added_tokens_decoder)  # Its len() would copy the vocabulary.
+    if _SIZES.get(tokenizer) != size:  # Tokens were added since.
+        _SIZES[tokenizer], _SINGLE_TOKENS[tokenizer] = size, {}
+    return {lead: _run_length(tokenizer, lead) for lead in ("", " ")}
 
 
-@dataclass(frozen=True)
+def _run_length(tokenizer: Any, lead: str) -> int:
+    for start in range(0, _MAX_NUMBERS, _CHUNK):
+        ids = single_tokens(tokenizer, [f"{lead}{n}" for n in range(start, start + _CHUNK)])
+        if None in ids:
+            return start + ids.index(None)
+    return _MAX_NUMBERS
+
+
+@dataclass(frozen=True, repr=False)
 class Spelling:
     """The one spelling of answers that the lens, the filters and the score share.
 
@@ -59,6 +72,8 @@ class Spelling:
         lead: What comes before the digits inside a token: a space, or nothing.
         separate_space: The space before a number is a token of its own, so prompts have to end with it.
         words: The tokens' text, where the space is a list of words.
+        given: The user chose the space, so it is taken exactly as it is.
+        ids: There is no tokenizer, and each number is its own token id.
     """
 
     values: range
@@ -66,6 +81,26 @@ class Spelling:
     lead: str = ""
     separate_space: bool = False
     words: tuple[str, ...] = ()
+    given: bool = False
+    ids: bool = False
+
+    def __repr__(self) -> str:
+        if self.words:
+            return repr(list(self.words))
+        return f"{self.values} with a leading space" if self.lead else str(self.values)
+
+    @property
+    def circular(self) -> bool:
+        """Whether the last number is followed by the first, as residues and weekdays are."""
+        return self.ids or bool(self.words)
+
+    @property
+    def brings_space(self) -> bool:
+        """Whether an answer's token starts with its own space."""
+        return (self.words[0] if self.words else self.lead).startswith(" ")
+
+    def writes_like(self, other: "Spelling") -> bool:
+        return (self.lead, self.words) == (other.lead, other.words)
 
     @property
     def by_digit(self) -> bool:
@@ -82,30 +117,41 @@ class Spelling:
         return self.words[answer]
 
 
+Numbers = int | range | Sequence[str] | Spelling | None
+"""A number space: the first so many numbers, a range of them, any ordered list of tokens, or one already settled."""
+
+
+def spell_ids(size: int, numbers: Numbers = None) -> Spelling:
+    """The number space of a model with `size` logits and no tokenizer: by default, all of them."""
+    if isinstance(numbers, Spelling):
+        return numbers
+    values = range(size) if numbers is None else _as_range(numbers)
+    if values.step != 1 or values.start < 0 or values.stop > size:
+        raise InputError(f"numbers={values} must count up in steps of 1, within this model's {size} logits.")
+    return Spelling(values, tuple(values), given=numbers is not None, ids=True)
+
+
 def find_spelling(tokenizer: Any, numbers: Numbers = None) -> Spelling:
     """Check `numbers` against the tokenizer; by default take its longest run of single-token numbers."""
+    if isinstance(numbers, Spelling):
+        return numbers
     if tokenizer is None:
         raise InputError("This model has no tokenizer. Pass tokenizer= when you load it.")
     numbers = numbers.tolist() if hasattr(numbers, "tolist") else numbers  # type: ignore[union-attr]
     runs = single_token_runs(tokenizer)
     leads = sorted(runs, key=lambda lead: -runs[lead])
     separate_space = runs[""] > 0 and runs[" "] == 0
-    if isinstance(numbers, Sequence) and not isinstance(numbers, range | str):
-        if all(isinstance(word, str) for word in numbers):
-            return _spell_words(tokenizer, tuple(numbers), separate_space)
-        numbers = _as_range(numbers)
-    if numbers is None:
-        numbers = range(runs[leads[0]])
-    elif not isinstance(numbers, range):
-        check_count("numbers", numbers, 2)
-        numbers = range(int(numbers))
-    if numbers.step != 1 or len(numbers) > _MAX_NUMBERS:
+    if isinstance(numbers, list | tuple) and all(isinstance(word, str) for word in numbers):
+        return _spell_words(tokenizer, tuple(numbers), separate_space)
+    given = numbers is not None
+    numbers = _as_range(numbers) if given else range(runs[leads[0]])
+    if numbers.step != 1 or numbers.stop - numbers.start > _MAX_NUMBERS:
         raise InputError(f"numbers={numbers} must count up in steps of 1, and hold at most {_MAX_NUMBERS:,} numbers.")
 
     for lead in leads:
-        ids = [single_token(tokenizer, f"{lead}{n}") for n in numbers]
+        ids = single_tokens(tokenizer, [f"{lead}{n}" for n in numbers])
         if None not in ids:
-            return Spelling(numbers, tuple(i for i in ids if i is not None), lead, separate_space)
+            return Spelling(numbers, tuple(i for i in ids if i is not None), lead, separate_space, given=given)
     split = next(n for n in numbers if single_token(tokenizer, f"{leads[0]}{n}") is None)
     raise InputError(
         f"numbers={numbers} holds {split}, which is not one token. This tokenizer has single tokens for the first "
@@ -113,8 +159,13 @@ def find_spelling(tokenizer: Any, numbers: Numbers = None) -> Spelling:
     )
 
 
-def _as_range(numbers: Sequence[Any]) -> range:
-    if not all(isinstance(n, int) for n in numbers) or any(b != a + 1 for a, b in pairwise(numbers)):
+def _as_range(numbers: Any) -> range:
+    if isinstance(numbers, range):
+        return numbers
+    if isinstance(numbers, str) or not isinstance(numbers, Sequence):
+        check_count("numbers", numbers, 2)
+        return range(int(numbers))
+    if not numbers or not all(isinstance(n, int) for n in numbers) or any(b != a + 1 for a, b in pairwise(numbers)):
         raise InputError("numbers= must be a count, consecutive whole numbers, or a list of token strings.")
     return range(numbers[0], numbers[-1] + 1)
 
@@ -134,5 +185,5 @@ def _spell_words(tokenizer: Any, words: tuple[str, ...], separate_space: bool) -
     if words[0].strip().isdecimal():  # Numerals in a row are numbers, in the spelling that was asked for.
         lead, values = " " * words[0].startswith(" "), range(int(words[0]), int(words[0]) + len(words))
         if words == tuple(f"{lead}{n}" for n in values):
-            return Spelling(values, tuple(ids), lead, separate_space)
-    return Spelling(range(len(words)), tuple(ids), words=words)
+            return Spelling(values, tuple(ids), lead, separate_space, given=True)
+    return Spelling(range(len(words)), tuple(ids), words=words, given=True)

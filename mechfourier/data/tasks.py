@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from string import Formatter
 from typing import Any
 
@@ -85,13 +86,8 @@ def make_task(
         seed: Fixes the split, the orders and the phrasings.
     """
     templates = _checked_templates(templates)
-    if not all(
-        isinstance(values, Iterable) for values in (operands, () if second_operands is None else second_operands)
-    ):
-        raise InputError("Operands are given as their values, such as range(100).")
-    first = operands if isinstance(operands, range) else sorted(set(operands))
-    second = first if second_operands is None else second_operands
-    second = second if isinstance(second, range) else sorted(set(second))
+    first = _operand_values(operands)
+    second = first if second_operands is None else _operand_values(second_operands)
     if len(first) * len(second) > MAX_PAIRS:
         raise InputError(f"These operands make {len(first) * len(second):,} pairs; the limit is {MAX_PAIRS:,}.")
     orders: dict[tuple[int, int], list[Fact]] = {}
@@ -105,7 +101,7 @@ def make_task(
 
     def phrase(part: list[list[Fact]]) -> Problems:
         facts = [rng.choice(pair) for pair in part]
-        return Problems([rng.choice(templates).format(a=a, b=b) for a, b, _ in facts], [fact[2] for fact in facts])
+        return Problems._phrased([rng.choice(templates) for _ in facts], facts)
 
     train, validation, test = _split(pairs)
     facts = tuple(fact for pair in train for fact in pair)
@@ -173,6 +169,15 @@ def named_task(name: str, **options: Any) -> Task:
     return makers[name](**options)
 
 
+def _operand_values(operands: Iterable[int]) -> Sequence[int]:
+    if not isinstance(operands, Iterable):
+        raise InputError("Operands are given as their values, such as range(100).")
+    values = operands[: MAX_PAIRS + 1] if isinstance(operands, range) else list(islice(operands, MAX_PAIRS + 1))
+    if len(values) > MAX_PAIRS:
+        raise InputError(f"These operands make too many pairs; the limit is {MAX_PAIRS:,}.")
+    return values if isinstance(values, range) else sorted(set(values))
+
+
 def _split(items: list) -> tuple[list, list, list]:
     if len(items) < 10:
         raise InputError(f"There are {len(items)} distinct problems, and an 80/10/10 split needs at least 10.")
@@ -180,11 +185,24 @@ def _split(items: list) -> tuple[list, list, list]:
     return items[: -2 * held_out], items[-2 * held_out : -held_out], items[-held_out:]
 
 
-def template_fields(template: str) -> set[str]:
+def check_template(template: str, *fields: str) -> None:
+    """Refuse a template that does not hold exactly these fields, or that cannot write a number into them."""
+    if not isinstance(template, str):
+        raise InputError(f"A template is text, such as '{{a}} + {{b}} =', not {type(template).__name__}.")
+    shown = repr(template[:80])
     try:
-        return {name for _, name, _, _ in Formatter().parse(template) if name is not None}
+        parts = [(name, spec) for _, name, spec, _ in Formatter().parse(template) if name is not None]
     except ValueError as error:
-        raise InputError(f"The template {template!r} has a stray brace. Write a literal one twice.") from error
+        raise InputError(f"The template {shown} has a stray brace. Write a literal one twice.") from error
+    if {name for name, _ in parts} != set(fields):
+        wanted = " and ".join(f"{{{name}}}" for name in fields)
+        raise InputError(f"The template {shown} must hold {wanted}, and no other field.")
+    if any(re.search(r"\d{3}|\{", spec or "") for _, spec in parts):
+        raise InputError(f"The template {shown} must give each field a fixed width of under 100 characters.")
+    try:
+        template.format(**dict.fromkeys(fields, 0))
+    except ValueError as error:
+        raise InputError(f"The template {shown} cannot write a number: {error}.") from error
 
 
 def _checked_templates(templates: Templates) -> tuple[str, ...]:
@@ -192,6 +210,5 @@ def _checked_templates(templates: Templates) -> tuple[str, ...]:
     if not templates:
         raise InputError("templates= is empty. Give at least one, such as '{a},{b}+'.")
     for template in templates:
-        if template_fields(template) != {"a", "b"}:
-            raise InputError(f"The template {template!r} must hold {{a}} and {{b}}, and no other field.")
+        check_template(template, "a", "b")
     return templates

@@ -15,8 +15,9 @@ from torch.nn.functional import cross_entropy
 from mechfourier.core.edit import Edit
 from mechfourier.core.errors import InputError, warn
 from mechfourier.core.stats import rate_columns
-from mechfourier.data.problems import Problems, Tokenized, tokenize
+from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, Spelling
+from mechfourier.data.tokenizing import Tokenized, tokenize
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally
 from mechfourier.models.hooks import numbers_in_use

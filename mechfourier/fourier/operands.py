@@ -15,8 +15,8 @@ from mechfourier.core.edit import Indices, as_indices
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import proportion_interval
-from mechfourier.data.problems import bos_id
-from mechfourier.data.tasks import template_fields
+from mechfourier.data.tasks import check_template
+from mechfourier.data.tokenizing import bos_id
 from mechfourier.fourier.spectra import Spectra, background_fields
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally
@@ -84,8 +84,7 @@ class Probes(Result):
 
 def sweep_prompts(anatomy: Anatomy, template: str, values: range) -> list[list[int]]:
     anatomy.require_head("Sweeping an operand", "causal")
-    if template_fields(template) != {"a"}:
-        raise InputError(f"The template {template!r} must hold {{a}}, and no other field.")
+    check_template(template, "a")
     if not isinstance(values, range) or values.step != 1 or not 20 <= len(values) <= _MOST_VALUES:
         raise InputError(f"values={values!r} must be a range in steps of 1, of 20 to {_MOST_VALUES:,} numbers.")
     opening = [bos_id(anatomy.tokenizer)] if anatomy.model.cfg.default_prepend_bos else []

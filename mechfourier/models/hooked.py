@@ -39,6 +39,7 @@ class HookedModel(HookedRootModule):
             n_heads=config.num_attention_heads,
             d_model=config.hidden_size,
             n_ctx=context_length(config),
+            d_vocab=getattr(config, "vocab_size", 0),
             default_prepend_bos=False,
         )
         self.blocks = nn.ModuleList(nn.Module() for _ in blocks)

@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 from mechfourier.core.edit import Edit, Point
 from mechfourier.data.prefix_tree import as_bias, even_runs, new_tokens, pack, shared_length
-from mechfourier.data.problems import pad
+from mechfourier.data.tokenizing import pad
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import token_budget
 from mechfourier.models.families import shares_prefixes

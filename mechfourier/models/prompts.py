@@ -13,7 +13,7 @@ from mechfourier.core.edit import Edit, Point
 from mechfourier.core.errors import warn
 from mechfourier.core.options import current_options, options
 from mechfourier.data.prefix_tree import even_runs, new_tokens
-from mechfourier.data.problems import pad
+from mechfourier.data.tokenizing import pad
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import (
     Tally,

@@ -14,8 +14,8 @@ from torch import Tensor
 from mechfourier.core.errors import InputError, check_count, warn
 from mechfourier.data.labelled import Labelled, class_ids
 from mechfourier.data.media import Audio, Images
-from mechfourier.data.problems import bos_id, pad
 from mechfourier.data.sources import as_data
+from mechfourier.data.tokenizing import bos_id, pad
 from mechfourier.models.anatomy import Anatomy
 from mechfourier.models.batching import Tally, may_shortcut, over_batches, padded_batches
 from mechfourier.models.devices import require_same_work

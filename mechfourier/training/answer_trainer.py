@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from transformers import Trainer
 
 from mechfourier.data.prefix_tree import as_bias, pack
-from mechfourier.data.problems import pad
+from mechfourier.data.tokenizing import pad
 
 Example = tuple[list[int], list[int]]
 """A prompt's tokens and its answer's."""

@@ -13,8 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike
-from mechfourier.data.problems import Problems, tokenize
+from mechfourier.data.problems import Problems
 from mechfourier.data.tasks import Task, named_task, split_problems
+from mechfourier.data.tokenizing import tokenize
 from mechfourier.models import hub
 from mechfourier.models.families import context_length, shares_prefixes
 from mechfourier.training.answer_trainer import AnswerCollator, AnswerTrainer, Example
