@@ -1,23 +1,26 @@
 """How often each token occurs, counted from a corpus or read from a file."""
 
-import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechfourier.core.errors import InputError
+from mechfourier.core.errors import InputError, warn
 from mechfourier.core.files import PathLike
 from mechfourier.core.options import progress
-from mechfourier.data.decoding import open_text
-from mechfourier.data.tables import read_table
+from mechfourier.data.decoding import END_OF_FILE_MARK, existing, format_of, open_text
+from mechfourier.data.messages import brief
+from mechfourier.data.tables import TOTALS, json_values, read_table, totals_error
 from mechfourier.data.texts import stream_texts
+
+_COLUMNS = {"token": ("token", "word"), "count": ("count", "frequency")}
+_MAX_COUNT = 2**63
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +30,8 @@ class Counts:
     by_token: Mapping[str, float]
 
     def __post_init__(self) -> None:
+        if not all(count < math.inf for count in self.by_token.values()):
+            raise InputError("Counts must be finite. Drop the tokens whose count is NaN or infinite.")
         if any(count < 1 and count != 0 for count in self.by_token.values()):
             raise InputError("Counts are numbers of occurrences, not shares. Multiply them by the corpus's size.")
 
@@ -53,10 +58,17 @@ class Counts:
         return torch.tensor([0 if "\ufffd" in (key or "") else self.by_token.get(key, 0) for key in keys]).double()
 
 
-def count_tokens(model: Any, corpus: PathLike | Iterable[str]) -> Counts:
-    """Count a corpus of any size, streamed, with a model's tokenizer (or with a tokenizer itself)."""
+def count_tokens(model: Any, corpus: PathLike | Iterable[str], *, encoding: str | None = None) -> Counts:
+    """Count a corpus of any size, streamed, with a model's tokenizer (or with a tokenizer itself).
+
+    Args:
+        model: The model, or its tokenizer.
+        corpus: What `mf.read_texts` reads, a DataFrame, a `datasets` object, or any iterable of strings.
+        encoding: The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+    """
     tokenizer = model.tokenizer if hasattr(model, "hook_dict") else model
-    texts, tally = iter(progress(stream_texts(corpus), "Counting tokens")), Counter[int]()
+    texts = iter(progress(stream_texts(corpus, encoding=encoding), "Counting tokens"))
+    tally = Counter[int]()
     while chunk := list(islice(texts, 256)):
         tally.update(chain.from_iterable(tokenizer(chunk, verbose=False)["input_ids"]))
     if not tally:
@@ -64,29 +76,59 @@ def count_tokens(model: Any, corpus: PathLike | Iterable[str]) -> Counts:
     return Counts(dict(zip(tokenizer.convert_ids_to_tokens(list(tally)), tally.values(), strict=True)))
 
 
-def read_counts(path: PathLike) -> Counts:
-    """Counts from JSON (an object, or a list of [token, count] as the paper publishes) or a `token`, `count` table."""
-    if Path(path).suffix.lower() != ".json":
-        rows = read_table(path, {"token": ("token", "word"), "count": ("count", "frequency")})
-        pairs: Any = [
-            (str(row.cells["token"]).rstrip() or row.text("token"), row.whole_number("count")) for row in rows
-        ]
-    else:
-        with open_text(path) as file:
-            try:
-                content = json.load(file)
-            except json.JSONDecodeError as error:
-                raise InputError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.") from error
-        pairs = list(content.items()) if isinstance(content, dict) else content
-    if not isinstance(pairs, list) or not pairs:
-        raise InputError(f"{path} holds no counts.")
+def read_counts(path: PathLike, *, encoding: str | None = None) -> Counts:
+    """Counts from JSON (an object, or a list of [token, count] as the paper publishes) or a `token`, `count` table.
+
+    Args:
+        path: The file. A token that it lists twice gets the sum of its counts.
+        encoding: The file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+    """
+    pairs = _json_pairs(path, encoding) if format_of(existing(path)) == ".json" else None
+    if pairs is None:
+        pairs = _table_pairs(path, encoding)
     counts: dict[str, float] = {}
-    for number, pair in enumerate(pairs, 1):
-        match pair:
-            case [str(token), int(count) | float(count)] if count == 0 or 1 <= count < float("inf"):
-                counts[token] = counts.get(token, 0) + count
-            case _:
-                raise InputError(
-                    f"{path}, entry {number}, is {pair!r}, and not a token with its number of occurrences."
-                )
+    for token, count in pairs:
+        counts[token] = counts.get(token, 0) + count
     return Counts(counts)
+
+
+def _json_pairs(path: PathLike, encoding: str | None) -> list[tuple[str, float]] | None:
+    """The entries of an object of counts or of a list of pairs, or None if the file is laid out as a table."""
+    with open_text(path, encoding=encoding) as file:
+        # Objects come as tuples of their entries, since a dict would drop a token that is listed twice.
+        content, *more_lines = json_values(str(path), file.read().rstrip(END_OF_FILE_MARK), tuple).values()
+    if more_lines:
+        return None
+    if not isinstance(content, list | tuple) or not content:
+        raise InputError(f"{path} holds no counts.")
+    if isinstance(content, list) and isinstance(content[0], tuple):
+        return None
+    if isinstance(content, tuple) and any(isinstance(value, list | tuple) for _, value in content):
+        return None
+    return [_checked_pair(f"{path}, entry {number},", entry) for number, entry in enumerate(content, 1)]
+
+
+def _checked_pair(origin: str, entry: object) -> tuple[str, float]:
+    match entry:
+        case [str(token), int(count) | float(count)] if not isinstance(count, bool):
+            if count == 0 or 1 <= count <= _MAX_COUNT:
+                return token, count
+    raise InputError(f"{origin} is {brief(entry)}, and not a token with its number of occurrences.")
+
+
+def _table_pairs(path: PathLike, encoding: str | None) -> list[tuple[str, float]]:
+    table = read_table(path, _COLUMNS, encoding=encoding, of_tokens=True)
+    origins = table["token"].origins
+    tokens = [_without_padding(token) for token in table["token"].strings()]
+    counts = table["count"].whole_numbers(_MAX_COUNT)
+    if tokens[-1].strip() in TOTALS and len(tokens) > 1:
+        if counts[-1] == sum(counts[:-1]):
+            raise totals_error(origins[-1])
+        if counts[-1] > sum(counts[:-1]):
+            warn(f"{origins[-1]} is read as a token, though it outnumbers all others. Delete it if it is a total.")
+    return [_checked_pair(origin, pair) for origin, *pair in zip(origins, tokens, counts, strict=True)]
+
+
+def _without_padding(token: str) -> str:
+    """A space before a word and a line break after it belong to the token, but a space after it does not."""
+    return token if token.isspace() else token.rstrip(" \xa0")

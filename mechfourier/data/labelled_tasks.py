@@ -9,13 +9,15 @@ from typing import Any
 
 from mechfourier.core.errors import InputError, check_choice, check_count, import_extra
 from mechfourier.core.files import PathLike
-from mechfourier.data.decoding import existing, open_text
-from mechfourier.data.labelled import Labelled, labelled_rows, read_labelled
+from mechfourier.data.decoding import existing, format_of, open_text, unpacked_name
+from mechfourier.data.folders import only_one
+from mechfourier.data.labelled import Labelled, labelled_from, read_labelled
 from mechfourier.data.media import Images, read_images
 from mechfourier.data.sources import as_data
-from mechfourier.data.tables import TABLE_SUFFIXES, Row, read_table
+from mechfourier.data.tables import TABLE_SUFFIXES, Column, read_table
 
 METRICS = ("accuracy", "f1", "matthews", "pearson", "spearman")
+_SCORED_SPLITS = ("validation", "val", "dev", "test")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class LabelledTask:
     def sample(self, train: int | None = None, evaluation: int | None = None, *, seed: int = 0) -> "LabelledTask":
         """The task with at most this many examples, drawn at random, in the training split and in each other."""
 
-        def some(split: Any, size: int | None) -> Any:
+        def some(split: Labelled | Images, size: int | None) -> Labelled | Images:
             if size is None or size >= len(split):
                 return split
             check_count("The sample's size", size)
@@ -81,12 +83,13 @@ def _hub_name(task: str) -> str:
     return task.lower().replace("-", "")
 
 
-def glue(task: str, source: PathLike | Mapping[str, Any] | None = None) -> LabelledTask:
+def glue(task: str, source: PathLike | Mapping[str, Any] | None = None, *, encoding: str | None = None) -> LabelledTask:
     """One of the eight GLUE tasks, with its own metrics.
 
     Args:
         task: CoLA, SST-2, MRPC, STS-B, QQP, MNLI, QNLI or RTE.
         source: GLUE's folder or the task's own, or a `DatasetDict`. By default the task is fetched with `datasets`.
+        encoding: The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252.
     """
     name = {_hub_name(known): known for known in GLUE}.get(_hub_name(task), task)
     check_choice("task", name, GLUE)
@@ -102,37 +105,58 @@ def glue(task: str, source: PathLike | Mapping[str, Any] | None = None) -> Label
         folder = existing(source)
         folder = folder / name if (folder / name).is_dir() else folder
         paths = sorted(folder.glob("dev_*matched.tsv")) or [folder / "dev.tsv"]
-        splits = {path.stem: _read_glue(path, name) for path in [folder / "train.tsv", *paths]}
+        splits = {path.stem: _read_glue(path, name, encoding) for path in [folder / "train.tsv", *paths]}
     else:
         splits = {key: as_data(source[key], "text") for key in source if key.startswith(("train", "validation"))}
     return LabelledTask(splits.pop("train", None), splits, name, GLUE[name].metrics)
 
 
-def _read_glue(path: Path, task: str) -> Labelled:
-    if columns := GLUE[task].columns:
-        wanted = {role: (header,) for role, header in zip(("label", "text", "pair"), columns, strict=False)}
-        return labelled_rows(read_table(path, wanted))
-    with open_text(path) as file:  # CoLA has no header: source, label, the author's mark, sentence.
-        lines = [(number, line.split("\t", 3)) for number, line in enumerate(file, 1) if line.strip()]
-    if not lines:
+def _read_glue(path: Path, task: str, encoding: str | None) -> Labelled:
+    if task == "CoLA":
+        return _read_cola(path, encoding)
+    wanted = {role: (header,) for role, header in zip(("label", "text", "pair"), GLUE[task].columns, strict=False)}
+    return labelled_from(read_table(path, wanted, encoding=encoding))
+
+
+def _read_cola(path: Path, encoding: str | None) -> Labelled:
+    """CoLA has no header and no quoting. Its columns are the source, the label, the author's mark and the sentence."""
+    labels, texts, origins = [], [], []
+    with open_text(path, encoding=encoding) as file:
+        for row, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            cells = line.split("\t", 3)
+            if len(cells) < 4:
+                raise InputError(f"{path}, row {row}, has {len(cells)} cells between tabs, but CoLA has 4.")
+            labels.append(cells[1])
+            texts.append(cells[3])
+            origins.append(f"{path}, row {row},")
+    if not origins:
         raise InputError(f"{path} is empty.")
-    names = ("source", "label", "mark", "text")
-    return labelled_rows(
-        [Row(f"{path}, row {number},", dict(zip(names, cells, strict=False))) for number, cells in lines]
-    )
+    columns = {"label": labels, "text": texts}
+    return labelled_from({role: Column(role, [role], cells, origins) for role, cells in columns.items()})
 
 
-def folder_task(folder: PathLike) -> LabelledTask:
-    """A folder's `train` split and any of `validation`, `val`, `dev` and `test`: all tables, or all image folders."""
-    root, names = existing(folder), ("train", "validation", "val", "dev", "test")
-    paths = {
-        path.stem.lower(): path
-        for path in sorted(root.glob("*"))
-        if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES
-    }
-    if "train" not in paths or not paths.keys() & set(names[1:]):
+def folder_task(folder: PathLike, *, encoding: str | None = None) -> LabelledTask:
+    """A folder's `train` split and any of `validation`, `val`, `dev` and `test`: all tables, or all image folders.
+
+    Args:
+        folder: The folder, whose name becomes the task's.
+        encoding: The tables' encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+    """
+    root = existing(folder)
+    candidates: dict[str, list[Path]] = {}
+    for path in root.glob("*"):
+        if path.is_dir() or format_of(path) in TABLE_SUFFIXES:
+            candidates.setdefault(unpacked_name(path).stem.lower(), []).append(path)
+    scored = [name for name in _SCORED_SPLITS if name in candidates]
+    if "train" not in candidates or not scored:
         raise InputError(f"{root} must hold a train split and a test or validation split, as tables or image folders.")
-    splits = {
-        name: (read_images if paths[name].is_dir() else read_labelled)(paths[name]) for name in names if name in paths
-    }
-    return LabelledTask(splits.pop("train"), splits, root.resolve().name)
+
+    def read(name: str) -> Labelled | Images:
+        path = only_one(candidates[name])
+        if path.is_dir():
+            return read_images(path, encoding=encoding)
+        return read_labelled(path, encoding=encoding)
+
+    return LabelledTask(read("train"), {name: read(name) for name in scored}, root.resolve().name)

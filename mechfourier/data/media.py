@@ -9,18 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mechfourier.core.errors import InputError, import_extra
 from mechfourier.core.files import PathLike
-from mechfourier.data.decoding import existing, files_in
-from mechfourier.data.labelled import LABEL_COLUMNS, Label, align, at, parse_labels
-from mechfourier.data.tables import TABLE_SUFFIXES, Row, read_table
+from mechfourier.data.decoding import existing, format_of, unpacked_name
+from mechfourier.data.fields import align, at, check_labels, optional_at
+from mechfourier.data.folders import files_in, only_one
+from mechfourier.data.labels import LABEL_COLUMNS, Label, parse_labels
+from mechfourier.data.pixels import eight_bit
+from mechfourier.data.tables import TABLE_SUFFIXES, Column, read_table
 
 MAX_PIXELS = 100_000_000
 MAX_CLIP_SECONDS = 120
 TRANSCRIPT_COLUMNS = ("transcript", "transcription", "text", "sentence")
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
-_AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".aiff")
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+_AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif")
+_UNREADABLE_IMAGES = (".heic", ".heif", ".avif", ".jxl", ".dcm", ".svg")
+_UNREADABLE_AUDIO = (".m4a", ".aac", ".wma", ".webm", ".sph")
+_TIFF_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,12 +40,13 @@ class Images:
 
     def __post_init__(self) -> None:
         align(self, "sources", "labels")
+        check_labels(self.labels or ())
 
     def __len__(self) -> int:
         return len(self.sources)
 
     def take(self, rows: Sequence[int]) -> "Images":
-        return replace(self, sources=at(self.sources, rows), labels=at(self.labels, rows))
+        return replace(self, sources=at(self.sources, rows), labels=optional_at(self.labels, rows))
 
     def __repr__(self) -> str:
         return f"Images({len(self):,}, {'without' if self.labels is None else 'with'} labels)"
@@ -46,15 +54,10 @@ class Images:
     def load(self, row: int) -> Any:
         """One image as upright 8-bit RGB, with anything transparent over white."""
         pillow, source = import_extra("PIL.Image", "images"), self.sources[row]
-        image = source if isinstance(source, pillow.Image) else _open_image(source)
-        try:
-            upright = import_extra("PIL.ImageOps", "images").exif_transpose(image)
-        except (OSError, SyntaxError) as error:
-            raise _broken(source, "an image", error) from error
-        if upright.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
-            upright = pillow.fromarray((np.asarray(upright) // 257).astype(np.uint8))
-        white = pillow.new("RGBA", upright.size, "white")
-        return pillow.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
+        if isinstance(source, pillow.Image):
+            return _as_rgb(f"Image {row}", source)
+        with _open_image(source) as image:
+            return _as_rgb(str(source), image)
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,7 +74,7 @@ class Audio:
         return len(self.sources)
 
     def take(self, rows: Sequence[int]) -> "Audio":
-        return replace(self, sources=at(self.sources, rows), transcripts=at(self.transcripts, rows))
+        return replace(self, sources=at(self.sources, rows), transcripts=optional_at(self.transcripts, rows))
 
     def __repr__(self) -> str:
         return f"Audio({len(self):,} clips, {'without' if self.transcripts is None else 'with'} transcripts)"
@@ -82,8 +85,7 @@ class Audio:
 
         source = self.sources[row]
         if isinstance(source, tuple):
-            samples, own_rate = np.asarray(source[0], dtype=np.float32), int(source[1])
-            samples = samples.T if samples.ndim == 2 and len(samples) < samples.shape[1] else samples
+            samples, own_rate = _frames(source[0]), int(source[1])
             _check_duration(f"Clip {row}", len(samples) / own_rate)
         else:
             with _open_clip(source) as clip:
@@ -96,58 +98,117 @@ class Audio:
         return resample_poly(mono, rate // common, own_rate // common).astype(np.float32)
 
 
-def read_images(path: PathLike) -> Images:
-    """The images in a folder, labelled by a table named `labels` (columns `file`, `label`) or by their subfolders."""
-    root, files = _listing(path, _IMAGE_SUFFIXES, "images")
+def read_images(path: PathLike, *, encoding: str | None = None) -> Images:
+    """The images in a folder, labelled by a table named `labels` (columns `file`, `label`) or by their subfolders.
+
+    Args:
+        path: The folder, or one image.
+        encoding: The table's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+    """
+    root, files = _listing(path, "images", _IMAGE_SUFFIXES, _UNREADABLE_IMAGES)
     for file in files:
-        _open_image(file).close()
-    if rows := _side_table(root, files, "labels", {"label": LABEL_COLUMNS}):
-        return Images(files, parse_labels(rows))
-    loose = [file for file in files if file.parent == root]
-    if loose and len(loose) < len(files):
-        raise InputError(f"{loose[0]} lies outside the class folders of {root}. Move it into one, or remove it.")
-    folders = [file.parent.name for file in files]
-    return Images(files, None if loose else [int(name) if name.isdigit() else name for name in folders])
+        with _open_image(file) as image:
+            if image.mode in ("I", "F"):  # Only their values tell whether these can be read.
+                _as_rgb(str(file), image)
+    if table := _side_table(root, "labels"):
+        return Images(files, parse_labels(_cells_of(files, table, "label", LABEL_COLUMNS, encoding)))
+    return Images(files, _folder_labels(root, files))
 
 
-def read_audio(path: PathLike) -> Audio:
-    """The clips in a folder, with a table named `transcripts` (columns `file`, `transcript`) if there is one."""
-    root, files = _listing(path, _AUDIO_SUFFIXES, "audio files")
+def read_audio(path: PathLike, *, encoding: str | None = None) -> Audio:
+    """The clips in a folder, with a table named `transcripts` (columns `file`, `transcript`) if there is one.
+
+    Args:
+        path: The folder, or one clip.
+        encoding: The table's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+    """
+    root, files = _listing(path, "audio files", _AUDIO_SUFFIXES, _UNREADABLE_AUDIO)
     for file in files:
         _open_clip(file).close()
-    rows = _side_table(root, files, "transcripts", {"transcript": TRANSCRIPT_COLUMNS})
-    return Audio(files, [row.text("transcript") for row in rows] or None)
+    if table := _side_table(root, "transcripts"):
+        return Audio(files, _cells_of(files, table, "transcript", TRANSCRIPT_COLUMNS, encoding).texts())
+    return Audio(files)
 
 
-def _listing(path: PathLike, suffixes: tuple[str, ...], kind: str) -> tuple[Path, list[Path]]:
+def _listing(path: PathLike, kind: str, suffixes: Sequence[str], unreadable: Sequence[str]) -> tuple[Path, list[Path]]:
     found = existing(path)
     if found.is_file():
         return found.parent, [found]
-    if not (files := files_in(found, suffixes)):
+    if not (files := files_in(found, suffixes, unreadable)):
         raise InputError(f"{found} holds no {kind} ({', '.join(suffixes)}).")
     return found, files
 
 
-def _side_table(root: Path, files: list[Path], stem: str, columns: dict[str, tuple[str, ...]]) -> list[Row]:
-    """Each file's row in the folder's table, or nothing where there is no table."""
-    tables = [p for p in root.iterdir() if p.stem.lower() in (stem, "metadata") and p.suffix.lower() in TABLE_SUFFIXES]
-    if not tables:
-        return []
-    if len(tables) > 1:
-        raise InputError(f"{root} has both {tables[0].name} and {tables[1].name}. Keep one.")
-    rows: dict[Path, Row] = {}
-    for row in read_table(tables[0], {"file": ("file", "file_name", "path"), **columns}):
-        file = root / row.text("file").replace("\\", "/")
-        if not file.is_file():
-            raise InputError(f"{row.where} names {file}, which does not exist.")
-        if rows.setdefault(file, row).cells != row.cells:
-            raise InputError(f"{row.where} names {file.name} a second time, differently.")
+def _folder_labels(root: Path, files: Sequence[Path]) -> list[Label] | None:
+    loose = [file for file in files if file.parent == root]
+    if len(loose) == len(files):
+        return None
+    if loose:
+        raise InputError(f"{loose[0]} lies outside the class folders of {root}. Move it into one, or remove it.")
+    names = [file.parent.name for file in files]
+    if len(set(names)) == 1 and len({file.parent for file in files}) > 1:
+        raise InputError(
+            f"Every image of {root} is in some folder named {names[0]!r}, so all would get that label. "
+            "Move each into its class's own folder, or add a table of labels."
+        )
+    if all(name.isdecimal() for name in names):
+        return [int(name) for name in names]
+    return list(names)
+
+
+def _side_table(root: Path, stem: str) -> Path | None:
+    tables = [
+        path
+        for path in root.iterdir()
+        if unpacked_name(path).stem.lower() in (stem, "metadata") and format_of(path) in TABLE_SUFFIXES
+    ]
+    return only_one(tables) if tables else None
+
+
+def _cells_of(files: Sequence[Path], path: Path, role: str, headers: Sequence[str], encoding: str | None) -> Column:
+    """What the table at `path` says of each file, in the files' order."""
+    table = read_table(path, {"file": ("file", "file_name", "path"), role: headers}, encoding=encoding)
+    names, values = table["file"], table[role]
+    rows: dict[Path, int] = {}
+    for row, name in enumerate(names.texts()):
+        file = path.parent / name.replace("\\", "/")
+        if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises for a very long name)
+            raise names.refusal(row, f"which does not exist in {path.parent}.")
+        first = rows.setdefault(file, row)
+        if first != row and values.cells[first] != values.cells[row]:
+            raise InputError(f"{names.origins[row]} names {file.name} a second time, differently.")
     if missing := [file for file in files if file not in rows]:
-        raise InputError(f"{tables[0]} has no row for {missing[0].name}. Add one, or move the file away.")
-    return [rows[file] for file in files]
+        raise InputError(f"{path} has no row for {missing[0].name}. Add one, or move the file away.")
+    return values.take([rows[file] for file in files])
 
 
-def _open_image(source: Any) -> Any:
+def _as_rgb(name: str, image: Any) -> Any:
+    pillow = import_extra("PIL.Image", "images")
+    try:
+        upright = import_extra("PIL.ImageOps", "images").exif_transpose(image)
+    except (OSError, SyntaxError) as error:
+        raise _broken(name, "an image", error) from error
+    if upright.mode.startswith(("I", "F")):
+        pixels = np.asarray(upright)
+        tags = getattr(image, "tag_v2", None)
+        if upright.mode == "I" and tags and tags.get(_TIFF_SAMPLE_FORMAT, _UNSIGNED) == _UNSIGNED:
+            pixels = pixels.view(np.uint32)  # Pillow holds every 32-bit image as signed.
+        upright = pillow.fromarray(eight_bit(name, pixels))
+    white = pillow.new("RGBA", upright.size, "white")
+    return pillow.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
+
+
+def _frames(samples: ArrayLike) -> np.ndarray:
+    """Samples as floats from -1 to 1, with time first."""
+    given = np.asarray(samples)
+    frames = given.astype(np.float32)
+    if given.dtype in (np.int16, np.int32):  # As scipy reads a WAV file.
+        frames /= -float(np.iinfo(given.dtype).min)
+    channels_first = frames.ndim == 2 and len(frames) < frames.shape[1]
+    return frames.T if channels_first else frames
+
+
+def _open_image(source: object) -> Any:
     pillow = import_extra("PIL.Image", "images")
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"An image is a path or a PIL image, not {type(source).__name__}. Use PIL.Image.fromarray.")
@@ -160,7 +221,7 @@ def _open_image(source: Any) -> Any:
     return image
 
 
-def _open_clip(source: Any) -> Any:
+def _open_clip(source: object) -> Any:
     soundfile = import_extra("soundfile", "audio")
     if not isinstance(source, str | bytes | os.PathLike):
         raise InputError(f"A clip is a path or a (samples, rate) pair, not {type(source).__name__}.")
@@ -177,6 +238,6 @@ def _check_duration(name: str, seconds: float) -> None:
         raise InputError(f"{name} lasts {seconds:.2f} s, but a clip must last from 0.1 to {MAX_CLIP_SECONDS} s.")
 
 
-def _broken(source: Any, kind: str, error: Exception) -> InputError:
-    name = "A file's content" if isinstance(source, bytes) else source
-    return InputError(f"{name} cannot be read as {kind}: {error}. Mend or remove it.")
+def _broken(source: object, kind: str, error: Exception) -> InputError:
+    name = "A file's content" if isinstance(source, bytes) else str(source)[:300]
+    return InputError(f"{name} cannot be read as {kind}: {str(error)[:300]}. Mend or remove it.")

@@ -2,17 +2,33 @@
 
 import pandas as pd
 
-from mechfourier.core.errors import InputError
+from mechfourier.core.errors import InputError, warn
 from mechfourier.core.files import PathLike
 from mechfourier.data.problems import MAX_ANSWER, Problems
-from mechfourier.data.tables import read_table
+from mechfourier.data.tables import Table, read_table
 
 
-def read_problems(source: PathLike | pd.DataFrame) -> Problems:
-    """Problems from the columns `prompt` and `answer` of a CSV, TSV, JSON or JSON Lines file, or of a DataFrame."""
-    rows = read_table(source, {"prompt": ("prompt",), "answer": ("answer",)})
-    answers = [row.whole_number("answer") for row in rows]
-    for row, answer in zip(rows, answers, strict=True):
-        if abs(answer) > MAX_ANSWER:
-            raise InputError(f"{row.where} has an answer above the limit of 2**53.")
-    return Problems([row.text("prompt") for row in rows], answers, origins=[row.where for row in rows])
+def read_problems(source: PathLike | pd.DataFrame, *, encoding: str | None = None) -> Problems:
+    """Problems from a table with the columns `prompt` and `answer`, and optionally the operands `a` and `b`.
+
+    Args:
+        source: A CSV, TSV, JSON, JSON Lines, Parquet or Excel file, or a DataFrame.
+        encoding: The file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+    """
+    required = {"prompt": ("prompt",), "answer": ("answer",)}
+    table = read_table(source, required, {"operand a": ("a",), "operand b": ("b",)}, encoding=encoding)
+    answers = table["answer"].whole_numbers(MAX_ANSWER)
+    return Problems(table["prompt"].texts(), answers, origins=table["prompt"].origins, operands=_operands(table))
+
+
+def _operands(table: Table) -> list[tuple[int, int]] | None:
+    """The columns `a` and `b`, if both hold whole numbers throughout. Columns of words are about something else."""
+    if "operand a" not in table or "operand b" not in table:
+        return None
+    a, b = table["operand a"], table["operand b"]
+    try:
+        return list(zip(a.whole_numbers(MAX_ANSWER), b.whole_numbers(MAX_ANSWER), strict=True))
+    except InputError as error:
+        if any(a.are_numbers()) and any(b.are_numbers()):
+            warn(f"The columns a and b are not taken for operands: {error}")
+        return None

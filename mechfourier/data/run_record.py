@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mechfourier.core.errors import InputError
+from mechfourier.data.messages import brief
 
 RECORD_NAME = "mechfourier.json"
 RECORD_FORMAT = 1
@@ -18,10 +19,10 @@ def read_record(folder: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
         newer = record["format"] > RECORD_FORMAT
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}.") from error
     if newer:
-        raise InputError(f"{path} has format {record['format']}, from a newer mechfourier. Upgrade to read it.")
+        raise InputError(f"{path} has format {brief(record['format'])}, from a newer mechfourier. Upgrade to read it.")
     return record
 
 
@@ -36,6 +37,6 @@ def _is_complete(checkpoint: Path) -> bool:
     if not state.exists():
         return not (checkpoint.parent / RECORD_NAME).exists() and any(checkpoint.glob("*config.json"))
     try:
-        return bool(json.loads(state.read_text()))
-    except ValueError:
+        return bool(json.loads(state.read_bytes()))
+    except (ValueError, RecursionError):
         return False

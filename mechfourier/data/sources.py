@@ -2,46 +2,78 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from mechfourier.core.errors import InputError
-from mechfourier.data.labelled import LABEL_COLUMNS, PAIR_COLUMNS, Labelled, labelled_rows
+from mechfourier.core.files import PathLike
+from mechfourier.data.decoding import format_of
+from mechfourier.data.labelled import Labelled, labelled_from
+from mechfourier.data.labels import LABEL_COLUMNS
 from mechfourier.data.media import TRANSCRIPT_COLUMNS, Audio, Images, read_audio, read_images
-from mechfourier.data.tables import TABLE_SUFFIXES, match_columns, read_table
-from mechfourier.data.texts import TEXT_COLUMNS, read_texts
+from mechfourier.data.messages import brief
+from mechfourier.data.tables import TABLE_SUFFIXES, Wanted, match_columns, read_table
+from mechfourier.data.text_columns import SECOND_TEXTS, TEXT_COLUMNS, text_roles, texts_and_pairs
+from mechfourier.data.texts import read_texts
 
 Data = list[str] | Labelled | Images | Audio
-_KINDS = {"text": (list, Labelled), "image": (Images,), "audio": (Audio,)}
+_KINDS: dict[str, tuple[type[Data], ...]] = {"text": (list, Labelled), "image": (Images,), "audio": (Audio,)}
 
 
-def as_data(data: Any, modality: str) -> Data:
+def as_data(data: object, modality: str) -> Data:
     """Data for a model of this modality, from our own types, a `Path`, a `datasets` object, a DataFrame or a list."""
     if modality not in _KINDS:
         raise InputError("This model takes neither text, images nor raw audio.")
     if isinstance(data, str):
-        raise InputError(f"{data[:40]!r} is one string. Pass a list of texts, or a pathlib.Path to read a file.")
+        raise InputError(f"{brief(data)} is one string. Pass a list of texts, or a pathlib.Path to read a file.")
     if isinstance(data, Mapping):
-        raise InputError(f"The data has the splits {list(data)}. Pass one of them.")
-    if isinstance(data, os.PathLike) and modality != "text":
-        data = read_images(data) if modality == "image" else read_audio(data)
-    elif isinstance(data, os.PathLike) and Path(data).suffix.lower() not in TABLE_SUFFIXES:
-        data = read_texts(data)
-    elif isinstance(data, os.PathLike | pd.DataFrame):
-        rows = read_table(data, {"text": TEXT_COLUMNS}, {"label": LABEL_COLUMNS, "pair": PAIR_COLUMNS})
-        data = labelled_rows(rows) if "label" in rows[0].cells else [" ".join(map(row.text, row.cells)) for row in rows]
-    elif hasattr(data, "column_names"):
-        data = _from_dataset(data, modality)
-    elif isinstance(data, Iterable) and not isinstance(data, Labelled | Images | Audio):
-        data = list(data)
-        data = {"image": Images, "audio": Audio}[modality](data) if modality != "text" else _checked_texts(data)
-    if not isinstance(data, _KINDS[modality]):
-        raise InputError(f"This model takes {modality}, but the data is {type(data).__name__}.")
-    if not len(data):
+        raise InputError(f"The data has the splits {brief(list(data))}. Pass one of them.")
+    converted = _converted(data, modality)
+    if not isinstance(converted, _KINDS[modality]):
+        raise InputError(f"This model takes {modality}, but the data is {type(converted).__name__}.")
+    if not len(converted):
         raise InputError("The data is empty.")
-    return data
+    return converted
+
+
+def _converted(data: object, modality: str) -> object:
+    if isinstance(data, os.PathLike):
+        return _from_path(data, modality)
+    if isinstance(data, pd.DataFrame):
+        return _from_table(data)
+    if hasattr(data, "column_names"):
+        return _from_dataset(data, modality)
+    if not isinstance(data, Iterable):
+        return data
+    if modality == "image":
+        return Images(list(data))
+    if modality == "audio":
+        return Audio(list(data))
+    return _checked_texts(list(data))
+
+
+def _from_path(path: PathLike, modality: str) -> Data:
+    if modality == "image":
+        return read_images(path)
+    if modality == "audio":
+        return read_audio(path)
+    if format_of(path) in TABLE_SUFFIXES and not os.path.isdir(path):  # noqa: PTH112 (Path raises for a long name)
+        return _from_table(path)
+    return read_texts(path)
+
+
+def _from_table(source: PathLike | pd.DataFrame) -> Data:
+    table = read_table(source, {"text": TEXT_COLUMNS}, {"label": LABEL_COLUMNS, **SECOND_TEXTS})
+    if "label" in table:
+        return labelled_from(table)
+    return _joined(*texts_and_pairs(table))
+
+
+def _joined(texts: list[str], pairs: list[str] | None) -> list[str]:
+    if pairs is None:
+        return texts
+    return [f"{text} {pair}" for text, pair in zip(texts, pairs, strict=True)]
 
 
 def _checked_texts(texts: list[Any]) -> list[str]:
@@ -64,31 +96,38 @@ class _Column(Sequence[Any]):
         value = self._dataset[row][self._name]
         if not isinstance(value, dict):
             return value
-        return (value["array"], value["sampling_rate"]) if "array" in value else value["bytes"] or value["path"]
+        if "array" in value:
+            return value["array"], value["sampling_rate"]
+        return value["bytes"] or value["path"]
+
+
+_DATASET_COLUMNS: dict[str, Wanted] = {
+    "text": {"text": TEXT_COLUMNS, "label": LABEL_COLUMNS, **SECOND_TEXTS},
+    "image": {"image": ("image", "img"), "label": LABEL_COLUMNS},
+    "audio": {"audio": ("audio",), "transcript": TRANSCRIPT_COLUMNS},
+}
 
 
 def _from_dataset(dataset: Any, modality: str) -> Data:
     if not hasattr(dataset, "__len__"):
         raise InputError("A streamed dataset has no length. Pass a sample: Dataset.from_list(list(data.take(1000))).")
-    main = {"text": TEXT_COLUMNS, "image": ("image", "img"), "audio": ("audio",)}[modality]
-    wanted = {"main": main, "pair": PAIR_COLUMNS, "label": LABEL_COLUMNS, "transcript": TRANSCRIPT_COLUMNS}
-    found = match_columns(dataset.column_names, wanted)
-    if "main" not in found:
-        raise InputError(f"The dataset has no {main[0]!r} column. It has {dataset.column_names}.")
-    if {"question", "sentence"} <= set(dataset.column_names):
-        found |= {"main": "question", "pair": "sentence"}
+    places = match_columns(dataset.column_names, _DATASET_COLUMNS[modality])
+    headers = {role: dataset.column_names[found[-1]] for role, found in places.items()}
+    if modality not in headers:
+        raise InputError(f"The dataset has no {modality!r} column. It has {brief(dataset.column_names)}.")
 
-    def column(name: str) -> Any:
-        return list(dataset[found[name]]) if name in found else None
+    def column(role: str) -> list[Any] | None:
+        return list(dataset[headers[role]]) if role in headers else None
 
-    classes = getattr(dataset.features[found["label"]], "names", ()) if "label" in found else ()
-    if modality == "image":
-        return Images(_Column(dataset, found["main"]), column("label"), classes)
     if modality == "audio":
-        if hasattr(feature := dataset.features[found["main"]], "decode"):  # Its own decoder needs more libraries.
-            dataset = dataset.cast_column(found["main"], type(feature)(decode=False))
-        return Audio(_Column(dataset, found["main"]), column("transcript"))
-    texts = _checked_texts(column("main"))
-    if "label" in found:
-        return Labelled(texts, column("label"), column("pair"), classes)
-    return [f"{text} {pair}" for text, pair in zip(texts, column("pair"), strict=True)] if "pair" in found else texts
+        feature = dataset.features[headers["audio"]]
+        if hasattr(feature, "decode"):  # Its own decoder needs more libraries.
+            dataset = dataset.cast_column(headers["audio"], type(feature)(decode=False))
+        return Audio(_Column(dataset, headers["audio"]), column("transcript"))
+    labels = column("label")
+    classes = () if labels is None else getattr(dataset.features[headers["label"]], "names", ())
+    if modality == "image":
+        return Images(_Column(dataset, headers["image"]), labels, classes)
+    texts, *second = (_checked_texts(list(dataset[headers[role]])) for role in text_roles(headers))
+    pairs = second[0] if second else None
+    return _joined(texts, pairs) if labels is None else Labelled(texts, labels, pairs, classes)

@@ -3,10 +3,8 @@ import io
 import json
 
 import datasets
-import numpy as np
 import pandas as pd
 import pytest
-import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -15,15 +13,11 @@ import mechfourier as mf
 from mechfourier.data import decoding, texts
 from mechfourier.data.sources import as_data
 from tests import tiny
+from tests.data.saving import saved
 
 WANTED = [("Café: 15, and 93 =", 108), ('Say "1000" + 24', 1024)]
 CLEAN = 'prompt,answer\n"Café: 15, and 93 =",108\n"Say ""1000"" + 24",1024\n'
 RECORDS = [{"prompt": prompt, "answer": answer} for prompt, answer in WANTED]
-
-
-def saved(folder, name, text, encoding="utf-8"):
-    (folder / name).write_bytes(text.encode(encoding))
-    return folder / name
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -153,46 +147,6 @@ def test_counts_from_each_kind_of_file_and_either_kind_of_key(tmp_path):
         assert (table[tokenizer.convert_tokens_to_ids(list(counts))].tolist(), table.sum()) == ([7, 1024], 1031)
     with pytest.raises(mf.InputError, match="entry 1"):
         mf.read_counts(saved(tmp_path, "a.json", '[["the", -1]]'))
-
-
-def test_images_of_any_mode_with_stray_files(tmp_path):
-    grey = Image.fromarray(np.arange(64, dtype=np.uint8).reshape(8, 8) * 4)
-    (tmp_path / "cat").mkdir()
-    for mode in ("RGB", "L", "RGBA", "P"):
-        grey.convert(mode).save(tmp_path / f"cat/{mode}.PNG")
-    Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(tmp_path / "cat/deep.png")
-    for stray in (".DS_Store", "cat/._RGB.png", "cat/Thumbs.db"):
-        saved(tmp_path, stray, "\0")
-    images = mf.read_images(tmp_path)
-    assert images.labels == ["cat"] * 5
-    assert {images.load(row).tobytes() for row in range(5)} == {grey.convert("RGB").tobytes()}
-    saved(tmp_path, "cat/broken.jpg", "not an image")
-    with pytest.raises(mf.InputError, match=r"broken\.jpg cannot be read"):
-        mf.read_images(tmp_path)
-
-
-def test_a_table_of_labels_must_cover_every_image(tmp_path):
-    for name in "ab":
-        Image.new("RGB", (4, 4)).save(tmp_path / f"{name}.png")
-    saved(tmp_path, "labels.csv", "File,Label\nb.png,3\na.png,5\n")
-    assert mf.read_images(tmp_path).labels == [5, 3]
-    saved(tmp_path, "labels.csv", "file,label\nb.png,3\n")
-    with pytest.raises(mf.InputError, match=r"no row for a\.png"):
-        mf.read_images(tmp_path)
-
-
-def test_stereo_audio_at_another_rate_gives_the_same_samples(tmp_path):
-    def tone(rate):
-        return 0.5 * np.sin(2 * np.pi * 220 * np.arange(rate) / rate)
-
-    soundfile.write(tmp_path / "a.wav", np.stack([1.5 * tone(44100), 0.5 * tone(44100)], axis=1), 44100)
-    saved(tmp_path, "transcripts.tsv", "file\ttranscript\na.wav\tA TONE\n")
-    audio = mf.read_audio(tmp_path)
-    assert audio.transcripts == ["A TONE"]
-    assert audio.load(0, 16000)[100:-100] == pytest.approx(tone(16000)[100:-100], abs=2e-3)
-    soundfile.write(tmp_path / "a.wav", np.zeros(121_000), 1000)
-    with pytest.raises(mf.InputError, match="to 120 s"):
-        mf.read_audio(tmp_path)
 
 
 def test_datasets_objects():
