@@ -10,6 +10,7 @@ from transformer_lens.hook_points import HookPoint
 
 from mechfourier.core.errors import InputError
 from mechfourier.models.families import Family, context_length
+from mechfourier.models.reference import main_output
 
 _ALIASES = {
     "hook_in": "hook_resid_pre",
@@ -72,7 +73,7 @@ class HookedModel(HookedRootModule):
         if self.original_model.can_generate() and mask is not None and mask.ndim == 2 and not mask[:, 0].all():
             inputs.setdefault("position_ids", (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs["input_ids"].shape[1] :])
         output = self.original_model(**inputs)
-        return None if return_type is None else output.get("logits", output.get("last_hidden_state"))
+        return None if return_type is None else main_output(output)
 
     def _wire_block(self, block: nn.Module, family: Family, prefix: str) -> None:
         attn_proj, mlp_proj = find_module(block, family.attn_proj), find_module(block, family.mlp_proj)

@@ -2,24 +2,25 @@
 
 import copy
 import os
-import tempfile
 from collections.abc import Callable
-from importlib import import_module, metadata
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
 
-from mechfourier.core.errors import InputError, check_choice
+from mechfourier.core.errors import InputError, check_choice, warn
 from mechfourier.core.files import PathLike
-from mechfourier.models import hub
-from mechfourier.models.anatomy import head_of
+from mechfourier.models import copying, hub
+from mechfourier.models.adapters import Adapter
+from mechfourier.models.conversion import with_hooks
 from mechfourier.models.devices import check_device, default_device
-from mechfourier.models.families import context_length, family_of, is_registered, unknown_family
-from mechfourier.models.hooked import HookedModel
-from mechfourier.models.precision import agree
+from mechfourier.models.merging import merged
+from mechfourier.models.reference import Reference
+from mechfourier.models.tokenization import settle_bos, settle_padding
 
-_DTYPES = ("float64", "float32", "float16", "bfloat16")
+_DTYPES = {"float64": torch.float64, "float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 def load(
@@ -37,139 +38,190 @@ def load(
     """Load a model as TransformerLens has it, unfolded and in eval mode.
 
     That is a `TransformerBridge` on TransformerLens 4 and a `HookedTransformer` on 3.9. Where those cannot reproduce
-    the model, it is a `HookedRootModule` with the same hook names.
+    the model, it is a `HookedRootModule` with the same hook names. The result is checked on a trial input against the
+    model as it was given, and is refused if it computes something else.
 
     Args:
-        model: "gpt2-addition", a hub name, a model's or an adapter's folder, or a Hugging Face model. A model that
-            you pass is left as it is, and its weights are shared where they can be.
-        adapter: A PEFT adapter to merge in.
+        model: "gpt2-addition", the hub name or the folder of a model or an adapter, or a Hugging Face or PEFT model.
+            A model that you pass is left as it is, and its weights are shared where they can be.
+        adapter: The hub name or the folder of a PEFT adapter to merge in, with its head and its added tokens.
         device: By default a model that you pass stays where it is, and any other goes to the GPU if there is one.
         dtype: By default a model that you pass keeps its own, and any other is fp32.
         prepend_bos: Whether prompts start with a BOS token. By default, as in training if `mechfourier train` made
             the model, and otherwise as the Hugging Face tokenizer does.
-        tokenizer: The tokenizer, or image or audio processor, or its name. By default the model's own.
-        revision: A branch, tag or commit on the hub.
+        tokenizer: The tokenizer, or image or audio processor, or its name. By default the one saved with the adapter,
+            and otherwise the model's own.
+        revision: A branch, tag or commit on the hub. An adapter's base model is by default at the revision that the
+            adapter records.
         device_map: Spreads the model over devices, as in `from_pretrained`.
         trust_remote_code: Allow code from the model's repository to run.
     """
-    if isinstance(dtype, str):
-        check_choice("dtype", dtype, _DTYPES)
-    precision: torch.dtype | None = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    precision = _as_dtype(dtype)
     if device is not None and device_map is not None:
         raise InputError("Give device= or device_map=, not both.")
     check_device(device)
-    options = {"revision": revision, "trust_remote_code": trust_remote_code}
-    if isinstance(model, str | os.PathLike):
-        source, name = hub.resolve(model, adapter), str(model)
-        plain = hub.load_weights(source.base, dtype=precision or torch.float32, device_map=device_map, **options)
-        device = device or (default_device() if device_map is None else None)
-    else:
-        _check_hugging_face(model, device_map)
-        name = model.config.name_or_path  # type: ignore[union-attr,assignment]
-        source, plain = hub.Source(name, hub.locate_adapter(adapter)), hub.shallow_copy(model)
-    plain = hub.merged(plain, source.adapter).eval()
-    if precision not in (None, plain.dtype):
-        plain.to(precision)
-    if device is not None:
-        plain.to(device)
 
-    preprocessor = _preprocessor(tokenizer, source.base, plain.main_input_name, options)
-    is_text = plain.main_input_name == "input_ids"
-    if prepend_bos is None and (source.adapter or source.base):
-        prepend_bos = source.saved_prepend_bos()
-    if prepend_bos is None:
-        prepend_bos = is_text and hub.prepends_bos(preprocessor)
-    if is_text and preprocessor.pad_token is None:
-        preprocessor.pad_token = preprocessor.eos_token
-    if is_text and head_of(plain) == "classifier" and plain.config.pad_token_id is None:
-        plain.config.pad_token_id = preprocessor.pad_token_id
-    with torch.random.fork_rng(devices=[]):  # Wrapping builds layers, which would move the user's seed along.
-        hooked = _hook(plain, preprocessor if is_text else None)
-    if not is_text:
-        hooked.processor = preprocessor
-    hooked.cfg.default_prepend_bos = prepend_bos
-    hooked.cfg.model_name = (name or type(plain).__name__) + (f" + {adapter}" if adapter else "")
-    return hooked.eval()
+    with torch.random.fork_rng(devices=[]):  # Building layers would move the user's seed along.
+        if isinstance(model, str | os.PathLike):
+            name, source = str(model), hub.resolve(model, adapter, revision)
+            plain, reference = _from_files(source, precision or torch.float32, device, device_map, trust_remote_code)
+        else:
+            given = _checked_model(model, device_map)
+            name = given.config.name_or_path or type(given).__name__
+            source = hub.Source(given.config.name_or_path, hub.locate_adapter(adapter), revision)
+            plain, reference = _from_memory(given, source.adapter, precision, device)
+        plain = copying.text_part(plain)
+
+        preprocessor = _preprocessor(tokenizer, source, plain.main_input_name, trust_remote_code)
+        if plain.main_input_name == "input_ids":
+            wanted = source.saved_prepend_bos() if prepend_bos is None else prepend_bos
+            prepend_bos = settle_bos(preprocessor, plain, wanted)
+            settle_padding(preprocessor, plain)
+            hooked = with_hooks(plain, preprocessor, reference)
+        else:
+            hooked = with_hooks(plain, None, reference)
+            hooked.processor = preprocessor
+
+    if not reference.output.isfinite().all():
+        warn(f"{name} gives NaN or infinity on a trial input, so the loaded model could not be checked against it.")
+    hooked.cfg.default_prepend_bos = bool(prepend_bos)
+    hooked.cfg.model_name = name if adapter is None else f"{name} + {adapter}"
+    return hooked
 
 
-def _check_hugging_face(model: Any, device_map: Any) -> None:
+def _as_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    if dtype is None:
+        return None
+    name = str(dtype).removeprefix("torch.")
+    check_choice("dtype", name, _DTYPES)
+    return _DTYPES[name]
+
+
+def _checked_model(model: object, device_map: object) -> PreTrainedModel:
+    """The Hugging Face or PEFT model in what the user passed, if it is one that can be loaded."""
     if hasattr(model, "hook_dict"):
         raise InputError("This is already a TransformerLens model. Pass it to any mechfourier function as it is.")
-    if not isinstance(model, nn.Module) or not hasattr(model, "save_pretrained"):
+    given = copying.unwrapped(model) if isinstance(model, nn.Module) else None
+    if given is None or not hasattr(given, "main_input_name"):
         raise InputError(f"mf.load takes a name, a folder or a Hugging Face model, not {type(model).__name__}.")
     if device_map is not None:
         raise InputError("device_map= applies when loading by name. This model is already on its devices.")
+    _check_config(given.config)
+    _check_unquantized(given)
+    return given
 
 
-def _preprocessor(given: Any, name: str, main_input: str, options: dict[str, Any]) -> Any:
-    if isinstance(given, str | os.PathLike):
-        return hub.load_preprocessor(str(given), main_input)
-    if given is not None:
-        return copy.deepcopy(given)  # TransformerLens adds tokens to it.
-    if not name:
-        raise InputError("This model was built in memory, so it names no tokenizer or processor. Pass tokenizer=.")
-    return hub.load_preprocessor(name, main_input, **options)
-
-
-def _hook(plain: Any, tokenizer: Any) -> Any:
-    config = plain.config
+def _check_config(config: PretrainedConfig) -> None:
     if config.is_encoder_decoder:
-        raise InputError(f"{type(plain).__name__} is an encoder-decoder, and mechfourier reads one residual stream.")
-    config.architectures = [type(plain).__name__]
-    head, family = head_of(plain), family_of(config)
-    convert: Callable[[Any, Any], Any] | None = None
-    if metadata.version("transformer-lens").startswith("3."):
-        convert = _hooked_transformer if head == "causal" and not hasattr(plain, "hf_device_map") else None
-    elif head in ("causal", "masked", "ctc") or (head == "classifier" and tokenizer is None):
-        convert = _bridge
-    failure = None
-    if convert and not is_registered(config):
-        try:
-            hooked = convert(hub.shallow_copy(plain), _nameless(tokenizer)).eval()
-            if tokenizer is None or _reproduces(hooked, plain):
-                return hooked
-        except Exception as error:  # TransformerLens refuses a model with many kinds of exception.
-            failure = error
-    if family is None:
-        raise unknown_family(config) from failure
-    return HookedModel(plain, family, tokenizer)
+        raise InputError(
+            f"A {config.model_type} model is an encoder-decoder, and mechfourier reads one residual stream."
+        )
 
 
-def _nameless(tokenizer: Any) -> Any:
-    """A copy that TransformerLens cannot reload by name, which would lose any tokens that the user added."""
-    if (tokenizer := copy.deepcopy(tokenizer)) is not None:
-        tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
-    return tokenizer
+def _check_unquantized(model: PreTrainedModel) -> None:
+    # bitsandbytes keeps its scales beside the weights, and moves them in the first forward pass.
+    from_bitsandbytes = any(type(module).__module__.startswith("bitsandbytes.") for module in model.modules())
+    has_integers = any(weight.dtype in (torch.int8, torch.uint8) for weight in model.parameters())
+    if from_bitsandbytes or has_integers or getattr(model, "is_quantized", False):
+        raise InputError(
+            "This model is quantised, so its stored weights are not those that it computes with. "
+            "Load the checkpoint that it was made from, without a quantization_config."
+        )
 
 
-@torch.no_grad()
-def _reproduces(hooked: Any, plain: Any) -> bool:
-    tokens = torch.arange(5, 13, device=plain.device if plain.device.type != "meta" else "cpu")[None]
-    return agree(hooked(tokens), plain(tokens).logits, plain.dtype, up_to_constant=True)
+def _from_files(
+    source: hub.Source, dtype: torch.dtype, device: str | torch.device | None, device_map: Any, trust_remote_code: bool
+) -> tuple[PreTrainedModel, Reference]:
+    """A checkpoint with its adapter merged, and what it computed before the merge."""
+    adapter = None if source.adapter is None else Adapter.read(source.adapter)
+    options = {"revision": source.revision, "trust_remote_code": trust_remote_code}
+    config = hub.load_config(source.base, **options)
+    _check_config(config)
+    read = partial(hub.load_weights, name=source.base, dtype=dtype, device_map=device_map, **options)
+    plain, unfilled = read(hub.saved_class(config, trust_remote_code=trust_remote_code))
+    _check_unquantized(plain)
+
+    if adapter is not None and not (adapter.is_bundled_for(source.base) and device_map is None):
+        plain = _with_adapter(plain, unfilled, adapter, read)
+    elif unfilled:
+        raise InputError(
+            f"{source.base!r} lacks {len(unfilled)} weights, such as {min(unfilled)}, which would be left random."
+        )
+    elif adapter is not None:
+        adapter.merge_bundled(plain)
+    if device_map is None:
+        plain.to(device or default_device())
+    plain.set_attn_implementation("eager")  # What the hooks need, and what computes every soft cap.
+    reference = Reference.of(plain)
+    return merged(plain).eval().requires_grad_(), reference
 
 
-def _bridge(plain: Any, tokenizer: Any) -> Any:
-    from transformer_lens.model_bridge import TransformerBridge
+def _from_memory(
+    given: PreTrainedModel, adapter: str | None, dtype: torch.dtype | None, device: str | torch.device | None
+) -> tuple[PreTrainedModel, Reference]:
+    """A copy of a model with its adapters merged, moved and cast, and what that copy has to compute."""
+    plain = merged(copying.shallow_copy(given)).eval()
+    reference = Reference.of(given)
+    if adapter is not None:
+        _checked_copy(plain, reference)
+        copying.stop_sharing(plain)  # PEFT loads biases and embeddings straight into the base model.
+        read = partial(hub.load_weights, name=None, state_dict=plain.state_dict(), dtype=plain.dtype)
+        plain = _with_adapter(plain, set(), Adapter.read(adapter), read).to(plain.device)
+        reference = Reference.of(plain)
+        plain = merged(plain).eval().requires_grad_()
+    if dtype not in (None, plain.dtype):
+        reference = _cast(plain, dtype, _checked_copy(plain, reference))
+    if device is not None:
+        if any(weight.is_meta for weight in plain.parameters()):
+            raise InputError("A model with offloaded weights cannot be moved. Leave device= out.")
+        plain.to(device)
+    return plain, reference
 
-    with tempfile.TemporaryDirectory() as nowhere:  # Given a name, the Bridge would look things up on the hub.
-        return TransformerBridge.boot_transformers(nowhere, hf_model=plain, tokenizer=tokenizer)
+
+def _with_adapter(
+    plain: PreTrainedModel, unfilled: set[str], adapter: Adapter, read: Callable[..., tuple[PreTrainedModel, set[str]]]
+) -> PreTrainedModel:
+    """The model with the adapter in it, unmerged. If that needs another head, `read` loads the weights under it."""
+    if (head := adapter.other_head(plain)) is not None:
+        kind, config = head
+        plain, unfilled = read(kind, config=config, ignore_mismatched_sizes=True)
+    adapter.attach(plain, unfilled)
+    return plain
 
 
-def _hooked_transformer(plain: Any, tokenizer: Any) -> Any:
-    loading = import_module("transformer_lens.loading_from_pretrained")
-    with tempfile.TemporaryDirectory() as folder:  # A folder's config is read as it is; a name must be on a list.
-        # It needs two entries that published configs have, and that a config built in memory lacks.
-        plain.config.n_ctx = context_length(plain.config)
-        if plain.config.model_type == "phi":
-            plain.config.partial_rotary_factor = plain.config.rope_parameters["partial_rotary_factor"]
-        plain.config.save_pretrained(folder)
-        # Gemma's sizes are looked up by name, and never read from a config.
-        source = plain.config.name_or_path if plain.config.model_type.startswith("gemma") else folder
-        config = loading.get_pretrained_model_config(source, device=str(plain.device), dtype=plain.dtype)
-        weights = loading.get_pretrained_state_dict(source, config, plain, dtype=plain.dtype)
-    config.tokenizer_name = None
-    model = import_module("transformer_lens").HookedTransformer(config, move_to_device=False)
-    # Set by hand, because set_tokenizer would reload it by name.
-    model.tokenizer, config.tokenizer_prepends_bos = tokenizer, hub.prepends_bos(tokenizer)
-    model.load_state_dict(model.fill_missing_keys(weights), strict=False)
-    return model.to(plain.device, print_details=False)
+def _checked_copy(plain: PreTrainedModel, reference: Reference) -> Reference:
+    """Hold the copy to the reference before a step that changes what it computes, and return what it computes now."""
+    own = Reference.of(plain)
+    if not reference.matches(own.output):
+        raise InputError(
+            "Once it is copied and its adapters are merged, this model gives other outputs than as you passed it. "
+            "Merge them yourself, check the result, and pass that."
+        )
+    return own
+
+
+def _cast(plain: PreTrainedModel, dtype: torch.dtype, before: Reference) -> Reference:
+    """Cast in place, unless that costs more than rounding, and return what the model computes now."""
+    copying.cast(plain, dtype)
+    after = Reference.of(plain)
+    if not before.matches(after.output, rounding=max(dtype, before.dtype, key=lambda each: torch.finfo(each).eps)):
+        fault = "change by more than rounding" if after.output.isfinite().all() else "overflow, and are not finite"
+        raise InputError(
+            f"In {dtype}, this model's outputs {fault}. Leave dtype= out. "
+            "To study the model in that precision all the same, cast it yourself before mf.load."
+        )
+    return after
+
+
+def _preprocessor(given: Any, source: hub.Source, main_input: str, trust_remote_code: bool) -> Any:
+    if given is None:
+        return source.preprocessor(main_input, trust_remote_code=trust_remote_code)
+    if isinstance(given, str | os.PathLike):
+        name = os.path.expanduser(given)  # noqa: PTH111  # A hub name is no path.
+        revision = source.revision if name == source.base else None
+        return hub.load_preprocessor(name, main_input, revision=revision, trust_remote_code=trust_remote_code)
+    if main_input == "input_ids":
+        given = getattr(given, "tokenizer", given)  # A multimodal model's processor holds one.
+        if not hasattr(given, "added_tokens_decoder"):
+            raise InputError(f"tokenizer= takes a Hugging Face tokenizer or its name, not {type(given).__name__}.")
+    return copy.deepcopy(given)

@@ -27,9 +27,12 @@ class Entry:
     def step(self) -> int | None:
         """The training step, where the label ends in one: "checkpoint-500", "step3000" or "step_20k"."""
         found = re.search(r"(?:step|checkpoint)[-_ ]?(\d+)(k?)$", self.label)
-        return int(found[1]) * (1000 if found[2] else 1) if found else None
+        if found is None:
+            return None
+        return 1000 * int(found[1]) if found[2] == "k" else int(found[1])
 
     def use(self, function: Callable[[Any], Value], device: str | None, tokenizer: Any = None) -> Value:
+        """Call `function` with the model. One that had to be loaded for it is freed afterwards."""
         if hasattr(self.source, "hook_dict"):
             return function(self.source)
         try:
@@ -41,6 +44,10 @@ class Entry:
 def as_series(models: Any, revisions: Iterable[str] | None = None) -> list[Entry]:
     """From a Trainer's output folder, a hub name with revisions, a list, or a mapping from labels."""
     if revisions is not None:
+        if not isinstance(models, str | os.PathLike):
+            raise InputError(f"revisions= goes with one hub name, not with a {type(models).__name__}.")
+        if isinstance(revisions, str):
+            revisions = [revisions]
         entries = [Entry(str(revision), models, str(revision)) for revision in revisions]
     elif isinstance(models, str | os.PathLike):
         entries = [Entry(folder.name, folder) for folder in checkpoints_in(Path(models).expanduser())]
@@ -49,12 +56,15 @@ def as_series(models: Any, revisions: Iterable[str] | None = None) -> list[Entry
     elif isinstance(models, Mapping):
         entries = [Entry(str(label), source) for label, source in models.items()]
     else:
-        entries = [
-            Entry(str(m.cfg.model_name if hasattr(m, "hook_dict") else getattr(m, "name_or_path", m)), m)
-            for m in models
-        ]
+        entries = [Entry(_name_of(model), model) for model in models]
     if not entries:
         raise InputError(f"{models!r} holds no checkpoints. Give a training run's folder, or a list of models.")
     if len({entry.label for entry in entries}) < len(entries):
         raise InputError("Two of the models have the same name. Pass a dictionary that gives each a name of its own.")
     return entries
+
+
+def _name_of(model: Any) -> str:
+    if hasattr(model, "hook_dict"):
+        return str(model.cfg.model_name)
+    return str(getattr(model, "name_or_path", model))

@@ -167,8 +167,7 @@ def _build_model(recipe: Recipe, config: Any) -> Any:
     def pretrained(**options: Any) -> Any:
         # An adapter remembers its base by this name, so a folder's must hold from anywhere.
         name = str(Path(recipe.model).resolve()) if Path(recipe.model).is_dir() else recipe.model
-        with hub.fetching(name):
-            return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_safetensors=True, **options)
+        return hub.from_pretrained(AutoModelForCausalLM, name, dtype=torch.float32, **options)
 
     if recipe.regime == "full":
         return pretrained(config=config)

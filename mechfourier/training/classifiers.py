@@ -122,16 +122,9 @@ def new_classifier(name: str, revision: str | None, task: LabelledTask, seed: in
     kind = transformers.AutoModelForImageClassification if is_image else transformers.AutoModelForSequenceClassification
     labels = {"id2label": dict(enumerate(names)), "label2id": {label: number for number, label in enumerate(names)}}
     transformers.set_seed(seed)
-    with hub.fetching(name):
-        model = kind.from_pretrained(
-            name,
-            revision=revision,
-            dtype=torch.float32,
-            use_safetensors=True,
-            ignore_mismatched_sizes=True,
-            problem_type=None,
-            **labels,
-        )
+    model = hub.from_pretrained(
+        kind, name, revision=revision, dtype=torch.float32, ignore_mismatched_sizes=True, problem_type=None, **labels
+    )
     if family_of(model.config) is None:
         raise unknown_family(model.config)
     for child in model.children():

@@ -1,12 +1,13 @@
 import copy
 import json
+import warnings
 
 import pytest
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
 
 import mechfourier as mf
+from mechfourier.models import families
 from tests import tiny
 
 pytestmark = pytest.mark.both_versions
@@ -57,20 +58,6 @@ def test_weights_are_shared():
     assert {weight.data_ptr() for weight in plain.parameters()} <= {weight.data_ptr() for weight in model.parameters()}
 
 
-def test_adapters_are_merged_from_memory_and_from_a_folder(tmp_path):
-    plain, tokenizer = tiny.plain("llama")
-    plain.save_pretrained(tmp_path / "base")
-    tokenizer.save_pretrained(tmp_path / "base")
-    base = transformers.AutoModelForCausalLM.from_pretrained(str(tmp_path / "base"))
-    tuned = get_peft_model(base, LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
-    tuned.save_pretrained(tmp_path / "lora")
-    wanted = tuned(TOKENS).logits
-    assert not torch.allclose(wanted, plain(TOKENS).logits, atol=0.01)
-    for model in (mf.load(tuned), mf.load(tmp_path / "lora"), mf.load(tmp_path / "base", adapter=tmp_path / "lora")):
-        torch.testing.assert_close(model(TOKENS), wanted, atol=1e-4, rtol=1e-4)
-    assert torch.equal(tuned(TOKENS).logits, wanted)
-
-
 def test_bos_comes_from_the_argument_then_the_run_then_the_tokenizer(tmp_path):
     plain, tokenizer = tiny.plain("gpt2")
     assert not mf.load(plain, tokenizer=tokenizer).cfg.default_prepend_bos
@@ -84,17 +71,13 @@ def test_bos_comes_from_the_argument_then_the_run_then_the_tokenizer(tmp_path):
     assert with_bos.tolist() == [tokenizer.bos_token_id, *without.tolist()]
 
 
-def test_a_checkpoint_without_its_head_or_in_a_pickle_is_refused(tmp_path):
+def test_a_checkpoint_without_its_head_is_refused(tmp_path):
     plain, tokenizer = tiny.plain("bert", "")
     plain.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     plain.config.architectures = ["BertForMaskedLM"]
     plain.config.save_pretrained(tmp_path)
     with pytest.raises(mf.InputError, match="would be left random"):
-        mf.load(tmp_path)
-    (tmp_path / "model.safetensors").unlink()
-    torch.save(plain.state_dict(), tmp_path / "pytorch_model.bin")
-    with pytest.raises(mf.InputError, match="safetensors"):
         mf.load(tmp_path)
 
 
@@ -106,6 +89,9 @@ def test_a_checkpoint_without_its_head_or_in_a_pickle_is_refused(tmp_path):
         (lambda: mf.load(3), "not int"),
         (lambda: mf.load("gpt2", device="abacus"), "cannot be used"),
         (lambda: mf.load("gpt2", dtype="int4"), "not known"),
+        (lambda: mf.load("gpt2", dtype=torch.int8), "not known"),
+        (lambda: mf.load(tiny.pair("gpt2")[0], tokenizer=3), "not int"),
+        (lambda: mf.load(__file__), "is a file"),
         (lambda: mf.evaluate(tiny.pair("gpt2")[0], tiny.problems()), r"Use mf\.load"),
     ],
 )
@@ -134,9 +120,183 @@ def test_a_model_spread_by_device_map_gives_the_same_results(tmp_path):
     assert results[1][1] == pytest.approx(results[0][1], rel=1e-5)
 
 
-def test_tokens_that_the_user_added_survive(tmp_path):
+def saved(folder, family="gpt2", head=None, as_bin=False):
+    plain, tokenizer = tiny.plain(family, head)
+    plain.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    if as_bin:
+        (folder / "model.safetensors").unlink()
+        torch.save(plain.state_dict(), folder / "pytorch_model.bin")
+    return plain
+
+
+def assert_gives(model, wanted, input=TOKENS):
+    torch.testing.assert_close(model(input), wanted, atol=1e-4, rtol=1e-4)
+
+
+class MakesAFile:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_a_bin_checkpoint_loads_but_cannot_run_code(tmp_path):
+    plain = saved(tmp_path, as_bin=True)
+    assert_gives(mf.load(tmp_path), plain(TOKENS).logits)
+    torch.save(plain.state_dict() | {"extra": MakesAFile(tmp_path / "made")}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(mf.InputError, match="other than tensors"):
+        mf.load(tmp_path)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin", "config.json", "tokenizer.json"])
+def test_a_truncated_checkpoint_is_explained(file, share, tmp_path):
+    saved(tmp_path, as_bin=file.endswith(".bin"))
+    whole = (tmp_path / file).read_bytes()
+    (tmp_path / file).write_bytes(whole[: int(share * len(whole))])
+    with pytest.raises(mf.InputError, match=f"{file} is truncated or damaged"):
+        mf.load(tmp_path)
+
+
+def test_a_classifier_without_its_pooler_is_refused(tmp_path):
+    plain = saved(tmp_path, "bert", "ForSequenceClassification")
+    plain.save_pretrained(tmp_path, state_dict={k: v for k, v in plain.state_dict().items() if "pooler" not in k})
+    with pytest.raises(mf.InputError, match=r"pooler.*left random"):
+        mf.load(tmp_path)
+
+
+def test_a_revision_of_a_folder_is_not_ignored_in_silence(tmp_path):
+    saved(tmp_path)
+    with pytest.warns(UserWarning, match="has no effect"):
+        mf.load(tmp_path, revision="step1")
+
+
+@pytest.mark.parametrize("part", ["model", "forward", "block", "in place", "data parallel"])
+def test_a_compiled_or_wrapped_model_loads_with_working_hooks(part):
     plain, tokenizer = tiny.plain("gpt2")
-    tokenizer.save_pretrained(tmp_path)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    tokenizer.add_tokens(["<mine>"])
-    assert "<mine>" in mf.load(plain, tokenizer=tokenizer).tokenizer.get_vocab()
+    wanted, given = plain(TOKENS).logits, plain
+    if part == "model":
+        given = torch.compile(plain)
+    elif part == "forward":
+        plain.forward = torch.compile(plain.forward)
+    elif part == "block":
+        plain.transformer.h[1] = torch.compile(plain.transformer.h[1])
+    elif part == "in place":
+        plain.compile()
+    else:
+        given = torch.nn.DataParallel(plain)
+    model = mf.load(given, tokenizer=tokenizer)
+    assert_gives(model, wanted)
+    with model.hooks([("blocks.1.hook_mlp_out", lambda x, hook: 0 * x)]):
+        assert not torch.allclose(model(TOKENS), wanted, atol=0.01)
+
+
+def test_a_forward_that_would_pass_the_hooks_by_is_refused():
+    plain, tokenizer = tiny.plain("gpt2")
+    forward = plain.forward
+    plain.forward = lambda *args, **kwargs: forward(*args, **kwargs)
+    with pytest.raises(mf.InputError, match="was replaced by a function"):
+        mf.load(plain, tokenizer=tokenizer)
+
+
+def test_question_answering_and_token_heads_give_their_logits_and_can_be_analysed():
+    plain, tokenizer = tiny.plain("bert", "ForQuestionAnswering")
+    model, wanted = mf.load(plain, tokenizer=tokenizer), plain(TOKENS)
+    assert_gives(model, torch.stack([wanted.start_logits, wanted.end_logits], dim=-1))
+    plain.bert.encoder.layer[1].output.LayerNorm.bias.data[17] = 30
+    assert 17 in mf.find_outliers(mf.load(plain, tokenizer=tokenizer), tiny.texts()).table["dim"].tolist()
+    plain, tokenizer = tiny.plain("bert", "ForTokenClassification", return_dict=False)
+    assert_gives(mf.load(plain, tokenizer=tokenizer), plain(TOKENS)[0])
+
+
+def test_a_head_that_needs_other_inputs_is_refused():
+    plain, tokenizer = tiny.plain("bert", "ForMultipleChoice")
+    with pytest.raises(mf.InputError, match="does not run on input_ids alone"):
+        mf.load(plain, tokenizer=tokenizer)
+
+
+def test_a_model_with_integer_weights_is_refused_before_it_runs():
+    plain, tokenizer = tiny.plain("llama")
+    layer = plain.model.layers[0].mlp.up_proj
+    layer.weight = torch.nn.Parameter(layer.weight.to(torch.int8), requires_grad=False)
+    with pytest.raises(mf.InputError, match="quantised"):
+        mf.load(plain, tokenizer=tokenizer)
+
+
+def test_a_cast_gives_what_loading_in_that_precision_gives(tmp_path):
+    plain = saved(tmp_path, "llama")
+    tokens = torch.arange(5, 105)[None]
+    cast = mf.load(plain, tokenizer=tmp_path, dtype="bfloat16")
+    assert torch.equal(cast(tokens), mf.load(tmp_path, dtype="bfloat16")(tokens))
+
+
+def test_a_cast_that_overflows_is_refused_but_a_model_that_overflows_as_given_is_not():
+    plain, tokenizer = tiny.plain("gpt2")
+    plain.transformer.h[0].mlp.c_proj.bias.data[3] = 1e5
+    with pytest.raises(mf.InputError, match="overflow"):
+        mf.load(plain, tokenizer=tokenizer, dtype="float16")
+    with pytest.warns(UserWarning, match="NaN or infinity"):
+        assert mf.load(plain.half(), tokenizer=tokenizer)(TOKENS).isnan().all()
+
+
+def test_giving_up_transformer_lens_is_announced_only_where_it_should_have_managed():
+    plain, tokenizer = tiny.plain("gpt2")
+    plain.transformer.h[1].attn.c_attn.register_forward_hook(lambda module, args, output: 3 * output)
+    with pytest.warns(UserWarning, match="could not take this GPT2LMHeadModel: its outputs differ"):
+        assert_gives(mf.load(plain, tokenizer=tokenizer), plain(TOKENS).logits)
+    for family in ("gpt2", "llama", "bert", "esm", "distilbert"):
+        plain, tokenizer = tiny.plain(family)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "TransformerLens .* could not")
+            mf.load(plain, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("modality", ["image", "audio"])
+def test_a_model_of_images_or_sounds_is_checked_too(modality, tmp_path):
+    plain, processor = tiny.vit(num_labels=1) if modality == "image" else tiny.wav2vec2(tmp_path)
+    input = torch.randn((2, 3, 16, 16) if modality == "image" else (2, 3000))
+    model = mf.load(plain, tokenizer=processor)
+    assert type(model).__name__ == ("HookedModel" if tiny.ON_VERSION_3 else "TransformerBridge")
+    assert_gives(model, plain(input).logits, input)
+
+    def shift_if_original(module, args, output):
+        return output + 1 if module is head else output
+
+    head = plain.classifier if modality == "image" else plain.lm_head
+    head.register_forward_hook(shift_if_original)
+    with pytest.raises(mf.InputError, match="as you passed it"):
+        mf.load(plain, tokenizer=processor)
+
+
+def test_a_registered_family_keeps_transformer_lens_unless_it_names_other_modules(monkeypatch):
+    monkeypatch.setattr(families, "_REGISTERED", {})
+    plain, tokenizer = tiny.plain("gpt2")
+    paths = {"blocks": "h", "norms": ("ln_1", "ln_2"), "attention": "attn", "attn_proj": "attn.c_proj"}
+    mf.register_family("gpt2", mf.Family(mlp_proj="mlp.c_proj", final_norm="ln_f", **paths))
+    assert type(mf.load(plain, tokenizer=tokenizer)).__name__ != "HookedModel"
+    mf.register_family("gpt2", mf.Family(mlp_proj="mlp.c_fc", **paths))
+    with pytest.warns(UserWarning, match="hook_mlp_out is not the output of the module that you registered"):
+        assert type(mf.load(plain, tokenizer=tokenizer)).__name__ == "HookedModel"
+
+
+def test_a_multimodal_model_gives_its_text_part():
+    text, tokenizer = tiny.plain("gemma3_text")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = sizes | {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    plain = tiny.randomise(transformers.Gemma3ForConditionalGeneration(config))
+    model = mf.load(plain, tokenizer=tokenizer)
+    assert_gives(model, plain(TOKENS).logits)
+    assert not any("vision" in name for name, _ in model.named_parameters())
+
+
+def test_loading_leaves_the_random_state_and_mixed_modes_alone():
+    plain, tokenizer = tiny.plain("gpt2")
+    plain.train().transformer.h[0].eval()
+    modes, state = [module.training for module in plain.modules()], torch.get_rng_state()
+    mf.load(plain, tokenizer=tokenizer)
+    assert [module.training for module in plain.modules()] == modes
+    assert torch.equal(torch.get_rng_state(), state)

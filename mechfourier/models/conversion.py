@@ -1,0 +1,142 @@
+"""From a Hugging Face model to a TransformerLens model that computes the same."""
+
+import tempfile
+from importlib import import_module, metadata
+
+import torch
+from transformer_lens import HookedRootModule
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from mechfourier.core.errors import InputError, warn
+from mechfourier.models import hub
+from mechfourier.models.anatomy import head_of
+from mechfourier.models.copying import shallow_copy
+from mechfourier.models.families import Family, context_length, family_of, is_registered, unknown_family
+from mechfourier.models.hooked import HookedModel
+from mechfourier.models.reference import Reference
+from mechfourier.models.tokenization import appends_eos
+
+_NORM_HOOKS = ("ln1.hook_out", "ln2.hook_out", "ln_final.hook_out", "embed_ln.hook_out")
+
+
+class _UnfaithfulError(Exception):
+    """TransformerLens loaded the model, but not as it is."""
+
+
+@torch.no_grad()
+def with_hooks(
+    plain: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, reference: Reference
+) -> HookedRootModule:
+    """TransformerLens's own class if it reproduces `reference`, and otherwise a `HookedModel` that does.
+
+    Args:
+        plain: A model of our own, which this may change.
+        tokenizer: Its tokenizer, which is kept as it is, or None for a model of images or sounds.
+        reference: What the result has to compute.
+    """
+    plain.config.architectures = [type(plain).__name__]
+    plain.config.return_dict = True
+    family, failure = family_of(plain.config), None
+    try:
+        converted = _converted(shallow_copy(plain), tokenizer)
+        if converted is not None:
+            converted.eval()
+            if not reference.matches(converted(reference.input_for(converted))):
+                raise _UnfaithfulError("its outputs differ from the model's own")
+            if family is not None and is_registered(plain.config):
+                _compare_hooks(converted, plain, family, reference)
+            return converted
+    except InputError:
+        raise
+    except Exception as error:  # TransformerLens fails with many kinds of exception.
+        failure = error
+
+    if family is None:
+        message = str(unknown_family(plain.config))
+        raise InputError(message if failure is None else f"{_given_up(plain, failure)} {message}") from failure
+    hooked = HookedModel(plain, family, tokenizer).eval()
+    if not reference.matches(hooked(reference.input_for(hooked))):
+        raise InputError(
+            f"With hooks, this {type(plain).__name__} does not give the outputs that it gives as you passed it. "
+            "Hooks need attn_implementation='eager' and any adapter merged, so make those changes yourself to see "
+            "which one matters, and pass the result."
+        )
+    if failure is not None:
+        warn(f"{_given_up(plain, failure)} The Hugging Face model was hooked instead, which every analysis takes.")
+    return hooked
+
+
+def _given_up(plain: PreTrainedModel, failure: Exception) -> str:
+    version, reason = metadata.version("transformer-lens"), hub.in_brief(failure).rstrip(".")
+    return f"TransformerLens {version} could not take this {type(plain).__name__}: {reason}."
+
+
+def _converted(plain: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> HookedRootModule | None:
+    """The model in TransformerLens's own class, or None if TransformerLens does not claim to support it."""
+    head = head_of(plain)
+    if metadata.version("transformer-lens").startswith("3."):
+        is_supported = head == "causal" and not hasattr(plain, "hf_device_map")
+        converted = _hooked_transformer(plain) if is_supported else None
+    else:
+        is_supported = head in ("causal", "masked", "ctc") or (head == "classifier" and tokenizer is None)
+        converted = _bridge(plain) if is_supported else None
+    if converted is not None and tokenizer is not None:
+        # Given a tokenizer as it builds a model, TransformerLens reloads it by name and makes it add a BOS.
+        converted.tokenizer = tokenizer
+        converted.cfg.tokenizer_prepends_bos = hub.prepends_bos(tokenizer)
+        converted.cfg.tokenizer_appends_eos = head == "causal" and appends_eos(tokenizer)
+    return converted
+
+
+def _bridge(plain: PreTrainedModel) -> HookedRootModule | None:
+    # boot_transformers is not used: it looks things up on the hub, and for some models it even runs pip.
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+    from transformer_lens.model_bridge.sources.transformers import determine_architecture_from_hf_config
+    from transformer_lens.utilities.multi_gpu import count_unique_devices, find_embedding_device
+
+    try:
+        architecture = determine_architecture_from_hf_config(plain.config)
+    except ValueError:
+        return None
+    plain.set_attn_implementation("eager")  # No other implementation returns the pattern.
+    first_device, devices = find_embedding_device(plain), count_unique_devices(plain)
+    bridge = build_bridge_from_module(plain, architecture, hf_config=plain.config)
+    if first_device is not None:
+        bridge.cfg.device, bridge.cfg.n_devices = str(first_device), devices
+    return bridge
+
+
+def _hooked_transformer(plain: PreTrainedModel) -> HookedRootModule | None:
+    loading = import_module("transformer_lens.loading_from_pretrained")
+    with tempfile.TemporaryDirectory() as folder:  # A folder's config is read as it is; a name must be on a list.
+        # It needs two entries that published configs have, and that a config built in memory lacks.
+        plain.config.n_ctx = context_length(plain.config)
+        if plain.config.model_type == "phi":
+            plain.config.partial_rotary_factor = plain.config.rope_parameters["partial_rotary_factor"]
+        plain.config.save_pretrained(folder)
+        # Gemma's sizes are looked up by name, and never read from a config.
+        source = plain.config.name_or_path if plain.config.model_type.startswith("gemma") else folder
+        try:
+            config = loading.get_pretrained_model_config(source, device=str(plain.device), dtype=plain.dtype)
+        except NotImplementedError:
+            return None
+        weights = loading.get_pretrained_state_dict(source, config, plain, dtype=plain.dtype)
+    config.tokenizer_name = None
+    model = import_module("transformer_lens").HookedTransformer(config, move_to_device=False)
+    model.load_state_dict(model.fill_missing_keys(weights), strict=False)
+    return model.to(plain.device, print_details=False)
+
+
+def _compare_hooks(converted: HookedRootModule, plain: PreTrainedModel, family: Family, reference: Reference) -> None:
+    """Require that TransformerLens's hooks see what the modules that a user registered compute."""
+    described = HookedModel(shallow_copy(plain), family, None).eval()
+    endings = ["hook_resid_post", "hook_mlp_out", "attn.o.hook_out" if family.post_norm else "hook_attn_out"]
+    if hasattr(converted, "original_model"):  # A HookedTransformer has no hooks on its norms' outputs.
+        endings += _NORM_HOOKS
+    _, wanted = described.run_with_cache(reference.input_for(described))
+    _, seen = converted.run_with_cache(reference.input_for(converted))
+    for name, state in wanted.items():
+        if name.endswith(tuple(endings)):
+            expected = Reference(reference.input, state.cpu(), reference.dtype)
+            if name not in seen or not expected.matches(seen[name]):
+                raise _UnfaithfulError(f"its {name} is not the output of the module that you registered")

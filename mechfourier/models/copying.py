@@ -1,0 +1,78 @@
+"""Taking over a model that the user holds, without changing it."""
+
+import copy
+from types import FunctionType
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedModel
+
+from mechfourier.core.errors import InputError
+
+
+def unwrapped(module: nn.Module) -> PreTrainedModel:
+    """The module inside any wrappers of `torch.compile` and of data parallelism."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    compiled = dict(module.named_children()).get("_orig_mod")
+    return module if compiled is None else unwrapped(compiled)
+
+
+def shallow_copy(model: nn.Module) -> PreTrainedModel:
+    """New modules around the same weight storage, so that wrapping, moving or casting spares the original.
+
+    Nothing in the copy is compiled, since compiled code would not see hooks that come later.
+    """
+    shared: dict[int, torch.Tensor] = {id(buffer): buffer.detach() for buffer in model.buffers()}
+    for weight in model.parameters():
+        if type(weight) is nn.Parameter:  # A subclass keeps state of its own, so it is copied whole.
+            shared[id(weight)] = nn.Parameter(weight.data, weight.requires_grad)
+    return _uncompiled(copy.deepcopy(model, shared))
+
+
+def _uncompiled(module: nn.Module) -> nn.Module:
+    module = unwrapped(module)
+    replaced = vars(module).get("forward")
+    if hasattr(replaced, "_torchdynamo_orig_callable"):
+        del module.forward
+    elif isinstance(replaced, FunctionType):
+        raise InputError(
+            f"The forward of this model's {type(module).__name__} was replaced by a function, which would go on "
+            "running your modules and pass our hooks by. Load the model first, and make that change with a hook."
+        )
+    for name, child in module.named_children():
+        setattr(module, name, _uncompiled(child))
+    return module
+
+
+def stop_sharing(model: nn.Module) -> None:
+    """Give a shallow copy storage of its own, so that its weights can be written to. Tied weights stay tied."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()
+
+
+def cast(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Change a model's precision in place, to what `from_pretrained(dtype=)` gives."""
+    if any(weight.is_meta for weight in model.parameters()):
+        raise InputError("A model with offloaded weights cannot be cast. Give dtype= when you first load it.")
+    # Rounded rotary frequencies are harmless at first, and turn later positions by the wrong angles.
+    frequencies = {name: buffer for name, buffer in model.named_buffers() if "inv_freq" in name}
+    model.to(dtype)
+    for name, buffer in frequencies.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, buffer)
+    model.config.dtype = dtype
+
+
+def text_part(model: PreTrainedModel) -> PreTrainedModel:
+    """The language model inside a multimodal one, on the same modules. Any other model is returned as it is."""
+    config = model.config.get_text_config()
+    is_multimodal = config is not model.config and model.get_output_embeddings() is not None
+    if not is_multimodal or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return model
+    with torch.device("meta"):
+        text_model = transformers.AutoModelForCausalLM.from_config(config)
+    setattr(text_model, text_model.base_model_prefix, model.get_decoder())
+    text_model.set_output_embeddings(model.get_output_embeddings())
+    return text_model.eval()
