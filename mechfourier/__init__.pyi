@@ -42,7 +42,7 @@ from .patching import Intervention as Intervention
 from .patching import current_batch as current_batch
 from .patching import patched as patched
 from .report import Report as Report
-from .saved import load_result as load_result
+from .report import load_result as load_result
 from .suites import analyse_fourier as analyse_fourier
 from .suites import analyse_outliers as analyse_outliers
 from .training.arithmetic import train as train

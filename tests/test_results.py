@@ -1,12 +1,11 @@
 """What holds for every kind of result: saving, figures, and the report."""
 
 import csv
+import os
 import shutil
 import subprocess
 import sys
-import zipfile
 from dataclasses import fields, is_dataclass
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -14,7 +13,8 @@ import torch
 from safetensors.torch import save_file
 
 import mechfourier as mf
-from mechfourier.saved import result_kinds
+from mechfourier.core.result import readable_overview
+from mechfourier.report.saved import our_kinds
 from tests.conftest import need
 from tests.everything import HOSTILE, one_of_each
 
@@ -44,7 +44,7 @@ def assert_same(ours, theirs):
 
 
 def test_every_kind_of_result_saves_and_loads_whole(results, tmp_path):
-    assert {type(result) for result in results} == {kind for kind in result_kinds() if hasattr(kind, "title")}
+    assert {type(result) for result in results} == {kind for kind in our_kinds() if kind.title != mf.Result.title}
     for number, result in enumerate(results):
         loaded = mf.load_result(result.save(tmp_path / f"{number}.safetensors"))
         assert_same(loaded, result)
@@ -53,19 +53,32 @@ def test_every_kind_of_result_saves_and_loads_whole(results, tmp_path):
         assert "versions" in loaded.provenance
 
 
-def test_results_saved_in_format_1_still_open(tmp_path):
-    with zipfile.ZipFile(Path(__file__).with_name("results-format-1.zip")) as archive:
-        archive.extractall(tmp_path)
-    for path in sorted(tmp_path.iterdir()):
-        result = mf.load_result(path)
-        assert type(result).__name__ == path.stem
-        assert result.summary()
-        assert all(figure.data for figure in result.figures())
+def test_no_two_of_our_classes_share_the_name_that_identifies_them_in_a_file():
+    def descendants(kind):
+        return {kind}.union(*map(descendants, kind.__subclasses__()))
+
+    known = set(our_kinds())
+    assert {kind for kind in descendants(mf.Result) if kind.__module__.startswith("mechfourier.")} == known
+
+
+def test_every_column_that_is_shown_has_a_sentence(results):
+    columns = [(result.title, column) for result in results for column in readable_overview(result).columns]
+    assert [(title, column.heading) for title, column in columns if not (column.kind and column.sentence)] == []
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o002, 0o077], ids=oct)
+def test_saved_files_follow_the_umask(tmp_path, umask):
+    curves, before = mf.training.learning_curves("gpt2-addition"), os.umask(umask)
+    try:
+        paths = [curves.save(tmp_path / "new/a"), curves.to_csv(tmp_path / "b"), mf.Report(curves).save(tmp_path / "c")]
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in paths} == {0o666 & ~umask}
 
 
 @pytest.mark.slow
 def test_a_fresh_process_knows_every_kind_of_result(results):
-    script = "from mechfourier.saved import result_kinds; print(*(kind.__name__ for kind in result_kinds()))"
+    script = "from mechfourier.report.saved import our_kinds; print(*(kind.__name__ for kind in our_kinds()))"
     known = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert {type(result).__name__ for result in results} <= set(known)
 
@@ -99,8 +112,20 @@ def chromium():
     return path
 
 
+OVERFLOWING = """() => {
+    const all = selector => [...document.querySelectorAll(selector)];
+    const scrolls = all("html, .mf-table, td, pre").filter(box => box.scrollWidth > box.clientWidth + 1);
+    const clipped = all("figure .main-svg, .gtitle, .legend, .cbaxis, .cbtitleunshift").filter(part => {
+        const box = part.getBoundingClientRect(), frame = part.closest("figure").getBoundingClientRect();
+        return box.width && (box.left < frame.left - 1 || box.right > frame.right + 1 || box.top < frame.top - 1);
+    });
+    const name = part => `${part.closest("section")?.querySelector("h2").textContent}: ${part.classList}`;
+    return [...scrolls, ...clipped].map(name);
+}"""
+
+
 @pytest.mark.slow
-def test_the_report_draws_every_plot_offline_with_no_console_error(results, chromium, tmp_path):
+def test_the_report_draws_every_plot_offline_and_fits_a_desk_and_a_phone(results, chromium, tmp_path):
     from playwright.sync_api import sync_playwright
 
     path, problems = mf.Report(results, title=HOSTILE).save(tmp_path / "report.html"), []
@@ -109,7 +134,13 @@ def test_the_report_draws_every_plot_offline_with_no_console_error(results, chro
         page.on("console", lambda message: message.type == "error" and problems.append(message.text))
         page.on("pageerror", problems.append)
         page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
+        page.set_viewport_size({"width": 1280, "height": 800})
         page.goto(path.as_uri(), timeout=180_000)
+        for width in (1280, 400):
+            page.set_viewport_size({"width": width, "height": 800})
+            page.wait_for_selector(f"body[data-fitted='{width}']", timeout=180_000)
+            assert page.evaluate(OVERFLOWING) == [], width
+            assert page.locator("thead:visible").count() == page.locator("thead").count() or width == 400
         blank = page.locator(".plotly-graph-div:not(:has(.trace, .hm)) .gtitle").all_text_contents()
         titles = page.locator(".gtitle").all_text_contents()
         assert page.locator("h1").text_content() == HOSTILE

@@ -1,9 +1,11 @@
 """The commands that examine a model."""
 
 import gc
+import operator
 import random
+from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -23,6 +25,12 @@ from mechfourier.cli.shared import (
     whole_numbers,
 )
 
+if TYPE_CHECKING:
+    from mechfourier.data import Task
+    from mechfourier.data.problems import Problems
+
+_LIMIT = 256
+
 Model = Annotated[str, typer.Argument(help="gpt2-addition, a hub name, or a model's or a run's folder.")]
 TaskName = Annotated[str | None, typer.Option(help="addition, subtraction, multiplication, or addition-mod-M.")]
 Templates = Annotated[list[str] | None, typer.Option("--template", help="A prompt with {a} and {b}. Repeatable.")]
@@ -30,17 +38,30 @@ ProblemFile = Annotated[Path | None, typer.Option("--problems", help="Your own: 
 MaxOperand = Annotated[int | None, typer.Option(min=4, help="Operands run from 0 to this. By default 260.")]
 
 
-def task_from(name: str, templates: list[str] | None, max_operand: int | None) -> Any:
+def task_from(name: str, templates: list[str] | None, max_operand: int | None) -> "Task":
     from mechfourier.data.tasks import named_task
 
-    options = {"templates": templates, "operands": max_operand and range(max_operand + 1)}
-    return named_task(name, **{key: value for key, value in options.items() if value})
+    options: dict[str, Any] = {}
+    if templates:
+        options["templates"] = templates
+    if max_operand is not None:
+        options["operands"] = range(max_operand + 1)
+    return named_task(name, **options)
 
 
-def own_problems(path: Path, *task_options: Any) -> Any:
+def own_problems(path: Path, *task_options: object) -> "Problems":
     if any(task_options):
         raise mf.InputError("--problems takes the place of --task, --template and --max-operand. Leave those out.")
     return mf.read_problems(path)
+
+
+def _split(problems: "Problems", shots: int, limit: int, seed: int) -> list["Problems"]:
+    """Up to `limit` problems to test and as many to validate on, after `shots` solved examples that are in neither."""
+    if shots >= len(problems):
+        raise mf.InputError(f"--shots {shots} would use up all {len(problems)} problems as examples. Ask for fewer.")
+    order = random.Random(seed).sample(range(len(problems)), len(problems))
+    examples, rest = problems[order[:shots]], order[shots:]
+    return [problems[sorted(rows)].with_examples(examples) for rows in (rest[:limit], rest[limit : 2 * limit])]
 
 
 def demo(out: Out = None, as_json: AsJson = False, device: Device = None, seed: Seed = 0, force: Force = False) -> None:
@@ -71,7 +92,7 @@ def fourier(
     template: Templates = None,
     max_operand: MaxOperand = None,
     problem_file: ProblemFile = None,
-    limit: Annotated[int, typer.Option(min=1, help="Use at most this many problems.")] = 256,
+    limit: Annotated[int, typer.Option(min=1, help="Use at most this many problems.")] = _LIMIT,
     shots: Annotated[int, typer.Option(min=0, help="Solved examples before each prompt.")] = 0,
     chat: Annotated[bool, typer.Option("--chat", help="Use the tokenizer's chat template.")] = False,
     only: Only = None,
@@ -86,19 +107,41 @@ def fourier(
     force: Force = False,
 ) -> None:
     """Run every Fourier analysis that applies to a model."""
+    from mechfourier.suites.fourier import ANALYSES, plan
+    from mechfourier.suites.runner import check_used
+
     target = destination(out, "fourier", force)
+    names = plan(listed(only), convention=convention, numbers=numbers)
+    shaping_problems = {
+        "--task": task,
+        "--template": template,
+        "--max-operand": max_operand,
+        "--problems": problem_file,
+        "--limit": limit != _LIMIT,
+        "--shots": shots,
+        "--chat": chat,
+    }
+    for flag, is_given in shaping_problems.items():
+        if is_given:
+            check_used(ANALYSES, names, "problems", flag)
+
     if problem_file is None:
         made = task_from(task or "addition", template, max_operand).few_shot(shots, seed=seed)
-        splits = [made.test[:limit], made.validation[:limit]]
+        problems, validation = made.test[:limit], made.validation[:limit]
     else:
-        own = own_problems(problem_file, task, template, max_operand)
-        order = random.Random(seed).sample(range(len(own)), len(own))
-        examples, chosen, spare = order[:shots], order[shots : shots + limit], order[shots + limit :][:limit]
-        splits = [own[sorted(rows)].with_examples(own[examples]) for rows in (chosen, spare)]
-    problems, validation = (split.as_chat() if chat else split for split in splits)
-    loaded = mf.load(model, adapter=adapter, device=device, dtype=dtype)
-    options: Any = {"only": listed(only), "convention": convention, "numbers": numbers, "seed": seed}
-    deliver(mf.analyse_fourier(loaded, problems, validation=validation or None, **options), target, as_json)
+        problems, validation = _split(own_problems(problem_file, task, template, max_operand), shots, limit, seed)
+    if chat:
+        problems, validation = problems.as_chat(), validation.as_chat()
+    results = mf.analyse_fourier(
+        mf.load(model, adapter=adapter, device=device, dtype=dtype),
+        problems,
+        validation=validation or None,
+        only=listed(only),
+        convention=convention,
+        numbers=numbers,
+        seed=seed,
+    )
+    deliver(results, target, as_json)
 
 
 def outliers(
@@ -122,13 +165,35 @@ def outliers(
     force: Force = False,
 ) -> None:
     """Find a model's outlier dimensions: how much they matter, where, and what they track."""
+    from mechfourier.suites.outliers import plan
+
     target, chosen = destination(out, "outliers", force), whole_numbers("--dims", dims)
+    plan(
+        listed(only),
+        has_data=data is not None,
+        has_dims=chosen is not None,
+        has_counts=bool(counts or corpus),
+        sample=sample,
+        max_tokens=max_tokens,
+    )
+    for path in (data, corpus):
+        if path is not None and not path.expanduser().exists():
+            raise mf.InputError(f"There is no file or folder at {path}.")
     tables = [mf.read_counts(path) for path in counts or ()]
     loaded = mf.load(model, device=device, dtype=dtype)
-    tables += [mf.count_tokens(loaded, corpus)] if corpus else []
-    total = sum(tables[1:], tables[0]) if tables else None
-    options: Any = {"only": listed(only), "sample": sample, "max_tokens": max_tokens, "seed": seed}
-    deliver(mf.analyse_outliers(loaded, data, dims=chosen, counts=total, **options), target, as_json)
+    if corpus is not None:
+        tables.append(mf.count_tokens(loaded, corpus))
+    results = mf.analyse_outliers(
+        loaded,
+        data,
+        dims=chosen,
+        counts=reduce(operator.add, tables) if tables else None,
+        only=listed(only),
+        sample=sample,
+        max_tokens=max_tokens,
+        seed=seed,
+    )
+    deliver(results, target, as_json)
 
 
 def report(
@@ -139,4 +204,5 @@ def report(
 ) -> None:
     """Gather saved results into one report. It needs no model."""
     target = destination(out, "report", force)
-    deliver(mf.Report({f"{n}-{path.stem}": mf.load_result(path) for n, path in enumerate(results, 1)}), target, as_json)
+    loaded = {f"{number}-{path.stem}": mf.load_result(path) for number, path in enumerate(results, 1)}
+    deliver(mf.Report(loaded), target, as_json)

@@ -25,20 +25,29 @@ def check_free(path: PathLike, *, force: bool) -> Path:
 
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path for one file, which takes the place of `path` only if the block succeeds."""
+    """Yield a scratch path for one file, which takes the place of `path` only if the block succeeds.
+
+    The file gets the permissions of any new file, also from a writer such as safetensors, which ignores the umask.
+    """
     path = Path(path).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(dir=path.parent, prefix=".partial-"))
+        folder = Path(tempfile.mkdtemp(dir=path.parent, prefix=".partial-"))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
     try:
-        yield scratch / path.name
-        (scratch / path.name).replace(path)
+        scratch = folder / path.name
+        scratch.touch()
+        usual_mode = scratch.stat().st_mode
+        scratch.unlink()
+        yield scratch
+        if scratch.stat().st_mode != usual_mode:
+            scratch.chmod(usual_mode)
+        scratch.replace(path)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_json(path: PathLike, content: Any) -> None:

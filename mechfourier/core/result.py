@@ -1,9 +1,9 @@
 """What every analysis returns."""
 
+import math
 import numbers
 from dataclasses import dataclass, field
 from functools import cache
-from html import escape
 from importlib import metadata
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,11 +11,12 @@ from typing import Any, ClassVar
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from mechfourier.core import storage
+from mechfourier.core import kinds, storage, view
 from mechfourier.core.errors import InputError, check_choice, import_extra
 from mechfourier.core.files import PathLike, atomic, check_free
+from mechfourier.core.glossary import glossary_of
+from mechfourier.core.reading import Glossary, ReadableTable, check_glossary, flat, readable
 
-_ROWS_SHOWN = 40
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -23,28 +24,44 @@ _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 class Result:
     """A finished analysis. It holds no model and no graph, and shows itself in Jupyter.
 
+    A subclass of your own saves, loads and joins a report as ours do. Give it a `title`, a `summary()` and, if it has
+    one, a `figure()`. If it adds fields, decorate it with `@dataclass(frozen=True, kw_only=True, repr=False)`.
+
     Attributes:
         table: The numbers, one observation to a row.
         provenance: What produced them: model, size of the data, options, seed and versions.
         notes: Warnings to read before the numbers.
+        title: The heading in a report. It belongs to the class.
+        glossary: The class's own columns, each as `name: (kind, sentence)`. The kind says how values are shown:
+            "share", "number", "change", "ratio", "count", "p_value", "verdict" or "label".
     """
 
-    title: ClassVar[str]
+    title: ClassVar[str] = "Result"
+    glossary: ClassVar[Glossary] = {}
 
     table: pd.DataFrame
-    provenance: dict[str, Any]
+    provenance: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        check_glossary(vars(cls).get("glossary", {}))
+        if cls.title == Result.title and not kinds.is_ours(cls):
+            cls.title = cls.__name__
+        kinds.register(cls)
 
     def summary(self) -> str:
         """The finding in a sentence or two."""
-        raise NotImplementedError
+        return f"A table of {len(self.table):,} by {len(self.table.columns):,}."
 
     def figure(self) -> Figure:
         """The main figure."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has no figure.")
 
     def figures(self) -> list[Figure]:
         """Every figure, the main one first."""
+        if type(self).figure is Result.figure:
+            return []
         return [self.figure()]
 
     def overview(self) -> pd.DataFrame:
@@ -59,69 +76,78 @@ class Result:
         return target
 
     def to_csv(self, path: PathLike, *, force: bool = False) -> Path:
-        """Write `table`. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+        """Write `table` at full precision. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
         target = check_free(path, force=force)
         with atomic(target) as scratch:
-            self.table.map(_inert).rename(columns=_inert).to_csv(scratch, index=False)
+            flat(self.table).map(_inert).rename(columns=_inert).to_csv(scratch, index=False)
         return target
 
     def save_figure(self, path: PathLike, *, force: bool = False) -> Path:
         """Write the main figure as PNG, SVG or PDF (with the `export` extra), or as HTML."""
         target = check_free(path, force=force)
-        check_choice("the file's suffix", target.suffix.lower(), (".png", ".svg", ".pdf", ".html"))
+        suffix = target.suffix.lower()
+        check_choice("the file's suffix", suffix, (".png", ".svg", ".pdf", ".html"))
         with atomic(target) as scratch:
-            if target.suffix.lower() == ".html":
+            if suffix == ".html":
                 self.figure().write_html(scratch)
-                return target
-            import_extra("kaleido", "export")
-            try:
-                self.figure().write_image(scratch, format=target.suffix[1:].lower(), width=1000, scale=2)
-            except RuntimeError as error:
-                raise InputError(f"Export needs Chrome or Chromium: {' '.join(str(error).split())}") from error
+            else:
+                _export(self.figure(), scratch, suffix.removeprefix("."))
         return target
 
     def __repr__(self) -> str:
         return "\n".join([f"{type(self).__name__}: {self.summary()}", *(f"Note: {note}" for note in self.notes)])
 
-    def _summary_html(self) -> str:
-        notes = "".join(f'<p class="note"><b>Note:</b> {escape(note)}</p>' for note in self.notes)
-        return f"<p>{escape(self.summary())}</p>{notes}"
-
-    def _table_html(self) -> str:
-        table = readable(self.overview())
-        rows = table.to_html(index=False, max_rows=_ROWS_SHOWN, float_format="{:.4g}".format, na_rep="", border=0)
-        return f'<div class="table">{rows}</div>' if len(table) else ""
-
     def _repr_html_(self) -> str:
-        return self._summary_html() + self._table_html()
+        return view.fragment("verdict", self) + view.fragment("table", readable_overview(self))
 
     def _ipython_display_(self) -> None:
         from IPython.display import HTML, display
 
-        display(HTML(f"<h4>{escape(self.title)}</h4>{self._summary_html()}"), self.figure(), HTML(self._table_html()))
+        verdict, table = view.fragment("titled_verdict", self), view.fragment("table", readable_overview(self))
+        display(HTML(verdict), *self.figures()[:1], HTML(table))
 
 
-def readable(table: pd.DataFrame) -> pd.DataFrame:
-    """The table with its empty whole numbers as blanks, which pandas would print as <NA>."""
-    return table.assign(**{name: table[name].astype(object).fillna("") for name in table.select_dtypes("Int64")})
+kinds.register(Result)
 
 
-def _inert(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_START) else cell
+def readable_overview(result: Result) -> ReadableTable:
+    """A result's overview as the report, Jupyter and the terminal show it."""
+    interval_name = "95% interval" if kinds.is_ours(type(result)) else "interval"
+    return readable(result.overview(), glossary_of(type(result)), interval_name)
+
+
+def _export(figure: Figure, path: Path, image_format: str) -> None:
+    import_extra("kaleido", "export")
+    try:
+        figure.write_image(path, format=image_format, width=1000, scale=2)
+    except RuntimeError as error:
+        raise InputError(f"Export needs Chrome or Chromium: {' '.join(str(error).split())}") from error
+
+
+def _inert(cell: object) -> object:
+    if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_START):
+        return f"'{cell}"
+    return cell
 
 
 def provenance(**facts: Any) -> dict[str, Any]:
     """The facts as plain values, with the versions of the libraries that computed them."""
-    return {name: _plain(fact) for name, fact in facts.items()} | {"versions": dict(_versions())}
+    return plain(facts) | {"versions": dict(_versions())}
 
 
-def _plain(value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if value is None or isinstance(value, str | numbers.Real):
+def plain(value: Any, *, finite: bool = False) -> Any:
+    """A value in the types that JSON has. With `finite`, NaN and infinity become None, as strict JSON requires."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or value is pd.NA or (finite and isinstance(value, float) and not math.isfinite(value)):
+        return None
+    if isinstance(value, str | numbers.Real):
         return value
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else str(value)
+        return {str(key): plain(item, finite=finite) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, finite=finite) for item in value]
+    return str(value)
 
 
 @cache

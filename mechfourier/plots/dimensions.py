@@ -3,7 +3,8 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechfourier.plots.charts import chart, heatmaps
+from mechfourier.plots.charts import chart
+from mechfourier.plots.grids import heatmaps
 from mechfourier.plots.theme import COLOURS, CONTROL
 
 
@@ -22,7 +23,7 @@ def damage_bars(table: pd.DataFrame, threshold: float, *, title: str) -> go.Figu
     figure.add_hline(
         threshold, line={"dash": "dot", "width": 1}, annotation_text="threshold", annotation_position="top right"
     )
-    return figure.update_traces(offsetgroup=0).update_layout(barmode="overlay", legend={"x": 1, "xanchor": "right"})
+    return figure.update_traces(offsetgroup=0).update_layout(barmode="overlay")
 
 
 def weight_map(table: pd.DataFrame, named: list[int], *, title: str) -> go.Figure:

@@ -1,6 +1,6 @@
 """Charts along the numbers themselves."""
 
-from itertools import cycle
+from itertools import cycle, product
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,8 @@ def logits_by_layer(table: pd.DataFrame, answer: int | None, *, title: str) -> g
     """Each site's logits less their mean, with a slider over the layers."""
     sites = list(table["site"].unique())
     titles = [SITE_NAMES[site] for site in sites]
-    figure, groups = make_subplots(len(sites), 1, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.08), []
+    figure = make_subplots(len(sites), 1, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.08)
+    groups = []
     for (layer, site), part in table.groupby(["layer", "site"]):
         row = sites.index(site)
         line = go.Scatter(
@@ -39,10 +40,8 @@ def logits_by_layer(table: pd.DataFrame, answer: int | None, *, title: str) -> g
 def wave_sum(table: pd.DataFrame, waves: np.ndarray, start: int, marked: int, *, title: str) -> go.Figure:
     """The low waves, the high ones near the marked number, and their sum with a slider over how many are added."""
     titles = ["low frequencies", f"high frequencies, near {marked}", "sum of the top waves"]
-    figure, numbers = (
-        make_subplots(3, 1, subplot_titles=titles, vertical_spacing=0.11),
-        np.arange(waves.shape[1]) + start,
-    )
+    figure = make_subplots(3, 1, subplot_titles=titles, vertical_spacing=0.11)
+    numbers = np.arange(waves.shape[1]) + start
     for row, (band, legend) in enumerate((("low", "legend"), ("high", "legend2")), 1):
         for place, colour in zip(np.flatnonzero(table["band"] == band), cycle(COLOURS)):
             name = f"period {table['period'].iloc[place]:.4g}"
@@ -66,28 +65,34 @@ def wave_sum(table: pd.DataFrame, waves: np.ndarray, start: int, marked: int, *,
 
 def cluster_map(table: pd.DataFrame, *, title: str) -> go.Figure:
     """One scatter three times: by magnitude, by last digit, and by cluster."""
-    figure = make_subplots(
-        1, 3, subplot_titles=["magnitude", "last digit 0 or 5", "k-means cluster"], horizontal_spacing=0.02
-    )
-    last, symbols = table["number"] % 10, ["circle", "diamond", "square"]
+    titles = ["magnitude", "last digit 0 or 5", "k-means cluster"]
+    figure = make_subplots(1, 3, subplot_titles=titles, horizontal_spacing=0.02)
+
+    def add_dots(panel: int, part: pd.DataFrame, name: str = "", **marker: object) -> None:
+        figure.add_scatter(
+            x=part["x"],
+            y=part["y"],
+            customdata=part[["number", "cluster"]],
+            name=name,
+            showlegend=bool(name),
+            mode="markers",
+            marker={"size": 5, **marker},
+            hovertemplate="number %{customdata[0]}, cluster %{customdata[1]}<extra></extra>",
+            row=1,
+            col=panel,
+        )
+
     bar = {"orientation": "h", "len": 0.3, "x": 0.16, "y": -0.2, "thickness": 10}
-    layers = [(1, table, "", {"color": table["number"], "colorscale": "Cividis", "colorbar": bar})]
-    layers += [(2, table[last % 5 != 0], "others", {"color": CONTROL})]
-    layers += [(2, table[last == digit], f"ends in {digit}", {"color": COLOURS[digit == 0]}) for digit in (5, 0)]
-    layers += [
-        (3, part, "", {"color": COLOURS[index % len(COLOURS)], "symbol": symbols[index // len(COLOURS) % 3]})
-        for index, (_, part) in enumerate(table.groupby("cluster"))
-    ]
-    for column, part, name, marker in layers:
-        dots = go.Scatter(
-            x=part["x"], y=part["y"], customdata=part[["number", "cluster"]], name=name, showlegend=bool(name)
-        )
-        hover = "number %{customdata[0]}, cluster %{customdata[1]}<extra></extra>"
-        figure.add_trace(
-            dots.update(mode="markers", marker=marker | {"size": 5}, hovertemplate=hover), row=1, col=column
-        )
+    add_dots(1, table, color=table["number"], colorscale="Cividis", colorbar=bar)
+    last_digit = table["number"] % 10
+    add_dots(2, table[last_digit % 5 != 0], "others", color=CONTROL)
+    add_dots(2, table[last_digit == 5], "ends in 5", color=COLOURS[0])
+    add_dots(2, table[last_digit == 0], "ends in 0", color=COLOURS[1])
+    looks = cycle(product(["circle", "diamond", "square"], COLOURS))
+    for (_, part), (symbol, colour) in zip(table.groupby("cluster"), looks, strict=False):
+        add_dots(3, part, color=colour, symbol=symbol)
     frame = {"showticklabels": False, "ticks": "", "showgrid": False, "zeroline": False, "mirror": True}
     figure.update_xaxes(frame).update_yaxes(frame).update_annotations(font_size=13)
     return styled(
-        figure.update_layout(legend={"orientation": "h", "x": 0.5, "xanchor": "center", "y": -0.05}), title, 460
+        figure.update_layout(legend={"orientation": "h", "x": 0.34, "xanchor": "left", "y": -0.05}), title, 460
     )

@@ -1,5 +1,6 @@
 """One look for every figure. The colours are Okabe and Ito's, which colour-blind readers can tell apart."""
 
+from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
@@ -33,6 +34,11 @@ def literal(text: Any) -> Any:
     return escape(text, quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
 
 
+def axis_names(columns: Iterable[str], labels: Mapping[str, str] | None) -> dict[str, str]:
+    """What each column is called in a figure: its label, or else its name in words."""
+    return {name: name.replace("_", " ") for name in columns} | dict(labels or {})
+
+
 def styled(figure: go.Figure, title: str, height: int = 420) -> go.Figure:
     return figure.update_layout(template=TEMPLATE, title_text=literal(title), height=height)
 
@@ -43,9 +49,9 @@ def add_slider(figure: go.Figure, groups: list[Any], name: str, start: Any = Non
     start = labels[-1] if start is None else start
     for trace, group in zip(figure.data, groups, strict=True):
         trace.visible = group in (start, None)
-    steps = [
-        {"label": literal(str(label)), "method": "restyle", "args": [{"visible": [g in (label, None) for g in groups]}]}
-        for label in labels
-    ]
+    steps = []
+    for label in labels:
+        visible = [group in (label, None) for group in groups]
+        steps.append({"label": literal(str(label)), "method": "restyle", "args": [{"visible": visible}]})
     slider = {"steps": steps, "active": labels.index(start), "currentvalue": {"prefix": f"{name} "}, "pad": {"t": 50}}
     return figure.update_layout(sliders=[slider], height=figure.layout.height + 90)

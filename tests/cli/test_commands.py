@@ -1,8 +1,10 @@
+import io
 import json
 import os
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 
 import mechfourier as mf
@@ -98,6 +100,7 @@ def test_the_training_commands(run, tmp_path):
         ("outliers tiny-bert --dims a", "whole numbers"),
         ("outliers tiny-bert --out texts.txt --force", "Cannot write"),
         ("train --out x --set rank", "name=value"),
+        ("train --out x --model absent/ --steps 5 --set steps=9", "given twice"),
         ("finetune tiny-bert --out x --task WNLI", "not known"),
     ],
 )
@@ -105,6 +108,62 @@ def test_bad_input_is_one_line_and_exit_code_2(run, line, message):
     code, out, error = run(line)
     assert (code, out, error.count("\n")) == (2, "", 1)
     assert message in error
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fourier . --only lenz", "'lens'"),
+        ("fourier . --only ,", "empty"),
+        ("fourier . --convention papper", "'paper'"),
+        ("fourier . --convention paper --only steering", "no effect"),
+        ("fourier . --template {a}+{b}= --only probes", "--template would have no effect"),
+        ("fourier . --shots 4 --only embeddings", "--shots would have no effect"),
+        ("fourier . --problems one.csv --shots 1", "use up"),
+        ("outliers . --data texts.txt --only damag", "'damage'"),
+        ("outliers . --data missing.txt", "no file or folder"),
+        ("outliers . --data texts.txt --corpus missing.txt", "no file or folder"),
+        ("outliers . --data texts.txt --dims ,", "whole numbers"),
+        ("outliers . --dims 3", "--data"),
+        ("outliers . --corpus texts.txt", "--data"),
+        ("outliers . --sample 8", "--data"),
+        ("outliers . --out folder.html --force", "Cannot write"),
+    ],
+)
+def test_an_option_that_is_wrong_or_would_be_ignored_is_refused_before_the_model_loads(run, tmp_path, line, message):
+    (tmp_path / "one.csv").write_text("prompt,answer\nAdd:,3\n")
+    (tmp_path / "folder.html").mkdir()
+    code, _, error = run(line)  # Loading would fail with another message, since "." holds no model.
+    assert code == 2
+    assert message in error
+
+
+def test_output_survives_windows_1252(run, monkeypatch):
+    output = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", output)
+        assert run("outliers tiny-bert --only weights")[0] == 0
+    assert rb"Beyond 3\u03c3" in output.buffer.getvalue()
+
+
+@pytest.mark.parametrize("width", [50, 80, 200])
+def test_tables_fit_the_terminal_and_json_keeps_every_digit(run, monkeypatch, width):
+    row = {"condition": "[bold]cut", "accuracy": 0.003906, "accuracy_low": 0.001, "accuracy_high": 0.02}
+    row |= {"p_value": 9.445e-15} | {f"measure_{n}": 1000.25 + n for n in range(12)}
+    mf.Result(table=pd.DataFrame([row]), provenance={"loss": float("nan")}).save("wide")
+    monkeypatch.setenv("COLUMNS", str(width))
+    out = run("report wide")[1]
+    assert max(map(len, out.splitlines())) <= width
+    for text in (
+        "[bold]cut",
+        "0.4% (0.1% to 2.0%)",
+        "<0.001",
+        "accuracy: The share",
+        *(f"1,0{n:02}" for n in range(12)),
+    ):
+        assert text in out
+    (saved,) = json.loads(run("report wide --json")[1])["results"].values()
+    assert (saved["table"], saved["provenance"]) == ([row], {"loss": None})
 
 
 def test_importing_and_help_need_no_torch():

@@ -1,0 +1,124 @@
+"""What was released keeps working: its names, arguments and flags, and its files."""
+
+import json
+import math
+import zipfile
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import mechfourier as mf
+from tests import released_api
+
+HERE = Path(__file__).parent
+
+
+def breaks(released, now):
+    """How a name's words have changed so that a program written for the release could fail."""
+
+    def is_positional(word):
+        return word[0] == "/" or word[0].isalpha()
+
+    def accepted_as(word):
+        bare = word.lstrip("/:") if word[0] in "/:" else word
+        return {word, bare} if word.endswith("=") else {word, bare, f"{word}=", f"{bare}="}
+
+    lost = [word for word in released if not accepted_as(word) & set(now)]
+    kept = set().union(*map(accepted_as, released))
+    required = [word for word in now if word not in kept and word[0] not in ".*" and not word.endswith("=")]
+    in_order = zip(takewhile(is_positional, released), now, strict=False)
+    moved = [before for before, after in in_order if after not in accepted_as(before)]
+    return lost + required + moved
+
+
+@pytest.mark.parametrize(
+    ("now", "is_broken"),
+    [
+        ("model data= :seed= .table", False),
+        ("model= data= seed= :more= .table .more", False),
+        ("data= model :seed= .table", True),
+        ("model more= data= :seed= .table", True),
+        ("model :data= :seed= .table", True),
+        ("model data :seed= .table", True),
+        ("model data= :seed= :more .table", True),
+        ("model data= .table", True),
+        ("model data= :seed=", True),
+    ],
+)
+def test_additions_are_told_from_breaks(now, is_broken):
+    assert bool(breaks(["model", "data=", ":seed=", ".table"], now.split())) == is_broken
+
+
+def test_every_released_name_argument_and_flag_is_still_offered():
+    lines = (HERE / "released-api.txt").read_text(encoding="utf-8").splitlines()
+    released = {name: words for name, *words in (line.split() for line in lines if not line.startswith("#"))}
+    now = released_api.offered()
+    assert len(released) > 150
+    assert [name for name in released if name not in now] == []
+    assert {name: found for name, words in released.items() if (found := breaks(words, now[name]))} == {}
+
+
+def arrays_in(content):
+    """A safetensors file read by its specification: the header's length, the header, then the bytes."""
+    types = {"F64": "<f8", "F32": "<f4", "I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:start])
+    assert header.pop("__metadata__") == {"mechfourier_format": "1"}
+    return {
+        name: np.frombuffer(content[start:][slice(*entry["data_offsets"])], types[entry["dtype"]]).reshape(
+            entry["shape"]
+        )
+        for name, entry in header.items()
+    }
+
+
+def assert_holds(value, saved, arrays):
+    """Compare a loaded value with its description, and take each array that was compared out of `arrays`."""
+    if isinstance(saved, list):
+        for item, saved_item in zip(value, saved, strict=True):
+            assert_holds(item, saved_item, arrays)
+        return
+    match saved:
+        case {"result": [name, fields]}:
+            assert type(value).__name__ == name
+            for field, content in fields.items():
+                assert_holds(getattr(value, field), content, arrays)
+        case {"table": columns}:
+            assert [(name, str(column.dtype)) for name, column in value.items()] == [(n, t) for n, t, _ in columns]
+            for name, _, content in columns:
+                assert_holds(value[name], content, arrays)
+        case {"tensor": name}:
+            np.testing.assert_array_equal(np.asarray(value), arrays.pop(name), strict=True)
+        case {"complex": name}:
+            np.testing.assert_array_equal(np.stack([value.real, value.imag], -1), arrays.pop(name), strict=True)
+        case {"dict": pairs}:
+            assert_holds(value.items(), pairs, arrays)
+        case {"tuple": items}:
+            assert isinstance(value, tuple)
+            assert_holds(value, items, arrays)
+        case {"float": "nan"}:
+            assert math.isnan(value)
+        case {"float": text}:
+            assert value == float(text)
+        case None:
+            assert pd.isna(value)
+        case _:
+            assert value == saved
+
+
+def test_results_saved_in_format_1_open_with_every_number_and_show_themselves(tmp_path):
+    with zipfile.ZipFile(HERE / "results-format-1.zip") as archive:
+        archive.extractall(tmp_path)
+    paths = sorted(tmp_path.iterdir())
+    assert len(paths) == 40
+    for path in paths:
+        result, arrays = mf.load_result(path), arrays_in(path.read_bytes())
+        assert_holds(result, json.loads(arrays.pop("result.json").tobytes()), arrays)
+        assert arrays == {}
+        assert type(result).__name__ == path.stem
+        assert result.summary()
+        assert result.figures()
+        assert all(figure.data for figure in result.figures())

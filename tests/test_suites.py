@@ -1,0 +1,103 @@
+"""An option of a suite reaches its analyses, or is refused."""
+
+import pandas as pd
+import pytest
+
+import mechfourier as mf
+from tests import tiny
+
+
+@pytest.fixture(scope="module")
+def planted():
+    return tiny.planted_periods([2, 5, 8, 40], noise=0.05)
+
+
+@pytest.fixture(scope="module")
+def bert():
+    return tiny.loaded("bert")
+
+
+def test_beside_the_papers_lens_the_interventions_keep_to_the_exact_convention(planted):
+    only = ["lens", "causal_map", "steering"]
+    paper, exact = (mf.analyse_fourier(*planted, only=only, convention=name) for name in ("paper", "exact"))
+    assert paper["lens"].provenance["convention"] == "paper"
+    assert paper["steering"].provenance["periods"] == [2, 5, 8, 40]
+    for name in only[1:]:
+        pd.testing.assert_frame_equal(paper[name].table, exact[name].table)
+        assert "only the exact convention" in paper[name].notes[-1]
+        assert paper[name].notes[:-1] == exact[name].notes
+
+
+def test_the_fourier_options_reach_every_analysis_that_records_them(planted):
+    from mechfourier.suites.fourier import ANALYSES
+
+    model, problems = planted
+    only = [name for name, analysis in ANALYSES.items() if "numbers" in analysis.takes]
+    options = {"convention": "paper", "numbers": 30, "seed": 5}
+    report = mf.analyse_fourier(model, problems[1:30:2], validation=problems[:30:2], only=only, **options)
+    facts = {name: result.provenance for name, result in report.items()}
+    assert {tuple(made["numbers"]) for made in facts.values() if "numbers" in made} == {(0, 29)}
+    assert {made["seed"] for made in facts.values() if "seed" in made} == {5}
+    for name, made in facts.items():
+        is_noted = any("only the exact convention" in note for note in report[name].notes)
+        assert made.get("convention", "paper") == "paper" or is_noted, name
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"only": ["lens", "lenz"]}, "'lenz' is not known"),
+        ({"only": []}, "empty"),
+        ({"only": ["causal_map", "steering"], "convention": "paper"}, "no effect on causal_map, steering"),
+        ({"only": "probes", "numbers": 20}, "no effect on probes"),
+    ],
+)
+def test_a_wrong_fourier_option_is_refused_before_the_model_is_looked_at(options, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.analyse_fourier(None, tiny.problems(), **options)
+
+
+def test_the_papers_convention_is_refused_for_digits():
+    model, tokenizer = tiny.plain("gpt2", tokenizer=tiny.decoder_tokenizer(numbers=10, spaced=0))
+    with pytest.raises(mf.InputError, match="digit by digit"):
+        mf.analyse_fourier(mf.load(model, tokenizer=tokenizer), tiny.problems(), only="lens", convention="paper")
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (["text"], {"only": "damag"}, "'damag' is not known"),
+        (["text"], {"only": "outliers", "dims": [3]}, "no effect on outliers"),
+        (["text"], {"only": "damage", "counts": {"a": 1}}, "no effect on damage"),
+        (["text"], {"only": "weights", "sample": 8}, "no effect on weights"),
+        (None, {"only": "damage"}, "needs data"),
+        (None, {"dims": [3]}, "needs data"),
+        (None, {"counts": {"a": 1}}, "needs data"),
+        (None, {"sample": 8}, "needs data"),
+        (None, {"max_tokens": 8}, "needs data"),
+    ],
+)
+def test_a_wrong_outlier_option_is_refused_before_the_model_is_looked_at(data, options, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.analyse_outliers(None, data, **options)
+
+
+def test_options_for_text_are_refused_for_images():
+    from PIL import Image
+
+    model, processor = tiny.vit()
+    images = [Image.new("RGB", (16, 16), (60 * shade, 0, 0)) for shade in range(4)]
+    with pytest.raises(mf.InputError, match="for text"):
+        mf.analyse_outliers(mf.load(model, tokenizer=processor), images, only="channels", max_tokens=8)
+
+
+def test_every_dimension_that_is_given_is_followed_by_layer(bert):
+    options = {"sample": 4, "max_tokens": 16, "seed": 2}
+    report = mf.analyse_outliers(bert, tiny.texts(), dims=[3, 9, 11], only="layer_damage", **options)
+    wanted = mf.outliers.layer_damage(bert, tiny.texts(), [3, 9, 11], **options)
+    pd.testing.assert_frame_equal(report["layer_damage"].table, wanted.table)
+
+
+def test_an_analysis_asked_for_alone_does_not_wait_for_the_search_for_outliers(bert):
+    too_few_to_search = tiny.texts(1)
+    assert list(mf.analyse_outliers(bert, too_few_to_search, only="channels")) == ["channels"]
