@@ -46,6 +46,11 @@ def _uncompiled(module: nn.Module) -> nn.Module:
     return module
 
 
+def is_offloaded(model: nn.Module) -> bool:
+    """Whether `device_map` keeps some weights elsewhere, and brings them only for a forward pass."""
+    return any(weight.is_meta for weight in model.parameters())
+
+
 def stop_sharing(model: nn.Module) -> None:
     """Give a shallow copy storage of its own, so that its weights can be written to. Tied weights stay tied."""
     for tensor in (*model.parameters(), *model.buffers()):
@@ -54,8 +59,6 @@ def stop_sharing(model: nn.Module) -> None:
 
 def cast(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Change a model's precision in place, to what `from_pretrained(dtype=)` gives."""
-    if any(weight.is_meta for weight in model.parameters()):
-        raise InputError("A model with offloaded weights cannot be cast. Give dtype= when you first load it.")
     # Rounded rotary frequencies are harmless at first, and turn later positions by the wrong angles.
     frequencies = {name: buffer for name, buffer in model.named_buffers() if "inv_freq" in name}
     model.to(dtype)
@@ -68,9 +71,10 @@ def cast(model: PreTrainedModel, dtype: torch.dtype) -> None:
 def text_part(model: PreTrainedModel) -> PreTrainedModel:
     """The language model inside a multimodal one, on the same modules. Any other model is returned as it is."""
     config = model.config.get_text_config()
-    is_multimodal = config is not model.config and model.get_output_embeddings() is not None
-    if not is_multimodal or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if config is model.config or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return model
+    if model.get_output_embeddings() is None:
+        return model.get_decoder() if model.base_model is model else model
     with torch.device("meta"):
         text_model = transformers.AutoModelForCausalLM.from_config(config)
     setattr(text_model, text_model.base_model_prefix, model.get_decoder())

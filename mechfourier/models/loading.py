@@ -1,12 +1,16 @@
 """`mf.load`: any name, folder or Hugging Face model in, a TransformerLens model out."""
 
+import atexit
 import copy
 import os
+import shutil
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from accelerate import dispatch_model
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
@@ -141,7 +145,12 @@ def _from_files(
     plain, unfilled = read(hub.saved_class(config, trust_remote_code=trust_remote_code))
     _check_unquantized(plain)
 
-    if adapter is not None and not (adapter.is_bundled_for(source.base) and device_map is None):
+    if adapter is not None and copying.is_offloaded(plain):
+        # An adapter needs the weights at hand, so they are put in their places after it is merged.
+        places = plain.hf_device_map
+        plain, reference = _from_files(source, dtype, "cpu", None, trust_remote_code)
+        return _offloaded(plain, places), reference
+    if adapter is not None and not adapter.is_bundled_for(source.base):
         plain = _with_adapter(plain, unfilled, adapter, read)
     elif unfilled:
         raise InputError(
@@ -156,10 +165,21 @@ def _from_files(
     return merged(plain).eval().requires_grad_(), reference
 
 
+def _offloaded(plain: PreTrainedModel, places: dict[str, Any]) -> PreTrainedModel:
+    folder = tempfile.mkdtemp(prefix="mechfourier-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return dispatch_model(plain, places, offload_dir=folder)
+
+
 def _from_memory(
     given: PreTrainedModel, adapter: str | None, dtype: torch.dtype | None, device: str | torch.device | None
 ) -> tuple[PreTrainedModel, Reference]:
     """A copy of a model with its adapters merged, moved and cast, and what that copy has to compute."""
+    if copying.is_offloaded(given) and (adapter or device is not None or dtype not in (None, given.dtype)):
+        raise InputError(
+            "Some of this model's weights are offloaded, so adapter=, dtype= and device= cannot change them. "
+            "Give mf.load its name and device_map= instead."
+        )
     plain = merged(copying.shallow_copy(given)).eval()
     reference = Reference.of(given)
     if adapter is not None:
@@ -172,8 +192,6 @@ def _from_memory(
     if dtype not in (None, plain.dtype):
         reference = _cast(plain, dtype, _checked_copy(plain, reference))
     if device is not None:
-        if any(weight.is_meta for weight in plain.parameters()):
-            raise InputError("A model with offloaded weights cannot be moved. Leave device= out.")
         plain.to(device)
     return plain, reference
 

@@ -1,5 +1,7 @@
 """Folding PEFT's layers into the weights. Left unmerged, they give wrong logits in TransformerLens."""
 
+from typing import Any
+
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -27,7 +29,7 @@ def merged(model: nn.Module) -> PreTrainedModel:
         raise InputError(f"This adapter cannot be merged into the weights: {hub.in_brief(error)}") from error
     if has_adapter(plain):
         raise InputError("This kind of adapter cannot be merged into the weights. Use one that can, such as LoRA.")
-    unembedding = plain.get_output_embeddings()
+    unembedding = plain.get_output_embeddings() if plain.main_input_name == "input_ids" else None
     if unembedding is not None and unembedding.weight is not plain.get_input_embeddings().weight:
         plain.config.tie_word_embeddings = False
     return plain
@@ -53,7 +55,7 @@ def _unwrapped(module: nn.Module) -> PreTrainedModel:
     return module
 
 
-def _merged_layer(layer: PreTrainedModel) -> nn.Module:
+def _merged_layer(layer: Any) -> nn.Module:
     from peft.tuners.tuners_utils import onload_layer
     from peft.utils.other import ModulesToSaveWrapper
 

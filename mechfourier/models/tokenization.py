@@ -36,7 +36,7 @@ def appends_eos(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 def settle_padding(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
     """Give the tokenizer a pad token that the model can embed, and warn of any other tokens that it cannot."""
-    rows, own_pad = model.config.vocab_size, tokenizer.pad_token
+    rows, own_pad = len(model.get_input_embeddings().weight), tokenizer.pad_token
     beyond = [token.content for index, token in tokenizer.added_tokens_decoder.items() if index >= rows]
     if own_pad is None or own_pad in beyond:
         usable = [index for index in (tokenizer.eos_token_id, tokenizer.unk_token_id) if index is not None]

@@ -101,6 +101,15 @@ def test_an_image_adapter_brings_its_own_number_of_classes(tmp_path):
     assert_gives(mf.load(tmp_path / "lora"), tuned(pixels).logits, pixels)
 
 
+def test_an_audio_adapter_is_merged(tmp_path):
+    plain, processor = tiny.wav2vec2(tmp_path)
+    tuned = trained(copy.deepcopy(plain), LoraConfig(target_modules=["v_proj"], modules_to_save=["lm_head"]))
+    tuned.save_pretrained(tmp_path / "lora")
+    sound = torch.randn(1, 3000, generator=torch.Generator().manual_seed(0))
+    for model in (mf.load(tuned, tokenizer=processor), mf.load(plain, tokenizer=processor, adapter=tmp_path / "lora")):
+        assert_gives(model, tuned(sound).logits, sound)
+
+
 def test_a_head_that_reads_a_weight_which_nobody_saved_is_refused(tmp_path):
     fresh = opened(saved_base(tmp_path / "base", "bert"), "ForSequenceClassification")
     trained(fresh, LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path / "lora")
@@ -186,6 +195,24 @@ def test_an_adapter_on_the_hub_goes_on_the_revision_that_it_was_trained_on(tmp_p
     for model in (mf.load(tmp_path / "main"), mf.load("lab/lora"), mf.load("lab/base", adapter="lab/lora")):
         assert_gives(model, wanted["main"])
     assert_gives(mf.load("lab/lora", revision="draft"), wanted["draft"])
+
+
+def test_an_adapter_is_merged_into_weights_that_are_offloaded(tmp_path):
+    from accelerate import dispatch_model
+
+    folder = saved_base(tmp_path / "base", "llama")
+    tuned = trained(opened(folder), LoraConfig())
+    tuned.save_pretrained(tmp_path / "lora")
+    wanted = tuned(TOKENS).logits
+    in_memory = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.2", "model.norm", "lm_head"]
+    places = dict.fromkeys(in_memory, "cpu") | {"model.layers.1": "disk"}
+    model = mf.load(tmp_path / "lora", device_map=places)
+    assert any(weight.is_meta for weight in model.parameters())
+    assert_gives(model, wanted)
+
+    dispatch_model(tuned.get_base_model(), places, offload_dir=tmp_path / "offloaded")
+    assert_gives(mf.load(tuned), wanted)
+    assert_gives(lambda tokens: tuned(tokens).logits, wanted)
 
 
 def test_an_adapter_in_a_bin_file_loads(tmp_path):

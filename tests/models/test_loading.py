@@ -291,6 +291,7 @@ def test_a_multimodal_model_gives_its_text_part():
     model = mf.load(plain, tokenizer=tokenizer)
     assert_gives(model, plain(TOKENS).logits)
     assert not any("vision" in name for name, _ in model.named_parameters())
+    assert_gives(mf.load(plain.model, tokenizer=tokenizer), plain.model(TOKENS).last_hidden_state)
 
 
 def test_loading_leaves_the_random_state_and_mixed_modes_alone():
