@@ -59,13 +59,7 @@ def audit_tokenizer(model: Any, *, up_to: int = 1000) -> TokenizerAudit:
     """Spell every number from 0 to `up_to`, with a model's tokenizer, a tokenizer, or the one of a hub name."""
     check_count("up_to", up_to)
     is_model = hasattr(model, "hook_dict")
-    tokenizer = (
-        hub.load_preprocessor(hub.resolve(model).base)
-        if isinstance(model, str)
-        else model.tokenizer
-        if is_model
-        else model
-    )
+    tokenizer = hub.resolve(model).preprocessor() if isinstance(model, str) else model.tokenizer if is_model else model
     spelling = find_spelling(tokenizer)
     rows = [
         {"number": number, "spelling": name, "tokens": len(ids), "pieces": "|".join(tokenizer.decode([i]) for i in ids)}

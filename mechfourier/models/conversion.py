@@ -55,7 +55,13 @@ def with_hooks(
         message = str(unknown_family(plain.config))
         raise InputError(message if failure is None else f"{_given_up(plain, failure)} {message}") from failure
     hooked = HookedModel(plain, family, tokenizer).eval()
-    if not reference.matches(hooked(reference.input_for(hooked))):
+    output = hooked(reference.input_for(hooked))
+    if reference.output.isfinite().all() and not output.isfinite().all():
+        raise InputError(
+            f"In {plain.dtype}, this {type(plain).__name__} overflows in the unfused attention that hooks need. "
+            "Pass dtype='float32'."
+        )
+    if not reference.matches(output):
         raise InputError(
             f"With hooks, this {type(plain).__name__} does not give the outputs that it gives as you passed it. "
             "Hooks need attn_implementation='eager' and any adapter merged, so make those changes yourself to see "

@@ -67,6 +67,8 @@ def resolve(name: PathLike, adapter: PathLike | None = None, revision: str | Non
         if revision is not None:
             warn(f"revision={revision!r} has no effect, since {folder} is a folder. Only a hub name has revisions.")
         return Source(str(folder), locate_adapter(adapter), revision)
+    if str(name).startswith((".", "/", "~")):
+        raise InputError(f"Cannot load {str(name)!r}: there is no such folder.")
     with fetching(str(name)):
         is_adapter = transformers.utils.find_adapter_config_file(str(name), revision=revision) is not None
     if is_adapter:
@@ -218,7 +220,7 @@ def saved_class(config: PretrainedConfig, *, trust_remote_code: bool = False) ->
     return transformers.AutoModel
 
 
-def load_weights(kind: Any, name: str | None, **options: Any) -> tuple[PreTrainedModel, set[str]]:
+def load_weights(name: str | None, kind: Any, **options: Any) -> tuple[PreTrainedModel, set[str]]:
     """A model, and the names of the weights that it computes with but that the checkpoint did not fill."""
     model, report = from_pretrained(kind, name, output_loading_info=True, **options)
     unfilled = {*report["missing_keys"], *(key for key, *_shapes in report["mismatched_keys"])}

@@ -141,7 +141,7 @@ def _from_files(
     options = {"revision": source.revision, "trust_remote_code": trust_remote_code}
     config = hub.load_config(source.base, **options)
     _check_config(config)
-    read = partial(hub.load_weights, name=source.base, dtype=dtype, device_map=device_map, **options)
+    read = partial(hub.load_weights, source.base, dtype=dtype, device_map=device_map, **options)
     plain, unfilled = read(hub.saved_class(config, trust_remote_code=trust_remote_code))
     _check_unquantized(plain)
 
@@ -185,7 +185,7 @@ def _from_memory(
     if adapter is not None:
         _checked_copy(plain, reference)
         copying.stop_sharing(plain)  # PEFT loads biases and embeddings straight into the base model.
-        read = partial(hub.load_weights, name=None, state_dict=plain.state_dict(), dtype=plain.dtype)
+        read = partial(hub.load_weights, None, state_dict=plain.state_dict(), dtype=plain.dtype)
         plain = _with_adapter(plain, set(), Adapter.read(adapter), read).to(plain.device)
         reference = Reference.of(plain)
         plain = merged(plain).eval().requires_grad_()
@@ -222,6 +222,8 @@ def _cast(plain: PreTrainedModel, dtype: torch.dtype, before: Reference) -> Refe
     """Cast in place, unless that costs more than rounding, and return what the model computes now."""
     copying.cast(plain, dtype)
     after = Reference.of(plain)
+    if dtype.itemsize > before.dtype.itemsize:  # Nothing is lost, and any difference is the old rounding.
+        return after
     if not before.matches(after.output, rounding=max(dtype, before.dtype, key=lambda each: torch.finfo(each).eps)):
         fault = "change by more than rounding" if after.output.isfinite().all() else "overflow, and are not finite"
         raise InputError(

@@ -91,6 +91,7 @@ def test_a_checkpoint_without_its_head_is_refused(tmp_path):
         (lambda: mf.load("gpt2", dtype="int4"), "not known"),
         (lambda: mf.load("gpt2", dtype=torch.int8), "not known"),
         (lambda: mf.load(tiny.pair("gpt2")[0], tokenizer=3), "not int"),
+        (lambda: mf.load("./absent"), "no such folder"),
         (lambda: mf.load(__file__), "is a file"),
         (lambda: mf.evaluate(tiny.pair("gpt2")[0], tiny.problems()), r"Use mf\.load"),
     ],
@@ -240,6 +241,16 @@ def test_a_cast_that_overflows_is_refused_but_a_model_that_overflows_as_given_is
         mf.load(plain, tokenizer=tokenizer, dtype="float16")
     with pytest.warns(UserWarning, match="NaN or infinity"):
         assert mf.load(plain.half(), tokenizer=tokenizer)(TOKENS).isnan().all()
+
+
+def test_attention_that_overflows_only_with_hooks_is_refused_with_a_remedy_that_works():
+    plain, tokenizer = tiny.plain("gpt_neox")
+    plain.gpt_neox.layers[0].attention.query_key_value.bias.data.view(4, 3, 16)[:, :2, -1] = 300
+    plain.half().set_attn_implementation("sdpa")
+    with pytest.raises(mf.InputError, match=r"overflows.*dtype='float32'"):
+        mf.load(plain, tokenizer=tokenizer)
+    widened = mf.load(plain, tokenizer=tokenizer, dtype="float32")
+    torch.testing.assert_close(widened(TOKENS), plain.float()(TOKENS).logits, atol=0.01, rtol=0)
 
 
 def test_giving_up_transformer_lens_is_announced_only_where_it_should_have_managed():
