@@ -10,9 +10,9 @@ from peft import PeftModel
 import mechfourier as mf
 from benchmarks import peers
 from benchmarks.timing import race
-from mechfourier.models.anatomy import Anatomy
+from mechfourier.engine.samples import Samples
+from mechfourier.models.backends import backend_of
 from mechfourier.models.hub import BUNDLED
-from mechfourier.models.samples import Samples
 
 BERT = "google-bert/bert-base-uncased"
 loaded = cache(mf.load)
@@ -61,12 +61,12 @@ def filters(share):
 
 def plain_masked_loss(texts):
     """The loss without some dimensions in some layers, by Hugging Face alone, on the tokens that we mask."""
-    anatomy = Anatomy(loaded(BERT))
-    batch = Samples(anatomy, texts).batch(list(range(len(texts))))
+    backend = backend_of(loaded(BERT))
+    batch = Samples(backend, texts).batch(list(range(len(texts))))
     labels = batch.tokens.masked_fill(~batch.inputs.scored, -100)
     inputs = {"input_ids": batch.inputs.main, "attention_mask": batch.real, "labels": labels}
-    plain = transformers.AutoModelForMaskedLM.from_pretrained(BERT).eval().to(anatomy.device)
-    loss = partial(peers.masked_loss_without, plain, {name: x.to(anatomy.device) for name, x in inputs.items()})
+    plain = transformers.AutoModelForMaskedLM.from_pretrained(BERT).eval().to(backend.device)
+    loss = partial(peers.masked_loss_without, plain, {name: x.to(backend.device) for name, x in inputs.items()})
     loss([], [])
     return loss
 

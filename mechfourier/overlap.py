@@ -13,15 +13,15 @@ from mechfourier.core.errors import check_count
 from mechfourier.core.result import Result, provenance
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
-from mechfourier.evaluation.answers import Judge, Outcomes, prepare
-from mechfourier.fourier.choice import chosen_or_peaks
+from mechfourier.engine.legacy import Judge, Outcomes, over_prompts, prepare
+from mechfourier.engine.prompts import PromptBatch
+from mechfourier.engine.tally import Tally
+from mechfourier.fourier.filters.choice import chosen_or_peaks
 from mechfourier.fourier.space import NumberSpace, Periods
 from mechfourier.fourier.transform import transform
-from mechfourier.models.anatomy import Anatomy
-from mechfourier.models.batching import Tally
-from mechfourier.models.hooks import model_facts
-from mechfourier.models.prompts import PromptBatch, over_prompts
-from mechfourier.outliers.zeroing import checked_dims, random_dims, removal, removal_points
+from mechfourier.models.backends import backend_of
+from mechfourier.models.record import model_facts
+from mechfourier.outliers.dimensions.zeroing import checked_dims, random_dims, removal, removal_points
 from mechfourier.plots import charts
 
 
@@ -81,27 +81,26 @@ def outlier_overlap(
 ) -> Overlap:
     """Set some dimensions, such as the outliers, against the Fourier features (by default the lens's peaks)."""
     check_count("controls", controls)
-    anatomy, rng = Anatomy(model), random.Random(seed)
-    dims, points, space = checked_dims(anatomy, dims), removal_points(anatomy), NumberSpace(anatomy, numbers)
-    found = prepare(anatomy, problems, numbers)
+    backend, rng = backend_of(model), random.Random(seed)
+    dims, points, space = checked_dims(backend, dims), removal_points(backend), NumberSpace(backend, numbers)
+    found = prepare(backend, problems, numbers)
     chosen = torch.tensor(chosen_or_peaks(model, problems, space, periods, None, numbers)) - 1
-    groups = [dims, *(random_dims(anatomy, dims, len(dims), rng) for _ in range(controls))]
-    conditions, judge = [[], *(removal(anatomy, group, points) for group in groups)], Judge(anatomy, problems, found)
+    groups = [dims, *(random_dims(backend, dims, len(dims), rng) for _ in range(controls))]
+    conditions, judge = [[], *(removal(backend, group, points) for group in groups)], Judge(backend, problems, found)
     tokens = list(space.spelling.token_ids[: space.size])
 
     def work(batch: PromptBatch) -> Tally:
-        amplitudes: list[torch.Tensor] = []
         # The model's own logits, since zeroing reaches the final norm, which the lens reads through intact.
-        tally = judge.tally(batch, conditions, lambda x, _: amplitudes.append(transform(x[:, tokens]).abs().sum(0)))
-        tally.sums["amplitude"] = torch.stack(amplitudes).cpu()[:, chosen]
+        tally = judge.tally(batch, conditions, lambda _, x: {"amplitude": transform(x[:, tokens]).abs().cpu()})
+        tally.sums["amplitude"] = tally.rows.pop("amplitude").sum(0)[:, chosen]
         return tally
 
-    total = over_prompts(anatomy, found.rows, work, "Overlap", trial=conditions[1])
+    total = over_prompts(backend, found.rows, work, "Overlap", trial=conditions[1])
     outcomes, kept = Outcomes.of(total, problems), total.sums["amplitude"][1:] / total.sums["amplitude"][0]
     weight = space.rows[chosen].square().sum(1)
     share = weight[:, dims].sum(1) / weight.sum(1)
     # What as many other dimensions hold on average, which needs no sampling.
-    control_share = (1 - share) * len(dims) / (anatomy.d_model - len(dims))
+    control_share = (1 - share) * len(dims) / (backend.d_model - len(dims))
     columns = {
         "period": space.periods[chosen],
         "share": share,
@@ -119,7 +118,7 @@ def outlier_overlap(
         table=pd.DataFrame({name: values.numpy() for name, values in columns.items()}),
         scores=pd.DataFrame(scores),
         provenance=provenance(
-            **model_facts(anatomy), **space.facts(), dims=dims, examples=len(problems), controls=controls, seed=seed
+            **model_facts(backend), **space.facts(), dims=dims, examples=len(problems), controls=controls, seed=seed
         ),
-        notes=outcomes.notes(anatomy),
+        notes=outcomes.notes(backend),
     )

@@ -29,6 +29,7 @@ def one_of_each(folder):
         others = [
             mf.fourier_lens(model, problems[:2], keep_coefficients=True),
             mf.fourier.fit_helix(tiny.loaded("gpt2"), values=range(20)),
+            mf.sweep(model, problems[:6], {HOSTILE: mf.remove_periods(5), "other": mf.zero_dims(3)}, controls=2),
             mf.spectrum(model, model.W_E[:3]),
             mf.evaluate(tiny.loaded("bert"), tiny.texts(3)),
             mf.find_outliers(tiny.loaded("bert")),

@@ -187,3 +187,33 @@ def planted_outlier(head, dim=17, layer=1):
             model.classifier.weight[0] = 6 * change / change.square().sum()
             model.classifier.bias[0] = 4 - model.classifier.weight[0] @ pooled
     return model, tokenizer
+
+
+def rehooked(family):
+    """The same model with our own hook points, as one that TransformerLens cannot load has."""
+    from mechfourier.models.families import family_of
+    from mechfourier.models.hooked import HookedModel
+
+    model, tokenizer = plain(family)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return HookedModel(model, family_of(model.config), tokenizer).eval()
+
+
+def toy(seed=0, **changes):
+    """A model as users build one in TransformerLens: no tokenizer, and by default no norms."""
+    settings = {"n_layers": 2, "d_model": 32, "d_head": 8, "n_heads": 4, "d_mlp": 48, "n_ctx": 3, "act_fn": "relu"}
+    settings |= {"d_vocab": 12, "d_vocab_out": 11, "normalization_type": None, "device": "cpu"} | changes
+    if ON_VERSION_3:
+        from transformer_lens import HookedTransformer, HookedTransformerConfig
+
+        model = HookedTransformer(HookedTransformerConfig(**settings))
+    else:
+        from transformer_lens.config import TransformerBridgeConfig
+        from transformer_lens.model_bridge import TransformerBridge
+
+        model = TransformerBridge.boot_native(TransformerBridgeConfig(**settings))
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.2 * torch.randn(weight.shape, generator=generator))
+    return model.eval()

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Collection
 from importlib import import_module
 from pathlib import Path
+from reprlib import repr as brief
 from types import ModuleType
 
 
@@ -35,12 +36,14 @@ def warn(message: str) -> str:
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if not any(value == choice for choice in choices):
-        raise InputError(f"{name}={value!r} is not known. Choose from {', '.join(map(repr, choices))}.")
+        raise InputError(f"{name}={brief(value)} is not known. Choose from {', '.join(map(repr, choices))}.")
 
 
-def check_count(name: str, value: object, minimum: int = 1) -> None:
+def check_count(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
-        raise InputError(f"{name}={value!r} must be a whole number of at least {minimum}.")
+        raise InputError(f"{name}={brief(value)} must be a whole number of at least {minimum}.")
+    if maximum is not None and value.__index__() > maximum:
+        raise InputError(f"{name}={brief(value)} is too large; the limit is {maximum:,}.")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -5,6 +5,7 @@ from mechfourier.core.reading import ANY_OTHER, Glossary
 
 COMMON: Glossary = {
     "accuracy": ("share", "The share of predictions that are right."),
+    "accuracy_change": ("share", "The change in accuracy from the intact model, on the same data."),
     "condition": ("label", "What was done to the model."),
     "dim": ("label", "The hidden dimension, counting from 0."),
     "head": ("label", "The attention head, counting from 0."),

@@ -1,12 +1,19 @@
-"""95% intervals."""
+"""95% intervals, and p-values from random draws."""
 
 import math
+from collections.abc import Sequence
 
 from jaxtyping import Float, Real
 from scipy import stats
 from torch import Tensor
 
+LEVEL = 0.05
+"""A finding survives its controls at this p-value or less."""
+_Z = float(stats.norm.ppf(1 - LEVEL / 2))
+
 Interval = tuple[float, float]
+Estimate = tuple[float, float, float]
+"""A value, and the two ends of its interval."""
 
 
 def proportion_interval(hits: int, trials: int) -> Interval:
@@ -17,7 +24,7 @@ def proportion_interval(hits: int, trials: int) -> Interval:
     return float(low), float(high)
 
 
-def ratio_interval(totals: Float[Tensor, " n"], counts: Real[Tensor, " n"]) -> tuple[float, float, float]:
+def ratio_interval(totals: Float[Tensor, " n"], counts: Real[Tensor, " n"]) -> Estimate:
     """A mean over tokens and its interval, from each sequence's total and count.
 
     Tokens of one sequence are not independent, so sequences are the unit of sampling.
@@ -27,18 +34,60 @@ def ratio_interval(totals: Float[Tensor, " n"], counts: Real[Tensor, " n"]) -> t
     if n < 2:
         return mean, math.nan, math.nan
     error = math.sqrt(float((totals - mean * counts).square().sum()) * n / (n - 1)) / float(counts.sum())
-    margin = float(stats.t.ppf(0.975, n - 1)) * error
+    margin = float(stats.t.ppf(1 - LEVEL / 2, n - 1)) * error
     return mean, mean - margin, mean + margin
+
+
+def rate_interval(hits: Float[Tensor, " n"], trials: Real[Tensor, " n"]) -> Estimate:
+    """A share of tokens or examples, from each sequence's hits and trials.
+
+    It covers both Wilson's interval over the trials and, where a sequence has several, the one over sequences. That
+    one alone would have no width where every sequence does the same.
+    """
+    rate, low, high = ratio_interval(hits, trials)
+    if math.isnan(rate):
+        return rate, math.nan, math.nan
+    total = round(float(trials.sum()))
+    least, most = proportion_interval(min(max(round(rate * total), 0), total), total)
+    if bool((trials > 1).any()) and not math.isnan(low):
+        least, most = min(least, max(low, 0.0)), max(most, min(high, 1.0))
+    return rate, min(least, rate), most  # A word error rate can pass 100%.
+
+
+def paired_rate_interval(changes: Float[Tensor, " n"], trials: Real[Tensor, " n"]) -> Estimate:
+    """The change in a share, from each sequence's change in hits.
+
+    It covers Bonett and Price's interval, which has a width even where nothing changed, and the one over sequences.
+    """
+    change, low, high = ratio_interval(changes, trials)
+    if math.isnan(change):
+        return change, math.nan, math.nan
+    n = float(trials.sum()) + 2
+    gained, lost = (float(changes.clamp(min=0).sum()) + 1) / n, (float(-changes.clamp(max=0).sum()) + 1) / n
+    margin = _Z * math.sqrt(max(gained + lost - (gained - lost) ** 2, 0) / n)
+    least, most = gained - lost - margin, gained - lost + margin
+    if bool((trials > 1).any()) and not math.isnan(low):
+        least, most = min(least, low), max(most, high)
+    return change, min(max(least, -1.0), change), max(min(most, 1.0), change)
+
+
+def p_value(real: float, draws: Sequence[float], tolerance: float = 0.0) -> float:
+    """(1 + the draws that do at least as much) / (1 + the draws). One within `tolerance` of the real value counts."""
+    if not len(draws) or math.isnan(real):
+        return math.nan
+    return (1 + sum(not draw < real - tolerance for draw in draws)) / (1 + len(draws))
+
+
+def interval_columns(name: str, value: float, low: float, high: float) -> dict[str, float]:
+    return {name: value, f"{name}_low": low, f"{name}_high": high}
 
 
 def rate_columns(name: str, hits: Tensor) -> dict[str, float]:
     """The share of true values, with its interval, as the columns `name`, `name_low` and `name_high`."""
     count = int(hits.sum())
-    low, high = proportion_interval(count, len(hits))
-    return {name: count / len(hits) if len(hits) else math.nan, f"{name}_low": low, f"{name}_high": high}
+    return interval_columns(name, count / len(hits) if len(hits) else math.nan, *proportion_interval(count, len(hits)))
 
 
 def ratio_columns(name: str, totals: Tensor, counts: Tensor | None = None) -> dict[str, float]:
     """The same columns for `ratio_interval`. Without `counts`, it is a plain mean."""
-    interval = ratio_interval(totals, totals.new_ones(len(totals)) if counts is None else counts)
-    return dict(zip((name, f"{name}_low", f"{name}_high"), interval, strict=True))
+    return interval_columns(name, *ratio_interval(totals, totals.new_ones(len(totals)) if counts is None else counts))

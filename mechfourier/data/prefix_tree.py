@@ -37,8 +37,8 @@ def shared_length(rows: Sequence[Sequence[int]]) -> int:
 
 
 def new_tokens(rows: Sequence[Sequence[int]]) -> list[int]:
-    """How many tokens each row adds to the one before it, or 1 if none. In dictionary order they sum to a tree."""
-    return [max(1, len(row) - shared_length([before, row])) for before, row in pairwise([(), *rows])]
+    """How many tokens each row adds to the one before it. In dictionary order they sum to a tree."""
+    return [len(row) - shared_length([before, row]) for before, row in pairwise([(), *rows])]
 
 
 def even_runs(weights: Sequence[int], size: int) -> list[list[int]]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from jaxtyping import Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from mechfourier.core.errors import InputError
 from mechfourier.data.operands import OperandPlaces
@@ -42,13 +43,9 @@ def pad(
     rows: Sequence[Sequence[int]], pad_id: int, side: str = "right"
 ) -> tuple[Int[Tensor, "batch pos"], Int[Tensor, "batch pos"]]:
     """Token ids and attention mask for rows of different lengths."""
-    width = max(map(len, rows))
-
-    def fill(row: Sequence[int], value: int) -> list[int]:
-        padding = [value] * (width - len(row))
-        return [*row, *padding] if side == "right" else [*padding, *row]
-
-    return torch.tensor([fill(row, pad_id) for row in rows]), torch.tensor([fill([1] * len(row), 0) for row in rows])
+    # Not the tokenizer's own padding, since a model may have no tokenizer, or no embedding for its padding token.
+    tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1, padding_side=side)
+    return tokens.masked_fill(tokens < 0, pad_id), (tokens >= 0).long()
 
 
 def bos_id(tokenizer: Any) -> int:

@@ -1,1 +1,1 @@
-"""Scoring a model on problems, texts, images or audio."""
+"""The public parts that analyses are built from: scores, activations, sweeps, and the evidence behind a verdict."""

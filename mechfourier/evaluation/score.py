@@ -9,20 +9,17 @@ import torch
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import Interval, proportion_interval, ratio_interval
-from mechfourier.data.problems import Problems
+from mechfourier.core.stats import Interval
 from mechfourier.data.spelling import Numbers
-from mechfourier.data.tasks import Task
-from mechfourier.evaluation.answers import Judge, Metric, call_metric, competence_notes, prepare, spelling_notes
-from mechfourier.evaluation.losses import UNLABELLED, intact_output, measure, per_sample, units
-from mechfourier.models.anatomy import Anatomy
-from mechfourier.models.batching import Tally
-from mechfourier.models.forward import forward
-from mechfourier.models.hooks import model_facts
-from mechfourier.models.prompts import PromptBatch, over_prompts
-from mechfourier.models.samples import SampleBatch, Samples
+from mechfourier.engine.answers import ProblemSet
+from mechfourier.engine.dataset import Measures
+from mechfourier.engine.logits import top_tokens
+from mechfourier.engine.losses import units
+from mechfourier.engine.samples import SampleBatch, Samples
+from mechfourier.engine.scoring import INTACT, Scores, dataset_for, errors_of, notes_on, score
+from mechfourier.evaluation.metrics import Metric, metric_observer
+from mechfourier.models.backends import backend_of
 from mechfourier.plots import charts
 
 
@@ -94,96 +91,75 @@ def evaluate(
         max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
         seed: Fixes which tokens are masked.
     """
-    if metric is not None and not callable(metric):
-        raise InputError(f"metric={metric!r} must be a function of (logits, targets). Accuracy and loss come anyway.")
-    anatomy = Anatomy(model)
-    if isinstance(data, Problems | Task):
-        return _score_problems(anatomy, data, metric, numbers, decode)
-    return _score_samples(Samples(anatomy, data, max_tokens=max_tokens, seed=seed), metric)
-
-
-def _score_problems(anatomy: Anatomy, problems: Any, metric: Metric | None, numbers: Numbers, decode: bool) -> Score:
-    found = prepare(anatomy, problems, numbers)
-    judge = Judge(anatomy, problems, found, decode=decode)
-
-    def work(batch: PromptBatch) -> Tally:
-        measured: dict[str, Tensor] = {}
-
-        def observe(logits: Tensor, targets: Tensor) -> None:
-            measured["metric"] = call_metric(metric, logits, targets)  # type: ignore[arg-type]
-
-        outcome = judge.judge(batch, (), observe if metric else None) | measured
-        written = [anatomy.tokenizer.decode(ids) for ids in outcome.pop("written")]
-        return Tally(rows=outcome, items={"written": written})
-
-    total = over_prompts(anatomy, found.rows, work, "Scoring")
-    correct, loss, predicted = (total.rows[name] for name in ("correct", "loss", "predicted"))
-    errors = predicted - torch.tensor(problems.answers)
-    table = pd.DataFrame({"prompt": found.prompts, "answer": problems.answers, "output": total.items["written"]})
-    table = table.assign(prediction=predicted.numpy(), error=errors.numpy(), correct=correct.numpy(), loss=loss.numpy())
-    facts = model_facts(anatomy)
-    mean_loss, low, high = ratio_interval(loss, torch.ones_like(loss))
-    return Score(
-        table=table.assign(metric=total.rows["metric"].numpy()) if metric else table,
-        accuracy=int(correct.sum()) / len(correct),
-        loss=mean_loss,
-        accuracy_interval=proportion_interval(int(correct.sum()), len(correct)),
-        loss_interval=(low, high),
-        predictions=[None if math.isnan(value) else int(value) for value in predicted.tolist()],
-        metric=float(total.rows["metric"].mean()) if metric else None,
-        provenance=provenance(**facts, examples=len(problems), objective="answer", decode=decode),
-        notes=([] if facts["active"] else competence_notes(anatomy, correct))
-        + spelling_notes((errors == 0) & ~correct),
+    dataset = dataset_for(
+        backend_of(model), data, numbers=numbers, decode=decode, max_tokens=max_tokens, seed=seed, against_bare=True
     )
+    measure, facts = metric_observer(dataset, metric), dataset.facts()
 
+    def observe(batch: Any, logits: Tensor) -> Measures:
+        measures = measure(batch, logits) if measure else {}
+        if isinstance(dataset, Samples):
+            measures["predicted"] = _predicted(dataset, batch, logits)
+        return measures
 
-def _score_samples(samples: Samples, metric: Metric | None) -> Score:
-    anatomy = samples.anatomy
-    if metric and samples.objective in (*UNLABELLED, "CTC"):
-        raise InputError(f"metric= needs a target for each prediction, and the {samples.objective} loss has none.")
-
-    def work(batch: SampleBatch) -> Tally:
-        output = forward(anatomy, batch.inputs)
-        reference = intact_output(samples, batch) if samples.objective in UNLABELLED else None
-        rows = {name: value.cpu().double() for name, value in measure(samples, batch, output, reference).items()}
-        flat, owners = units(output, batch)
-        if metric and batch.targets is not None:
-            rows["metric"] = per_sample(call_metric(metric, flat, batch.targets.to(flat.device)), owners.cpu(), batch)
-        return Tally(rows=rows, items={"predicted": _predicted(samples, batch, flat, owners)})
-
-    total = samples.total(work, "Scoring")
-    origin = torch.tensor(samples.origin)
-    sums = {name: value.new_zeros(samples.size).index_add(0, origin, value) for name, value in total.rows.items()}
-    predictions: list[Any] = [None] * samples.size
-    for row, predicted in zip(samples.origin, total.items["predicted"], strict=True):
-        predictions[row] = (predictions[row] or []) + predicted if isinstance(predicted, list) else predicted
-    table = pd.DataFrame({"example": range(samples.size), "scored": sums["count"].long().numpy()})
-    table = table.assign(loss=(sums["loss"] / sums["count"]).numpy(), accuracy=(sums["hits"] / sums["trials"]).numpy())
-    used = sums["count"] > 0
-    loss, *loss_interval = ratio_interval(sums["loss"][used], sums["count"][used])
-    accuracy, low, high = ratio_interval(sums["hits"][used], sums["trials"][used])
-    if not math.isnan(accuracy) and bool((sums["trials"] <= 1).all()) and samples.objective != "CTC":
-        low, high = proportion_interval(int(sums["hits"].sum()), int(used.sum()))
+    by_row = score(dataset, {INTACT: ()}, "Scoring", observe)[INTACT]
+    if isinstance(dataset, ProblemSet):
+        scores, (table, predictions) = by_row, _by_problem(dataset, by_row)
+        facts |= {"objective": dataset.objective, "decode": decode}
+    else:
+        scores, predictions = _by_example(dataset.origin, dataset.size, by_row)
+        table = pd.DataFrame({"example": range(dataset.size), "scored": scores.count.long().numpy()})
+        table = table.assign(loss=(scores.loss / scores.count).numpy(), accuracy=(scores.hits / scores.trials).numpy())
+    if metric is not None:
+        table["metric"] = (scores["metric"] / scores.count).numpy()
+    overall = scores.take(scores.count.nonzero()[:, 0].tolist()).columns()  # A blank text has nothing to score.
     return Score(
-        table=table.assign(metric=(sums["metric"] / sums["count"]).numpy()) if metric else table,
-        accuracy=accuracy,
-        loss=loss,
-        accuracy_interval=(max(low, 0.0), min(high, 1.0)),
-        loss_interval=(loss_interval[0], loss_interval[1]),
+        table=table,
+        accuracy=overall["accuracy"],
+        loss=overall["loss"],
+        accuracy_interval=(overall["accuracy_low"], overall["accuracy_high"]),
+        loss_interval=(overall["loss_low"], overall["loss_high"]),
         predictions=predictions,
-        metric=float(sums["metric"].sum() / sums["count"].sum()) if metric else None,
-        provenance=provenance(**samples.facts()),
-        notes=samples.notes,
+        metric=None if metric is None else float(scores["metric"].sum() / scores.count.sum()),
+        provenance=provenance(**facts),
+        notes=notes_on(dataset, by_row, competence=not facts["active"]),
     )
 
 
-def _predicted(samples: Samples, batch: SampleBatch, output: Tensor, owners: Tensor) -> list[Any]:
-    head = samples.anatomy.head
+def _by_problem(problems: ProblemSet, scores: Scores) -> tuple[pd.DataFrame, list[Any]]:
+    columns = {
+        "prompt": problems.prompts,
+        "answer": problems.targets,
+        "output": [problems.text_of(ids) for ids in scores["written"]],
+        "prediction": scores["predicted"].numpy(),
+        "error": errors_of(problems, scores).numpy(),
+        "correct": scores.hits.bool().numpy(),
+        "loss": scores.loss.numpy(),
+    }
+    return pd.DataFrame(columns), [None if math.isnan(value) else int(value) for value in scores["predicted"].tolist()]
+
+
+def _by_example(origin: list[int], size: int, by_piece: Scores) -> tuple[Scores, list[Any]]:
+    """The scores and predictions of each text's pieces, put together again."""
+
+    def summed(values: Tensor) -> Tensor:
+        return values.new_zeros(size).index_add(0, torch.tensor(origin), values)
+
+    predictions: list[Any] = [None] * size
+    for example, predicted in zip(origin, by_piece["predicted"], strict=True):
+        predictions[example] = (predictions[example] or []) + predicted if isinstance(predicted, list) else predicted
+    others = {"metric": summed(by_piece["metric"])} if "metric" in by_piece.others else {}
+    loss, count, hits, trials = map(summed, (by_piece.loss, by_piece.count, by_piece.hits, by_piece.trials))
+    return Scores(loss, count, hits, trials, others), predictions
+
+
+def _predicted(samples: Samples, batch: SampleBatch, logits: Tensor) -> list[Any]:
+    head, (output, owners) = samples.backend.head, units(logits, batch)
     if head == "none":
         return [None] * len(batch.rows)
     if head == "classifier":
         return (output[:, 0] if output.shape[1] == 1 else output.argmax(-1)).tolist()
-    top = output.argmax(-1)
+    top = top_tokens(output)
     if head == "ctc" and hasattr(samples.processor, "tokenizer"):
         return [samples.processor.tokenizer.decode(top.tolist())]
     return [top[owners == row].tolist() for row in range(len(batch.rows))]

@@ -1,22 +1,28 @@
 """Which periods a model computes numbers with."""
 
-from mechfourier.fourier.ablation import Ablation, ablate
-from mechfourier.fourier.attribution import Attribution, attribute
-from mechfourier.fourier.audit import TokenizerAudit, audit_tokenizer
-from mechfourier.fourier.causal import CausalMap, causal_map
-from mechfourier.fourier.comparison import Comparison, compare
-from mechfourier.fourier.embeddings import EmbeddingClusters, EmbeddingSpectrum, embedding_clusters, embedding_spectrum
-from mechfourier.fourier.filters import Filter, high_pass, low_pass, remove_periods, single_pass, steer
-from mechfourier.fourier.helix import HelixFit, fit_helix
-from mechfourier.fourier.lens import FourierLens, LayerAccuracy, digit_lens, fourier_lens
-from mechfourier.fourier.minimal import MinimalPeriods, minimal_periods
-from mechfourier.fourier.mistakes import ErrorAnalysis, error_analysis
-from mechfourier.fourier.one_prompt import NumberLogits, Reconstruction, number_logits, reconstruct
-from mechfourier.fourier.operands import OperandSpectrum, Probes, operand_spectrum, probe_residues
-from mechfourier.fourier.single_periods import SinglePassAnalysis, single_pass_analysis
-from mechfourier.fourier.steering import SteeringTest, steering_test
-from mechfourier.fourier.vectors import Spectrum, spectrum
-from mechfourier.fourier.writers import HeadLens, PeriodNeurons, head_lens, period_neurons
+from mechfourier.fourier.filters.ablation import Ablation, ablate
+from mechfourier.fourier.filters.bands import high_pass, low_pass, remove_periods, single_pass, steer
+from mechfourier.fourier.filters.causal import CausalMap, causal_map
+from mechfourier.fourier.filters.filter import Filter
+from mechfourier.fourier.filters.mistakes import ErrorAnalysis, error_analysis
+from mechfourier.fourier.filters.single_periods import SinglePassAnalysis, single_pass_analysis
+from mechfourier.fourier.filters.steering import SteeringTest, steering_test
+from mechfourier.fourier.hidden.audit import TokenizerAudit, audit_tokenizer
+from mechfourier.fourier.hidden.embeddings import (
+    EmbeddingClusters,
+    EmbeddingSpectrum,
+    embedding_clusters,
+    embedding_spectrum,
+)
+from mechfourier.fourier.hidden.helix import HelixFit, fit_helix
+from mechfourier.fourier.hidden.operands import OperandSpectrum, Probes, operand_spectrum, probe_residues
+from mechfourier.fourier.readout.attribution import Attribution, attribute
+from mechfourier.fourier.readout.comparison import Comparison, compare
+from mechfourier.fourier.readout.lens import FourierLens, LayerAccuracy, digit_lens, fourier_lens
+from mechfourier.fourier.readout.minimal import MinimalPeriods, minimal_periods
+from mechfourier.fourier.readout.one_prompt import NumberLogits, Reconstruction, number_logits, reconstruct
+from mechfourier.fourier.readout.vectors import Spectrum, spectrum
+from mechfourier.fourier.readout.writers import HeadLens, PeriodNeurons, head_lens, period_neurons
 
 __all__ = [
     "Ablation",

@@ -8,7 +8,7 @@ from jaxtyping import Complex, Float
 from scipy import special, stats
 from torch import Tensor
 
-from mechfourier.fourier.memo import by_content
+from mechfourier.core.memo import by_content
 
 _DRAWS = 20_000
 _REACH = 12

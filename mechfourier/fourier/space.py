@@ -9,15 +9,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechfourier.core.edit import Indices, as_indices
+from mechfourier.core.edit import Indices, as_indices, as_list
 from mechfourier.core.errors import InputError, check_choice
-from mechfourier.data.spelling import Numbers, find_spelling
+from mechfourier.data.spelling import Numbers, Spelling
 from mechfourier.fourier.transform import CONVENTIONS, component_rows, cycle_of, periods_of
-from mechfourier.models.anatomy import Anatomy
-from mechfourier.models.hooks import numbers_in_use
+from mechfourier.models.backends import Backend
 from mechfourier.models.readout import readout
+from mechfourier.models.record import settled
 
 CUTOFF_PERIOD = 10.4
+_MOST_TRIMMED, _MOST_TRIMMED_UNSAID = 0.02, 0.002
 Periods = float | Iterable[float]
 
 
@@ -26,16 +27,18 @@ class NumberLine:
 
     Attributes:
         size: How many of the numbers the transform covers. The exact convention trims the tokenizer's own run to a
-            multiple of 10, so that periods 2, 2.5, 5 and 10 fall on bins. A space given by `numbers=` is never trimmed.
+            multiple of 10, so that periods 2, 2.5, 5 and 10 fall on bins, if that drops only a few numbers from its
+            end. A space given by `numbers=`, or that of a model with no tokenizer, is never trimmed.
         cycle: The longest period.
+        notes: Says what was trimmed, or why nothing was, where that could change the periods that are found.
     """
 
-    def __init__(self, tokenizer: Any, numbers: Numbers = None, convention: str = "exact") -> None:
+    def __init__(self, spelling: Spelling, convention: str = "exact") -> None:
         check_choice("convention", convention, CONVENTIONS)
-        self.convention, self.spelling = convention, find_spelling(tokenizer, numbers)
-        self.size = len(self.spelling.values)
-        if numbers is None and convention == "exact":
-            self.size -= self.size % 10
+        self.convention, self.spelling = convention, spelling
+        self.size, self.notes = len(spelling.values), list[str]()
+        if convention == "exact" and not spelling.given and not spelling.circular:
+            self.size, self.notes = _trimmed(len(spelling.values))
         self.cycle = cycle_of(self.size, convention)
         if self.cycle < 2:
             raise InputError(
@@ -66,7 +69,7 @@ class NumberLine:
 
     def choose(self, periods: Periods | None = None, components: Indices | None = None) -> list[int]:
         """Components by period, by index, or both. A period between two bins is refused, not rounded."""
-        listed = [] if periods is None else list(periods) if isinstance(periods, Iterable) else [periods]
+        listed = [] if periods is None else as_list("periods", periods)
         chosen = [
             *map(self._component_at, listed),
             *(() if components is None else as_indices("components", components)),
@@ -90,15 +93,31 @@ class NumberLine:
         return round(place)
 
 
+def _trimmed(run: int) -> tuple[int, list[str]]:
+    """A short run is often a whole circle of residues, and cutting that would turn each wave into false ones."""
+    dropped = run % 10
+    if dropped > max(1, _MOST_TRIMMED * run):
+        note = (
+            f"The number space is all {run} single-token numbers, so periods 2, 5 and 10 may fall between its bins. "
+            f"For a model that counts in tens, pass numbers={run - dropped}."
+        )
+        return run, [note] if run > 10 else []
+    note = (
+        f"The numbers 0 to {run - 1} are trimmed to the first {run - dropped}, so that periods 2, 5 and 10 fall on "
+        f"bins. For a model that counts modulo {run}, that gives false periods: pass numbers={run}."
+    )
+    return run - dropped, [note] if dropped > _MOST_TRIMMED_UNSAID * run else []
+
+
 class NumberSpace(NumberLine):
     """A number line with the readout that takes a model's vectors onto it."""
 
-    def __init__(self, anatomy: Anatomy, numbers: Numbers = None, convention: str = "exact") -> None:
-        anatomy.require_head("Reading the residual stream as logits", "causal")
-        super().__init__(anatomy.tokenizer, numbers_in_use(anatomy, numbers), convention)
+    def __init__(self, backend: Backend, numbers: Numbers = None, convention: str = "exact") -> None:
+        backend.require_head("Reading the residual stream as logits", "causal")
+        super().__init__(settled(backend, numbers), convention)
         if convention == "paper":
-            anatomy.require_unfolded('convention="paper"')
-        self.readout = readout(anatomy, self.spelling.token_ids)
+            backend.require_unfolded('convention="paper"')
+        self.readout = readout(backend, self.spelling.token_ids)
         self.matrix = self.readout.directions if convention == "exact" else self.readout.raw
         self._placed: dict[Any, Tensor] = {}
 

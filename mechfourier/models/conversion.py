@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mechfourier.core.errors import InputError, warn
 from mechfourier.models import hub
-from mechfourier.models.anatomy import head_of
+from mechfourier.models.backends import head_of
 from mechfourier.models.copying import shallow_copy
 from mechfourier.models.families import Family, context_length, family_of, is_registered, unknown_family
 from mechfourier.models.hooked import HookedModel

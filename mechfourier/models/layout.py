@@ -1,53 +1,135 @@
-"""Where each vector of a batch stands in its own prompt."""
+"""The inputs of a forward pass, and where each of its vectors stands in its own prompt."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mechfourier.core.edit import Positions
+from mechfourier.core.edit import Positions, listed_positions
 from mechfourier.core.errors import InputError
 
+SHARED = -1
+"""The `example` of a vector in a prefix that several prompts share. It stands at no named or numbered position."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Layout:
     """Lets one edit find the same tokens in a padded batch, a cached step or a prefix tree.
 
     Attributes:
         index: A vector's place among its prompt's real tokens, or -1 for padding.
         length: The length of that prompt. Vectors from the prompt's last token on, generated ones too, are "last".
+        example: Which of the user's examples the prompt is. None where the user made the batch.
+        operands: Gives the index of the operand "a" or "b" in that prompt, where those can be known.
     """
 
     index: Int[Tensor, "batch pos"]
     length: Int[Tensor, "batch #pos"]
+    example: Int[Tensor, "batch #pos"] | None = None
+    operands: Callable[[str], Tensor] | None = None
+    _known: dict[Positions, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def of_mask(cls, attention_mask: Tensor) -> "Layout":
+    def of_mask(cls, attention_mask: Tensor, **more: Any) -> "Layout":
         if attention_mask.ndim != 2:
             raise InputError(
                 f"An attention mask with {attention_mask.ndim} axes does not say where each prompt ends. "
                 "Pass a [batch, pos] mask, or use positions='all'."
             )
-        real = attention_mask != 0
-        return cls(torch.where(real, real.cumsum(1) - 1, -1), real.sum(1, keepdim=True))
+        real = attention_mask.cpu() != 0
+        return cls(torch.where(real, real.cumsum(1) - 1, -1), real.sum(1, keepdim=True), **more)
 
-    def select(self, positions: Positions, width: int) -> Bool[Tensor, "batch pos"]:
-        """Which of the final `width` columns hold these positions. Earlier columns are in a key-value cache."""
+    def slots(self, positions: Positions) -> Int[Tensor, "batch pos"]:
+        """For each vector, which of `positions` it stands at, or -1. See `Owners` for how they are numbered."""
         if positions == "all":
-            chosen = self.index >= 0
-        elif positions == "last":
-            chosen = self.index >= self.length - 1
-        else:
-            shortest = int(self.length.min())
-            if missing := [position for position in positions if not -shortest <= position < shortest]:
-                raise InputError(f"positions= holds {missing[0]}, but a prompt has only {shortest} tokens.")
-            chosen = torch.stack([self.index == position % self.length for position in positions]).any(0)
-        return (chosen & (self.index >= 0))[:, -width:]
+            return self.index
+        if positions not in self._known:
+            with torch.inference_mode(False):
+                self._known[positions] = self._find_slots(listed_positions(positions))
+        return self._known[positions]
+
+    def select(self, positions: Positions) -> Bool[Tensor, "batch pos"]:
+        return self.slots(positions) >= 0
+
+    def _find_slots(self, positions: tuple[int | str, ...]) -> Tensor:
+        owned = self.index >= 0
+        if self.example is not None:
+            owned = owned & (self.example != SHARED)
+        slots = torch.full_like(self.index, -1)
+        if not owned.any():
+            return slots
+        if "last" in positions:
+            slots = torch.where(self.index >= self.length, len(positions) + self.index - self.length, slots)
+        shortest = int(self.length.expand_as(owned)[owned].min())
+        for slot, position in reversed(list(enumerate(positions))):
+            slots = torch.where(self.index == self._index_of(position, shortest), slot, slots)
+        return torch.where(owned, slots, -1)
+
+    def _index_of(self, position: int | str, shortest: int) -> Tensor:
+        if position == "last":
+            return self.length - 1
+        if isinstance(position, str):
+            if self.operands is None:
+                raise InputError(
+                    f"The position {position!r} is known only for problems. Run them with mf.evaluate, mf.sweep or "
+                    "mf.activations; or, for your own call of the model, use .hooks(model, problems=...)."
+                )
+            return self.operands(position)
+        check_position(position, shortest)
+        return position % self.length.clamp(min=1)
+
+
+def check_position(position: int, shortest: int) -> None:
+    if not -shortest <= position < shortest:
+        raise InputError(f"positions= holds {position}, but a prompt has only {shortest} tokens.")
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The inputs of a forward pass.
+
+    Attributes:
+        main: Token ids, pixels or samples.
+        options: The model's other arguments, such as `attention_mask`.
+        layout: Where each vector stands in its prompt. None where every position is real, as in an image.
+        scored: The positions whose logits are wanted, as a boolean [batch, pos]. None wants the output as it is.
+        shortcuts: The pass may stop early, and unembed only the scored positions.
+        examples: Which of the user's examples each row is, where rows are whole examples.
+    """
+
+    main: Tensor
+    options: dict[str, Any] = field(default_factory=dict)
+    layout: Layout | None = None
+    scored: Tensor | None = None
+    shortcuts: bool = False
+    examples: Tensor | None = None
+
+    def layout_for(self, x: Tensor) -> Layout:
+        """The layout, or that of activations like `x` with no padding."""
+        if self.layout is not None:
+            return self.layout
+        example = None if self.examples is None else self.examples[:, None]
+        return Layout.of_mask(torch.ones(len(self.main), x.shape[1]), example=example)
+
+    def repeated(self, copies: int) -> "Pass":
+        """The batch several times over. The layout still describes one copy."""
+        if copies == 1:
+            return self
+
+        def repeat(value: Any) -> Any:
+            return torch.cat([value] * copies) if isinstance(value, Tensor) else value
+
+        options = {name: repeat(value) for name, value in self.options.items()}
+        return replace(
+            self, main=repeat(self.main), options=options, scored=repeat(self.scored), examples=repeat(self.examples)
+        )
 
 
 def mask_from_padding(tokens: Int[Tensor, "batch pos"], pad_id: int | None, keeps_bos: bool) -> Tensor:
-    """The mask of a batch that came without one, as `model(["a", "b c"])` does.
+    """The likeliest mask of a batch of tokens that came without one.
 
     `keeps_bos` says that rows start with a BOS token that is also the padding token.
     """

@@ -4,7 +4,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mechfourier.core.errors import InputError, warn
 from mechfourier.models import hub
-from mechfourier.models.anatomy import head_of
+from mechfourier.models.backends import head_of
 
 
 def settle_bos(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel, wanted: bool | None) -> bool:

@@ -1,22 +1,27 @@
 """Which few dimensions a model cannot live without."""
 
-from mechfourier.outliers.attention import AttentionCorrelation, AttentionMaps, attention_correlation, attention_maps
-from mechfourier.outliers.channels import ChannelRanges, channel_ranges
-from mechfourier.outliers.damage import Damage, LayerDamage, dim_damage, layer_damage
-from mechfourier.outliers.detection import Outliers, find_outliers
-from mechfourier.outliers.frequency import FrequencyCorrelation, frequency_correlation
-from mechfourier.outliers.geometry import Anisotropy, anisotropy
-from mechfourier.outliers.positions import PositionProfile, position_profile
-from mechfourier.outliers.predictions import (
+from mechfourier.outliers.causes.attention import (
+    AttentionCorrelation,
+    AttentionMaps,
+    attention_correlation,
+    attention_maps,
+)
+from mechfourier.outliers.causes.frequency import FrequencyCorrelation, frequency_correlation
+from mechfourier.outliers.causes.geometry import Anisotropy, anisotropy
+from mechfourier.outliers.causes.positions import PositionProfile, position_profile
+from mechfourier.outliers.causes.predictions import (
     PredictionFrequency,
     PredictionTags,
     prediction_frequency,
     prediction_tags,
     spacy_tagger,
 )
-from mechfourier.outliers.rarity import FrequencyGeometry, frequency_geometry
-from mechfourier.outliers.weights import NormWeights, norm_weights
-from mechfourier.outliers.zeroing import clamp_dims, mean_dims, zero_dims
+from mechfourier.outliers.causes.rarity import FrequencyGeometry, frequency_geometry
+from mechfourier.outliers.dimensions.damage import Damage, LayerDamage, dim_damage, layer_damage
+from mechfourier.outliers.dimensions.detection import Outliers, find_outliers
+from mechfourier.outliers.dimensions.weights import NormWeights, norm_weights
+from mechfourier.outliers.dimensions.zeroing import clamp_dims, mean_dims, zero_dims
+from mechfourier.outliers.quantization.channels import ChannelRanges, channel_ranges
 
 __all__ = [
     "Anisotropy",

@@ -10,11 +10,12 @@ from mechfourier.core.errors import InputError, check_choice, check_count
 from mechfourier.core.result import Result
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, find_spelling
-from mechfourier.evaluation.answers import COMPETENT, prepare
+from mechfourier.engine.answers import COMPETENT
+from mechfourier.engine.legacy import prepare
 from mechfourier.evaluation.score import evaluate
 from mechfourier.fourier.transform import CONVENTIONS
-from mechfourier.models.anatomy import Anatomy
-from mechfourier.patching import patched
+from mechfourier.interventions.patching import patched
+from mechfourier.models.backends import backend_of
 from mechfourier.report import Report
 from mechfourier.suites import runner
 from mechfourier.suites.runner import Analysis
@@ -175,15 +176,15 @@ def analyse_fourier(
     """
     names = plan(only, convention=convention, numbers=numbers)
     check_count("seed", seed, 0)
-    anatomy = Anatomy(model)
-    by_digit = find_spelling(anatomy.tokenizer, numbers).by_digit
+    backend = backend_of(model)
+    by_digit = find_spelling(backend.tokenizer, numbers).by_digit
     if by_digit and convention != "exact":
         raise InputError(
             f"convention={convention!r} needs numbers that are single tokens, and this tokenizer writes digit by "
             "digit. Leave it out."
         )
-    if anatomy.head == "causal":
-        prepare(anatomy, problems, numbers)  # So that bad problems are an error, and not twenty skipped analyses.
+    if backend.head == "causal":
+        prepare(backend, problems, numbers)  # So that bad problems are an error, and not twenty skipped analyses.
     study = Study(model, problems, validation, convention, numbers, seed, by_digit, by_name=only is not None)
     chosen = {name: ANALYSES[name] for name in names}
-    return runner.run(f"Fourier features in {anatomy.name}", chosen, study, by_name=study.by_name)
+    return runner.run(f"Fourier features in {backend.name}", chosen, study, by_name=study.by_name)

@@ -11,8 +11,8 @@ from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result
 from mechfourier.data.counts import Counts, count_tokens
 from mechfourier.data.sources import as_data
-from mechfourier.models.anatomy import Anatomy
-from mechfourier.outliers.zeroing import checked_dims
+from mechfourier.models.backends import backend_of
+from mechfourier.outliers.dimensions.zeroing import checked_dims
 from mechfourier.report import Report
 from mechfourier.suites import runner
 from mechfourier.suites.runner import Analysis
@@ -165,18 +165,18 @@ def analyse_outliers(
         max_tokens=max_tokens,
     )
     check_count("seed", seed, 0)
-    anatomy = Anatomy(model)
-    if anatomy.modality != "text" and (counts is not None or max_tokens != _MAX_TOKENS):
+    backend = backend_of(model)
+    if backend.modality != "text" and (counts is not None or max_tokens != _MAX_TOKENS):
         raise InputError(
-            f"counts= and max_tokens= are for text, but this model takes {anatomy.modality}. Leave them out."
+            f"counts= and max_tokens= are for text, but this model takes {backend.modality}. Leave them out."
         )
-    given_dims = None if dims is None else checked_dims(anatomy, dims)
+    given_dims = None if dims is None else checked_dims(backend, dims)
     if data is not None:
-        data = as_data(data, anatomy.modality)
-    study = Study(model, anatomy.modality, data, given_dims, counts, sample, max_tokens, seed)
+        data = as_data(data, backend.modality)
+    study = Study(model, backend.modality, data, given_dims, counts, sample, max_tokens, seed)
     if only is None:
         _ = study.found  # So that bad data is an error, and not a dozen skipped analyses.
-        if data is not None and anatomy.modality == "text" and len(anatomy.tokenizer) < _SMALLEST_LANGUAGE:
+        if data is not None and backend.modality == "text" and len(backend.tokenizer) < _SMALLEST_LANGUAGE:
             names.remove("predicted_tags")
     chosen = {name: ANALYSES[name] for name in names}
-    return runner.run(f"Outlier dimensions in {anatomy.name}", chosen, study, by_name=only is not None)
+    return runner.run(f"Outlier dimensions in {backend.name}", chosen, study, by_name=only is not None)

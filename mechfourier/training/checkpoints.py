@@ -15,8 +15,8 @@ from mechfourier.core.result import Result, provenance
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.texts import read_texts
 from mechfourier.models.series import Entry, as_series
-from mechfourier.outliers.damage import dim_damage
-from mechfourier.outliers.detection import find_outliers
+from mechfourier.outliers.dimensions.damage import dim_damage
+from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.plots import charts
 from mechfourier.training.classifiers import FineTuning
 from mechfourier.training.removal import finetune_and_remove, task_digest

@@ -14,11 +14,11 @@ from mechfourier.core.errors import InputError, check_count, warn
 from mechfourier.data.labelled import Labelled, class_ids
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.media import Images
+from mechfourier.interventions.patching import patched
 from mechfourier.models import hub
 from mechfourier.models.families import family_of, unknown_family
 from mechfourier.models.hooked import HookedModel
-from mechfourier.outliers.zeroing import zero_dims
-from mechfourier.patching import patched
+from mechfourier.outliers.dimensions.zeroing import zero_dims
 from mechfourier.training.runs import fit, trainer_arguments
 
 

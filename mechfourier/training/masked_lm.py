@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import Trainer
 
-from mechfourier.models.samples import MASKED_SHARE
+from mechfourier.engine.samples import MASKED_SHARE
 
 _IGNORED = -100
 

@@ -17,8 +17,8 @@ from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.texts import stream_texts
 from mechfourier.models import hub
 from mechfourier.models.loading import load
-from mechfourier.outliers.damage import dim_damage
-from mechfourier.outliers.detection import find_outliers
+from mechfourier.outliers.dimensions.damage import dim_damage
+from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.plots import charts
 from mechfourier.training.classifiers import FineTuning
 from mechfourier.training.masked_lm import MaskedDraws, MaskedTrainer

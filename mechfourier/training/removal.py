@@ -18,7 +18,7 @@ from mechfourier.data.media import Images
 from mechfourier.models import hub
 from mechfourier.models.families import context_length
 from mechfourier.models.loading import load
-from mechfourier.outliers.detection import find_outliers
+from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.plots import charts
 from mechfourier.training.classifiers import (
     FineTuning,

@@ -15,15 +15,22 @@ from torch import Tensor
 from mechfourier.core.edit import Point
 from mechfourier.data.labelled import class_ids
 from mechfourier.data.labelled_tasks import LabelledTask
-from mechfourier.evaluation.losses import sweep
-from mechfourier.models.anatomy import Anatomy
-from mechfourier.models.batching import Tally
+from mechfourier.engine.legacy import sweep
+from mechfourier.engine.samples import SampleBatch, Samples
+from mechfourier.engine.tally import Tally
+from mechfourier.interventions.patching import patched
+from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.loading import load
-from mechfourier.models.samples import SampleBatch, Samples
-from mechfourier.outliers.damage import by_layer as points_by_layer
+from mechfourier.outliers.dimensions.damage import by_layer as points_by_layer
+from mechfourier.outliers.dimensions.zeroing import (
+    checked_dims,
+    groups_of,
+    random_dims,
+    removal,
+    removal_points,
+    zero_dims,
+)
 from mechfourier.outliers.states import read_states
-from mechfourier.outliers.zeroing import checked_dims, groups_of, random_dims, removal, removal_points, zero_dims
-from mechfourier.patching import patched
 from mechfourier.training.classifiers import (
     FineTuning,
     new_classifier,
@@ -74,17 +81,17 @@ class TaskRuns:
         if not self.settings.head_only:
             train_classifier(plain, self.preprocessor, self.task.train, arguments, self.dims if before else [])
         model = load(plain, tokenizer=self.preprocessor, device=arguments.device)
-        anatomy, rows = Anatomy(model), []
-        plan = [] if before else list(self._removals(anatomy, seed))
+        backend, rows = backend_of(model), []
+        plan = [] if before else list(self._removals(backend, seed))
         with patched(model, zero_dims(self.dims)) if before else nullcontext():
             head = None
             if self.settings.head_only:
-                features = self._pooled_states(anatomy, self.task.train, ("train", before), [])
+                features = self._pooled_states(backend, self.task.train, ("train", before), [])
                 labels = class_ids(self.task.train.labels or (), self.task.train.classes, plain.config)
                 head = train_head(features, labels, plain.config.num_labels, arguments, head_seed)
             for split, data in self.task.evaluation.items():
                 truth = class_ids(data.labels or (), data.classes, plain.config).tolist()
-                outputs = self._outputs(anatomy, data, (split, before), plan, head)
+                outputs = self._outputs(backend, data, (split, before), plan, head)
                 for (removed, layer), output in zip(
                     [(BEFORE if before else "none", None), *(p[:2] for p in plan)], outputs, strict=True
                 ):
@@ -107,31 +114,31 @@ class TaskRuns:
         )
         return means.astype(object).where(means.notna(), None).to_dict("records")
 
-    def _removals(self, anatomy: Anatomy, seed: int) -> Iterator[tuple[str, int | None, list[int], Sequence[Point]]]:
-        dims, points, rng = checked_dims(anatomy, self.dims), removal_points(anatomy), random.Random(seed)
+    def _removals(self, backend: Backend, seed: int) -> Iterator[tuple[str, int | None, list[int], Sequence[Point]]]:
+        dims, points, rng = checked_dims(backend, self.dims), removal_points(backend), random.Random(seed)
         groups = [
             *groups_of(dims).items(),
-            *(("random", random_dims(anatomy, dims, len(dims), rng)) for _ in range(self.controls)),
+            *(("random", random_dims(backend, dims, len(dims), rng)) for _ in range(self.controls)),
         ]
-        for layer, where in [(None, points), *(points_by_layer(anatomy, points).items() if self.by_layer else ())]:
+        for layer, where in [(None, points), *(points_by_layer(backend, points).items() if self.by_layer else ())]:
             yield from ((name, layer, group, where) for name, group in groups)
 
-    def _outputs(self, anatomy: Anatomy, data: Any, key: Any, plan: list, head: Any) -> list[Tensor]:
+    def _outputs(self, backend: Backend, data: Any, key: Any, plan: list, head: Any) -> list[Tensor]:
         """The logits intact, then under each removal."""
-        conditions = [removal(anatomy, group, where) for _, _, group, where in plan]
+        conditions = [removal(backend, group, where) for _, _, group, where in plan]
         if head is None:
-            _, total = sweep(Samples(anatomy, data), conditions, "Scoring", lambda _, logits: logits.float().tolist())
+            _, total = sweep(Samples(backend, data), conditions, "Scoring", lambda _, logits: logits.float().tolist())
             return [torch.tensor(logits) for logits in total.items.values()]
         keys = [key, *((key, layer, *group) for _, layer, group, _ in plan)]
         return [
-            head(self._pooled_states(anatomy, data, own, edits))
+            head(self._pooled_states(backend, data, own, edits))
             for own, edits in zip(keys, [[], *conditions], strict=True)
         ]
 
-    def _pooled_states(self, anatomy: Anatomy, data: Any, key: Any, edits: list) -> Tensor:
+    def _pooled_states(self, backend: Backend, data: Any, key: Any, edits: list) -> Tensor:
         """The frozen body's final state at the first position, or a decoder's last. All seeds share it."""
-        is_decoder = anatomy.modality == "text" and anatomy.tokenizer.cls_token is None
-        point = Point("ln_final") if "ln_final" in anatomy.norm_sites() else Point("resid", anatomy.n_layers - 1)
+        is_decoder = backend.modality == "text" and backend.tokenizer.cls_token is None
+        point = Point("ln_final") if "ln_final" in backend.norm_sites() else backend.last_residual
 
         def work(batch: SampleBatch) -> Tally:
             states = read_states(samples, batch, [point], edits)[point]
@@ -139,6 +146,6 @@ class TaskRuns:
             return Tally(rows={"pooled": states[torch.arange(len(states)), place]})
 
         if key not in self._features:
-            samples = Samples(anatomy, data)
+            samples = Samples(backend, data)
             self._features[key] = samples.total(work, "Features").rows["pooled"]
         return self._features[key]

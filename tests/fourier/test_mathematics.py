@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from mechfourier.fourier.projection import null_projection, random_projection, rotation, span
+from mechfourier.core.projection import null_projection, random_projection, rotation, span
 from mechfourier.fourier.transform import band_limited, component_rows, transform, waves
 
 seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)

@@ -5,11 +5,11 @@ import transformers
 from PIL import Image
 
 import mechfourier as mf
+from mechfourier.engine.samples import Samples
 from mechfourier.models import families
-from mechfourier.models.anatomy import Anatomy
-from mechfourier.models.samples import Samples
-from mechfourier.outliers.screen import gradient_screen
-from mechfourier.outliers.zeroing import removal_points
+from mechfourier.models.backends import backend_of
+from mechfourier.outliers.dimensions.screen import gradient_screen
+from mechfourier.outliers.dimensions.zeroing import removal_points
 from tests import tiny
 
 
@@ -40,12 +40,12 @@ def test_a_random_model_has_no_outlier(family):
 def test_the_screen_is_the_squared_derivative_of_each_sequences_loss():
     plain, tokenizer = tiny.plain("bert")
     model, texts = mf.load(plain, tokenizer=tokenizer, dtype="float64"), tiny.texts(4)
-    anatomy, losses = Anatomy(model), []
+    backend, losses = backend_of(model), []
     for step in (1e-4, -1e-4):
         gate = 1 + step * (torch.arange(64) == 7).double()
         with mf.patched(model, mf.Intervention(lambda x, gate=gate: x * gate, sites="ln2", positions="all")):
             losses.append(mf.evaluate(model, texts).table["loss"])
-    screen, _ = gradient_screen(Samples(anatomy, texts), removal_points(anatomy))
+    screen, _ = gradient_screen(Samples(backend, texts), removal_points(backend))
     assert screen[7].item() == pytest.approx((((losses[0] - losses[1]) / 2e-4) ** 2).mean(), rel=1e-3)
     assert all(weight.grad is None for weight in model.parameters())
 

@@ -1,0 +1,73 @@
+"""Linear maps that remove or turn a few directions and leave the rest alone."""
+
+from dataclasses import dataclass
+
+import torch
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
+
+from mechfourier.core.memo import by_content
+
+
+@dataclass(frozen=True)
+class LowRankMap:
+    """`x - (x @ reads) @ writes`, or the second term alone if it is `complete`."""
+
+    reads: Float[Tensor, "width rank"]
+    writes: Float[Tensor, "rank width"]
+    complete: bool = False
+
+    def __call__(self, x: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch width"]:
+        part = (x @ self.reads) @ self.writes
+        return part if self.complete else x - part
+
+    def to(self, like: Tensor) -> "LowRankMap":
+        return LowRankMap(self.reads.to(like), self.writes.to(like), self.complete)
+
+    @property
+    def width(self) -> int:
+        return len(self.reads)
+
+    @property
+    def rank(self) -> int:
+        """How many directions it changes."""
+        return self.width - len(self.writes) if self.complete else len(self.writes)
+
+
+@by_content
+def _split_space(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Orthonormal bases of the rows' span, and of its complement if that is the thinner."""
+    _, strengths, directions = torch.linalg.svd(rows, full_matrices=2 * len(rows) > rows.shape[1])
+    # Weights have no more than fp32's precision, so anything weaker than that is rounding, not a direction.
+    rank = int((strengths > 1e-7 * strengths[0]).sum())
+    return directions[:rank].T, directions[rank:].T
+
+
+def span(rows: Float[Tensor, "row width"]) -> Float[Tensor, "width rank"]:
+    """An orthonormal basis of what the rows can see."""
+    return _split_space(rows)[0]
+
+
+def null_projection(rows: Float[Tensor, "row width"]) -> LowRankMap:
+    """Maps x to the nearest y with `rows @ y = 0`, through whichever factor is thinner."""
+    seen, unseen = _split_space(rows)
+    if 2 * seen.shape[1] > rows.shape[1]:
+        return LowRankMap(unseen, unseen.T, complete=True)
+    return LowRankMap(seen, seen.T)
+
+
+def random_projection(width: int, rank: int, generator: torch.Generator) -> LowRankMap:
+    """Removes `rank` directions, drawn uniformly."""
+    thinner = min(rank, width - rank)
+    basis = torch.linalg.qr(torch.randn(width, thinner, dtype=torch.float64, generator=generator)).Q
+    return LowRankMap(basis, basis.T, complete=thinner < rank)
+
+
+def rotation(rows: Float[Tensor, "component 2 width"], angles: Float[Tensor, " component"]) -> LowRankMap:
+    """The smallest change that multiplies each component's coefficient by `exp(i·angle)`."""
+    real, imaginary = rows.unbind(1)
+    cos, sin = angles.cos()[:, None], angles.sin()[:, None]
+    turned = torch.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], dim=1)
+    flat, change = (rearrange(x, "k part width -> (k part) width") for x in (rows, rows - turned))
+    return LowRankMap(change.T, torch.linalg.pinv(flat, rtol=1e-7).T)

@@ -1,0 +1,165 @@
+"""Some examples, ready to be run under any number of conditions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from mechfourier.core.edit import Condition, Point, Positions, Rewiring
+from mechfourier.core.options import current_options
+from mechfourier.engine.shortcuts import Plan, token_budget
+from mechfourier.engine.stacking import Entry, Recording, Stack, entry_of, recording
+from mechfourier.models.backends import Backend
+from mechfourier.models.forward import NotFiniteError, forward, pick, read
+from mechfourier.models.layout import Layout, Pass
+from mechfourier.models.precision import widened
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one condition gave, in at least fp32, on the model's device.
+
+    Attributes:
+        logits: The output, with one row for each scored position if it has positions. None if it was not asked for.
+        states: The activations, with one row for each position that was read, example after example.
+        layout: Where the vectors of the pass stood, if any were read.
+    """
+
+    logits: Any
+    states: dict[Point, Tensor]
+    layout: Layout | None = None
+
+    def stacked(self, points: Sequence[Point]) -> Tensor:
+        """[row, point, d_model], on the device of the last point."""
+        device = self.states[points[-1]].device
+        return torch.stack([self.states[point].to(device) for point in points], dim=1)
+
+
+@dataclass
+class Track:
+    """One way of laying a batch out, and what the blocks gave on it with no condition applied.
+
+    Attributes:
+        tokens: How many positions one copy of it takes.
+    """
+
+    inputs: Pass
+    tokens: int
+    recorded: Recording = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    points: Sequence[Point]
+    logits: bool | Tensor
+
+
+class Batch(ABC):
+    """Some of a dataset's examples. It may be run any number of times.
+
+    Attributes:
+        rows: Which of the dataset's rows these are.
+        positions: Where activations are read.
+    """
+
+    def __init__(self, backend: Backend, rows: list[int], plan: Plan, positions: Positions) -> None:
+        self.backend, self.rows, self.plan, self.positions = backend, rows, plan, positions
+
+    @abstractmethod
+    def track(self, condition: Condition) -> Track:
+        """The layout that a condition runs on. Conditions that get the same one can share a pass."""
+
+    def run(self, condition: Condition = (), *, points: Sequence[Point] = (), logits: bool | Tensor = True) -> Reading:
+        """Run one condition, and read `points`.
+
+        `logits` may be a mask over the scored positions, since the unembedding is costly.
+        """
+        return dict(self.run_each({None: condition}, points=points, logits=logits))[None]
+
+    def run_each(
+        self, conditions: Mapping[Name, Condition], *, points: Sequence[Point] = (), logits: bool | Tensor = True
+    ) -> Iterator[tuple[Name, Reading]]:
+        """Each condition's reading as it becomes ready: the empty conditions first, and the rest in no fixed order."""
+        by_track: dict[int, tuple[Track, dict[Name, Condition]]] = {}
+        for name in sorted(conditions, key=lambda name: bool(conditions[name])):
+            track = self.track(conditions[name])
+            by_track.setdefault(id(track), (track, {}))[1][name] = conditions[name]
+        for track, own in by_track.values():
+            yield from self._run_track(track, own, _Wanted(points, logits))
+
+    def _run_track(
+        self, track: Track, conditions: dict[Name, Condition], wanted: _Wanted
+    ) -> Iterator[tuple[Name, Reading]]:
+        intact = [name for name, condition in conditions.items() if not condition]
+        changed = {name: condition for name, condition in conditions.items() if condition}
+        entries = self._entries(track, changed, wanted, recording_is_free=bool(intact))
+        if intact or any(entry.layer > len(track.recorded) for entry in entries.values()):
+            with recording(self.backend, track.recorded) if self.plan.resumes else nullcontext():
+                (reading,) = self._run_stack(track, {None: ()}, [Entry()], wanted)
+            yield from ((name, reading) for name in intact)
+        for names in self._groups(track, changed, entries):
+            group = {name: changed[name] for name in names}
+            yield from zip(names, self._run_stack(track, group, [entries[n] for n in names], wanted), strict=True)
+
+    def _entries(
+        self, track: Track, conditions: dict[Name, Condition], wanted: _Wanted, *, recording_is_free: bool
+    ) -> dict[Name, Entry]:
+        """Where each condition joins. To join late it needs a recorded pass, which must spare more than it costs."""
+        if self.plan.resumes:
+            latest = {name: entry_of(self.backend, condition, wanted.points) for name, condition in conditions.items()}
+            spared = sum(entry.layer for entry in latest.values())
+            if recording_is_free or track.recorded or spared >= self.backend.n_layers:
+                return latest
+        return dict.fromkeys(conditions, Entry())
+
+    def _groups(self, track: Track, conditions: dict[Name, Condition], entries: dict[Name, Entry]) -> list[list[Name]]:
+        """The conditions that share each pass, in order of entry: as many as fill the token budget."""
+        most = max(1, token_budget(self.backend) // track.tokens) if self.plan.stacks else 1
+        if (batch_size := current_options().batch_size) is not None:
+            most = min(most, max(1, batch_size // len(self.rows)))
+        alone = [name for name in conditions if any(isinstance(change, Rewiring) for change in conditions[name])]
+        names = sorted((name for name in conditions if name not in alone), key=lambda name: entries[name].layer)
+        return [names[start : start + most] for start in range(0, len(names), most)] + [[name] for name in alone]
+
+    def _run_stack(
+        self, track: Track, conditions: Mapping[Any, Condition], entries: list[Entry], wanted: _Wanted
+    ) -> list[Reading]:
+        backend, one, copies = self.backend, track.inputs, len(conditions)
+        stack = Stack(backend, one, list(conditions.values()), entries, track.recorded)
+        states: dict[Point, Tensor] = {}
+
+        layout: Layout | None = None
+
+        def keep(point: Point, x: Tensor) -> None:
+            nonlocal layout
+            layout = layout or one.layout_for(x)
+            states[point] = widened(pick(x, layout.select(self.positions).repeat(copies, 1)))
+
+        if isinstance(wanted.logits, Tensor) and one.scored is not None:
+            one = replace(one, scored=one.scored.masked_scatter(one.scored, wanted.logits))
+        readers, logits = {point: partial(keep, point) for point in wanted.points}, [None] * copies
+        try:
+            with stack.joining():
+                if wanted.logits is False:
+                    read(backend, one.repeated(copies), readers, edits=stack.changes())
+                else:
+                    output = forward(backend, one.repeated(copies), edits=stack.changes(), readers=readers)
+                    logits = _split(widened(output), copies)
+        except NotFiniteError as error:
+            culprits = list(conditions) if error.row is None else [list(conditions)[error.row // len(one.main)]]
+            if culprits == [None]:
+                raise
+            raise NotFiniteError(f"Under the condition {' or '.join(map(repr, culprits[:3]))}, {error}") from None
+        parts = {point: _split(x, copies) for point, x in states.items()}
+        return [Reading(logits[copy], {point: x[copy] for point, x in parts.items()}, layout) for copy in range(copies)]
+
+
+def _split(x: Tensor, copies: int) -> list[Any]:
+    return list(x.unflatten(0, (copies, len(x) // copies)))

@@ -1,0 +1,87 @@
+"""A model's loss on texts, images or audio."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mechfourier.core.errors import InputError
+from mechfourier.engine.logits import loss_and_top, top_tokens
+from mechfourier.models.precision import widened
+
+if TYPE_CHECKING:
+    from mechfourier.engine.samples import SampleBatch, Samples
+
+UNLABELLED = ("divergence", "distance")
+
+
+def units(output: Tensor, batch: "SampleBatch") -> tuple[Tensor, Tensor]:
+    """The output as one row for each thing that is scored, and the row of the batch that each belongs to."""
+    output = widened(output)
+    if batch.inputs.scored is not None:
+        return output, batch.inputs.scored.nonzero()[:, 0].to(output.device)
+    flat = output.flatten(0, -2)
+    return flat, torch.arange(len(output), device=output.device).repeat_interleave(len(flat) // len(output))
+
+
+def per_sample(values: Tensor, owners: Tensor, batch: "SampleBatch") -> Tensor:
+    return values.new_zeros(len(batch.rows)).index_add(0, owners, values)
+
+
+def measure(samples: "Samples", batch: "SampleBatch", output: Tensor, reference: Tensor | None) -> dict[str, Tensor]:
+    """For each sample: its total `loss` over `count` units, and its `hits` out of `trials`."""
+    output, owners = units(output, batch)
+    targets = None if batch.targets is None else batch.targets.to(output.device)
+    if samples.objective == "CTC":
+        return _transcription(samples, output, targets)
+    hits = torch.full_like(output[:, 0], torch.nan)
+    if reference is not None:
+        reference = units(reference, batch)[0]
+    if samples.objective == "distance":
+        assert reference is not None
+        loss = (output - reference).square().sum(-1)
+        if samples.backend.head == "none":
+            loss = loss / reference.square().sum(-1).clamp(min=1e-12)
+    elif samples.objective == "divergence":
+        assert reference is not None
+        loss = functional.kl_div(output.log_softmax(-1), reference.log_softmax(-1), log_target=True, reduction="none")
+        loss, hits = loss.sum(-1), (top_tokens(output) == top_tokens(reference)).float()
+    elif samples.objective == "regression":
+        loss = (output[:, 0] - targets).square()  # type: ignore[operator]
+    else:
+        assert targets is not None
+        loss, top = loss_and_top(output, targets)
+        hits = (top == targets).float()
+    count = per_sample(torch.ones_like(hits), owners, batch)
+    return {
+        "loss": per_sample(loss, owners, batch),
+        "count": count,
+        "hits": per_sample(hits, owners, batch),
+        "trials": count,
+    }
+
+
+def _transcription(samples: "Samples", logits: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
+    """CTC loss by character, and words right: the reference's words less the edit distance."""
+    assert targets is not None
+    tokenizer, blank = samples.processor.tokenizer, samples.backend.config.pad_token_id
+    sizes = torch.tensor([len(logits)]), torch.tensor([targets.shape[1]])
+    loss = functional.ctc_loss(logits.log_softmax(-1)[:, None], targets, *sizes, blank=blank, reduction="sum")
+    wanted = tokenizer.decode(targets[0].tolist(), group_tokens=False).split()
+    if loss.isinf():
+        raise InputError(f"The transcript {' '.join(wanted)[:40]!r} is too long for its clip. Check that they match.")
+    heard = tokenizer.decode(logits.argmax(-1).tolist()).split()
+    numbers = {"count": targets.shape[1], "hits": len(wanted) - edit_distance(heard, wanted), "trials": len(wanted)}
+    return {"loss": loss[None]} | {name: torch.tensor([float(value)]) for name, value in numbers.items()}
+
+
+def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
+    above = list(range(len(second) + 1))
+    for row, word in enumerate(first, 1):
+        costs = [row]
+        for column, other in enumerate(second):
+            costs.append(min(above[column] + (word != other), above[column + 1] + 1, costs[-1] + 1))
+        above = costs
+    return above[-1]

@@ -1,0 +1,193 @@
+"""Prompts for a decoder, which are scored from their last token on."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from mechfourier.core.edit import Condition, Point, Positions
+from mechfourier.core.errors import InputError
+from mechfourier.core.options import current_options
+from mechfourier.data.operands import OperandPlaces
+from mechfourier.data.prefix_tree import even_runs, new_tokens
+from mechfourier.data.tokenizing import pad
+from mechfourier.engine.batch import Batch, Track
+from mechfourier.engine.dataset import Dataset
+from mechfourier.engine.shortcuts import Plan, padded_batches, token_budget
+from mechfourier.models.backends import Backend
+from mechfourier.models.backends.prefixes import Packing, Prefixes, Rows, tree_size
+from mechfourier.models.forward import read
+from mechfourier.models.layout import SHARED, Layout, Pass, check_position
+
+_TRIAL_PROMPTS = 4
+_PLAIN = Plan()
+
+
+class Prompts(Dataset["PromptBatch"]):
+    """Rows of token ids.
+
+    Args:
+        backend: The decoder.
+        rows: The prompts.
+        operands: Finds where each prompt's operands stand. It is called only if the position "a" or "b" is used.
+    """
+
+    usual_positions = "last"
+    _columns: tuple[str, ...] = ("origin", "rows")
+
+    def __init__(
+        self, backend: Backend, rows: Rows, operands: Callable[[], Sequence[OperandPlaces]] | None = None
+    ) -> None:
+        super().__init__(backend, len(rows), range(len(rows)))
+        self.rows, self._operands = [list(row) for row in rows], operands
+
+    def token_rows(self) -> Rows:
+        return self.rows
+
+    def fingerprint(self) -> object:
+        return self.origin, self.rows
+
+    def prompt_lengths(self) -> list[int]:
+        return [len(row) for row in self.rows]
+
+    def index_of(self, position: int | str, row: int) -> int:
+        """Where a position stands in one prompt."""
+        length = len(self.rows[row])
+        if isinstance(position, int):
+            check_position(position, length)
+            return position % length
+        if position == "last":
+            return length - 1
+        if self._operands is None:
+            raise InputError(f"The position {position!r} needs problems with operands, and this analysis has none.")
+        return getattr(self._operands()[self.origin[row]], position)
+
+    def shared_length(self, plan: Plan, row: int) -> int:
+        """How many of a prompt's tokens no edit or reading tells from another prompt's."""
+        return min(self.index_of(position, row) for position in {"last", *plan.own_positions})
+
+    def batch(self, rows: list[int], plan: Plan = _PLAIN, positions: Positions | None = None) -> "PromptBatch":
+        return PromptBatch(self, rows, plan, positions or self.usual_positions, token_budget(self.backend))
+
+    def batches(self, plan: Plan) -> list[list[int]]:
+        if plan.prefixes is not None and plan.prefixes.packs:
+            shared = [self.shared_length(plan, row) for row in range(len(self))]
+            if min(shared) > 0:
+                return self._tree_batches(shared)
+        return padded_batches(self.backend, self.prompt_lengths(), reorder=plan.trims)
+
+    def trial_batches(self, plan: Plan, positions: Positions) -> list["PromptBatch"]:
+        longest = max(range(len(self)), key=lambda row: len(self.rows[row]))
+        rows = list(dict.fromkeys([longest, *range(min(len(self), _TRIAL_PROMPTS - 1))]))
+        rows = sorted(rows[: current_options().batch_size], key=self.rows.__getitem__)
+        several_trees = 1 + sum(new_tokens([self.rows[row] for row in rows])[1:]) // 2  # As in a real batch.
+        return [PromptBatch(self, rows, plan, positions, several_trees)]
+
+    def _tree_batches(self, shared: list[int]) -> list[list[int]]:
+        """Neighbours in dictionary order, as many as fit the token budget once they are packed."""
+        order = sorted(range(len(self)), key=self.rows.__getitem__)
+        in_prefixes = new_tokens([self.rows[row][: shared[row]] for row in order])
+        added = [count + len(self.rows[row]) - shared[row] for count, row in zip(in_prefixes, order, strict=True)]
+        budget, lengths = token_budget(self.backend), self.prompt_lengths()
+        size = tree_size(self.backend.d_model, max(lengths), budget)
+        repeated = (sum(lengths) - sum(added)) / len(self)  # What each tree has to compute again.
+        runs = even_runs([1, *added[1:]], math.ceil(budget * size / (size + repeated)))
+        most = current_options().batch_size or len(self)
+        return [[order[i] for i in run[start : start + most]] for run in runs for start in range(0, len(run), most)]
+
+
+class PromptBatch(Batch):
+    """Some prompts. Its logits have a row for each prompt's last token, and for each token that follows it."""
+
+    def __init__(self, prompts: Prompts, rows: list[int], plan: Plan, positions: Positions, tree_budget: int) -> None:
+        super().__init__(prompts.backend, rows, plan, positions)
+        self._prompts = prompts
+        self._tokens = [prompts.rows[row] for row in rows]
+        self._after: Rows = [()] * len(rows)
+        self._tracks: dict[str, Track] = {}
+        self._shared = _SharedStarts(prompts, rows, plan, tree_budget)
+
+    def followed_by(self, after: Rows) -> "PromptBatch":
+        """The same prompts, each with these tokens after it. The two share their prefixes' keys and values."""
+        if not any(after):
+            return self
+        longer = copy.copy(self)
+        longer._after, longer._tracks = after, {}
+        return longer
+
+    def track(self, condition: Condition) -> Track:
+        if (prefixes := self._shared.prefixes) is None or not self.plan.covers(condition):
+            return self._kept("whole", self._whole)
+        # Keys and values are worth keeping only if another pass will use them.
+        reused = self.plan.several or any(self._after)
+        if self.plan.changes_prefixes(condition) or not (reused or self._shared.is_open):
+            if prefixes.packs:
+                return self._kept("together", partial(self._packed, prefixes.together))
+            if self.plan.changes_prefixes(condition):
+                return self._kept("whole", self._whole)
+        self._shared.open()
+        return self._kept("tails", partial(self._packed, prefixes.continued))
+
+    def _kept(self, name: str, make: Callable[[], Pass]) -> Track:
+        if name not in self._tracks:
+            inputs = make()
+            self._tracks[name] = Track(inputs, inputs.main.numel())
+        return self._tracks[name]
+
+    def _whole(self) -> Pass:
+        tokens, mask = pad([[*prompt, *after] for prompt, after in zip(self._tokens, self._after, strict=True)], 0)
+        owner = torch.arange(len(tokens))[:, None].expand_as(tokens)
+        packing = Packing(tokens, {"attention_mask": mask}, Layout.of_mask(mask).index, owner)
+        return self._pass(packing, examples=self._by_row(self._prompts.origin))
+
+    def _packed(self, pack: Callable[[Rows, torch.dtype], Packing]) -> Pass:
+        parts = zip(self._tokens, self._shared.lengths, self._after, strict=True)
+        return self._pass(pack([[*prompt[start:], *after] for prompt, start, after in parts], self.backend.dtype))
+
+    def _pass(self, packing: Packing, examples: Tensor | None = None) -> Pass:
+        owner = packing.owner
+        layout = Layout(
+            packing.index,
+            torch.tensor([len(prompt) for prompt in self._tokens])[owner],
+            torch.where(owner >= 0, self._by_row(self._prompts.origin)[owner], SHARED),
+            lambda name: torch.tensor([self._prompts.index_of(name, row) for row in self.rows])[owner],
+        )
+        return Pass(packing.tokens, packing.options, layout, layout.select("last"), self.plan.trims, examples)
+
+    def _by_row(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor([values[row] for row in self.rows])
+
+
+class _SharedStarts:
+    """A batch's prefixes, whose keys and values are computed when they are first needed."""
+
+    def __init__(self, prompts: Prompts, rows: list[int], plan: Plan, tree_budget: int) -> None:
+        self._prompts, self._rows, self._plan, self._budget = prompts, rows, plan, tree_budget
+        self.is_open = False
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [self._prompts.shared_length(self._plan, row) for row in self._rows]
+
+    @cached_property
+    def prefixes(self) -> Prefixes | None:
+        if self._plan.prefixes is None or min(self.lengths) == 0:
+            return None
+        whole = [self._prompts.rows[row] for row in self._rows]
+        starts = [prompt[:length] for prompt, length in zip(whole, self.lengths, strict=True)]
+        tail_length = math.ceil((sum(map(len, whole)) - sum(self.lengths)) / len(whole))
+        model = self._prompts.backend.model
+        return self._plan.prefixes(model, starts, tail_length, self._budget, reused=self._plan.several)
+
+    def open(self) -> None:
+        """Run each prefix until the last layer has its keys and values."""
+        backend = self._prompts.backend
+        if self.prefixes is not None and not self.is_open:
+            for packing in self.prefixes.openings(backend.dtype, backend.device):
+                layout = Layout(packing.index, packing.index + 1, torch.full_like(packing.index, SHARED))
+                inputs = Pass(packing.tokens, packing.options, layout, shortcuts=True)
+                read(backend, inputs, {Point("attn", backend.n_layers - 1): lambda _: None})
+            self.is_open = True

@@ -1,0 +1,248 @@
+"""Texts, images and audio as a dataset, with what the model should predict for them."""
+
+import random
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from mechfourier.core.edit import Condition, Positions
+from mechfourier.core.errors import InputError, check_count, warn
+from mechfourier.data.labelled import class_ids
+from mechfourier.data.media import Audio, Images
+from mechfourier.data.sources import as_data
+from mechfourier.data.tokenizing import pad
+from mechfourier.engine.batch import Batch, Name, Track
+from mechfourier.engine.dataset import Dataset, Measures, Observer
+from mechfourier.engine.losses import UNLABELLED, measure
+from mechfourier.engine.shortcuts import Plan, padded_batches, token_budget
+from mechfourier.engine.text_pieces import Cutter, Piece
+from mechfourier.models.backends import Backend
+from mechfourier.models.forward import forward
+from mechfourier.models.layout import Layout, Pass
+from mechfourier.models.record import suspended
+
+MASKED_SHARE = 0.15
+_PLAIN = Plan()
+
+
+class SampleBatch(Batch):
+    """Some texts, images or clips.
+
+    Attributes:
+        inputs: The pass.
+        targets: A token for each scored position, a label for each sample, or a transcript's tokens. None if unknown.
+        tokens: For text, the token ids before any masking.
+        real: For text, the positions that are not padding.
+        ordinary: For text, the positions that are neither padding nor a special token.
+    """
+
+    def __init__(self, samples: "Samples", rows: list[int], plan: Plan, positions: Positions) -> None:
+        super().__init__(samples.backend, rows, plan, positions)
+        sources, labels = [samples.origin[row] for row in rows], samples.labels
+        self.targets: Any = None if labels is None else torch.stack([labels[source] for source in sources])
+        self.tokens: Any = None
+        self.real: Any = None
+        self.ordinary: Any = None
+        if self.backend.modality == "text":
+            inputs = self._text_inputs(samples, [samples.pieces[row] for row in rows])
+        else:
+            inputs = Pass(samples.media(sources))
+        self.inputs = replace(inputs, shortcuts=plan.trims, examples=torch.tensor(sources))
+        self._track = Track(self.inputs, len(rows) * max(samples.length(row) for row in rows))
+
+    def track(self, condition: Condition) -> Track:
+        return self._track
+
+    def _text_inputs(self, samples: "Samples", pieces: list[Piece]) -> Pass:
+        self.tokens, mask = pad([piece.ids.tolist() for piece in pieces], samples.padding_id)
+        self.real = real = mask > 0
+        self.ordinary = real & ~torch.isin(self.tokens, samples.special)
+        options = {"attention_mask": mask}
+        second = real & (torch.arange(mask.shape[1]) >= torch.tensor([[piece.first_segment] for piece in pieces]))
+        if second.any():
+            options["token_type_ids"] = second.long()
+        main, scored = self.tokens, None if self.backend.head == "classifier" else real
+        if samples.scored and samples.objective == "masked-LM":
+            scored = torch.stack([_masks(samples.seed, *pair) for pair in zip(pieces, self.ordinary, strict=True)])
+            main, self.targets = main.masked_fill(scored, self.backend.tokenizer.mask_token_id), main[scored]
+        elif samples.scored and samples.objective == "next-token":
+            scored, self.targets = torch.nn.functional.pad(real[:, 1:], (0, 1)), main[:, 1:][real[:, 1:]]
+        return Pass(main, options, Layout.of_mask(mask, example=torch.tensor([[p.example] for p in pieces])), scored)
+
+
+def _masks(seed: int, piece: Piece, ordinary: Tensor) -> Tensor:
+    """Seeded by the piece itself, so that it has the same masks in any batch."""
+    places = ordinary.nonzero().flatten().tolist()
+    rng = random.Random(f"{seed} {piece.ids.tolist()}")
+    chosen = torch.zeros_like(ordinary)
+    chosen[rng.sample(places, max(1, round(MASKED_SHARE * len(places))))] = True
+    return chosen
+
+
+class Samples(Dataset[SampleBatch]):
+    """Texts, images or clips. Its rows are the pieces that the model takes.
+
+    Args:
+        backend: The model.
+        data: Anything that `as_data` takes.
+        max_tokens: The longest piece of text, special tokens included.
+        sample: Use at most this many pieces, drawn at random.
+        seed: Fixes that draw, and which tokens are masked.
+        scored: False leaves text unmasked and ignores labels, for reading hidden states.
+        against_bare: Without labels, measure the change from the model with no hook at all, not from it as it stands.
+
+    Attributes:
+        objective: "masked-LM", "next-token", "label", "regression", "CTC", "divergence" or "distance".
+    """
+
+    usual_positions = "all"
+    _columns = ("origin", "pieces")
+
+    def __init__(
+        self,
+        backend: Backend,
+        data: Any,
+        *,
+        max_tokens: int | None = None,
+        sample: int | None = None,
+        seed: int = 0,
+        scored: bool = True,
+        against_bare: bool = False,
+    ) -> None:
+        if sample is not None:
+            check_count("sample", sample)
+        self._data = cast(Any, as_data(data, backend.modality))
+        super().__init__(backend, len(self._data), range(len(self._data)))
+        self.seed, self.scored, self._against_bare = seed, scored, against_bare
+        self.labels = self._model_labels() if scored else None
+        self.objective = self._objective()
+        self.pieces: list[Piece] = []
+        if backend.modality == "text":
+            cutter = Cutter(backend, max_tokens, self.objective if scored else None)
+            self.pieces = cutter.pieces(self._data, sample, seed, whole=self.labels is not None)
+            self.origin = [piece.example for piece in self.pieces]
+            self.special = torch.tensor(sorted(cutter.special), dtype=torch.long)
+        elif sample is not None and sample < self.size:
+            self.origin = sorted(random.Random(seed).sample(self.origin, sample))
+
+    def facts(self) -> dict[str, Any]:
+        facts = super().facts() | {"pieces_used": len(self), "seed": self.seed}
+        return facts | {"objective": self.objective} if self.scored else facts
+
+    def token_rows(self) -> list[list[int]] | None:
+        return [piece.ids.tolist() for piece in self.pieces] or None
+
+    def fingerprint(self) -> list[Any]:
+        labels = [label.tolist() for label in (() if self.labels is None else self.labels)]
+        if self.pieces:
+            return [self.seed, labels, [zlib.crc32(piece.ids.data) for piece in self.pieces]]
+        # Images and clips are slow to load, so two stand for them all.
+        ends = [self.media([source]).flatten()[::97] for source in (self.origin[0], self.origin[-1])]
+        return [self.origin, labels, [values.round().int().tolist() for values in ends]]
+
+    def length(self, row: int) -> int:
+        """How many positions a row takes."""
+        if self.pieces:
+            return len(self.pieces[row].ids)
+        if self.backend.modality == "image":
+            return 1 + (self.backend.config.image_size // self.backend.config.patch_size) ** 2
+        return token_budget(self.backend)  # Wav2Vec2 normalises over time, so each clip runs alone, with no padding.
+
+    def batch(self, rows: list[int], plan: Plan = _PLAIN, positions: Positions | None = None) -> SampleBatch:
+        return SampleBatch(self, rows, plan, positions or self.usual_positions)
+
+    def batches(self, plan: Plan) -> list[list[int]]:
+        return padded_batches(self.backend, [self.length(row) for row in range(len(self))], reorder=plan.trims)
+
+    def trial_batches(self, plan: Plan, positions: Positions) -> list[SampleBatch]:
+        return [self.batch([min(range(len(self)), key=self.length)], plan, positions)]
+
+    def score(
+        self, batch: SampleBatch, conditions: Mapping[Name, Condition], observe: Observer | None = None
+    ) -> Iterator[tuple[Name, Measures]]:
+        reference, needs_reference = None, self.objective in UNLABELLED
+        if needs_reference and self._against_bare:
+            with suspended(self.backend):
+                reference = forward(self.backend, batch.inputs)
+        elif needs_reference and all(conditions.values()):
+            reference = batch.run().logits
+        for name, reading in batch.run_each(conditions):
+            if needs_reference and reference is None:  # The empty condition comes first.
+                reference = reading.logits
+            measures = {
+                key: value.cpu().double() for key, value in measure(self, batch, reading.logits, reference).items()
+            }
+            yield name, {**measures, **(observe(batch, reading.logits) if observe else {})}
+
+    @property
+    def padding_id(self) -> int:
+        # A decoder classifier finds each row's end by its config's padding token, not by the mask.
+        owner = self.backend.config if self.backend.head == "classifier" else self.backend.tokenizer
+        token = owner.pad_token_id or 0
+        if token >= self.backend.vocab_size and self.backend.head == "classifier":
+            raise InputError(
+                f"The padding token of {self.backend.name} has the id {token}, beyond its embeddings. "
+                "Call resize_token_embeddings before loading the model."
+            )
+        return token if token < self.backend.vocab_size else 0
+
+    @property
+    def processor(self) -> Any:
+        if (found := getattr(self.backend.model, "processor", None)) is None:
+            raise InputError(f"{self.backend.name} has no {self.backend.modality} processor. Load it with mf.load.")
+        return found
+
+    def media(self, sources: list[int]) -> Tensor:
+        """The pixels of some of the images, or the samples of one clip."""
+        if self.backend.modality == "image":
+            return self.processor([self._data.load(source) for source in sources], return_tensors="pt")["pixel_values"]
+        extractor = getattr(self.processor, "feature_extractor", self.processor)
+        clip = self._data.load(sources[0], extractor.sampling_rate)
+        return extractor(clip, sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_values"]
+
+    def _objective(self) -> str:
+        head, has_labels = self.backend.head, self.labels is not None
+        if head == "masked":
+            return "masked-LM"
+        if head == "causal":
+            return "next-token"
+        if head == "none":
+            return "distance"
+        if head == "ctc":
+            return "CTC" if has_labels else "divergence"
+        if self.backend.config.num_labels == 1:
+            return "regression" if has_labels else "distance"
+        return "label" if has_labels else "divergence"
+
+    def _model_labels(self) -> Sequence[Tensor] | Tensor | None:
+        data, head = self._data, self.backend.head
+        given = data.transcripts if isinstance(data, Audio) else getattr(data, "labels", None)
+        if given is None:
+            return None
+        if head != ("ctc" if isinstance(data, Audio) else "classifier"):
+            self.notes.append(warn(f"{self.backend.name} has no head for the data's labels, so they are not used."))
+            return None
+        if isinstance(data, Audio):
+            return [self._transcript_ids(text, row) for row, text in enumerate(given)]
+        try:
+            return class_ids(given, data.classes, self.backend.config)
+        except InputError as error:
+            if not isinstance(data, Images):
+                raise
+            self.notes.append(warn(f"{error} The labels are not used; damage is divergence from the intact model."))
+            return None
+
+    def _transcript_ids(self, text: str, row: int) -> Tensor:
+        tokenizer = self.processor.tokenizer
+        vocabulary = tokenizer.get_vocab()
+        words = (text.lower() if "e" in vocabulary and "E" not in vocabulary else text.upper()).split()
+        if digit := next((c for c in text if c.isdigit() and c not in vocabulary), None):
+            raise InputError(f"Transcript {row} holds {digit!r}, which the model cannot write. Spell numbers out.")
+        spoken = " ".join(filter(None, ("".join(c for c in word if c in vocabulary) for word in words)))
+        if not spoken:
+            raise InputError(f"Transcript {row}, {text!r}, has no letter that the model can write.")
+        return torch.tensor(tokenizer(spoken, add_special_tokens=False)["input_ids"])

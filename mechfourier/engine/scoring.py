@@ -1,0 +1,129 @@
+"""Any dataset's scores under named conditions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechfourier.core.edit import Condition
+from mechfourier.core.errors import warn
+from mechfourier.core.stats import interval_columns, paired_rate_interval, rate_interval, ratio_columns
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers
+from mechfourier.data.tasks import Task
+from mechfourier.engine.answers import ProblemSet, competence_notes, spelling_notes
+from mechfourier.engine.batch import Batch, Name
+from mechfourier.engine.dataset import Dataset, Observer
+from mechfourier.engine.samples import Samples
+from mechfourier.engine.tally import Tally
+from mechfourier.models.backends import Backend
+
+INTACT = "intact"
+"""The name of the empty condition: the model as it stands."""
+_TOTALS = ("loss", "count", "hits", "trials")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One condition, row by row: the total `loss` over `count` units, and the `hits` out of `trials`.
+
+    `scores[name]` gives any other measure, such as a problem's "predicted" number or what an observer returned.
+    """
+
+    loss: Float[Tensor, " row"]
+    count: Float[Tensor, " row"]
+    hits: Float[Tensor, " row"]
+    trials: Float[Tensor, " row"]
+    others: dict[str, Any] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.others[name]
+
+    @property
+    def mean_loss(self) -> float:
+        return float(self.loss.sum() / self.count.sum())
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.hits.sum() / self.trials.sum())
+
+    def take(self, rows: Sequence[int]) -> "Scores":
+        def some(values: Any) -> Any:
+            return values[list(rows)] if isinstance(values, Tensor) else [values[row] for row in rows]
+
+        others = {name: some(values) for name, values in self.others.items()}
+        return Scores(some(self.loss), some(self.count), some(self.hits), some(self.trials), others)
+
+    def accuracy_columns(self) -> dict[str, float]:
+        return interval_columns("accuracy", *rate_interval(self.hits, self.trials))
+
+    def columns(self) -> dict[str, float]:
+        """`accuracy` and `loss`, each with its interval."""
+        return self.accuracy_columns() | ratio_columns("loss", self.loss, self.count)
+
+    def damage_columns(self, intact: "Scores") -> dict[str, float]:
+        """`damage`, the rise in loss, with its paired interval."""
+        return ratio_columns("damage", self.loss - intact.loss, self.count)
+
+    def change_columns(self, intact: "Scores") -> dict[str, float]:
+        """`damage` and `accuracy_change`, with their paired intervals."""
+        change = paired_rate_interval(self.hits - intact.hits, self.trials)
+        return self.damage_columns(intact) | interval_columns("accuracy_change", *change)
+
+
+def mean_of(draws: Sequence[Scores]) -> Scores:
+    """Several conditions on the same rows as one, row by row."""
+    means: dict[str, Any] = {name: torch.stack([getattr(own, name) for own in draws]).mean(0) for name in _TOTALS}
+    return Scores(**means)
+
+
+def dataset_for(
+    backend: Backend, data: Any, *, numbers: Numbers = None, decode: bool = False, **options: Any
+) -> Dataset:
+    """Whatever a user passed as data. The other options are those of `Samples`."""
+    if not isinstance(data, Problems | Task):
+        if numbers is not None or decode:
+            warn("numbers= and decode= say how to read answers. The data is not problems, so they are not used.")
+        return Samples(backend, data, **options)
+    for name in ("max_tokens", "sample"):
+        if options.get(name) is not None:
+            warn(f"{name}= is for texts, images and audio, and is not used. To run fewer problems, slice them.")
+    return ProblemSet(backend, data, numbers, decode=decode)  # type: ignore[arg-type]
+
+
+def score(
+    dataset: Dataset, conditions: Mapping[Name, Condition], description: str, observe: Observer | None = None
+) -> dict[Name, Scores]:
+    """Score every row under each condition. The result has the conditions' own order."""
+
+    def work(batch: Batch) -> Tally:
+        tally = Tally()
+        for name, measures in dataset.score(batch, conditions, observe):
+            for key, values in measures.items():
+                if isinstance(values, Tensor):
+                    tally.rows[name, key] = values
+                else:
+                    tally.items[name, key] = values
+        return tally
+
+    total = dataset.total(work, description, conditions=conditions.values())
+    measures: dict[Name, dict[str, Any]] = {name: {} for name in conditions}
+    for (name, key), values in (total.rows | total.items).items():
+        measures[name][key] = values
+    return {name: Scores(**{key: own.pop(key) for key in _TOTALS}, others=own) for name, own in measures.items()}
+
+
+def errors_of(problems: ProblemSet, scores: Scores) -> Float[Tensor, " row"]:
+    """Prediction less target. It is NaN where the prediction is no number."""
+    return scores["predicted"] - torch.tensor(problems.targets, dtype=torch.float64)
+
+
+def notes_on(dataset: Dataset, intact: Scores, *, competence: bool = True) -> list[str]:
+    """The dataset's own notes, and any warning that the intact model's answers call for."""
+    if not isinstance(dataset, ProblemSet):
+        return list(dataset.notes)
+    unable = competence_notes(dataset.backend, intact.hits) if competence else []
+    return dataset.notes + unable + spelling_notes((errors_of(dataset, intact) == 0) & (intact.hits == 0))

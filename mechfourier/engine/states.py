@@ -1,0 +1,130 @@
+"""Reading any dataset's activations: all of them, or their mean."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mechfourier.core.edit import OUTSIDE_BLOCKS, Point, Positions
+from mechfourier.core.errors import InputError
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers
+from mechfourier.engine.batch import Batch
+from mechfourier.engine.dataset import Dataset
+from mechfourier.engine.scoring import dataset_for
+from mechfourier.engine.tally import Tally
+from mechfourier.models.backends import Backend
+
+_PLACES = "places"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Activations(Mapping[Any, Tensor]):
+    """Activations by site and layer: `acts["resid", 9]`, or `acts["embed"]` for a site outside the blocks.
+
+    Each is a CPU tensor `[row, width]` in at least fp32, or `[row, head, d_head]` at the site "head". The rows go
+    example by example, and within one in the order of the tokens.
+
+    Attributes:
+        index: For each row, its `example`, its `position` among that example's real tokens, and for text its `token`
+            and `token_id`. Where a text was split, `piece` says which part the position counts in.
+        positions: The positions that were asked for.
+        provenance: What produced them.
+    """
+
+    index: pd.DataFrame
+    positions: Positions
+    provenance: dict[str, Any]
+    _states: dict[Point, Tensor]
+    _owners: tuple[list[int], list[int]]
+    _examples: int
+
+    def __getitem__(self, key: Any) -> Tensor:
+        site, layer = key if isinstance(key, tuple) and len(key) == 2 else (key, None)
+        if (point := Point(site, None if site in OUTSIDE_BLOCKS else layer)) not in self._states:
+            raise _NotReadError(f"{key!r} was not read. These are {self._listing()}.")
+        return self._states[point]
+
+    def __iter__(self) -> Iterator[Point]:
+        return iter(self._states)
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def __repr__(self) -> str:
+        return f"Activations({len(self.index):,} rows at positions {self.positions}, {self._listing()})"
+
+    def _listing(self) -> str:
+        sites = list(dict.fromkeys(point.site for point in self))
+        layers = list(dict.fromkeys(point.layer for point in self if point.layer is not None))
+        return f"sites {sites}, layers {layers}"
+
+
+class _NotReadError(InputError, KeyError):
+    __str__ = InputError.__str__
+
+
+def readable(
+    backend: Backend, data: Any, *, numbers: Numbers = None, max_tokens: int | None = None, **options: Any
+) -> Dataset:
+    """Data to read activations on. Texts are left unmasked, and whole if they fit the model's context."""
+    if isinstance(data, Problems):
+        return dataset_for(backend, data, numbers=numbers, max_tokens=max_tokens, **options)
+    return dataset_for(backend, data, max_tokens=max_tokens or max(backend.context, 4), scored=False, **options)
+
+
+def mean_states(dataset: Dataset, points: Sequence[Point], positions: Positions = "last") -> dict[Point, Tensor]:
+    """The mean activation at each point over these positions, in float64."""
+
+    def work(batch: Batch) -> Tally:
+        states = batch.run(points=points, logits=False).states
+        sums: dict[Any, Tensor] = {point: x.cpu().double().sum(0) for point, x in states.items()}
+        return Tally(sums | {"count": torch.tensor(len(states[points[0]]))})
+
+    sums = dataset.total(work, "Mean activations", positions=positions).sums
+    return {point: sums[point] / sums["count"] for point in points}
+
+
+def read_activations(dataset: Dataset, points: Sequence[Point], positions: Positions) -> Activations:
+    """Every row's activations at these positions."""
+
+    def work(batch: Batch) -> Tally:
+        reading = batch.run(points=points, logits=False)
+        states, places = reading.states, _places(batch, reading.layout)
+        counts = [len(own) for own in places]
+        items: dict[Any, list[Any]] = {point: list(x.cpu().split(counts)) for point, x in states.items()}
+        return Tally(items=items | {_PLACES: places})
+
+    items = dataset.total(work, "Activations", positions=positions).items
+    places, index = items.pop(_PLACES), pd.DataFrame()
+    rows = [row for row, own in enumerate(places) for _ in own]
+    index["example"] = [dataset.origin[row] for row in rows]
+    if len(set(dataset.origin)) < len(dataset):
+        index["piece"] = pd.Series(dataset.origin).groupby(dataset.origin).cumcount().to_numpy()[rows]
+    index["position"] = [position for own in places for position, _ in own]
+    if (tokens := dataset.token_rows()) is not None:
+        ids = [tokens[row][position] for row, position in zip(rows, index["position"], strict=True)]
+        names = {token: _token_text(dataset.backend, token) for token in set(ids)}
+        index = index.assign(token=[names[token] for token in ids], token_id=ids)
+    owners = index["example"].tolist(), [slot for own in places for _, slot in own]
+    states = {point: torch.cat(items.pop(point)) for point in points}
+    return Activations(index, positions, dataset.facts(), states, owners, dataset.size)
+
+
+def _places(batch: Batch, layout: Any) -> list[list[tuple[int, int]]]:
+    """For each row of a batch, the (position, slot) of each vector that was read."""
+    chosen = layout.select(batch.positions)
+    pairs = list(zip(layout.index[chosen].tolist(), layout.slots(batch.positions)[chosen].tolist(), strict=True))
+    if batch.track(()).inputs.examples is not None:  # Each row of the pass is one of the batch.
+        counts = chosen.sum(1)
+    else:
+        counts = layout.example.expand_as(chosen)[chosen].unique_consecutive(return_counts=True)[1]
+    ends = counts.cumsum(0).tolist()
+    return [pairs[end - count : end] for count, end in zip(counts.tolist(), ends, strict=True)]
+
+
+def _token_text(backend: Backend, token: int) -> str:
+    return backend.tokenizer.decode([token]) if backend.has_tokenizer else str(token)

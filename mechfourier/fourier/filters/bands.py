@@ -1,0 +1,154 @@
+"""The filters by name: the two bands, one period, any periods, and steering."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from mechfourier.core.edit import Indices, Sites, as_indices, as_list
+from mechfourier.core.errors import InputError
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers
+from mechfourier.fourier.filters.filter import Filter, Steering
+from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace, Periods
+from mechfourier.interventions.intervention import MODULES, abridged
+
+
+def low_pass(
+    *,
+    sites: Sites = MODULES,
+    layers: Indices | None = None,
+    positions: str | Indices = "last",
+    cutoff_period: float = CUTOFF_PERIOD,
+    convention: str = "exact",
+    numbers: Numbers = None,
+    keep_mean: Problems | None = None,
+) -> Filter:
+    """Remove the high frequencies: every component whose period is `cutoff_period` or less.
+
+    Args:
+        sites: One or several of "attn", "mlp" and "resid".
+        layers: By default, all.
+        positions: "last", "all", or indices among each row's real tokens.
+        cutoff_period: Where the two bands meet.
+        convention: As in `fourier_lens`.
+        numbers: As in `fourier_lens`.
+        keep_mean: Filter only the deviation from the intact model's mean output on these problems.
+    """
+    _check_number("cutoff_period", cutoff_period)
+    choose = _Band("high", cutoff_period)
+    return Filter(choose.label("low-pass"), choose, sites, layers, positions, convention, numbers, keep_mean)
+
+
+def high_pass(
+    *,
+    sites: Sites = MODULES,
+    layers: Indices | None = None,
+    positions: str | Indices = "last",
+    cutoff_period: float = CUTOFF_PERIOD,
+    convention: str = "exact",
+    numbers: Numbers = None,
+    keep_mean: Problems | None = None,
+) -> Filter:
+    """Remove the low frequencies: every component whose period is above `cutoff_period`. Options as in `low_pass`."""
+    _check_number("cutoff_period", cutoff_period)
+    choose = _Band("low", cutoff_period)
+    return Filter(choose.label("high-pass"), choose, sites, layers, positions, convention, numbers, keep_mean)
+
+
+def single_pass(
+    period: float,
+    *,
+    sites: Sites = MODULES,
+    layers: Indices | None = None,
+    positions: str | Indices = "last",
+    convention: str = "exact",
+    numbers: Numbers = None,
+    keep_mean: Problems | None = None,
+) -> Filter:
+    """Remove every component but one. Options as in `low_pass`."""
+    _check_number("period", period)
+    return Filter(f"single-pass {period}", _AllBut(period), sites, layers, positions, convention, numbers, keep_mean)
+
+
+def remove_periods(
+    periods: Periods | None = None,
+    *,
+    components: Indices | None = None,
+    sites: Sites = MODULES,
+    layers: Indices | None = None,
+    positions: str | Indices = "last",
+    convention: str = "exact",
+    numbers: Numbers = None,
+    keep_mean: Problems | None = None,
+) -> Filter:
+    """Remove any set of components, given by period, by index or both. Other options as in `low_pass`."""
+    choose = _Listed.of(periods, components)
+    return Filter(f"remove {choose.label()}", choose, sites, layers, positions, convention, numbers, keep_mean)
+
+
+def steer(
+    shift: float,
+    periods: Periods | None = None,
+    *,
+    components: Indices | None = None,
+    sites: Sites = "resid",
+    layers: Indices | None = None,
+    positions: str | Indices = "last",
+    convention: str = "exact",
+    numbers: Numbers = None,
+    keep_mean: Problems | None = None,
+) -> Steering:
+    """Turn the chosen components, by the smallest change that does so, so that the answer should move by `shift`.
+
+    It acts on the last layer's residual unless told otherwise. Other options as in `remove_periods`.
+    """
+    _check_number("shift", shift)
+    choose = _Listed.of(periods, components)
+    return Steering(shift, choose.label(), choose, sites, layers, positions, convention, numbers, keep_mean)
+
+
+@dataclass(frozen=True)
+class _Band:
+    which: str
+    cutoff_period: float
+
+    def __call__(self, space: NumberSpace) -> list[int]:
+        return space.band(self.which, self.cutoff_period)
+
+    def label(self, name: str) -> str:
+        return name if self.cutoff_period == CUTOFF_PERIOD else f"{name}, cutoff_period={self.cutoff_period}"
+
+
+@dataclass(frozen=True)
+class _AllBut:
+    period: float
+
+    def __call__(self, space: NumberSpace) -> list[int]:
+        return space.choose(components=sorted(set(space.components) - set(space.choose(self.period))))
+
+
+@dataclass(frozen=True)
+class _Listed:
+    periods: tuple[float, ...]
+    components: tuple[int, ...]
+
+    @classmethod
+    def of(cls, periods: Periods | None, components: Indices | None) -> "_Listed":
+        if periods is None and components is None:
+            raise InputError("No component is chosen. Give periods, such as [2, 5], or components=.")
+        return cls(
+            () if periods is None else tuple(as_list("periods", periods)),
+            () if components is None else as_indices("components", components),
+        )
+
+    def __call__(self, space: NumberSpace) -> list[int]:
+        return space.choose(self.periods, self.components)
+
+    def label(self) -> str:
+        return " and ".join(f"{name} {abridged(values)}" for name, values in vars(self).items() if values)
+
+
+def _check_number(name: str, value: Any) -> None:
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name}={value!r} must be a number.")

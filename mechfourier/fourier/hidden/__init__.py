@@ -1,0 +1,1 @@
+"""Waves in the embeddings and hidden states themselves, for any tokenizer."""

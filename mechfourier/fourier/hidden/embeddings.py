@@ -1,0 +1,124 @@
+"""Fourier features in the number tokens' own embeddings, before any layer has run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from plotly.graph_objects import Figure
+
+from mechfourier.core.errors import InputError, check_choice, check_count
+from mechfourier.core.result import Result, provenance
+from mechfourier.data.spelling import Numbers
+from mechfourier.fourier.space import NumberLine
+from mechfourier.fourier.spectra import Spectra, background_fields
+from mechfourier.models.backends import backend_of
+from mechfourier.models.record import settled
+from mechfourier.plots import number_line
+from mechfourier.plots.spectra import spectrum_lines
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class EmbeddingSpectrum(Spectra):
+    """Spectra by `model` and `site` ("embedding", "unembedding"), each tested against its own smooth background."""
+
+    title = "Number embeddings"
+    keys = ("model", "site")
+
+    def summary(self) -> str:
+        return f"Over {self.cycle} numbers. {self._peak_sentence()}"
+
+    def overview(self) -> pd.DataFrame:
+        return self.peaks().drop_duplicates(["model", "component"]).sort_values("model", kind="stable")
+
+    def figure(self) -> Figure:
+        def panels(table: pd.DataFrame) -> pd.DataFrame:
+            tied = table["model"].isin(self.provenance["tied"])
+            names = table["model"] + ": " + table["site"].where(~tied, "embedding and unembedding (tied)")
+            return table.assign(panel=names)[~tied | (table["site"] == "embedding")]
+
+        return spectrum_lines(panels(self.table), panels(self.peaks()), panel="panel", title=self.title)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class EmbeddingClusters(Result):
+    """Each `number` with its t-SNE place (`x`, `y`) and its k-means `cluster`.
+
+    Attributes:
+        agreement: Adjusted mutual information of the clusters with magnitude and with residues. Chance is 0.
+    """
+
+    title = "Clusters of number embeddings"
+
+    agreement: pd.DataFrame
+
+    def summary(self) -> str:
+        scores = ", ".join(
+            f"{row.grouping} {row.adjusted_mutual_information:.2f}" for row in self.agreement.itertuples()
+        )
+        return f"The clusters' agreement (0 by chance, at most 1) with {scores}."
+
+    def overview(self) -> pd.DataFrame:
+        return self.agreement
+
+    def figure(self) -> Figure:
+        return number_line.cluster_map(self.table, title=f"Number embeddings of {self.provenance['model']} (t-SNE)")
+
+
+def embedding_spectrum(models: Any, *, numbers: Numbers = None) -> EmbeddingSpectrum:
+    """The spectrum over the numbers of their input embeddings and unembeddings, for decoders and encoders.
+
+    `models` is one model, a list, or a mapping from names. Several are compared on the numbers that they all have.
+    """
+    listed = (
+        models.values() if isinstance(models, Mapping) else models if isinstance(models, list | tuple) else [models]
+    )
+    backends = [backend_of(model) for model in listed]
+    names = list(models) if isinstance(models, Mapping) else [backend.name for backend in backends]
+    if len(set(names)) < max(len(names), 1):
+        raise InputError(f"The models are named {names}. Pass a dictionary that gives each a name of its own.")
+    lines = [NumberLine(settled(backend, numbers)) for backend in backends]
+    size, signals, tied = min(line.size for line in lines), {}, []
+    for name, backend, line in zip(names, backends, lines, strict=True):
+        for site in ("embedding", "unembedding")[: 1 + (backend.head in ("causal", "masked"))]:
+            signals[name, site] = backend.token_vectors(site, line.spelling.token_ids[:size])
+        if torch.equal(signals[name, "embedding"], signals.get((name, "unembedding"), torch.empty(0).double())):
+            tied.append(name)
+    return EmbeddingSpectrum(
+        **background_fields(pd.DataFrame(signals.keys(), columns=["model", "site"]), list(signals.values())),
+        provenance=provenance(model=names, tied=tied, numbers=[lines[0].start, lines[0].start + size - 1]),
+        notes=[f"With only {size} numbers, there are too few components to fit a background and test a peak."]
+        * (size < 20),
+    )
+
+
+def embedding_clusters(
+    model: Any, *, site: str = "embedding", clusters: int = 10, numbers: Numbers = None, seed: int = 0
+) -> EmbeddingClusters:
+    """The paper's picture of number embeddings: t-SNE for the places, k-means on the embeddings for the groups."""
+    from sklearn.cluster import KMeans
+    from sklearn.manifold import TSNE
+    from sklearn.metrics import adjusted_mutual_info_score
+
+    check_choice("site", site, ("embedding", "unembedding"))
+    check_count("clusters", clusters, 2)
+    backend = backend_of(model)
+    if site == "unembedding":
+        backend.require_head("An unembedding", "causal", "masked")
+    line = NumberLine(settled(backend, numbers))
+    if line.size <= clusters:
+        raise InputError(f"{line.size} numbers are too few for {clusters} clusters. Pass a smaller clusters=.")
+    vectors, values = backend.token_vectors(site, line.spelling.token_ids[: line.size]).numpy(), np.arange(line.size)
+    x, y = TSNE(perplexity=min(30, (line.size - 1) / 3), random_state=seed).fit_transform(vectors).T
+    groups = KMeans(clusters, n_init=10, random_state=seed).fit_predict(vectors)
+    number = values + line.start
+    groupings = {"magnitude": values * clusters // line.size, "multiples of 10": number % 10 == 0}
+    groupings |= {f"residue modulo {modulus}": number % modulus for modulus in (2, 5, 10)}
+    scores = [(name, adjusted_mutual_info_score(labels, groups)) for name, labels in groupings.items()]
+    return EmbeddingClusters(
+        table=pd.DataFrame({"number": number, "x": x, "y": y, "cluster": groups}),
+        agreement=pd.DataFrame(scores, columns=["grouping", "adjusted_mutual_information"]),
+        provenance=provenance(model=backend.name, site=site, numbers=line.facts()["numbers"], seed=seed),
+    )

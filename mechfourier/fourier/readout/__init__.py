@@ -1,0 +1,1 @@
+"""Reading what each part of a model writes, through the unembedding."""

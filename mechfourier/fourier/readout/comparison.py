@@ -1,0 +1,76 @@
+"""Several models, or the checkpoints of one run, under the same lens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from mechfourier.core.result import Result, provenance
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers
+from mechfourier.fourier.readout.lens import fourier_lens
+from mechfourier.models.series import as_series
+from mechfourier.plots import spectra
+
+_MOST_PANELS = 4
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Comparison(Result):
+    """For each `model`, `site` and component, the lens's row from the layer where its excess is largest.
+
+    Attributes:
+        scores: Each model's accuracy and peak periods.
+        peak_table: Each model's peaks, each where it is strongest.
+    """
+
+    title = "Comparison"
+
+    scores: pd.DataFrame
+    peak_table: pd.DataFrame
+
+    def summary(self) -> str:
+        return "Accuracy: " + ", ".join(f"{row.model} {row.accuracy:.1%}" for row in self.scores.itertuples()) + "."
+
+    def overview(self) -> pd.DataFrame:
+        return self.scores
+
+    def figure(self) -> Figure:
+        names = {row.model: f"{row.model} ({row.accuracy:.0%} right)" for row in self.scores.itertuples()}
+        table, peaks = (part.assign(model=part["model"].map(names)) for part in (self.table, self.peak_table))
+        title = "Each period in the layer where it is strongest"
+        if len(names) > _MOST_PANELS and table.groupby("model").size().nunique() == 1:
+            return spectra.spectrum_map(table, peaks, value="excess", title=title, rows="model")
+        return spectra.spectrum_lines(table, peaks, panel="model", slider="site", title=title)
+
+
+def compare(
+    models: Any, problems: Problems, *, convention: str = "exact", numbers: Numbers = None, device: str | None = None
+) -> Comparison:
+    """The lens of several models in one figure.
+
+    Args:
+        models: A training run's folder, for its checkpoints; or a list of models, names and folders; or a mapping
+            from labels to those. Whatever is not loaded yet is loaded one at a time.
+        problems: What each model reads.
+        convention: As in `fourier_lens`.
+        numbers: As in `fourier_lens`.
+        device: Where to load them.
+    """
+    tables, peaks, scores, notes = [], [], [], []
+    for entry in as_series(models):
+        lens = entry.use(lambda model: fourier_lens(model, problems, convention=convention, numbers=numbers), device)
+        strongest = lens.table.loc[lens.table.groupby(["site", "component"])["excess"].idxmax()]
+        tables.append(strongest.assign(model=entry.label))
+        peaks.append(lens.peaks().drop_duplicates(["site", "component"]).assign(model=entry.label))
+        periods = ", ".join(f"{period:.4g}" for period in lens.overview()["period"])
+        scores.append({"model": entry.label, "accuracy": lens.accuracy, "peak_periods": periods})
+        notes += lens.notes
+    return Comparison(
+        table=pd.concat(tables, ignore_index=True),
+        scores=pd.DataFrame(scores),
+        peak_table=pd.concat(peaks, ignore_index=True),
+        provenance=provenance(model=[row["model"] for row in scores], examples=len(problems), convention=convention),
+        notes=list(dict.fromkeys(notes)),
+    )

@@ -1,0 +1,130 @@
+"""One prompt up close: its logits over the numbers, and the waves that they are made of."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from mechfourier.core.edit import STREAM_SITES
+from mechfourier.core.errors import InputError, check_count
+from mechfourier.core.options import options
+from mechfourier.core.result import Result, provenance
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers
+from mechfourier.engine.legacy import over_prompts, prepare
+from mechfourier.engine.prompts import PromptBatch
+from mechfourier.engine.tally import Tally
+from mechfourier.fourier.readout.lens import stream_logits
+from mechfourier.fourier.readout.selection import readout_notes
+from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
+from mechfourier.fourier.transform import transform, waves
+from mechfourier.models.backends import Backend, backend_of
+from mechfourier.models.record import model_facts
+from mechfourier.plots import number_line
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class NumberLogits(Result):
+    """The `logit` of each `number` by `site` and `layer`, for one prompt."""
+
+    title = "Logits over the numbers"
+
+    def summary(self) -> str:
+        tops = ", ".join(map(str, self.overview()["resid"]))
+        return f"After {self.provenance['prompt']!r}, the residual's top number by layer is {tops}."
+
+    def overview(self) -> pd.DataFrame:
+        """Each site's top number, by layer."""
+        tops = self.table.loc[self.table.groupby(["site", "layer"])["logit"].idxmax()]
+        return tops.pivot(index="layer", columns="site", values="number").rename_axis(columns=None).reset_index()
+
+    def figure(self) -> Figure:
+        return number_line.logits_by_layer(self.table, self.provenance["answer"], title=self.provenance["prompt"])
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Reconstruction(Result):
+    """The final logits' largest components. In row k, `prediction` is the top number of the first k waves' sum.
+
+    Attributes:
+        waves: Each component over the numbers, in the table's order.
+    """
+
+    title = "Reconstruction from waves"
+
+    waves: Float[Tensor, "top number"]
+
+    def summary(self) -> str:
+        final, path = self.provenance["prediction"], self.table["prediction"].to_numpy()
+        if path[-1] != final:
+            return f"The top {len(path)} waves peak at {path[-1]}, and all of them at {final}."
+        settled = 1 + max(np.flatnonzero(path != final) + 1, default=0)
+        return f"From the top {settled} waves on, their sum peaks at {final}, as the logits do."
+
+    def figure(self) -> Figure:
+        facts = self.provenance
+        marked = facts["prediction"] if facts["answer"] is None else facts["answer"]
+        return number_line.wave_sum(
+            self.table, self.waves.numpy(), facts["first_number"], marked, title=facts["prompt"]
+        )
+
+
+def number_logits(
+    model: Any, prompt: str | Problems, *, convention: str = "exact", numbers: Numbers = None
+) -> NumberLogits:
+    """What each layer's attention, MLP and residual say about every number, for one prompt or problem."""
+    backend = backend_of(model)
+    space, logits, facts = _read(backend, prompt, convention, numbers)
+    table = pd.DataFrame(backend.points(STREAM_SITES)).merge(
+        pd.DataFrame({"number": space.spelling.values}), how="cross"
+    )
+    table["logit"] = logits.flatten().numpy()
+    return NumberLogits(table=table, provenance=provenance(**facts), notes=readout_notes(backend))
+
+
+def reconstruct(
+    model: Any,
+    prompt: str | Problems,
+    *,
+    top: int = 10,
+    cutoff_period: float = CUTOFF_PERIOD,
+    convention: str = "exact",
+    numbers: Numbers = None,
+) -> Reconstruction:
+    """The `top` components of one prompt's final logits as waves, and their sum as more of them are added."""
+    check_count("top", top)
+    backend = backend_of(model)
+    space, logits, facts = _read(backend, prompt, convention, numbers)
+    final = logits[-1, -1, : space.size].double()
+    coefficients = transform(final, convention)
+    magnitude, order = coefficients.abs().topk(min(top, len(coefficients)))
+    largest, periods = waves(coefficients, space.size, convention)[order], space.periods[order].numpy()
+    table = pd.DataFrame({"k": range(1, len(order) + 1), "component": order.numpy() + 1, "period": periods})
+    table["band"] = np.where(periods <= cutoff_period * (1 + 1e-9), "high", "low")
+    table["magnitude"] = magnitude.numpy()
+    table["prediction"] = largest.cumsum(0).argmax(1).numpy() + space.start
+    made = provenance(**facts, prediction=int(final.argmax()) + space.start, first_number=space.start)
+    return Reconstruction(table=table, waves=largest.float(), provenance=made, notes=readout_notes(backend))
+
+
+def _read(
+    backend: Backend, prompt: str | Problems, convention: str, numbers: Numbers
+) -> tuple[NumberSpace, Tensor, dict]:
+    space, points = NumberSpace(backend, numbers, convention), backend.points(STREAM_SITES)
+    problem = Problems([prompt], [space.start]) if isinstance(prompt, str) else prompt
+    found = prepare(backend, problem, numbers)
+    if len(problem) != 1:
+        raise InputError(f"This reads one prompt, but got {len(problem):,}. Pass problems[0], for example.")
+
+    def work(batch: PromptBatch) -> Tally:
+        return Tally(rows={"logits": stream_logits(space, batch.run(points=points, logits=False), points)})
+
+    with options(distribute=False):
+        logits: torch.Tensor = over_prompts(backend, found.rows, work, "Reading").rows["logits"][0]
+    answer = None if isinstance(prompt, str) else problem.answers[0]
+    return space, logits, {**model_facts(backend), **space.facts(), "prompt": found.prompts[0], "answer": answer}

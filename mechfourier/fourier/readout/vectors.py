@@ -1,0 +1,88 @@
+"""The lens's transform for any vectors at all."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Complex
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from mechfourier.core.errors import InputError
+from mechfourier.core.result import provenance
+from mechfourier.data.spelling import Numbers
+from mechfourier.fourier.space import NumberSpace
+from mechfourier.fourier.spectra import Spectra, readout_fields, sums_of
+from mechfourier.fourier.transform import transform
+from mechfourier.models.backends import backend_of
+from mechfourier.models.precision import widened
+from mechfourier.plots.spectra import spectrum_lines
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Spectrum(Spectra):
+    """The mean spectrum of some vectors, and in `coefficients` each one's own, as `cos - i·sin`."""
+
+    title = "Spectrum"
+    keys = ()
+
+    coefficients: Complex[Tensor, "*batch component"]
+
+    @property
+    def magnitude(self) -> Tensor:
+        """Each vector's amplitudes, `[..., component]`."""
+        return self.coefficients.abs()
+
+    def summary(self) -> str:
+        return f"{self.coefficients[..., 0].numel():,} vectors. {self._peak_sentence()}"
+
+    def figure(self) -> Figure:
+        return spectrum_lines(self.table, self.peaks(), title=self.title)
+
+
+def spectrum(
+    model: Any,
+    vectors: Tensor,
+    *,
+    convention: str = "exact",
+    numbers: Numbers = None,
+    final_residual: Tensor | None = None,
+    is_residual: bool = False,
+) -> Spectrum:
+    """Any `[..., d_model]` tensor through the model's readout, in Fourier space.
+
+    By default the vectors are directions, and nothing is divided by a norm's scale.
+
+    Args:
+        model: A TransformerLens decoder.
+        vectors: Cached activations, SAE directions, or anything else of the model's width.
+        convention: As in `fourier_lens`.
+        numbers: As in `fourier_lens`.
+        final_residual: Divide by this residual's scale, as the lens does for a module's output.
+        is_residual: Send each vector through the whole final norm, as the lens does for a residual.
+    """
+    backend = backend_of(model)
+    x = torch.as_tensor(vectors).detach()
+    if x.ndim == 0 or x.shape[-1] != backend.d_model or not x.numel():
+        raise InputError(f"The vectors have shape {list(x.shape)}, but need [..., {backend.d_model}] for this model.")
+    if is_residual and final_residual is not None:
+        raise InputError("A residual has its own scale. Give is_residual=True or final_residual=, not both.")
+    space, x = NumberSpace(backend, numbers, convention), widened(x)
+    if final_residual is not None:
+        shape = list(final_residual.shape)
+        if (
+            len(shape) > x.ndim
+            or shape[-1:] != [backend.d_model]
+            or any(n not in (1, m) for n, m in zip(shape[::-1], x.shape[::-1], strict=False))
+        ):
+            raise InputError(f"final_residual= has shape {shape}, which does not fit the vectors' {list(x.shape)}.")
+        x = x / space.scale(final_residual.detach().to(x))
+    logits = space.residual_logits(x) if is_residual else space.project(x)
+    coefficients = transform(logits[..., : space.size], convention).cpu()
+    sums = sums_of(coefficients.reshape(-1, 1, len(space.periods)).to(torch.complex128))
+    return Spectrum(
+        **readout_fields(pd.DataFrame(index=[0]), sums, space),
+        coefficients=coefficients,
+        provenance=provenance(model=backend.name, **space.facts(), shape=list(x.shape)),
+    )

@@ -1,0 +1,201 @@
+"""Interventions on some directions of the hidden vectors: `mf.remove_directions`, and what filters share with it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechfourier.core.edit import SITES, Edit, Indices, Point, Sites, as_sites
+from mechfourier.core.errors import InputError
+from mechfourier.core.fingerprint import fingerprint
+from mechfourier.core.projection import LowRankMap, null_projection, random_projection
+from mechfourier.data.spelling import Numbers
+from mechfourier.engine.states import mean_states, readable
+from mechfourier.interventions.controls import Controls, Draws, pushes
+from mechfourier.interventions.intervention import MODULES, Intervention, OnUnits, unit_axis
+from mechfourier.models.backends import Backend
+from mechfourier.models.precision import widened
+from mechfourier.models.record import suspended
+
+
+@dataclass(frozen=True)
+class Applied:
+    """An edit's function for a linear map, which acts on the deviation from `means` if they are given."""
+
+    linear: "LowRankMap | LearntProjection"
+    means: Mapping[Point, Tensor] | None = None
+    _placed: dict[Any, LowRankMap] = field(default_factory=dict, init=False, repr=False)
+
+    def __call__(self, x: Tensor, point: Point) -> Tensor:
+        x = widened(x)
+        if x.shape[-1] != self.linear.width:
+            raise InputError(f"The directions are {self.linear.width} wide, but {point.site!r} is {x.shape[-1]} wide.")
+        if self.means is None:
+            return self._like(x)(x)
+        mean = self.means[point].to(x)
+        return mean + self._like(x)(x - mean)
+
+    def _like(self, x: Tensor) -> LowRankMap:
+        if isinstance(self.linear, LearntProjection):
+            return self.linear.now().to(x)
+        if (x.device, x.dtype) not in self._placed:
+            with torch.inference_mode(False):  # So that the same edit can be differentiated later.
+                self._placed[x.device, x.dtype] = self.linear.to(x)
+        return self._placed[x.device, x.dtype]
+
+
+@dataclass(frozen=True)
+class LearntProjection:
+    """The removal of directions that are being trained. It is built anew in each pass, so gradients reach them."""
+
+    directions: Float[Tensor, "*direction width"]
+
+    @property
+    def width(self) -> int:
+        return self.directions.shape[-1]
+
+    @property
+    def rank(self) -> int:
+        return null_projection(torch.atleast_2d(self.directions).detach().cpu().double()).rank
+
+    def now(self) -> LowRankMap:
+        rows = widened(torch.atleast_2d(self.directions))
+        return LowRankMap(torch.linalg.pinv(rows), rows)
+
+
+def with_map(edit: Edit, linear: LowRankMap, label: str) -> Edit:
+    """An edit made by `OnDirections`, with another map at the same places and around the same means."""
+    applied = replace(_applied(edit), linear=linear)
+    function = replace(edit.function, function=applied) if isinstance(edit.function, OnUnits) else applied
+    return replace(edit, function=function, label=label)
+
+
+def map_of(edit: Edit) -> "LowRankMap | LearntProjection":
+    return _applied(edit).linear
+
+
+def _applied(edit: Edit) -> Applied:
+    applied = edit.function.function if isinstance(edit.function, OnUnits) else edit.function
+    assert isinstance(applied, Applied)
+    return applied
+
+
+def random_removals(like: "LowRankMap | LearntProjection", draws: Draws) -> list[LowRankMap]:
+    """Removals of as many directions, drawn uniformly."""
+    width, rank = like.width, like.rank
+    return draws.each(("directions", width, rank), lambda generator: random_projection(width, rank, generator))
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class OnDirections(Intervention):
+    """A linear map of some directions, which leaves the others alone.
+
+    Attributes:
+        keep_mean: The data whose mean activation is left as it is, or None.
+    """
+
+    keep_mean: Any
+
+    def _map(self, backend: Backend) -> LowRankMap | LearntProjection:
+        raise NotImplementedError
+
+    def _removal(self, backend: Backend) -> LowRankMap | LearntProjection:
+        """The projection that removes the directions that it acts on."""
+        return self._map(backend)
+
+    def _bind(self, backend: Backend) -> Edit:
+        return self._edit_for(backend, self._map(backend))
+
+    def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
+        removals = [with_map(bound, linear, "random directions") for linear in random_removals(map_of(bound), draws)]
+        return {"directions": removals, "push": pushes(bound, draws)}
+
+    def _edit_for(self, backend: Backend, linear: LowRankMap | LearntProjection, numbers: Numbers = None) -> Edit:
+        means = None
+        if self.keep_mean is not None:
+            with suspended(backend):
+                dataset = readable(backend, self.keep_mean, numbers=numbers)
+                means = mean_states(dataset, self._checked_points(backend), self.positions)
+            if self.units is not None:
+                means = {p: x.index_select(unit_axis(p), torch.tensor(self.units)) for p, x in means.items()}
+        return self._edit(backend, Applied(linear, means), numbers=numbers)
+
+    def _mean_label(self) -> list[str]:
+        return [] if self.keep_mean is None else [f"keep_mean=#{fingerprint(self.keep_mean)}"]
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Removal(OnDirections):
+    """Projects some directions out. `remove_directions` builds these."""
+
+    directions: Float[Tensor, "*direction width"]
+
+    def __init__(
+        self,
+        directions: Any,
+        sites: Sites,
+        layers: Indices | None,
+        positions: str | Indices,
+        units: Indices | None,
+        keep_mean: Any,
+    ) -> None:
+        if isinstance(keep_mean, bool):
+            raise InputError("keep_mean= takes the data to average over, such as some other problems or texts.")
+        self._set(directions=as_directions("directions", directions), keep_mean=keep_mean)
+        self._place(as_sites(sites, SITES), layers, positions, units)
+
+    def _describe(self) -> str:
+        count = len(torch.atleast_2d(self.directions))
+        return ", ".join([f"remove {count} directions #{fingerprint(self.directions)}", *self._mean_label()])
+
+    def _map(self, backend: Backend) -> LowRankMap | LearntProjection:
+        return removal_of(self.directions)
+
+
+def as_directions(name: str, given: Any) -> Tensor:
+    """One direction or several as a tensor of our own. One that is being trained stays the user's."""
+    try:
+        several_tensors = isinstance(given, list | tuple) and given and isinstance(given[0], Tensor)
+        directions = torch.stack(list(given)) if several_tensors else torch.as_tensor(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name}= takes a [k, width] tensor, not {type(given).__name__}.") from error
+    if directions.ndim not in (1, 2) or not directions.numel() or directions.is_complex():
+        raise InputError(f"{name}= takes a real [k, width] tensor, but its shape is {list(directions.shape)}.")
+    if not directions.isfinite().all() or not directions.any():
+        raise InputError(f"{name}= must be finite, and not all zero.")
+    return directions if directions.requires_grad else directions.cpu().double().clone()
+
+
+def removal_of(directions: Tensor) -> LowRankMap | LearntProjection:
+    if directions.requires_grad:
+        return LearntProjection(directions)
+    # Of equal length, so that a short direction is not taken for rounding beside a long one.
+    return null_projection(torch.nn.functional.normalize(torch.atleast_2d(directions), dim=1, eps=1e-300))
+
+
+def remove_directions(
+    directions: Any,
+    *,
+    sites: Sites = MODULES,
+    layers: Indices | None = None,
+    positions: str | Indices = "last",
+    units: Indices | None = None,
+    keep_mean: Any = None,
+) -> Intervention:
+    """Replace each vector by the nearest one that has nothing along these directions.
+
+    Its controls are as many random directions, and a random push of the same length.
+
+    Args:
+        directions: A `[k, width]` tensor or array, or one direction. They need not be orthogonal or of unit length.
+            If the tensor requires a gradient it is used as it is at each pass, and so can be trained.
+        sites: Where to act, as in `Intervention`.
+        layers: The layers to act in. By default, all.
+        positions: The tokens to act on, as in `Intervention`.
+        units: At the site "head" or "neuron", the ones to act on. By default, all.
+        keep_mean: Remove only the deviation from the intact model's mean on this data, at the same positions.
+    """
+    return Removal(directions, sites, layers, positions, units, keep_mean)

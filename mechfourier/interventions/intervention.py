@@ -1,0 +1,205 @@
+"""`mf.Intervention`: a function of hidden vectors, and where to apply it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mechfourier.core.edit import (
+    NORM_SITES,
+    SITES,
+    UNIT_SITES,
+    Change,
+    Edit,
+    Indices,
+    Point,
+    Positions,
+    Sites,
+    as_indices,
+    as_positions,
+    as_sites,
+    check_below,
+)
+from mechfourier.core.errors import InputError
+from mechfourier.core.fingerprint import fingerprint
+from mechfourier.data.problems import Problems
+from mechfourier.data.tokenizing import pad
+from mechfourier.engine.answers import ProblemSet
+from mechfourier.interventions.controls import Controls, Draws, pushes, random_units
+from mechfourier.models.backends import Backend, backend_of
+from mechfourier.models.backends.base import Hook
+from mechfourier.models.hooks import apply_edit, check_same_shape, unpadded
+from mechfourier.models.layout import Layout
+
+MODULES = ("attn", "mlp")
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Intervention:
+    """A function of hidden vectors, and where in a model to apply it. It is a frozen value, bound to no model.
+
+    Args:
+        function: Takes `[..., width]` and returns a new tensor of that shape. It must treat each vector by itself,
+            because batches may be reordered and packed. For anything else, write an ordinary hook.
+        sites: One or several of "attn" and "mlp" (what those modules write), "resid" (the residual after a block),
+            "embed" (the residual before the first), "head" (each head's output before the output matrix, as
+            `[..., head, d_head]`), "neuron" (the MLP's hidden activations), and the norms' outputs "ln1", "ln2",
+            "ln_final" and "embed_ln".
+        layers: The layers to act in. By default, all.
+        positions: "last", "all", "a" or "b" (an operand's last token), or indices among each row's real tokens, of
+            which negative ones count from its end. "last" includes the tokens generated after the prompt.
+        units: At the site "head" or "neuron", the ones that the function is given. By default, all.
+    """
+
+    sites: tuple[str, ...]
+    layers: tuple[int, ...] | None
+    positions: Positions
+    units: tuple[int, ...] | None
+
+    def __init__(
+        self,
+        function: Callable[[Tensor], Tensor],
+        *,
+        sites: Sites = MODULES,
+        layers: Indices | None = None,
+        positions: str | Indices = "last",
+        units: Indices | None = None,
+    ) -> None:
+        if not callable(function):
+            raise InputError(f"An Intervention takes a function of tensors, not {type(function).__name__}.")
+        self._set(_function=function)
+        self._place(as_sites(sites, SITES), layers, positions, units)
+
+    def hooks(
+        self, model: Any, *, attention_mask: Tensor | None = None, problems: Problems | None = None
+    ) -> list[Hook]:
+        """Ordinary TransformerLens hooks, for `run_with_hooks` or `model.hooks`.
+
+        They see one pass at a time. To generate text, use `mf.patched`.
+
+        Args:
+            model: The model that they will run on.
+            attention_mask: The mask of the batch that they will run on. Without it, no row may be padded.
+            problems: The problems that the batch holds, as `problems.encode(model)` lays them out. They take the
+                place of the mask, and say where the positions "a" and "b" are.
+        """
+        backend = backend_of(model)
+        edit = self._bind(backend)
+        if not isinstance(edit, Edit):
+            raise InputError(f"{self!r} changes the model's own layers, which no hook can. Use mf.patched.")
+        layout = None if edit.everywhere else _layout_of(backend, attention_mask, problems)
+
+        def edited(point: Point, x: Tensor, hook: Any = None) -> Tensor:
+            return apply_edit(edit, point, lambda x: layout or unpadded(x), x)
+
+        return [backend.exported(point, partial(edited, point)) for point in edit.points]
+
+    def __repr__(self) -> str:
+        where = [" and ".join(self.sites) or "the usual norms"]
+        where.append("all layers" if self.layers is None else f"layers {list(self.layers)}")
+        if self.units is not None:
+            where.append(f"units {abridged(self.units)}")
+        return f"<{self._describe()} at {', '.join(where)}, positions {self.positions}>"
+
+    def __eq__(self, other: object) -> bool:
+        same_function = vars(self).get("_function") == getattr(other, "_function", None)
+        return type(self) is type(other) and same_function and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash((type(self), self.sites, self.layers, self.positions, self.units))
+
+    # What a kind of intervention overrides.
+
+    def _describe(self) -> str:
+        """What it does, in words that differ whenever its effect can."""
+        function = vars(self)["_function"]
+        return f"{getattr(function, '__name__', type(function).__name__)} #{fingerprint(function)}"
+
+    def _points(self, backend: Backend) -> tuple[Point, ...]:
+        return backend.points(self.sites, self.layers)
+
+    def _bind(self, backend: Backend) -> Change:
+        """Check the intervention against a model, and build what it needs from the model's weights."""
+        function = vars(self)["_function"]
+        return self._edit(backend, lambda x, _point: function(x), foreign=True)
+
+    def _controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
+        """What could otherwise explain its effect, as draws of each kind. `bound` is what `_bind` returned."""
+        if self.units is None:
+            return {"push": pushes(bound, draws)}
+        others = random_units(backend, dict.fromkeys(bound.points, self.units), draws, alike=True)
+        return {"units": [moved(bound, units) for units in others]}
+
+    # What they share.
+
+    def _set(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    def _place(
+        self, sites: tuple[str, ...], layers: Indices | None, positions: str | Indices, units: Indices | None = None
+    ) -> None:
+        chosen = None if units is None else as_indices("units", units)
+        if chosen is not None and (not chosen or len(sites) != 1 or sites[0] not in UNIT_SITES):
+            raise InputError("units= lists some heads or some neurons, so it needs sites='head' or sites='neuron'.")
+        layers = None if layers is None else as_indices("layers", layers)
+        self._set(sites=sites, layers=layers, positions=as_positions(positions), units=chosen)
+
+    def _checked_points(self, backend: Backend) -> tuple[Point, ...]:
+        points = self._points(backend)
+        for point in points:
+            if point.site in NORM_SITES:
+                backend.require_unfolded("Editing a norm's output")
+            backend.tap(point)
+            if self.units is not None:
+                check_below("units", self.units, backend.units(point))
+        return points
+
+    def _edit(self, backend: Backend, function: Callable[..., Tensor], **options: Any) -> Edit:
+        points, label = self._checked_points(backend), repr(self)
+        if self.units is not None:
+            function = OnUnits(function, dict.fromkeys(points, self.units), label)
+        return Edit(points, function, self.positions, label, **options)
+
+
+@dataclass(frozen=True)
+class OnUnits:
+    """An edit's function that reaches only some heads or neurons at each point."""
+
+    function: Callable[..., Tensor]
+    units: Mapping[Point, tuple[int, ...]]
+    label: str = ""
+
+    def __call__(self, x: Tensor, point: Point, *more: Any) -> Tensor:
+        axis, index = unit_axis(point), torch.tensor(self.units[point], device=x.device)
+        chosen = x.index_select(axis, index)
+        new = self.function(chosen, point, *more)
+        check_same_shape(self.label, new, chosen)
+        return x.index_copy(axis, index, new.to(x.dtype))
+
+
+def unit_axis(point: Point) -> int:
+    return -2 if point.site == "head" else -1
+
+
+def moved(edit: Edit, units: Mapping[Point, tuple[int, ...]]) -> Edit:
+    """An edit of some units, made to these others."""
+    return replace(edit, points=tuple(units), function=replace(edit.function, units=units))  # type: ignore[type-var]
+
+
+def abridged(values: tuple[Any, ...]) -> str:
+    """A list for a label: whole if it is short, and otherwise its length and fingerprint."""
+    return str(list(values)) if len(values) <= 16 else f"[{len(values):,} values #{fingerprint(values)}]"
+
+
+def _layout_of(backend: Backend, attention_mask: Tensor | None, problems: Problems | None) -> Layout | None:
+    if problems is None:
+        return None if attention_mask is None else Layout.of_mask(attention_mask)
+    prompts = ProblemSet(backend, problems)
+
+    def operands(name: str) -> Tensor:
+        return torch.tensor([[prompts.index_of(name, row)] for row in range(len(prompts))])
+
+    return Layout.of_mask(pad(prompts.rows, 0)[1] if attention_mask is None else attention_mask, operands=operands)

@@ -1,0 +1,144 @@
+"""`mf.patch_from`: activation patching."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mechfourier.core.edit import SITES, Edit, Indices, Owners, Point, Sites, as_sites, listed_positions
+from mechfourier.core.errors import InputError
+from mechfourier.core.fingerprint import fingerprint
+from mechfourier.engine.states import Activations, read_activations, readable
+from mechfourier.interventions.controls import Controls, Draws, pushes
+from mechfourier.interventions.directions import Applied, OnDirections, as_directions, random_removals, removal_of
+from mechfourier.interventions.intervention import MODULES, Intervention, OnUnits, unit_axis
+from mechfourier.models.backends import Backend
+from mechfourier.models.precision import widened
+from mechfourier.models.record import settled, suspended
+
+
+@dataclass(frozen=True)
+class _Swap:
+    """An edit's function that gives each vector the source's state at the same example and slot.
+
+    Attributes:
+        rows: `[example, slot]`: the row of `states` that belongs there, or -1.
+        outside: Keeps what lies outside the directions that are patched. None patches whole vectors.
+    """
+
+    states: Mapping[Point, Tensor]
+    rows: Tensor
+    outside: Applied | None
+
+    def __call__(self, x: Tensor, point: Point, owners: Owners) -> Tensor:
+        last_slot = self.rows.shape[1] - 1  # It holds no state, and stands for every later one.
+        rows = self.rows[owners.examples, owners.slots.clamp(max=last_slot)]
+        states = self.states[point]
+        source = states[rows.clamp(min=0).to(states.device)].to(widened(x))
+        if source.shape != x.shape:
+            raise InputError(f"The source's states are {list(source.shape[1:])}, and this model's {list(x.shape[1:])}.")
+        if self.outside is not None:
+            source = source + self.outside(x - source, point)
+        # Tokens that are generated after the prompt have no counterpart, and are left alone.
+        return torch.where((rows >= 0).to(x.device).reshape(-1, *[1] * (x.ndim - 1)), source, x)
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Patch(Intervention):
+    """Gives each row the activations of the same row of a source. `patch_from` builds these."""
+
+    source: Any
+    within: OnDirections | Tensor | None
+
+    def __init__(
+        self,
+        source: Any,
+        sites: Sites,
+        layers: Indices | None,
+        positions: str | Indices,
+        units: Indices | None,
+        within: Any,
+    ) -> None:
+        if isinstance(within, Intervention) and not isinstance(within, OnDirections):
+            raise InputError(f"within= takes a filter or some directions, and {within!r} has no directions.")
+        if within is not None and not isinstance(within, OnDirections):
+            within = as_directions("within", within)
+        self._set(source=list(source) if isinstance(source, list) else source, within=within)
+        self._place(as_sites(sites, SITES), layers, positions, units)
+
+    def _describe(self) -> str:
+        label = f"patch from #{fingerprint(self.source)}"
+        if isinstance(self.within, OnDirections):
+            return f"{label} within ({self.within._describe()})"
+        return label if self.within is None else f"{label} within #{fingerprint(self.within)}"
+
+    def _bind(self, backend: Backend) -> Edit:
+        points, outside = self._checked_points(backend), None
+        if isinstance(self.within, OnDirections):
+            outside = Applied(self.within._removal(backend))
+        elif self.within is not None:
+            outside = Applied(removal_of(self.within))
+        source = self._source_states(backend, points)
+        states = {point: source[point] for point in points}
+        if self.units is not None:
+            states = {p: x.index_select(unit_axis(p), torch.tensor(self.units)) for p, x in states.items()}
+        examples, slots = (torch.tensor(values) for values in source._owners)
+        rows = torch.full([source._examples, int(slots.max()) + 2], -1)
+        rows[examples, slots] = torch.arange(len(slots))
+        lengths = tuple((rows >= 0).sum(1).tolist()) if self.positions == "all" else None
+        return self._edit(backend, _Swap(states, rows, outside), examples=len(rows), lengths=lengths)
+
+    def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
+        swap: Any = bound.function
+        if isinstance(swap, OnUnits) or swap.outside is None:
+            return {"push": pushes(bound, draws)}
+        swaps = [replace(swap, outside=Applied(linear)) for linear in random_removals(swap.outside.linear, draws)]
+        return {"directions": [replace(bound, function=other) for other in swaps], "push": pushes(bound, draws)}
+
+    def _source_states(self, backend: Backend, points: tuple[Point, ...]) -> Activations:
+        source = self.source
+        if not isinstance(source, Activations):
+            numbers = settled(backend, getattr(self.within, "numbers", None)) if backend.head == "causal" else None
+            with suspended(backend):
+                source = read_activations(readable(backend, source, numbers=numbers), points, self.positions)
+        ours, theirs = listed_positions(self.positions), listed_positions(source.positions)
+        if len(ours) != len(theirs) or (ours == ("all",)) != (theirs == ("all",)):
+            raise InputError(
+                f"The source was read at positions {source.positions}, which do not pair with {self.positions}."
+            )
+        if len(set(zip(*source._owners, strict=True))) < len(source.index):
+            raise InputError("Some of the source's texts are longer than the model's context. Shorten them.")
+        if len(set(source._owners[0])) < source._examples:
+            raise InputError("Some of the source's examples have no tokens, so there is nothing to patch from.")
+        if ours != ("all",) and len(source.index) < len(ours) * source._examples:
+            raise InputError(f"Two of the positions {source.positions} are the same token in some row of the source.")
+        return source
+
+
+def patch_from(
+    source: Any,
+    *,
+    sites: Sites = MODULES,
+    layers: Indices | None = None,
+    positions: str | Indices = "last",
+    units: Indices | None = None,
+    within: Any = None,
+) -> Intervention:
+    """Activation patching: row i of whatever is run gets the activations of row i of `source`.
+
+    Its control is a random push of the same length, and with `within` also as many random directions.
+
+    Args:
+        source: As many other problems, texts or images, which the intact model is run on. It may also be the result of
+            `mf.activations`, read at as many positions, which need not be the same ones.
+        sites: Where to patch, as in `Intervention`.
+        layers: The layers to patch. By default, all.
+        positions: The tokens to patch, found in each row of the source and of the data by itself. "all" needs rows of
+            equal length. Tokens that are generated after a prompt are not patched.
+        units: At the site "head" or "neuron", the ones to patch. By default, all.
+        within: Patch only the part that lies in some directions: a `[k, width]` tensor, or a filter such as
+            `mf.remove_periods([2, 5])`, for the directions that it removes.
+    """
+    return Patch(source, sites, layers, positions, units, within)

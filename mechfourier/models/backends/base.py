@@ -1,0 +1,342 @@
+"""What every backend offers: run the model, tap a point, give a weight."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn.functional import gelu
+
+from mechfourier.core.edit import NORM_SITES, OUTSIDE_BLOCKS, Indices, Point, as_indices, check_below
+from mechfourier.core.errors import InputError
+from mechfourier.data.tokenizing import output_size
+from mechfourier.models.backends.prefixes import Prefixes
+from mechfourier.models.backends.torch_internals import replaced
+
+Hook = tuple[Any, Callable[..., Any]]
+"""A TransformerLens hook: a name or a filter of names, and a function of (activation, hook)."""
+
+HOOK_NAMES = {
+    "embed": ("blocks.0.hook_resid_pre",),
+    "attn": ("hook_attn_out",),
+    "mlp": ("hook_mlp_out",),
+    "resid": ("hook_resid_post",),
+    "head": ("attn.o.hook_in", "attn.hook_z"),
+    "neuron": ("mlp.out.hook_in", "mlp.hook_post"),
+    "pattern": ("attn.hook_pattern",),
+    **{site: (f"{site}.hook_out",) for site in NORM_SITES},
+}
+
+
+@dataclass(frozen=True)
+class Norm:
+    """`gain * (x - mean) / sqrt(variance + eps) + bias`, with the weights in float64 on the CPU.
+
+    Attributes:
+        centres: It subtracts the mean, as a LayerNorm does and an RMSNorm does not.
+    """
+
+    gain: Float[Tensor, " d_model"]
+    bias: Float[Tensor, " d_model"]
+    centres: bool
+    eps: float
+
+
+@dataclass(frozen=True)
+class Watched:
+    """Where the inputs of a user's own call can be seen.
+
+    Attributes:
+        tokens: The module that is called with the token ids.
+        masks: Other modules that are called with the attention mask.
+        end: A module that runs last, where the first does not enclose the whole pass.
+    """
+
+    tokens: nn.Module
+    masks: tuple[nn.Module, ...] = ()
+    end: nn.Module | None = None
+
+
+class Backend(ABC):
+    """The named parts of a model, whichever class it is.
+
+    Attributes:
+        head: What it predicts: "causal", "masked", "classifier", "ctc" or "none".
+        modality: "text", "image" or "audio".
+        post_norm: Its norms come after the residual additions, as in BERT.
+        resumes: Each block hands the later ones nothing but its output, so a pass can start at any layer.
+    """
+
+    head = "causal"
+    modality = "text"
+    post_norm = False
+    resumes = True
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.n_layers: int = len(model.blocks)
+        self.d_model: int = model.cfg.d_model
+        self.n_heads: int = model.cfg.n_heads
+        weights = (weight for weight in model.parameters() if weight.is_floating_point())
+        first = next(weights)
+        self.dtype: torch.dtype = first.dtype
+        placed = next((weight for weight in weights if not weight.is_meta), None) if first.is_meta else first
+        self.device: torch.device = torch.device("cpu") if placed is None else placed.device
+
+    # What the model is.
+
+    @property
+    def name(self) -> str:
+        return str(self.model.cfg.model_name)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.model.tokenizer is not None
+
+    @property
+    def tokenizer(self) -> Any:
+        if not self.has_tokenizer:
+            raise InputError(f"{self.name} has no tokenizer, so it cannot read text.")
+        return self.model.tokenizer
+
+    @property
+    def prepends_bos(self) -> bool:
+        return bool(self.has_tokenizer and self.model.cfg.default_prepend_bos)
+
+    @property
+    def context(self) -> int:
+        return int(self.model.cfg.n_ctx)
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.model.cfg.d_vocab)
+
+    @property
+    def n_logits(self) -> int:
+        return output_size(self.model)
+
+    @property
+    def config(self) -> Any:
+        """The Hugging Face config, which every classifier and every model of images or audio has."""
+        raise InputError(f"{self.name} holds no Hugging Face model.")
+
+    @property
+    @abstractmethod
+    def folded(self) -> bool:
+        """Whether the norms' gains and biases have been folded into the other weights."""
+
+    def require_unfolded(self, purpose: str) -> None:
+        if self.folded:
+            raise InputError(
+                f"{purpose} needs the norms' own gains and biases, but this model's are folded into its other weights. "
+                "Load it with mf.load(...), with from_pretrained_no_processing, or without compatibility mode."
+            )
+
+    def require_head(self, purpose: str, *heads: str) -> None:
+        if self.head not in heads:
+            has = "no head" if self.head == "none" else f"a {self.head} head"
+            raise InputError(f"{purpose} needs a {' or '.join(heads)} head, but {self.name} has {has}.")
+
+    # Its points.
+
+    def layers(self, layers: Indices | None = None) -> tuple[int, ...]:
+        chosen = tuple(range(self.n_layers)) if layers is None else as_indices("layers", layers)
+        if not chosen:
+            raise InputError("layers= is empty. Leave it out to choose every layer.")
+        check_below("layers", chosen, self.n_layers)
+        return chosen
+
+    def points(self, sites: Iterable[str], layers: Indices | None = None) -> tuple[Point, ...]:
+        chosen = self.layers(layers)
+        return tuple(Point(site, layer) for site in sites for layer in ([None] if site in OUTSIDE_BLOCKS else chosen))
+
+    @property
+    def last_residual(self) -> Point:
+        return Point("resid", self.n_layers - 1)
+
+    def depth(self, point: Point) -> int:
+        """A point's layer: -1 before the blocks, and one more than the last after them."""
+        if point.layer is not None:
+            return point.layer
+        return self.n_layers if point.site == "ln_final" else -1
+
+    def hook_name(self, point: Point) -> str | None:
+        """The TransformerLens name of a point, if it has one."""
+        prefix = "" if point.layer is None else f"blocks.{point.layer}."
+        names = (prefix + name for name in self._hook_names(point.site))
+        return next((name for name in names if name in self._hook_points), None)
+
+    def tap(self, point: Point) -> nn.Module:
+        """The module whose output is the activation at a point."""
+        self.require_site(point.site)
+        if (name := self.hook_name(point)) is None:
+            where = "" if point.layer is None else f" in layer {point.layer}"
+            raise InputError(f"{self.name} has no {point.site!r} site{where}.")
+        return self._hook_points[name]
+
+    def require_site(self, site: str) -> None:
+        if site in NORM_SITES and site not in self.norm_sites():
+            raise InputError(f"{self.name} has no {site!r}. Its norms are {', '.join(self.norm_sites()) or 'none'}.")
+        if site in ("mlp", "neuron") and "mlp" not in self.writers():
+            raise InputError(f"{self.name} has attention only, and so no {site!r} site.")
+
+    def exported(self, point: Point, function: Callable[..., Tensor]) -> Hook:
+        """A function of a point's activation as an ordinary hook."""
+        self.tap(point)
+        return self.hook_name(point), function
+
+    def writers(self) -> tuple[str, ...]:
+        """The sites of a block that add to the residual stream."""
+        return ("attn",) if getattr(self.model.cfg, "attn_only", False) else ("attn", "mlp")
+
+    def units(self, point: Point) -> int:
+        """How many heads or neurons a layer has."""
+        return self.n_heads if point.site == "head" else len(self.projection(point))
+
+    def norm_sites(self) -> tuple[str, ...]:
+        if self.model.cfg.normalization_type is None:
+            return ()
+        return ("ln1", "ln2", "ln_final") if "mlp" in self.writers() else ("ln1", "ln_final")
+
+    # Its modules.
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        """Every module, once."""
+        return list(self.model.modules())
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        """The modules that a forward pass calls, one for each layer."""
+        return list(self.model.blocks)
+
+    @property
+    def unembedding(self) -> nn.Module:
+        """The module that turns hidden states into logits over the vocabulary."""
+        return self.model.unembed
+
+    @property
+    def generators(self) -> list[Any]:
+        """The objects whose `generate` runs this model."""
+        return [self.model]
+
+    @property
+    def checkpoints_gradients(self) -> bool:
+        """Whether a backward pass would run its blocks again."""
+        return False
+
+    @abstractmethod
+    def watched(self) -> Watched: ...
+
+    @abstractmethod
+    def linear_inputs(self) -> dict[str, tuple[nn.Module, bool]]:
+        """For each linear layer, a module and whether its input (or else its output) is what that layer reads."""
+
+    # Its weights.
+
+    def norm(self, point: Point) -> Norm:
+        module = self._norm_module(point)
+        gain, bias = self._norm_weights(module)
+        ones = torch.ones(self.d_model, dtype=torch.float64)
+        eps = next((e for name in ("eps", "variance_epsilon") if (e := getattr(module, name, None)) is not None), 1e-5)
+        return Norm(
+            gain=ones if gain is None else gain.cpu().double() + self._gain_offset(module),
+            bias=0 * ones if bias is None else bias.cpu().double(),
+            centres=not getattr(module, "uses_rms_norm", "RMS" in type(module).__name__),
+            eps=float(eps),
+        )
+
+    def final_norm(self) -> Norm | None:
+        return self.norm(Point("ln_final")) if "ln_final" in self.norm_sites() else None
+
+    def token_vectors(self, which: str, ids: Iterable[int]) -> Float[Tensor, "token width"]:
+        """Rows of the "embedding" or the "unembedding", in float64 on the CPU."""
+        return self._token_matrix(which).detach()[list(ids)].cpu().double()
+
+    def unembedding_bias(self) -> Float[Tensor, " token"] | None:
+        return weight_of(self.unembedding, "bias")
+
+    @property
+    def logit_factor(self) -> float:
+        """What the logits are multiplied by after the unembedding."""
+        return 1.0
+
+    @property
+    def soft_cap(self) -> float:
+        """The bound that the logits are squashed to, or 0."""
+        return max(getattr(self.model.cfg, "output_logits_soft_cap", None) or 0.0, 0.0)
+
+    @abstractmethod
+    def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
+        """The matrix through which a layer's "head" or "neuron" site writes."""
+
+    def position_embeddings(self) -> Float[Tensor, "pos d_model"] | None:
+        """The learnt embedding of each position from the first, if the model has them."""
+        return self.model.W_pos.detach().cpu().float() if hasattr(self.model, "pos_embed") else None
+
+    # Running it.
+
+    def run(self, main: Tensor, options: dict[str, Any]) -> Tensor:
+        """The logits, or the last hidden state where there is no head."""
+        return self.model(self._placed(main), **{name: self._placed(value) for name, value in options.items()})
+
+    def prefixes(self, length: int) -> type[Prefixes] | None:
+        """How prompts of up to this length can share their prefixes exactly, if they can."""
+        return None
+
+    @contextmanager
+    def fused(self) -> Iterator[None]:
+        """Run GELU's tanh form as one kernel, where the model spells it out in eight operations."""
+        with ExitStack() as stack:
+            # In half precision the two forms round too differently to call them the same.
+            for module, name in self._unfused_gelus if self.dtype.itemsize >= 4 else ():
+                stack.enter_context(replaced(module, name, partial(gelu, approximate="tanh")))
+            yield
+
+    # What the kinds differ in.
+
+    @cached_property
+    def _hook_points(self) -> dict[str, nn.Module]:
+        return self.model.hook_dict
+
+    @cached_property
+    def _unfused_gelus(self) -> list[tuple[nn.Module, str]]:
+        return []
+
+    def _hook_names(self, site: str) -> tuple[str, ...]:
+        return HOOK_NAMES[site]
+
+    def _norm_module(self, point: Point) -> nn.Module:
+        return getattr(self.model if point.layer is None else self.blocks[point.layer], point.site)
+
+    def _norm_weights(self, module: nn.Module) -> tuple[Tensor | None, Tensor | None]:
+        return weight_of(module, "weight"), weight_of(module, "bias")
+
+    def _gain_offset(self, module: nn.Module) -> bool:
+        return bool(getattr(module, "uses_weight_offset", False))
+
+    def _token_matrix(self, which: str) -> Tensor:
+        return self.model.W_E if which == "embedding" else self.model.W_U.T
+
+    def _placed(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(self.device, self.dtype if value.is_floating_point() else None)
+
+
+def unwrapped(module: Any) -> Any:
+    """The module inside a Bridge's component, or the module itself."""
+    return getattr(module, "original_component", module)
+
+
+def weight_of(module: Any, name: str = "weight") -> Any:
+    """A module's tensor without its graph, even if `device_map` has offloaded it. None if it has no such tensor."""
+    with align_module_device(unwrapped(module)):
+        weight = getattr(unwrapped(module), name, None)
+        return None if weight is None else weight.detach()

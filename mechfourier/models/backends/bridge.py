@@ -1,0 +1,72 @@
+"""TransformerLens's `TransformerBridge`, around a Hugging Face model or around one of its own."""
+
+from functools import cached_property
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from mechfourier.core.edit import Point
+from mechfourier.core.errors import InputError
+from mechfourier.models.backends.base import Backend, Norm, Watched
+from mechfourier.models.backends.hugging_face import AroundHuggingFace, linear_layers, written_matrix
+
+
+def _is_folded(bridge: Any) -> bool:
+    return bool(vars(bridge).get("_weights_processed"))  # Nothing public changes in compatibility mode.
+
+
+def _projection(block: Any, site: str) -> Float[Tensor, "unit d_model"]:
+    return written_matrix(block.attn.o if site == "head" else block.mlp.out)
+
+
+class Bridge(AroundHuggingFace):
+    """A Bridge from `boot_transformers`."""
+
+    def __init__(self, model: Any) -> None:
+        if hasattr(model.original_model, "merge_and_unload"):
+            raise InputError("This Bridge wraps an unmerged adapter, so its logits are wrong. Use mf.load(adapter=).")
+        super().__init__(model)
+
+    @property
+    def folded(self) -> bool:
+        return _is_folded(self.model)
+
+    def final_norm(self) -> Norm | None:
+        # Not by the family, so that a decoder that only TransformerLens knows can be read too.
+        return self.norm(Point("ln_final")) if hasattr(self.model, "ln_final") else None
+
+    def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
+        return _projection(self.blocks[point.layer or 0], point.site)
+
+    def _hook_names(self, site: str) -> tuple[str, ...]:
+        if site == "ln_final" and self.modality == "audio":
+            return ("ln_final.hook_out", "embed_ln.hook_out")  # Its name for Wav2Vec2's outer norm, wherever that is.
+        return super()._hook_names(site)
+
+    def _norm_module(self, point: Point) -> nn.Module:
+        if point.layer is None and self.modality == "audio":
+            return self.model.embed_ln
+        return super()._norm_module(point)
+
+
+class NativeBridge(Backend):
+    """A Bridge from `boot_native`, as small models are built. It often has no tokenizer and no norms."""
+
+    @property
+    def folded(self) -> bool:
+        return _is_folded(self.model) and bool(self.norm_sites())
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        roots = (self.model, self.model.original_model)
+        return list({id(module): module for root in roots for module in root.modules()}.values())
+
+    def watched(self) -> Watched:
+        return Watched(self.model.original_model)
+
+    def linear_inputs(self) -> dict[str, tuple[nn.Module, bool]]:
+        return {name: (module, True) for name, module in linear_layers(self.model.original_model).items()}
+
+    def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
+        return _projection(self.blocks[point.layer or 0], point.site)

@@ -1,0 +1,76 @@
+"""TransformerLens 3's `HookedTransformer`."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from mechfourier.core.edit import NORM_SITES, Point
+from mechfourier.core.errors import InputError
+from mechfourier.models.backends.base import Backend, Hook, Watched, weight_of
+from mechfourier.models.backends.prefixes import PaddedPrefixes, Prefixes
+
+_READERS = {"ln1": "attn.qkv", "head": "attn.o", "ln2": "mlp.in", "neuron": "mlp.out"}
+
+
+class HookedTransformer(Backend):
+    """It has no hook point after a norm's gain and bias, so there the norm's own module is tapped."""
+
+    @property
+    def folded(self) -> bool:
+        return str(self.model.cfg.normalization_type).endswith("Pre")
+
+    def tap(self, point: Point) -> nn.Module:
+        if point.site not in NORM_SITES:
+            return super().tap(point)
+        self.require_site(point.site)
+        return self._norm_module(point)
+
+    def exported(self, point: Point, function: Callable[..., Tensor]) -> Hook:
+        if point.site not in NORM_SITES:
+            return super().exported(point, function)
+        norm = self.norm(point)
+
+        def before_gain(x: Tensor, hook: Any = None) -> Tensor:
+            """Works back from the wanted output to the value before the gain and bias."""
+            output = x * norm.gain.to(x) + norm.bias.to(x)
+            change = function(output) - output
+            if bool(change[..., norm.gain == 0].any()):
+                raise InputError(f"{hook.name} cannot undo a bias whose gain is zero. Use mf.patched for this model.")
+            return x + change / torch.where(norm.gain == 0, 1, norm.gain).to(x)
+
+        prefix = "" if point.layer is None else f"blocks.{point.layer}."
+        return f"{prefix}{point.site}.hook_normalized", before_gain
+
+    def watched(self) -> Watched:
+        # run_with_hooks calls forward directly, so only inner modules see a pass.
+        return Watched(self.model.embed, tuple(self.blocks), self.model.unembed)
+
+    def linear_inputs(self) -> dict[str, tuple[nn.Module, bool]]:
+        inputs = {f"blocks.{p.layer}.{_READERS[p.site]}": (self.tap(p), False) for p in self.points(_READERS)}
+        return inputs | {"unembed": (self.model.unembed, True)}
+
+    def unembedding_bias(self) -> Float[Tensor, " token"] | None:
+        return weight_of(self.unembedding, "b_U")
+
+    def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
+        block = self.model.blocks[point.layer or 0]
+        return (block.attn.W_O.flatten(0, 1) if point.site == "head" else block.mlp.W_out).detach()
+
+    def prefixes(self, length: int) -> type[Prefixes] | None:
+        config = self.model.cfg
+        adaptive = getattr(config, "use_dynamic_ntk_rope", False) or getattr(config, "use_logn_attn", False)
+        plain_positions = config.positional_embedding_type in ("standard", "rotary") and not adaptive
+        is_exact = plain_positions and not config.use_local_attn and config.attention_dir == "causal"
+        return PaddedPrefixes if is_exact else None
+
+    @cached_property
+    def _unfused_gelus(self) -> list[tuple[nn.Module, str]]:
+        functions = [(module, vars(module).get("act_fn")) for module in self.modules]
+        return [(module, "act_fn") for module, function in functions if getattr(function, "__name__", "") == "gelu_new"]
+
+    def _norm_weights(self, module: nn.Module) -> tuple[Tensor | None, Tensor | None]:
+        return weight_of(module, "w"), weight_of(module, "b")

@@ -1,0 +1,167 @@
+"""Backends that hold a Hugging Face model: what they share, and the one whose hooks are our own."""
+
+from functools import cached_property
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from mechfourier.core.edit import Point
+from mechfourier.models.backends.base import HOOK_NAMES, Backend, Watched, unwrapped, weight_of
+from mechfourier.models.backends.prefixes import Prefixes, TreePrefixes
+from mechfourier.models.families import Family, context_length, family_of, shares_prefixes, unknown_family
+from mechfourier.models.hooked import find_module
+
+_HEADS = {
+    "CausalLM": "causal",
+    "LMHeadModel": "causal",
+    "MaskedLM": "masked",
+    "SequenceClassification": "classifier",
+    "ImageClassification": "classifier",
+    "CTC": "ctc",
+}
+_MODALITIES = {"input_ids": "text", "pixel_values": "image", "input_values": "audio"}
+
+
+def head_of(model: Any) -> str:
+    """What a Hugging Face model predicts: "causal", "masked", "classifier", "ctc" or "none"."""
+    names = [kind.__name__ for kind in type(model).__mro__]
+    return next((head for name in names for suffix, head in _HEADS.items() if name.endswith(suffix)), "none")
+
+
+def written_matrix(linear: Any) -> Float[Tensor, "inputs outputs"]:
+    matrix = weight_of(linear)
+    return matrix if isinstance(unwrapped(linear), Conv1D) else matrix.T
+
+
+def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Every linear layer, by the name that it had before a Bridge wrapped it."""
+    return {
+        name.replace("._original_component", ""): module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D)
+    }
+
+
+class AroundHuggingFace(Backend):
+    """A model whose `original_model` is a Hugging Face one."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._inner = model.original_model
+        self._family = family_of(self.config)
+        self.head = head_of(self._inner)
+        self.modality = _MODALITIES.get(self._inner.main_input_name, "unknown")
+        self.post_norm = bool(self._family and self._family.post_norm)
+        self.resumes = self._family is not None
+
+    @property
+    def config(self) -> Any:
+        return self._inner.config
+
+    @property
+    def context(self) -> int:
+        return context_length(self.config)
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.config.vocab_size)
+
+    @property
+    def family(self) -> Family:
+        if self._family is None:
+            raise unknown_family(self.config)
+        return self._family
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        # A Bridge does not list all of the model inside it.
+        return list({id(module): module for root in (self.model, self._inner) for module in root.modules()}.values())
+
+    @property
+    def generators(self) -> list[Any]:
+        return [self.model, self._inner]
+
+    @property
+    def checkpoints_gradients(self) -> bool:
+        return any(module.training and vars(module).get("gradient_checkpointing") for module in self.modules)
+
+    @property
+    def logit_factor(self) -> float:
+        scale, divisor = getattr(self.config, "logit_scale", None), getattr(self.config, "logits_scaling", None)
+        return (scale or 1.0) / (divisor or 1.0)
+
+    @property
+    def soft_cap(self) -> float:
+        return getattr(self.config, "final_logit_softcapping", None) or 0.0
+
+    def writers(self) -> tuple[str, ...]:
+        return ("attn", "mlp")
+
+    def norm_sites(self) -> tuple[str, ...]:
+        outer = {"ln_final": self.family.final_norm, "embed_ln": self.family.embedding_norm}
+        return (*("ln1", "ln2")[: len(self.family.norms)], *(site for site, path in outer.items() if path))
+
+    def watched(self) -> Watched:
+        return Watched(self._inner)
+
+    def linear_inputs(self) -> dict[str, tuple[nn.Module, bool]]:
+        return {name: (module, True) for name, module in linear_layers(self._inner).items()}
+
+    def position_embeddings(self) -> Float[Tensor, "pos d_model"] | None:
+        if not (path := self.family.position_embeddings):
+            return None
+        found = self._find(path)
+        table = found.detach()[0] if isinstance(found, Tensor) else weight_of(found)
+        return (table[-self.context :] if self.modality == "text" else table).cpu().float()
+
+    def run(self, main: Tensor, options: dict[str, Any]) -> Tensor:
+        return super().run(main, {"use_cache": False} | options if self.head == "causal" else options)
+
+    def prefixes(self, length: int) -> type[Prefixes] | None:
+        return TreePrefixes if shares_prefixes(self.config, length) else None
+
+    @cached_property
+    def _unfused_gelus(self) -> list[tuple[nn.Module, str]]:
+        return [(module, "forward") for module in self.modules if type(module) is NewGELUActivation]
+
+    def _hook_names(self, site: str) -> tuple[str, ...]:
+        if site == "attn" and self.post_norm:
+            return ("attn.o.hook_out",)  # A Bridge's hook_attn_out comes after the addition and the norm here.
+        return HOOK_NAMES[site]
+
+    def _gain_offset(self, module: nn.Module) -> bool:
+        return bool(getattr(module, "uses_weight_offset", self._family and self._family.gain_offset))
+
+    def _token_matrix(self, which: str) -> Tensor:
+        return weight_of(self._inner.get_input_embeddings() if which == "embedding" else self.unembedding)
+
+    def _find(self, path: Any) -> Any:
+        return find_module(self._inner.base_model, path)
+
+
+class HookedHuggingFace(AroundHuggingFace):
+    """A `HookedModel`: the family's row says where each part is."""
+
+    @property
+    def folded(self) -> bool:
+        return False
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        return list(self._find(self.family.blocks))
+
+    @property
+    def unembedding(self) -> nn.Module:
+        return self._inner.get_output_embeddings()
+
+    def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
+        path = self.family.attn_proj if point.site == "head" else self.family.mlp_proj
+        return written_matrix(find_module(self.blocks[point.layer or 0], path))
+
+    def _norm_module(self, point: Point) -> nn.Module:
+        if point.layer is not None:
+            return find_module(self.blocks[point.layer], self.family.norms[("ln1", "ln2").index(point.site)])
+        return self._find(self.family.final_norm if point.site == "ln_final" else self.family.embedding_norm)

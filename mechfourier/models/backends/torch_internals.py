@@ -1,0 +1,71 @@
+"""What all backends need of torch's private names: which hooks a module has, and a way around its call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from torch import nn
+from transformer_lens.hook_points import HookPoint
+
+# Hooks from these modules are how a model is wired, and change nothing.
+_WIRING = ("mechfourier.models.hooked", "transformer_lens.model_bridge", "transformers.")
+# The only part of a Bridge that wires with TransformerLens hooks. Its other parts add them on a user's behalf.
+_BRIDGE_SETUP = "transformer_lens.model_bridge.component_setup"
+
+HookTable = dict[int, Any]
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an object another attribute for a while."""
+    # Written to the instance's own dictionary, since a Bridge passes attributes on to the module inside it.
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    try:
+        own[name] = value
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
+
+
+def around_call(module: nn.Module, wrapper: Callable[[Callable[..., Any], Any, Any], Any]) -> AbstractContextManager:
+    """Send calls of a module to `wrapper(call, args, kwargs)`. Where it skips `call`, the hooks are skipped too."""
+    call = module._call_impl
+    return replaced(module, "_call_impl", lambda *args, **kwargs: wrapper(call, args, kwargs))
+
+
+def added_hook_ids(modules: Sequence[nn.Module]) -> set[int]:
+    """The ids of the forward hooks that are not part of the model's own wiring."""
+    return {key for _, key in _added_hooks(modules)}
+
+
+@contextmanager
+def without_added_hooks(modules: Sequence[nn.Module]) -> Iterator[None]:
+    added = list(_added_hooks(modules))
+    saved = [(table, dict(table)) for table in {id(table): table for table, _ in added}.values()]
+    try:
+        for table, key in added:
+            del table[key]
+        yield
+    finally:
+        for table, hooks in saved:
+            wired_meanwhile = dict(table)
+            table.clear()
+            table.update(hooks | wired_meanwhile)
+
+
+def _added_hooks(modules: Sequence[nn.Module]) -> Iterator[tuple[HookTable, int]]:
+    """Every forward hook that is not wiring, as (the dictionary that holds it, its id)."""
+    tables = [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks) if table]
+    tables += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+    handles = [handle for module in modules if isinstance(module, HookPoint) for handle in module.fwd_hooks]
+    wiring = {handle.hook.id for handle in handles if _home_of(getattr(handle, "user_hook", None)) == _BRIDGE_SETUP}
+    for table in tables:
+        for key, hook in table.items():
+            if key not in wiring and not _home_of(hook).startswith(_WIRING):
+                yield table, key
+
+
+def _home_of(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))

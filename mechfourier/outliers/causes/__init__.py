@@ -1,0 +1,1 @@
+"""What the outlier dimensions go with: token frequency, attention, position and geometry."""

@@ -1,0 +1,1 @@
+"""Finding the dimensions that a model cannot lose, and removing them."""

@@ -1,0 +1,175 @@
+"""Interventions on single dimensions of the norms' outputs."""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mechfourier.core.edit import NORM_SITES, Edit, Indices, Point, Sites, as_indices, as_sites, check_below
+from mechfourier.core.errors import InputError, check_choice
+from mechfourier.core.fingerprint import fingerprint
+from mechfourier.engine.samples import SampleBatch, Samples
+from mechfourier.engine.tally import Tally
+from mechfourier.interventions.controls import Controls, Draws
+from mechfourier.interventions.intervention import Intervention, abridged
+from mechfourier.models.backends import Backend
+from mechfourier.models.record import suspended
+from mechfourier.outliers.states import read_states, real_positions
+
+RANDOM_DIMS = 10
+"""How many controls an analysis takes where they cost no extra pass."""
+METHODS = ("zero", "mean", "clamp")
+Change = Callable[[Tensor, Point], Tensor]
+"""What every dimension would become. Only the chosen ones do."""
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class DimEdit(Intervention):
+    """Changes some dimensions after the norms' gain and bias. `zero_dims` and its kin build these.
+
+    Its control does the same to as many random dimensions.
+    """
+
+    dims: tuple[int, ...]
+    _method: str
+    _argument: Any
+    """The data to average over, or the limit to clip at."""
+
+    def __init__(
+        self, method: str, dims: Indices, layers: Indices | None, norms: Sites | None, argument: Any = None
+    ) -> None:
+        self._set(dims=as_indices("dims", dims), _method=method, _argument=argument)
+        self._place(() if norms is None else as_sites(norms, NORM_SITES, "norms"), layers, "all")
+
+    def _describe(self) -> str:
+        dims = f"dims {abridged(self.dims)}"
+        if self._method == "mean":
+            return f"mean {dims} over #{fingerprint(self._argument)}"
+        return f"zero {dims}" if self._method == "zero" else f"clamp at {self._argument} {dims}"
+
+    def _points(self, backend: Backend) -> tuple[Point, ...]:
+        return removal_points(backend, self.layers, self.sites or None)
+
+    def _bind(self, backend: Backend) -> Edit:
+        check_below("dims", self.dims, backend.d_model)
+        change: Change = _zero
+        if self._method == "mean":
+            change = change_for("mean", Samples(backend, self._argument, scored=False), self._points(backend))
+        elif self._method == "clamp":
+            change = partial(_clamp, self._argument)
+        return self._edit(backend, only(self.dims, backend.d_model, change))
+
+    def _controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
+        rest = sorted(set(range(backend.d_model)) - set(self.dims))
+        groups = draws.subsets(("dims", self.dims), rest, min(len(self.dims), len(rest)))
+        functions = [only(dims, backend.d_model, bound.function.change) for dims in groups]
+        return {"dims": [replace(bound, function=function, label="random dimensions") for function in functions]}
+
+
+def zero_dims(dims: Indices, *, layers: Indices | None = None, norms: Sites | None = None) -> DimEdit:
+    """Remove dimensions, exactly as setting their gain and bias to zero would.
+
+    Args:
+        dims: The dimensions.
+        layers: By default, all.
+        norms: Any of "ln1", "ln2", "ln_final" and "embed_ln". In a post-norm model such as BERT the default is each
+            block's output norm, "ln2". In a pre-norm model it is both norms of each block, and the final norm too
+            unless `layers` is given.
+    """
+    return DimEdit("zero", dims, layers, norms)
+
+
+def mean_dims(dims: Indices, data: Any, *, layers: Indices | None = None, norms: Sites | None = None) -> DimEdit:
+    """Replace dimensions by their mean over `data` in the intact model. Other options as in `zero_dims`."""
+    return DimEdit("mean", dims, layers, norms, data)
+
+
+def clamp_dims(dims: Indices, limit: float, *, layers: Indices | None = None, norms: Sites | None = None) -> DimEdit:
+    """Clip dimensions to between `-limit` and `limit`. Other options as in `zero_dims`."""
+    if not isinstance(limit, int | float) or not limit >= 0:
+        raise InputError(f"limit={limit!r} must be a number of 0 or more.")
+    return DimEdit("clamp", dims, layers, norms, limit)
+
+
+def _zero(x: Tensor, _point: Point) -> Tensor:
+    return x.new_zeros(())
+
+
+def _clamp(limit: float, x: Tensor, _point: Point) -> Tensor:
+    return x.clamp(-limit, limit)
+
+
+@dataclass(frozen=True)
+class _Only:
+    chosen: Tensor
+    change: Change
+
+    def __call__(self, x: Tensor, point: Point) -> Tensor:
+        return torch.where(self.chosen.to(x.device), self.change(x, point), x)
+
+
+def only(dims: Iterable[int], width: int, change: Change = _zero) -> _Only:
+    """An edit's function that makes a change to these dimensions alone."""
+    chosen = torch.zeros(width, dtype=torch.bool)
+    chosen[list(dims)] = True
+    return _Only(chosen, change)
+
+
+def removal(backend: Backend, dims: Iterable[int], points: Sequence[Point], change: Change = _zero) -> list[Edit]:
+    """The condition in which these dimensions are changed at these points."""
+    return [Edit(tuple(points), only(dims, backend.d_model, change), "all")]
+
+
+def removal_points(backend: Backend, layers: Indices | None = None, norms: Sites | None = None) -> tuple[Point, ...]:
+    backend.require_unfolded("Work on outlier dimensions")
+    present = backend.norm_sites()
+    if norms is None:
+        pre_norm = ("ln1", "ln2", "ln_final") if layers is None else ("ln1", "ln2")
+        norms = ["ln2"] if backend.post_norm else [site for site in pre_norm if site in present]
+    for site in as_sites(norms, NORM_SITES):
+        check_choice("norms", site, present)
+    return backend.points(as_sites(norms, NORM_SITES), layers)
+
+
+def change_for(method: str, samples: Samples, points: Sequence[Point]) -> Change:
+    """Zeroing, the mean on these samples, or clipping to the range that the median dimension has on them."""
+    check_choice("method", method, METHODS)
+    if method == "zero":
+        return _zero
+
+    def work(batch: SampleBatch) -> Tally:
+        unmasked = batch.inputs if batch.tokens is None else replace(batch.inputs, main=batch.tokens)
+        batch.inputs = unmasked
+        states = read_states(samples, batch, points)
+        real = {point: x[real_positions(batch, x)] for point, x in states.items()}
+        sums = {point: x.double().sum(0) for point, x in real.items()} | {"count": torch.tensor(len(real[points[0]]))}
+        return Tally(sums, {point: x.abs().amax(0) for point, x in real.items()})
+
+    with suspended(samples.backend):
+        total = samples.total(work, "Norm outputs")
+    if method == "mean":
+        return lambda x, point: (total.sums[point] / total.sums["count"]).to(x)
+    limits = {point: float(largest.median()) for point, largest in total.maxima.items()}
+    return lambda x, point: x.clamp(-limits[point], limits[point])
+
+
+def checked_dims(backend: Backend, dims: Indices) -> list[int]:
+    chosen = list(as_indices("dims", dims))
+    if not chosen:
+        raise InputError("dims= is empty. If find_outliers found none, there is nothing to analyse.")
+    check_below("dims", chosen, backend.d_model)
+    return chosen
+
+
+def random_dims(backend: Backend, avoid: Iterable[int], count: int, rng: random.Random) -> list[int]:
+    rest = sorted(set(range(backend.d_model)) - set(avoid))
+    return rng.sample(rest, min(count, len(rest)))
+
+
+def groups_of(dims: list[int]) -> dict[str, list[int]]:
+    """Each dimension alone, then all together."""
+    return {str(dim): [dim] for dim in dims} | ({"together": dims} if len(dims) > 1 else {})

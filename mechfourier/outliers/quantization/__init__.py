@@ -1,0 +1,1 @@
+"""What outliers cost when a model is rounded to few bits."""

@@ -1,0 +1,65 @@
+"""A real value in front of the random draws that it has to beat."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from mechfourier.plots.theme import COLOURS, literal, styled
+
+_CONTROLS = {
+    "directions": ("random directions", "#777777", "circle"),
+    "components": ("random components", COLOURS[4], "square"),
+    "push": ("a random push of the same length", COLOURS[2], "triangle-up"),
+    "units": ("random heads or neurons", "#777777", "circle"),
+    "dims": ("random dimensions", "#777777", "circle"),
+}
+_ROW_HEIGHT, _TALLEST = 46, 1600
+
+
+def beside_draws(
+    real: pd.DataFrame, draws: pd.DataFrame, name: str, value: str, *, label: str, title: str, percent: bool = False
+) -> go.Figure:
+    """A line for each row of `real`: its `value` as a diamond with its interval, and every draw as a small mark.
+
+    Args:
+        real: Has the columns `name` and `value`, and may have the interval `{value}_low` to `{value}_high`.
+        draws: Has `name`, `value` and `control`, the kind of each draw. It may be empty.
+        name: The column that says which condition a row is.
+        value: The column to draw.
+        label: What to call the value on its axis.
+        title: The figure's title.
+        percent: Show the value as a percentage.
+    """
+    lines = {condition: line for line, condition in enumerate(real[name])}
+    figure = go.Figure()
+    drawn = draws[(draws["control"] != "real") & draws[name].isin(list(lines))] if len(draws) else draws
+    kinds = list(drawn["control"].unique()) if len(drawn) else []
+    for kind, offset in zip(kinds, np.linspace(0.18, 0.42, len(kinds)), strict=True):
+        own = drawn[drawn["control"] == kind]
+        legend, colour, symbol = _CONTROLS.get(kind, (kind, "#777777", "circle"))
+        figure.add_scatter(
+            x=own[value],
+            y=[lines[condition] + offset for condition in own[name]],
+            name=literal(legend),
+            mode="markers",
+            marker={"color": colour, "symbol": symbol, "size": 5, "opacity": 0.6},
+            hovertemplate="%{x:.3g}",
+        )
+    interval = None
+    if f"{value}_low" in real:
+        above, below = real[f"{value}_high"] - real[value], real[value] - real[f"{value}_low"]
+        interval = {"array": above, "arrayminus": below, "thickness": 1.5, "width": 3}
+    figure.add_scatter(
+        x=real[value],
+        y=list(range(len(real))),
+        name="real",
+        mode="markers",
+        marker={"color": COLOURS[0], "symbol": "diamond", "size": 11},
+        error_x=interval,
+        hovertemplate="%{x:.3g}",
+    )
+    names = [literal(str(condition)[:40]) for condition in real[name]]
+    figure.update_yaxes(tickvals=list(range(len(real))), ticktext=names, range=[len(real) - 0.3, -0.5], zeroline=False)
+    figure.update_xaxes(title_text=label, tickformat=".0%" if percent else None)
+    figure.update_layout(legend={"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "reversed"})
+    return styled(figure, title, min(200 + len(real) * (_ROW_HEIGHT if kinds else 18), _TALLEST))
