@@ -53,9 +53,10 @@ def analyses():
 
 
 def job(name, models, out):
-    scores = mf.data.Labelled([f"the {n}" for n in range(32)], [n / 32 for n in range(32)])
+    scores = mf.data.Labelled([f"the {n}" for n in range(24)], [n / 24 for n in range(24)])
     if name == "finetune":
-        tuning = mf.training.FineTuning(epochs=2, batch_size=8, learning_rate=1e-3, checkpoint_steps=4)
+        # Three steps to an epoch, so that the checkpoint of step 4 lies inside the second.
+        tuning = mf.training.FineTuning(epochs=3, batch_size=8, learning_rate=1e-3, checkpoint_steps=4)
         task = mf.data.LabelledTask(scores, {"dev": scores})
         return mf.training.finetune_and_remove(
             models / "bert", task, out, dims=[3], seeds=0, settings=tuning, device="cpu"

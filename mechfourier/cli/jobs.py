@@ -1,7 +1,7 @@
 """The commands that train. Each resumes when it is run again, and spreads out under `accelerate launch`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -21,6 +21,14 @@ from mechfourier.cli.shared import (
     whole_numbers,
 )
 
+if TYPE_CHECKING:  # Importing these takes seconds, which --help should not wait for.
+    from mechfourier.data.labelled_tasks import LabelledTask
+    from mechfourier.data.problems import Problems
+    from mechfourier.data.tasks import Task
+    from mechfourier.training import FineTuning
+
+_LENS_PROBLEMS = 512
+
 GlueTasks = Annotated[str | None, typer.Option("--task", help="GLUE tasks, separated by commas, or 'all'.")]
 TaskData = Annotated[
     Path | None,
@@ -32,38 +40,50 @@ Tuning = Annotated[list[str] | None, typer.Option("--tune", help="Change a fine-
 Steps = Annotated[int | None, typer.Option(help="Optimizer steps.")]
 
 
-def _finish(name: str, result: Any, out: Path, as_json: bool) -> None:
-    deliver(mf.Report({name: result}, title=result.title), out / "results", as_json)
+def _finish(name: str, result: "mf.Result", out: Path, as_json: bool) -> None:
+    deliver(mf.Report({name: result}, title=result.title), out.expanduser() / "results", as_json)
 
 
-def _tasks(names: str | None, folder: Path | None, train_size: int | None, eval_size: int | None) -> list[Any]:
+def _tasks(
+    names: str | None, folder: Path | None, train_size: int | None, eval_size: int | None
+) -> list["LabelledTask"]:
     from mechfourier.data.labelled_tasks import GLUE, folder_task
 
-    if names is None:
-        tasks = [] if folder is None else [folder_task(folder)]
+    if names == "all":
+        tasks = [mf.data.glue(name, folder) for name in GLUE]
+    elif names is not None:
+        tasks = [mf.data.glue(name, folder) for name in listed(names) or ()]
+    elif folder is not None:
+        tasks = [folder_task(folder)]
     else:
-        tasks = [mf.data.glue(name, folder) for name in (GLUE if names == "all" else listed(names) or ())]
+        tasks = []
     return [task.sample(train_size, eval_size) for task in tasks]
 
 
-def _one_task(*arguments: Any) -> Any:
-    tasks = _tasks(*arguments)
+def _one_task(
+    name: str | None, folder: Path | None, train_size: int | None, eval_size: int | None
+) -> "LabelledTask | None":
+    tasks = _tasks(name, folder, train_size, eval_size)
     if len(tasks) > 1:
         raise mf.InputError("This command fine-tunes on one task. Give --task one name.")
     return tasks[0] if tasks else None
 
 
-def _finetuning(pairs: list[str] | None) -> Any:
+def _finetuning(pairs: list[str] | None) -> "FineTuning":
     from mechfourier.training.recipes import changed
 
-    return changed({"default": mf.training.FineTuning()}, "default", parse_settings(pairs))
+    return changed(mf.training.FineTuning(), parse_settings(pairs))
 
 
 def train(
     out: RunFolder,
-    preset: Annotated[str, typer.Option(help="lora, gpt2-addition, paper-addition, small-scratch...")] = "lora",
+    preset: Annotated[
+        str, typer.Option(help="lora, paper-addition, narrow-scratch... Several, with commas, are compared.")
+    ] = "lora",
     model: Annotated[str | None, typer.Option(help="A hub name or folder. By default, the preset's.")] = None,
-    regime: Annotated[str | None, typer.Option(help="lora, full, scratch or frozen-embeddings.")] = None,
+    regime: Annotated[
+        str | None, typer.Option(help="lora, full, scratch, frozen-embeddings or shuffled-embeddings.")
+    ] = None,
     task: TaskName = None,
     template: Templates = None,
     max_operand: MaxOperand = None,
@@ -74,19 +94,51 @@ def train(
     device: Device = None,
     seed: Seed = 0,
     force: Force = False,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each preset, with seeds counting up from --seed.")] = 1,
 ) -> None:
     """Train a language model on arithmetic."""
     from mechfourier.training.recipes import make_recipe
+    from mechfourier.training.runs import Run
 
     changes = parse_settings(settings, model=model, regime=regime, steps=steps, seed=seed)
-    name = task or make_recipe(preset, changes).task
+    recipes = {name: make_recipe(name, changes) for name in listed(preset) or [preset]}
     changes.pop("task", None)
-    data = (
-        own_problems(problem_file, task, template, max_operand)
+    data = {
+        name: own_problems(problem_file, task, template, max_operand)
         if problem_file
-        else task_from(name, template, max_operand)
-    )
-    _finish("training", mf.train(out, data, preset=preset, device=device, force=force, **changes), out, as_json)
+        else task_from(task or recipe.task, template, max_operand)
+        for name, recipe in recipes.items()
+    }
+    if len(recipes) == 1 and seeds == 1:
+        [(name, problems)] = data.items()
+        _finish("training", mf.train(out, problems, preset=name, device=device, force=force, **changes), out, as_json)
+        return
+
+    if len({task or recipe.task for recipe in recipes.values()}) > 1 and not problem_file:
+        raise mf.InputError("These presets train on different tasks, so they cannot be compared. Choose with --task.")
+    root = Run(out, {"several_runs": True}, force=force, device=device).folder
+    first_seed = changes.pop("seed")
+    folders, first_runs = [], {}
+    for run_seed in range(first_seed, first_seed + seeds):
+        for name, problems in data.items():
+            folders.append(root / f"{name}-seed-{run_seed}")
+            first_runs.setdefault(name, folders[-1])
+            mf.train(folders[-1], problems, preset=name, device=device, force=force, seed=run_seed, **changes)
+    deliver(_compared(folders, first_runs, problems, device), root / "results", as_json)
+
+
+def _compared(runs: list[Path], lensed: dict[str, Path], data: "Task | Problems", device: str | None) -> "mf.Report":
+    """The curves of all `runs`, and the lens of those in `lensed` on their test problems."""
+    from mechfourier.data.tasks import Task, split_problems
+
+    test = (data if isinstance(data, Task) else split_problems(data)).test
+    results: dict[str, mf.Result] = {"training": mf.training.learning_curves(*runs)}
+    skipped = {}
+    try:
+        results["comparison"] = mf.fourier.compare(lensed, test[:_LENS_PROBLEMS], device=device)
+    except mf.InputError as error:  # The lens cannot read every model that can be trained.
+        skipped["comparison"] = str(error)
+    return mf.Report(results, title="Training", skipped=skipped)
 
 
 def finetune(

@@ -4,25 +4,35 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from jaxtyping import Float
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from transformers import Trainer
+from transformers import EvalPrediction
 
 from mechfourier.data.prefix_tree import as_bias, pack
-from mechfourier.data.tokenizing import pad
+from mechfourier.training.trainer import ResumingTrainer
 
 Example = tuple[list[int], list[int]]
 """A prompt's tokens and its answer's."""
 
+Inputs = dict[str, Tensor]
+
 
 @dataclass(frozen=True)
 class AnswerCollator:
-    """Turns groups of examples into model inputs, with the places at which answer tokens are predicted."""
+    """Turns groups of examples into model inputs.
+
+    Each answer token is a `label`, which the example `owners` names must predict at the position `places` names.
+
+    Attributes:
+        packed: Whether the examples go into one row as a prefix tree, or into a padded row each.
+        dtype: The model's, which a packed row's mask must have.
+    """
 
     packed: bool
     dtype: torch.dtype
 
-    def __call__(self, groups: list[list[Example]]) -> dict[str, Tensor]:
+    def __call__(self, groups: list[list[Example]]) -> Inputs:
         examples = [example for group in groups for example in group]
         rows = [prompt + answer[:-1] for prompt, answer in examples]
         targets = [
@@ -40,36 +50,44 @@ class AnswerCollator:
                 "attention_mask": as_bias(tree.visible[None], self.dtype),
             }
         else:
-            inputs = dict(zip(("input_ids", "attention_mask"), pad(rows, 0), strict=True))
+            lengths = torch.tensor([len(row) for row in rows])
+            is_real = torch.arange(int(lengths.max())) < lengths[:, None]
+            tokens = torch.zeros_like(is_real, dtype=torch.long)
+            tokens[is_real] = torch.tensor([token for row in rows for token in row])
+            inputs = {"input_ids": tokens, "attention_mask": is_real.long()}
         return inputs | {"owners": owners, "places": places, "labels": labels}
 
 
-class AnswerTrainer(Trainer):
+class AnswerTrainer(ResumingTrainer):
     """Unembeds only where an answer token is due. Its predictions are each problem's (correct, loss)."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(compute_metrics=_means, **options)
         self.model_accepts_loss_kwargs = False  # The loss is already a mean over its batch.
 
-    def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
+    def compute_loss(self, model: nn.Module, inputs: Inputs, *_: Any, **__: Any) -> Tensor:
         return cross_entropy(_answer_logits(model, inputs), inputs["labels"])
 
     @torch.no_grad()
-    def prediction_step(self, model: Any, inputs: Any, *_: Any, **__: Any) -> tuple[None, Tensor, Tensor]:
+    def prediction_step(self, model: nn.Module, inputs: Inputs, *_: Any, **__: Any) -> tuple[None, Tensor, Tensor]:
         inputs = self._prepare_inputs(inputs)
         logits, labels, owners = _answer_logits(model, inputs), inputs["labels"], inputs["owners"]
-        by_token = torch.stack([(logits.argmax(-1) != labels).float(), cross_entropy(logits, labels, reduction="none")])
-        wrong, loss = by_token.new_zeros(2, int(owners.max()) + 1).index_add_(1, owners, by_token)
+        zeros = logits.new_zeros(int(owners.max()) + 1)
+        mistakes = zeros.index_add(0, owners, (logits.argmax(-1) != labels).float())
+        losses = zeros.index_add(0, owners, cross_entropy(logits, labels, reduction="none"))
         # Greedy decoding is right exactly when every teacher-forced token is.
-        return None, (wrong == 0).float(), loss
+        return None, (mistakes == 0).float(), losses
 
 
-def _answer_logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+def _answer_logits(model: nn.Module, inputs: Inputs) -> Float[Tensor, "label vocabulary"]:
     places, columns = inputs["places"].unique(return_inverse=True)
     features = {key: inputs[key] for key in ("input_ids", "attention_mask", "position_ids") if key in inputs}
     logits = model(**features, logits_to_keep=places, use_cache=False).logits
-    return logits[0 if len(logits) == 1 else inputs["owners"], columns].float()
+    is_packed = "position_ids" in inputs
+    rows = 0 if is_packed else inputs["owners"]
+    return logits[rows, columns].float()
 
 
-def _means(outcome: Any) -> dict[str, float]:
-    return {"accuracy": float(outcome.predictions.mean()), "loss": float(outcome.label_ids.mean())}
+def _means(outcome: EvalPrediction) -> dict[str, float]:
+    correct, losses = outcome.predictions, outcome.label_ids
+    return {"accuracy": float(correct.mean()), "loss": float(losses.mean())}

@@ -1,31 +1,38 @@
-"""Training a language model on arithmetic, in the Fourier paper's four regimes."""
+"""Training a language model on arithmetic: the Fourier paper's four regimes, and a control."""
 
+import math
 import random
+import tempfile
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, set_seed
-from transformers.pytorch_utils import Conv1D
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike
 from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import find_spelling
 from mechfourier.data.tasks import Task, named_task, split_problems
 from mechfourier.data.tokenizing import tokenize
 from mechfourier.models import hub
 from mechfourier.models.families import context_length, shares_prefixes
+from mechfourier.training import narrow
 from mechfourier.training.answer_trainer import AnswerCollator, AnswerTrainer, Example
 from mechfourier.training.curves import LearningCurves, learning_curves
+from mechfourier.training.initial_models import initial_model
 from mechfourier.training.muon import Muon
 from mechfourier.training.recipes import Recipe, make_recipe
-from mechfourier.training.runs import Run, curve_of, digest, fit, trainer_arguments
+from mechfourier.training.runs import Run, digest, weights_digest
+from mechfourier.training.trainer import trainer_arguments
 
 _CURVE_PROBLEMS = 256
 _LARGEST_TREE = 4096
+
+Groups = list[list[int]]
+"""The rows of the training problems, in the groups that enter a batch together."""
 
 
 def train(
@@ -44,159 +51,205 @@ def train(
         task: A task or its name, or your own problems, which are split 80/10/10. By default, the preset's.
         preset: One of `mf.training.PRESETS`.
         device: "cpu" keeps it off the GPU.
-        force: Discard an earlier run in `out`.
+        force: Discard an earlier run in `out`. Other files there are kept.
         **settings: Changes to the preset: the fields of `mf.training.Recipe`.
     """
     recipe = make_recipe(preset, settings)
-    chosen = recipe.task if task is None else task
-    chosen = named_task(chosen) if isinstance(chosen, str) else chosen
-    out = Path(out).expanduser()
-    _train(split_problems(chosen) if isinstance(chosen, Problems) else chosen, recipe, out, device, force)
+    if task is None:
+        task = recipe.task
+    if isinstance(task, str):
+        task = named_task(task)
+    elif isinstance(task, Problems):
+        task = split_problems(task)
+    _train(task, recipe, out, device, force)
     return learning_curves(out)
 
 
 def _train(task: Task, recipe: Recipe, out: PathLike, device: str | None, force: bool) -> None:
-    if hub.resolve(recipe.model).adapter:
-        raise InputError(f"model={recipe.model!r} is an adapter. Training starts from a whole model.")
-    config, tokenizer = hub.load_config(recipe.model), hub.load_preprocessor(recipe.model)
-    if not any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ["CausalLM"]):
-        raise InputError(f"model={recipe.model!r} is a {config.architectures[0]}, but arithmetic needs a decoder.")
+    config, tokenizer = _decoder_config(recipe.model), hub.load_preprocessor(recipe.model)
+    if (tokenizer.pad_token_id or 0) >= config.vocab_size:
+        # The Trainer writes this id into the config, and a model that has no row for it could not be loaded again.
+        tokenizer.pad_token = tokenizer.eos_token
+    context, number_ids = context_length(config), find_spelling(tokenizer).token_ids
+    if recipe.width is not None:
+        context, tokenizer = narrow.CONTEXT, narrow.number_tokenizer(len(number_ids))
+        if recipe.regime != "scratch":
+            narrow.check_width(recipe.width, len(number_ids), config.hidden_size)
+        for split in (task.train, task.validation, task.test):
+            narrow.check_readable(split, tokenizer)
     prepend_bos = hub.prepends_bos(tokenizer) if recipe.prepend_bos is None else recipe.prepend_bos
 
-    def examples(problems: Problems) -> list[Example]:
-        found = tokenize(problems, tokenizer, prepend_bos, context_length(config))
-        return list(zip(found.rows, found.answers, strict=True))
+    is_rephrased = recipe.group_size > 1 and _may_rephrase(task)
+    problems, groups = _rephrased(task, recipe) if is_rephrased else _as_given(task.train)
+    training, validation, test = _examples([problems, task.validation, task.test], tokenizer, prepend_bos, context)
 
-    problems, groups = _grouped(task, recipe)
-    training, validation, test = map(examples, (problems, task.validation, task.test))
-    if any(len(answer) > 1 for _, answer in training):
-        # A model that writes answers in pieces must also learn where they end.
-        training, validation, test = (
-            [(prompt, [*answer, tokenizer.eos_token_id]) for prompt, answer in split]
-            for split in (training, validation, test)
-        )
-
-    run = Run(out, asdict(recipe) | {"task": task.name, "problems": fingerprint(task)}, force=force, device=device)
+    run = Run(
+        out,
+        _settings(task, recipe, is_rephrased),
+        defaults=asdict(Recipe()),
+        inputs={f"the weights in {recipe.model}": weights_digest(recipe.model)},
+        sources=[recipe.model],
+        force=force,
+        device=device,
+    )
     if "scores" in run.record:
         return
-    longest = max(len(prompt) + len(answer) for split in (training, validation, test) for prompt, answer in split)
-    packs = shares_prefixes(config, longest) and longest * recipe.batch_size <= _LARGEST_TREE
     run.update(prepend_bos=prepend_bos)
+
     set_seed(recipe.seed)
-    model = _build_model(recipe, config)
-    group_size = max(map(len, groups))
-    arguments = trainer_arguments(
-        run.folder,
-        batch_size=recipe.batch_size // group_size,
-        device=device,
-        per_device_eval_batch_size=32,
-        max_steps=recipe.steps or -1,
-        num_train_epochs=recipe.epochs or 1,
-        learning_rate=recipe.learning_rate,
-        warmup_steps=recipe.warmup_steps,
-        eval_strategy="steps",
-        eval_steps=recipe.checkpoint_steps,
-        logging_steps=recipe.checkpoint_steps,
-        save_steps=recipe.checkpoint_steps,
-        save_total_limit=recipe.keep_checkpoints,
-        seed=recipe.seed,
-        label_names=["labels"],
-        **_schedule(recipe, len(groups) * group_size),
-    )
+    if recipe.width is None:
+        model = initial_model(recipe, config, number_ids)
+        longest = max(len(prompt) + len(answer) for prompt, answer in (*training, *validation, *test))
+        packs = shares_prefixes(config, longest) and longest * recipe.batch_size <= _LARGEST_TREE
+    else:
+        model = narrow.narrow_adder(recipe, recipe.width, number_ids)
+        packs = False  # Rows of three tokens share too little to pay for attention over a whole tree.
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = Muon(trainable, recipe.learning_rate) if recipe.optimizer == "muon" else None
     trainer = AnswerTrainer(
         model=model,
-        args=arguments,
-        data_collator=AnswerCollator(packs, model.dtype),
+        args=_arguments(recipe, groups, run.folder, device),
+        data_collator=AnswerCollator(packs, trainable[0].dtype),
         train_dataset=[[training[row] for row in group] for group in groups],
         eval_dataset=_singly(validation[:_CURVE_PROBLEMS]),
         processing_class=None if recipe.regime == "lora" else tokenizer,
-        optimizers=(Muon(trainable, recipe.learning_rate) if recipe.optimizer == "muon" else None, None),
+        optimizers=(optimizer, None),
+        keep_checkpoints=recipe.keep_checkpoints,
     )
-    fit(trainer)
-    curve = curve_of(trainer)
+    trainer.fit()
+    curve = trainer.curve()
 
     if recipe.half:
         for weight in trainable:
             weight.data = weight.data.half().to(weight.dtype)
-    scores = {}
-    for name, split in (("validation", validation), ("test", test)):
-        metrics = trainer.evaluate(_singly(split))
-        scores[name] = {"problems": len(split), "accuracy": metrics["eval_accuracy"], "loss": metrics["eval_loss"]}
+    scores = {"validation": _score(trainer, validation), "test": _score(trainer, test)}
     if run.state.is_main_process:
-        (model.half() if recipe.half else model).save_pretrained(run.folder)
-        if recipe.regime != "lora":
-            tokenizer.save_pretrained(run.folder)
+        _save(model.half() if recipe.half else model, trainer.processing_class, run.folder)
     run.update(curve=curve, scores=scores)
 
 
+def _decoder_config(name: str) -> PreTrainedConfig:
+    if hub.resolve(name).adapter:
+        raise InputError(f"model={name!r} is an adapter. Training starts from a whole model.")
+    config = hub.load_config(name)
+    if config.architectures and not any(kind.endswith(("CausalLM", "LMHeadModel")) for kind in config.architectures):
+        raise InputError(f"model={name!r} is a {config.architectures[0]}, but arithmetic needs a decoder.")
+    return config
+
+
+def _settings(task: Task, recipe: Recipe, is_rephrased: bool) -> dict[str, Any]:
+    settings = asdict(recipe) | {"task": task.name, "problems": fingerprint(task)}
+    # Such a task looks like one that is rephrased, and a record without this entry is of a run that took it for one.
+    if recipe.group_size > 1 and not is_rephrased and len(_pairs(task)) == len(task.train):
+        settings["rephrased"] = False
+    return settings
+
+
 def fingerprint(task: Task) -> str:
-    keys, splits = ("prompts", "answers", "examples", "chat_reply"), (task.train, task.validation, task.test)
-    return digest([[{key: getattr(split, key) for key in keys} for split in splits]])
+    """A digest of the three splits. An unset digit is left out, so that the digest of a saved run stays the same."""
+
+    def described(split: Problems) -> dict[str, object]:
+        always = {key: getattr(split, key) for key in ("prompts", "answers", "examples", "chat_reply")}
+        return always if split.digit is None else always | {"digit": split.digit}
+
+    return digest([[described(split) for split in (task.train, task.validation, task.test)]])
 
 
-def _grouped(task: Task, recipe: Recipe) -> tuple[Problems, list[list[int]]]:
-    """The training problems, and which of them enter a batch together."""
-    pairs = {frozenset(fact[:2]) for fact in task.train_facts}
-    if recipe.group_size == 1 or len(pairs) != len(task.train):  # The facts no longer describe a changed split.
-        return task.train, [[row] for row in range(len(task.train))]
-    facts = list(task.train_facts)
-    rng = random.Random(recipe.seed)
-    prompts, answers, sharing = list[str](), [], defaultdict(list)
+def _pairs(task: Task) -> set[frozenset[int]]:
+    return {frozenset((a, b)) for a, b, _ in task.train_facts}
+
+
+def _may_rephrase(task: Task) -> bool:
+    """Whether the task's facts are exactly its training split, and none of their phrasings is held out."""
+    is_plain = task.train == Problems(task.train.prompts, task.train.answers)  # It has no examples or chat markup.
+    pairs = _pairs(task)
+    if not is_plain or len(pairs) != len(task.train):
+        return False
+    pair_of = {
+        (template.format(a=a, b=b), answer): frozenset((a, b))
+        for template in task.templates
+        for a, b, answer in task.train_facts
+    }
+    if {pair_of.get(problem) for problem in task.train} != pairs:
+        return False
+    return not any(problem in pair_of for problem in (*task.validation, *task.test))
+
+
+def _as_given(problems: Problems) -> tuple[Problems, Groups]:
+    return problems, [[row] for row in range(len(problems))]
+
+
+def _rephrased(task: Task, recipe: Recipe) -> tuple[Problems, Groups]:
+    """Every phrasing and order of the training pairs, grouped by template and first operand."""
+    facts, rng = list(task.train_facts), random.Random(recipe.seed)
+    prompts: list[str] = []
+    answers: list[int] = []
+    by_prefix = defaultdict(list)
     for template in task.templates:
         rng.shuffle(facts)
         for a, b, answer in facts:
-            sharing[template, a].append(len(prompts))
+            by_prefix[template, a].append(len(prompts))
             prompts.append(template.format(a=a, b=b))
             answers.append(answer)
     size = recipe.group_size
-    groups = [rows[start : start + size] for rows in sharing.values() for start in range(0, len(rows), size)]
+    groups = [rows[start : start + size] for rows in by_prefix.values() for start in range(0, len(rows), size)]
     return Problems(prompts, answers), groups
+
+
+def _examples(
+    splits: list[Problems], tokenizer: PreTrainedTokenizerBase, prepend_bos: bool, context: int
+) -> list[list[Example]]:
+    """The tokens of each split. The training split comes first."""
+    tokenized = [tokenize(split, tokenizer, prepend_bos, context) for split in splits]
+    # A model that writes answers in pieces must also learn where they end.
+    in_pieces = any(len(answer) > 1 for answer in tokenized[0].answers)
+    ending = [tokenizer.eos_token_id] if in_pieces else []
+    return [
+        [(prompt, answer + ending) for prompt, answer in zip(split.rows, split.answers, strict=True)]
+        for split in tokenized
+    ]
 
 
 def _singly(examples: list[Example]) -> list[list[Example]]:
     return [[example] for example in sorted(examples)]  # Sorted, so that neighbours share prefixes.
 
 
-def _build_model(recipe: Recipe, config: Any) -> Any:
-    if not recipe.dropout:
-        config.update({key: 0.0 for key, value in config.to_dict().items() if "drop" in key and type(value) is float})
-    if getattr(config, "activation_function", None) == "gelu_new":
-        config.activation_function = "gelu_pytorch_tanh"  # The same function in one kernel.
-
-    def pretrained(**options: Any) -> Any:
-        # An adapter remembers its base by this name, so a folder's must hold from anywhere.
-        name = str(Path(recipe.model).resolve()) if Path(recipe.model).is_dir() else recipe.model
-        return hub.from_pretrained(AutoModelForCausalLM, name, dtype=torch.float32, **options)
-
-    if recipe.regime == "full":
-        return pretrained(config=config)
-    if recipe.regime == "lora":
-        model = pretrained(config=config)
-        lora = LoraConfig(
-            task_type="CAUSAL_LM",
-            r=recipe.rank,
-            lora_alpha=recipe.rank,
-            target_modules="all-linear",
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        )
-        return get_peft_model(model, lora)
-    if recipe.layers:
-        config.num_hidden_layers = recipe.layers
-        if kinds := getattr(config, "layer_types", None):
-            config.layer_types = (kinds * recipe.layers)[: recipe.layers]
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    if recipe.regime == "frozen-embeddings":
-        embeddings = model.get_input_embeddings()
-        embeddings.load_state_dict(pretrained().get_input_embeddings().state_dict())
-        embeddings.requires_grad_(False)
-    return model
+def _arguments(recipe: Recipe, groups: Groups, folder: Path, device: str | None) -> TrainingArguments:
+    groups_per_step = recipe.batch_size // max(map(len, groups))
+    steps = recipe.steps or (recipe.epochs or 1) * math.ceil(len(groups) / groups_per_step)
+    decay_steps = min(round(recipe.decay_share * steps), max(0, steps - recipe.warmup_steps))
+    return trainer_arguments(
+        folder,
+        batch_size=groups_per_step,
+        device=device,
+        per_device_eval_batch_size=32,
+        max_steps=steps,
+        learning_rate=recipe.learning_rate,
+        weight_decay=recipe.weight_decay,
+        adam_beta2=recipe.beta2,
+        warmup_steps=recipe.warmup_steps,
+        lr_scheduler_type="warmup_stable_decay",
+        lr_scheduler_kwargs={"num_decay_steps": decay_steps, "decay_type": recipe.decay},
+        eval_strategy="steps",
+        eval_steps=recipe.checkpoint_steps,
+        logging_steps=recipe.checkpoint_steps,
+        save_steps=recipe.checkpoint_steps,
+        seed=recipe.seed,
+        label_names=["labels"],
+    )
 
 
-def _schedule(recipe: Recipe, problems: int) -> dict[str, Any]:
-    steps = recipe.steps or (recipe.epochs or 1) * -(-problems // recipe.batch_size)
-    decay = max(0, min(round(recipe.decay_share * steps), steps - recipe.warmup_steps))
-    return {
-        "lr_scheduler_type": "warmup_stable_decay",
-        "lr_scheduler_kwargs": {"num_decay_steps": decay, "decay_type": "linear"},
-    }
+def _score(trainer: AnswerTrainer, examples: list[Example]) -> dict[str, float]:
+    metrics = trainer.evaluate(_singly(examples))
+    return {"problems": len(examples), "accuracy": metrics["eval_accuracy"], "loss": metrics["eval_loss"]}
+
+
+def _save(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
+    """Save by way of a scratch folder, since PEFT writes a blank model card into any README.md that it finds."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
+        model.save_pretrained(scratch)  # type: ignore[operator]
+        if tokenizer is not None:
+            tokenizer.save_pretrained(scratch)
+        for path in sorted(Path(scratch).iterdir()):
+            if path.name != "README.md":
+                path.replace(folder / path.name)

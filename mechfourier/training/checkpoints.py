@@ -1,6 +1,7 @@
 """When outliers appear: the same dimensions followed through a series of checkpoints."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.plots import charts
 from mechfourier.training.classifiers import FineTuning
 from mechfourier.training.removal import finetune_and_remove, task_digest
-from mechfourier.training.runs import Run, digest
+from mechfourier.training.runs import Run, digest, weights_digest
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -41,13 +42,12 @@ class Emergence(Result):
 
     def summary(self) -> str:
         having = self.found["checkpoint"][self.found["outliers"].map(len) > 0]
-        first = (
-            f"The first checkpoint with an outlier is {having.iloc[0]}"
-            if len(having)
-            else "No checkpoint has an outlier"
-        )
-        rows = self.table[self.table["removed"] == ("together" if len(self.dims) > 1 else str(self.dims[0]))]["damage"]
-        early, late = rows.iloc[[0, -1]]
+        if having.empty:
+            first = "No checkpoint has an outlier"
+        else:
+            first = f"The first checkpoint with an outlier is {having.iloc[0]}"
+        all_dims = "together" if len(self.dims) > 1 else str(self.dims[0])
+        early, late = self.table["damage"][self.table["removed"] == all_dims].iloc[[0, -1]]
         return f"{first}. Removing {self.dims} adds {early:+.3f} to the loss at first, and {late:+.3f} at last."
 
     def overview(self) -> pd.DataFrame:
@@ -56,13 +56,11 @@ class Emergence(Result):
         return self.found.merge(wide, on="checkpoint")
 
     def figure(self) -> Figure:
-        panels = {"loss": "loss", "damage": "rise in loss"} | (
-            {"score": "fine-tuned score"} if "score" in self.table else {}
-        )
-        table, axis = (
-            charts.series(self.table, panels, "value"),
-            "step" if self.table["step"].notna().all() else "checkpoint",
-        )
+        panels = {"loss": "loss", "damage": "rise in loss"}
+        if "score" in self.table:
+            panels["score"] = "fine-tuned score"
+        table = charts.series(self.table, panels, "value")
+        axis = "step" if self.table["step"].notna().all() else "checkpoint"
         return charts.chart(
             "line",
             table,
@@ -105,29 +103,44 @@ def emergence(
         finetuning: How to do that.
         seeds: One fine-tuning run for each.
         tokenizer: For checkpoints that were saved without theirs.
-        sample: As in `find_outliers`.
-        max_tokens: Likewise.
-        seed: Likewise.
+        sample: How many pieces of text to score, drawn at random.
+        max_tokens: The longest piece of text.
+        seed: Fixes the draw of pieces, their masks and the random dimensions.
         device: Where to run.
-        force: Discard an earlier run in `out`.
+        force: Discard an earlier run in `out`. Other files there are kept.
     """
     series = as_series(checkpoints, revisions)
-    if any(not (isinstance(entry.source, str) or hasattr(entry.source, "__fspath__")) for entry in series):
+    if not all(isinstance(entry.source, str | os.PathLike) for entry in series):
         raise InputError("emergence takes names and folders, so that it can load one model at a time and resume.")
-    data = read_texts(texts) if isinstance(texts, str) or hasattr(texts, "__fspath__") else list(texts)  # type: ignore[arg-type]
+    data = read_texts(texts) if isinstance(texts, str | os.PathLike) else list(texts)
     given = None if dims is None else list(as_indices("dims", dims))
-    options: Any = {"sample": sample, "max_tokens": max_tokens, "seed": seed}
-    facts = {"checkpoints": [[str(entry.source), entry.revision] for entry in series], "dims": given, **options}
-    tuning = task and {"task": task_digest(task), **asdict(finetuning or FineTuning())}
+    facts = {
+        "checkpoints": [[str(entry.source), entry.revision] for entry in series],
+        "dims": given,
+        "sample": sample,
+        "max_tokens": max_tokens,
+        "seed": seed,
+    }
+    tuning = None if task is None else {"task": task_digest(task), **asdict(finetuning or FineTuning())}
+    sources = list(dict.fromkeys(entry.source for entry in series))
     run = Run(
-        out, facts | {"texts": digest(data), "tokenizer": tokenizer, "finetuning": tuning}, force=force, device=device
+        out,
+        facts | {"texts": digest(data), "tokenizer": tokenizer, "finetuning": tuning},
+        inputs={f"the weights in {source}": weights_digest(source) for source in sources},
+        sources=sources,
+        force=force,
+        device=device,
     )
 
     def detect(model: Any) -> dict[str, Any]:
-        found = find_outliers(model, data, **options)
+        found = find_outliers(model, data, sample=sample, max_tokens=max_tokens, seed=seed)
         return {"outliers": found.dims, "most_damaging": found.table["dim"].head(2).tolist()}
 
-    def step(name: str, entry: Entry, function: Any) -> Any:
+    def damage(model: Any) -> list[dict[str, Any]]:
+        measured = dim_damage(model, data, followed, sample=sample, max_tokens=max_tokens, seed=seed)
+        return measured.table.to_dict("records")
+
+    def step(name: str, entry: Entry, function: Callable[[Any], Any]) -> Any:
         return run.step(f"{name} {entry.label}", lambda: entry.use(function, device, tokenizer))
 
     last = step("detect", series[-1], detect)
@@ -136,22 +149,21 @@ def emergence(
     for index, entry in enumerate(progress(series, "Checkpoints")):
         labels = {"checkpoint": entry.label, "step": entry.step}
         found.append(labels | step("detect", entry, detect))
-        table = pd.DataFrame(
-            step("damage", entry, lambda model: dim_damage(model, data, followed, **options).table.to_dict("records"))
-        )
+        table = pd.DataFrame(step("damage", entry, damage))
         if task is not None:
-            settings: Any = {
-                "dims": followed,
-                "seeds": seeds,
-                "settings": finetuning,
-                "revision": entry.revision,
-                "tokenizer": tokenizer,
-                "device": device,
-            }
-            scored = finetune_and_remove(entry.source, task, run.folder / f"finetuned-{index}", **settings).table
-            table = table.merge(
-                scored.drop_duplicates("removed")[["removed", "score", "score_low", "score_high"]], on="removed"
-            )
+            scored = finetune_and_remove(
+                entry.source,
+                task,
+                run.folder / f"finetuned-{index}",
+                dims=followed,
+                seeds=seeds,
+                settings=finetuning,
+                revision=entry.revision,
+                tokenizer=tokenizer,
+                device=device,
+            ).table
+            first = scored.drop_duplicates("removed")
+            table = table.merge(first[["removed", "score", "score_low", "score_high"]], on="removed")
             scores.append(scored.assign(**labels))
         tables.append(pd.DataFrame([labels]).merge(table.drop(columns="method"), how="cross"))
     return Emergence(
@@ -159,5 +171,5 @@ def emergence(
         dims=followed,
         found=pd.DataFrame(found).drop(columns="step"),
         scores=pd.concat(scores, ignore_index=True) if scores else pd.DataFrame(),
-        provenance=provenance(**facts, task=task and task.name),
+        provenance=provenance(**facts, task=None if task is None else task.name),
     )

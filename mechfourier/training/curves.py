@@ -1,5 +1,6 @@
 """How training went."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,12 +38,15 @@ class LearningCurves(Result):
     def figure(self) -> Figure:
         names = {name: name.replace("_", " ") for name in ("validation_accuracy", "validation_loss")}
         table = charts.series(self.table.reindex(columns=["run", "step", *names]), names, "value")
+        # Runs that differ only in their seed share a colour.
+        table["recipe"] = [re.sub(r"-seed-\d+$", "", run) for run in table["run"]]
         return charts.chart(
             "line",
             table,
             "step",
             "value",
-            color="run",
+            color="recipe",
+            line_group="run",
             facet="series",
             shared_y=False,
             labels={"value": ""},
@@ -56,7 +60,8 @@ def learning_curves(*runs: PathLike) -> LearningCurves:
     folders = [BUNDLED.get(str(run), Path(run).expanduser()) for run in runs or ["."]]
     distinct = len({folder.name for folder in folders}) == len(folders)
     for folder in folders:
-        record, name = read_record(folder), folder.name if distinct else str(folder)
+        record = read_record(folder)
+        name = folder.name if distinct else str(folder)
         if "scores" not in record:
             raise InputError(f"{folder} holds no finished training run. Run its command again to finish it.")
         settings[name] = record["settings"]

@@ -1,6 +1,7 @@
 """Muon for LoRA factors, in fp32.
 
-`torch.optim.Muon` orthogonalises in bf16, one matrix at a time, which is slow on CPUs without bf16 units.
+`torch.optim.Muon` orthogonalises in bf16, one matrix at a time, which is slow on CPUs without bf16 units. This
+takes all matrices of one shape at once. docs/training.md has the timings.
 """
 
 from collections import defaultdict
@@ -12,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
+_ADAMW_RMS = 0.2
 
 
 def orthogonalise(matrices: Float[Tensor, "n rows cols"], steps: int = 5) -> Float[Tensor, "n rows cols"]:
@@ -38,10 +40,15 @@ class Muon(torch.optim.Optimizer):
             alike = defaultdict(list)
             for weight in group["params"]:
                 if weight.grad is not None:
-                    velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
-                    velocity.mul_(group["momentum"]).add_(weight.grad)
-                    alike[weight.shape, weight.device].append((weight, weight.grad + group["momentum"] * velocity))
-            for (shape, _), pairs in alike.items():
-                updates = orthogonalise(torch.stack([update for _, update in pairs]).float())
-                for (weight, _), update in zip(pairs, updates, strict=True):
-                    weight.sub_(update.to(weight.dtype), alpha=group["lr"] * 0.2 * max(shape) ** 0.5)
+                    alike[weight.shape, weight.device].append(weight)
+            for (shape, _), weights in alike.items():
+                directions = torch.stack([self._nesterov(weight, group["momentum"]) for weight in weights])
+                size = group["lr"] * _ADAMW_RMS * max(shape) ** 0.5
+                for weight, update in zip(weights, orthogonalise(directions.float()), strict=True):
+                    weight.sub_(update.to(weight.dtype), alpha=size)
+
+    def _nesterov(self, weight: Tensor, momentum: float) -> Tensor:
+        """Add the gradient to the weight's velocity, and look one step ahead."""
+        velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
+        velocity.mul_(momentum).add_(weight.grad)
+        return weight.grad + momentum * velocity

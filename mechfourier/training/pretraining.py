@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from plotly.graph_objects import Figure
-from transformers import BertConfig, BertForMaskedLM, set_seed
+from transformers import BertConfig, BertForMaskedLM, PreTrainedTokenizerBase, set_seed
 
-from mechfourier.core.errors import InputError, check_choice, check_count
+from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.files import PathLike
 from mechfourier.core.result import Result, provenance
 from mechfourier.data.labelled_tasks import LabelledTask
@@ -22,12 +23,17 @@ from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.plots import charts
 from mechfourier.training.classifiers import FineTuning
 from mechfourier.training.masked_lm import MaskedDraws, MaskedTrainer
-from mechfourier.training.recipes import changed
+from mechfourier.training.recipes import changed, check_counts, check_rate
 from mechfourier.training.removal import finetune_and_remove
-from mechfourier.training.runs import Run, curve_of, digest, fit, trainer_arguments
+from mechfourier.training.runs import Run, digest
 from mechfourier.training.schemes import SCHEMES, Sequences, Splitter, spacy_sentences, write_streams
+from mechfourier.training.trainer import trainer_arguments
 
-_HELD_OUT_EVERY, _HELD_OUT_TEXTS = 20, 256
+_HELD_OUT_EVERY = 20
+_HELD_OUT_TEXTS = 256
+_SPLITTER_SAMPLE = 64
+
+Corpus = PathLike | Iterable[str]
 
 
 @dataclass(frozen=True)
@@ -63,18 +69,26 @@ class Pretraining:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("layers", "width", "batch_size", "steps", "checkpoint_steps"):
-            check_count(name, getattr(self, name))
-        check_count("length", self.length, 8)
-        if self.vocab_size is not None:
-            check_count("vocab_size", self.vocab_size, 16)
+        check_counts(self, layers=1, width=1, length=8, batch_size=1, steps=1, warmup_steps=0)
+        check_counts(self, vocab_size=16, checkpoint_steps=1, seed=0)
+        check_rate("learning_rate", self.learning_rate)
         if self.width > 64 and self.width % 64:
             raise InputError(f"width={self.width} must be a multiple of 64, the width of a head.")
 
 
 PRETRAINING_PRESETS = {
     "bert-medium": Pretraining(),
-    "small": Pretraining(4, 128, 64, 32, 1000, 1e-3, 100, vocab_size=8192, checkpoint_steps=200),
+    "small": Pretraining(
+        layers=4,
+        width=128,
+        length=64,
+        batch_size=32,
+        steps=1000,
+        learning_rate=1e-3,
+        warmup_steps=100,
+        vocab_size=8192,
+        checkpoint_steps=200,
+    ),
 }
 
 
@@ -93,11 +107,11 @@ class SchemeComparison(Result):
     curves: pd.DataFrame
 
     def summary(self) -> str:
-        return " ".join(
-            f"{scheme}: loss {rows['loss'].iloc[0]:.2f}, "
-            f"outliers {', '.join(rows['removed'][rows['outlier']]) or 'none'}."
-            for scheme, rows in self.table.groupby("scheme", sort=False)
-        )
+        sentences = []
+        for scheme, rows in self.table.groupby("scheme", sort=False):
+            outliers = ", ".join(rows["removed"][rows["outlier"]]) or "none"
+            sentences.append(f"{scheme}: loss {rows['loss'].iloc[0]:.2f}, outliers {outliers}.")
+        return " ".join(sentences)
 
     def figure(self) -> Figure:
         table, labels = self.table[self.table["removed"] != "none"], {"damage": "rise in masked-LM loss"}
@@ -138,58 +152,61 @@ def pretrain(
         finetuning: How to do that.
         splitter: From a text to its sentences. By default, spaCy's sentencizer.
         device: Where to run.
-        force: Discard an earlier run in `out`.
+        force: Discard an earlier run in `out`. Other files there are kept.
         **settings: Changes to the preset: the fields of `Pretraining`.
     """
-    recipe: Pretraining = changed(PRETRAINING_PRESETS, preset, settings)
+    check_choice("preset", preset, PRETRAINING_PRESETS)
+    recipe = changed(PRETRAINING_PRESETS[preset], settings)
     schemes = [schemes] if isinstance(schemes, str) else list(schemes)
-    for scheme in schemes or [""]:
+    if not schemes:
+        raise InputError(f"schemes= is empty. Choose from {', '.join(SCHEMES)}.")
+    for scheme in schemes:
         check_choice("schemes", scheme, SCHEMES)
     if isinstance(corpus, Iterator):
         raise InputError("The corpus is read more than once, so it cannot be a generator. Write it to a file first.")
     split, style = splitter or spacy_sentences(), hub.load_preprocessor(recipe.tokenizer)
     if None in (style.cls_token_id, style.sep_token_id, style.mask_token_id):
         raise InputError(f"tokenizer={recipe.tokenizer!r} lacks a [CLS], [SEP] or [MASK] token. Use one like BERT's.")
+    held_out = list(islice(_part(corpus, held_out=True), _HELD_OUT_TEXTS))
+    if not held_out:
+        raise InputError(f"Every {_HELD_OUT_EVERY}th text is held out, so the corpus needs at least that many.")
     run = Run(
         out,
         asdict(recipe) | {"corpus": digest(stream_texts(corpus)), "own_splitter": bool(splitter)},
+        inputs={"splitter=": digest(list(split(text)) for text in islice(stream_texts(corpus), _SPLITTER_SAMPLE))},
+        sources=[recipe.tokenizer],
         force=force,
         device=device,
     )
     data = run.folder / "corpus"
-
-    def tokenize() -> None:
-        if run.state.is_main_process:
-            tokenizer = style
-            if recipe.vocab_size:
-                # Without a limit, the alphabet alone would outgrow a small vocabulary.
-                alphabet = {
-                    "limit_alphabet": max(1, (recipe.vocab_size - len(style.all_special_ids)) // 2),
-                    "show_progress": False,
-                }
-                tokenizer = style.train_new_from_iterator(_part(corpus, held_out=False), recipe.vocab_size, **alphabet)
-            tokenizer.save_pretrained(data)
-            write_streams(_part(corpus, held_out=False), tokenizer, split, data)
-
-    run.step("corpus", tokenize)
+    sizes = run.step("corpus", partial(_tokenize, run, data, corpus, recipe, style, split))
+    if sizes is not None and sizes != _stream_sizes(data):
+        raise InputError(f"The token files in {data} are damaged. Restore them, or start over with --force.")
     tokenizer = hub.load_preprocessor(str(data))
     sequences = {
         scheme: Sequences(data, scheme, tokenizer, recipe.length, recipe.threshold, recipe.seed) for scheme in schemes
     }
-    held_out = list(islice(_part(corpus, held_out=True), _HELD_OUT_TEXTS))
     curves, tables, notes = [], [], []
     for scheme in schemes:
         folder = run.folder / scheme
-        curve = run.step(f"train {scheme}", lambda: _train(run, folder, recipe, sequences[scheme], tokenizer, device))  # noqa: B023
-        found = run.step(f"remove {scheme}", lambda: _outliers(load(folder, device=device), held_out, recipe))  # noqa: B023
+        curve = run.step(f"train {scheme}", partial(_train, run, folder, recipe, sequences[scheme], tokenizer, device))
+        found = run.step(f"remove {scheme}", partial(_outliers, folder, held_out, recipe, device))
         table = pd.DataFrame(found["rows"])
         if task is not None:
-            options: Any = {"dims": found["dims"], "seeds": recipe.seed, "settings": finetuning, "device": device}
-            scored = finetune_and_remove(folder, task, run.folder / f"{scheme}-finetuned", **options)
+            scored = finetune_and_remove(
+                folder,
+                task,
+                run.folder / f"{scheme}-finetuned",
+                dims=found["dims"],
+                seeds=recipe.seed,
+                settings=finetuning,
+                device=device,
+            )
             first = scored.table.drop_duplicates("removed")
             table = table.merge(first[["removed", "task", "metric", "score", "score_low", "score_high"]], on="removed")
             notes += scored.notes
-        tables.append(table.assign(scheme=scheme)[["scheme", *table.columns]])
+        table.insert(0, "scheme", scheme)
+        tables.append(table)
         curves.append(pd.DataFrame(curve).assign(scheme=scheme))
     return SchemeComparison(
         table=pd.concat(tables, ignore_index=True),
@@ -199,15 +216,45 @@ def pretrain(
     )
 
 
-def _part(corpus: PathLike | Iterable[str], *, held_out: bool) -> Iterator[str]:
-    for index, text in enumerate(stream_texts(corpus)):
-        if held_out == (index % _HELD_OUT_EVERY == _HELD_OUT_EVERY - 1 and index < _HELD_OUT_EVERY * _HELD_OUT_TEXTS):
+def _part(corpus: Corpus, *, held_out: bool) -> Iterator[str]:
+    """The texts that are held out, or those that are trained on."""
+    for count, text in enumerate(stream_texts(corpus), start=1):
+        is_held_out = count % _HELD_OUT_EVERY == 0 and count <= _HELD_OUT_EVERY * _HELD_OUT_TEXTS
+        if is_held_out == held_out:
             yield text
 
 
+def _tokenize(
+    run: Run, folder: Path, corpus: Corpus, recipe: Pretraining, style: PreTrainedTokenizerBase, split: Splitter
+) -> dict[str, int]:
+    """Write the tokenizer and the corpus's token files, and return the sizes of those."""
+    if run.state.is_main_process:
+        tokenizer = style
+        if recipe.vocab_size:
+            # Without a limit, the alphabet alone would outgrow a small vocabulary.
+            alphabet = max(1, (recipe.vocab_size - len(style.all_special_ids)) // 2)
+            tokenizer = style.train_new_from_iterator(
+                _part(corpus, held_out=False), recipe.vocab_size, limit_alphabet=alphabet, show_progress=False
+            )
+        tokenizer.save_pretrained(folder)
+        write_streams(_part(corpus, held_out=False), tokenizer, split, folder)
+    run.state.wait_for_everyone()
+    return _stream_sizes(folder)
+
+
+def _stream_sizes(folder: Path) -> dict[str, int]:
+    paths = (folder / "sentences.bin", folder / "plain.bin")
+    return {path.name: path.stat().st_size for path in paths if path.exists()}
+
+
 def _train(
-    run: Run, folder: Path, recipe: Pretraining, sequences: Sequences, tokenizer: Any, device: str | None
-) -> list[dict]:
+    run: Run,
+    folder: Path,
+    recipe: Pretraining,
+    sequences: Sequences,
+    tokenizer: PreTrainedTokenizerBase,
+    device: str | None,
+) -> list[dict[str, float]]:
     config = BertConfig(
         vocab_size=len(tokenizer),
         hidden_size=recipe.width,
@@ -235,14 +282,16 @@ def _train(
     trainer = MaskedTrainer(
         model=BertForMaskedLM(config), args=arguments, train_dataset=draws, processing_class=tokenizer
     )
-    fit(trainer)
+    trainer.fit()
     trainer.save_model()
     run.state.wait_for_everyone()
-    return curve_of(trainer)
+    return trainer.curve()
 
 
-def _outliers(model: Any, texts: list[str], recipe: Pretraining) -> dict[str, Any]:
+def _outliers(folder: Path, texts: list[str], recipe: Pretraining, device: str | None) -> dict[str, Any]:
+    model = load(folder, device=device)
     found = find_outliers(model, texts, sample=128, max_tokens=recipe.length, seed=recipe.seed)
     dims = found.dims or found.table["dim"].head(2).tolist()
     table = dim_damage(model, texts, dims, seed=recipe.seed).table.drop(columns="method")
-    return {"dims": dims, "rows": table.assign(outlier=table["removed"].isin(map(str, found.dims))).to_dict("records")}
+    table["outlier"] = table["removed"].isin([str(dim) for dim in found.dims])
+    return {"dims": dims, "rows": table.to_dict("records")}

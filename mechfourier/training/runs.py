@@ -1,53 +1,64 @@
-"""A folder that a long job can resume from, and the Trainer settings that all jobs share."""
+"""A folder that a long job can resume from."""
 
 import hashlib
 import json
-import shutil
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import PrinterCallback, ProgressCallback, TrainingArguments
-
 from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike, write_json
-from mechfourier.core.options import current_options
-from mechfourier.data.run_record import RECORD_FORMAT, RECORD_NAME, checkpoints_in, read_record
+from mechfourier.data.run_record import RECORD_FORMAT, RECORD_NAME, read_record
 from mechfourier.models.devices import check_device, processes
+from mechfourier.training.run_files import delete, files_of_part, files_of_run
+
+_REMEDY = "choose a new folder, or start over with --force (force=True)."
 
 
 class Run:
-    """A job's folder. It records the job's settings, and refuses to go on under different ones.
+    """A job's folder. It records what decides the job's result, and refuses to go on if any of that has changed.
 
     Args:
-        folder: Where the job lives. It must be new, empty, or an earlier attempt at the same job.
-        settings: Everything that decides the job's result, as JSON values.
-        force: Discard an earlier job in this folder. A folder that holds anything else is never touched.
+        folder: Where the job lives. It must be new, hold only hidden entries, or be an earlier attempt at the job.
+        settings: The job's options, as JSON values.
+        defaults: What a setting counts as in a record that does not mention it.
+        inputs: Digests of what the settings only name, such as a folder's weights, by a phrase that describes each.
+        sources: The models that the job reads, which `force` must not delete.
+        force: Delete what an earlier job wrote in this folder. Nothing else in it is touched.
         device: "cpu" keeps a launch on the CPU.
     """
 
     def __init__(
-        self, folder: PathLike, settings: dict[str, Any], *, force: bool = False, device: str | None = None
+        self,
+        folder: PathLike,
+        settings: Mapping[str, Any],
+        *,
+        defaults: Mapping[str, Any] | None = None,
+        inputs: Mapping[str, str | None] | None = None,
+        sources: Iterable[PathLike] = (),
+        force: bool = False,
+        device: str | None = None,
     ) -> None:
         check_device(device)
         if ":" in str(device):
             raise InputError(f"The Trainer picks its own GPU, so not {device!r}. Choose with CUDA_VISIBLE_DEVICES.")
         self.folder = Path(folder).expanduser()
         self.state = processes(device)
-        settings = json.loads(json.dumps(settings))
+        self.record: dict[str, Any] = {"format": RECORD_FORMAT, "settings": _as_json(settings)}
+        inputs = {name: value for name, value in (inputs or {}).items() if value is not None}
+
         is_run = (self.folder / RECORD_NAME).is_file()
         if self.folder.is_file() or (not is_run and any(self.folder.glob("[!.]*"))):
             raise InputError(f"{self.folder} holds files that are not a mechfourier run. Choose a new folder.")
-        if is_run and not force:
-            self.record = read_record(self.folder)
-            self._check_same(settings)
-        else:
-            self.record = {"format": RECORD_FORMAT, "settings": settings}
-        self.state.wait_for_everyone()
         if is_run and force:
-            self.clear(self.folder)
-        self.update()
+            self._discard(sources)
+        elif is_run:
+            earlier = read_record(self.folder)
+            self._check_settings({**(defaults or {}), **earlier.get("settings", {})})
+            self._check_inputs(earlier.get("inputs", {}), inputs)
+            self.record = earlier
+        self.state.wait_for_everyone()
+        self.update(inputs=self.record.get("inputs", {}) | inputs)
 
     def update(self, **entries: Any) -> None:
         """Add to the record on disk. Every process must call this; one writes."""
@@ -60,80 +71,72 @@ class Run:
         """What `work` returns, as JSON values. It runs only if no earlier attempt finished it."""
         done = self.record.get("steps", {})
         if name not in done:
-            self.update(steps=done | {name: json.loads(json.dumps(work()))})
+            self.update(steps=done | {name: _as_json(work())})
         return self.record["steps"][name]
 
     def clear(self, folder: Path) -> None:
-        """Delete checkpoints that are no longer needed."""
+        """Delete the checkpoints of a finished part of the job."""
         self.state.wait_for_everyone()
         if self.state.is_main_process:
-            shutil.rmtree(folder, ignore_errors=True)
+            delete(files_of_part(folder))
 
-    def _check_same(self, settings: dict[str, Any]) -> None:
-        saved = self.record["settings"]
-        changed = [
+    def _discard(self, sources: Iterable[PathLike]) -> None:
+        try:
+            regime = read_record(self.folder)["settings"].get("regime")
+            model, adapter = regime not in (None, "lora"), regime == "lora"
+        except (InputError, KeyError):  # A damaged record does not say which of the two its run saved.
+            model = adapter = True
+        files = files_of_run(self.folder, model=model, adapter=adapter)
+        emptied = {path.parent.resolve() for path in files if path.is_file()}
+        for source in sources:
+            if Path(source).expanduser().resolve() in emptied:
+                raise InputError(f"Starting over in {self.folder} would delete {source}. Choose a new folder.")
+        self.state.wait_for_everyone()
+        if self.state.is_main_process:
+            # No job has these settings, so none resumes from what is left if the deletion stops half way.
+            write_json(self.folder / RECORD_NAME, {"format": RECORD_FORMAT, "settings": {"discarded": True}})
+            delete(files)
+
+    def _check_settings(self, saved: Mapping[str, Any]) -> None:
+        settings = self.record["settings"]
+        changes = [
             f"{key} was {saved.get(key)!r} and is now {settings.get(key)!r}"
             for key in sorted(saved.keys() | settings.keys())
             if saved.get(key) != settings.get(key)
         ]
-        if changed:
+        if changes:
             raise InputError(
-                f"{self.folder} holds a run with other settings: {'; '.join(changed)}. "
-                "Resume with the same settings, choose a new folder, or start over with --force (force=True)."
+                f"{self.folder} holds a run with other settings: {'; '.join(changes)}. "
+                f"Resume with the same settings, {_REMEDY}"
             )
 
+    def _check_inputs(self, saved: Mapping[str, str], inputs: Mapping[str, str | None]) -> None:
+        for name, value in inputs.items():
+            if saved.get(name, value) != value:
+                raise InputError(
+                    f"The run in {self.folder} began before a change to {name}. Undo the change, {_REMEDY}"
+                )
 
-def digest(items: Iterable[Any]) -> str:
-    """A short fingerprint of data, for a run's settings."""
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value))
+
+
+def digest(items: Iterable[object]) -> str:
+    """A short fingerprint of data, for a run's record."""
     state = hashlib.sha256()
     for item in items:
         state.update(repr(item).encode())
     return state.hexdigest()[:16]
 
 
-class _ProgressBar(ProgressCallback):
-    """Shows the latest numbers in the bar, and leaves standard output to the results."""
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if self.training_bar is not None and (shown := {k: logs[k] for k in ("loss", "eval_accuracy") if k in logs}):
-            self.training_bar.set_postfix(shown)
+def file_digest(path: PathLike) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def fit(trainer: Any) -> None:
-    """Train, going on from the last checkpoint that was written to its end."""
-    trainer.remove_callback(PrinterCallback)
-    if trainer.pop_callback(ProgressCallback):
-        trainer.add_callback(_ProgressBar)
-    finished = checkpoints_in(Path(trainer.args.output_dir))
-    resumable = [str(path) for path in finished if (path / "trainer_state.json").exists()]
-    trainer.train(resume_from_checkpoint=resumable[-1] if resumable else None)
-
-
-def curve_of(trainer: Any) -> list[dict[str, float]]:
-    names = {"loss": "train_loss", "eval_loss": "validation_loss", "eval_accuracy": "validation_accuracy"}
-    by_step: dict[int, dict[str, float]] = defaultdict(dict)
-    for entry in trainer.state.log_history:
-        by_step[entry["step"]] |= {name: entry[key] for key, name in names.items() if key in entry}
-    return [{"step": step} | values for step, values in by_step.items() if values]
-
-
-def trainer_arguments(folder: Path, *, batch_size: int, device: str | None, **options: Any) -> TrainingArguments:
-    """Trainer settings in which `batch_size` is the total over all processes."""
-    state = processes(device)
-    if batch_size % state.num_processes:
-        raise InputError(f"A batch of {batch_size} cannot be shared evenly between {state.num_processes} processes.")
-    share = batch_size // state.num_processes
-    defaults: dict[str, Any] = {
-        "per_device_train_batch_size": share,
-        "per_device_eval_batch_size": share,
-        "use_cpu": state.device.type == "cpu",
-        "dataloader_pin_memory": state.device.type == "cuda",
-        "ddp_find_unused_parameters": False,
-        "remove_unused_columns": False,
-        "report_to": "none",
-        "disable_tqdm": not current_options().progress,
-    }
-    arguments = TrainingArguments(str(folder), **(defaults | options))
-    # One GPU to a process: the Trainer's own splitting over several would change the batch size, and cut packed rows.
-    arguments._n_gpu = min(arguments.n_gpu, 1)
-    return arguments
+def weights_digest(model: PathLike) -> str | None:
+    """A fingerprint of the weights in a model's folder, or None for a hub name."""
+    folder = Path(model).expanduser()
+    files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    return digest(map(file_digest, files)) if files else None

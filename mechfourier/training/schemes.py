@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from mechfourier.core.errors import InputError, check_choice, import_extra
 from mechfourier.core.files import atomic
@@ -14,6 +14,7 @@ from mechfourier.core.options import progress
 SCHEMES = ("SENTENCE", "CHUNK", "SENTENCE_FREQ")
 REPLACED_SHARE = 0.5
 _TOKEN = np.uint32
+_COUNTED_AT_ONCE = 2**22
 
 Splitter = Callable[[str], Iterable[str]]
 
@@ -26,7 +27,7 @@ def spacy_sentences() -> Splitter:
     return lambda text: [sentence.text for sentence in pipeline(text).sents]
 
 
-def write_streams(texts: Iterable[str], tokenizer: Any, split: Splitter, folder: Path) -> None:
+def write_streams(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, split: Splitter, folder: Path) -> None:
     """Tokenize a corpus onto disk twice: with a separator after each sentence, and with none."""
     sentences: Iterator[str] = (sentence for text in progress(texts, "Tokenizing") for sentence in split(text))
     with (
@@ -36,7 +37,7 @@ def write_streams(texts: Iterable[str], tokenizer: Any, split: Splitter, folder:
         plain_path.open("wb") as plain,
     ):
         while chunk := list(islice(sentences, 1024)):
-            rows = list(filter(None, tokenizer(chunk, add_special_tokens=False, verbose=False)["input_ids"]))
+            rows = [row for row in tokenizer(chunk, add_special_tokens=False, verbose=False)["input_ids"] if row]
             separated.write(np.array([i for row in rows for i in (*row, tokenizer.sep_token_id)], _TOKEN).tobytes())
             plain.write(np.array([i for row in rows for i in row], _TOKEN).tobytes())
 
@@ -49,7 +50,9 @@ class Sequences:
         rare: For SENTENCE_FREQ, the ordinary token ids that occur, but below the threshold.
     """
 
-    def __init__(self, folder: Path, scheme: str, tokenizer: Any, length: int, threshold: float, seed: int) -> None:
+    def __init__(
+        self, folder: Path, scheme: str, tokenizer: PreTrainedTokenizerBase, length: int, threshold: float, seed: int
+    ) -> None:
         check_choice("scheme", scheme, SCHEMES)
         path = folder / ("plain.bin" if scheme == "CHUNK" else "sentences.bin")
         self._body, self._seed, self._tokenizer = length - 2, seed, tokenizer
@@ -63,8 +66,8 @@ class Sequences:
 
     def _split_vocabulary(self, stream: np.ndarray, threshold: float) -> None:
         counts = np.zeros(len(self.frequent), dtype=np.int64)
-        for start in range(0, len(stream), 1 << 22):
-            counts += np.bincount(stream[start : start + (1 << 22)], minlength=len(counts))
+        for start in range(0, len(stream), _COUNTED_AT_ONCE):
+            counts += np.bincount(stream[start : start + _COUNTED_AT_ONCE], minlength=len(counts))
         counts[self._tokenizer.all_special_ids] = 0
         self.frequent = counts > threshold * len(stream)
         self.rare = np.flatnonzero((counts > 0) & ~self.frequent)

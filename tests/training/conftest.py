@@ -3,15 +3,28 @@ import pytest
 from tests import tiny
 
 
+class SavedModels(dict):
+    """The folder of a tiny model of each family, saved as a user would have it when it is first asked for."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def __missing__(self, family):
+        self[family] = self.root / family
+        for part in tiny.vit(num_labels=2) if family == "vit" else tiny.plain(family):
+            part.save_pretrained(self[family])
+        return self[family]
+
+
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
-    """Tiny models saved as a user would have them, by family."""
-    root = tmp_path_factory.mktemp("models")
-    made = {family: tiny.plain(family) for family in ("gpt2", "llama", "bert")} | {"vit": tiny.vit(num_labels=2)}
-    for family, (model, preprocessor) in made.items():
-        model.save_pretrained(root / family)
-        preprocessor.save_pretrained(root / family)
-    return {family: root / family for family in made}
+    return SavedModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(autouse=True)
+def _no_forced_collections(monkeypatch):
+    """accelerate collects garbage before each run, which takes longer than these runs do."""
+    monkeypatch.setattr("accelerate.accelerator.release_memory", lambda *objects: [None] * len(objects))
 
 
 @pytest.fixture

@@ -1,6 +1,10 @@
+import re
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import Trainer
 
 import mechfourier as mf
 from mechfourier.training.answer_trainer import AnswerCollator, _answer_logits
@@ -100,3 +104,50 @@ def test_muon_follows_torchs_own():
         for optimizer in optimizers:
             optimizer.step()
     assert (ours - theirs).norm() < 0.05 * theirs.norm()  # Theirs works in bf16.
+
+
+def prompts_trained_on(task, folders, tmp_path, monkeypatch):
+    seen, original = set(), Trainer.train
+
+    def train(self, **options):
+        seen.update(
+            tiny.decoder_tokenizer().batch_decode([prompt for group in self.train_dataset for prompt, _ in group])
+        )
+        return original(self, **options)
+
+    monkeypatch.setattr(Trainer, "train", train)
+    mf.train(tmp_path, task, model=folders["gpt2"], steps=1, batch_size=4)
+    return seen
+
+
+def test_a_task_is_trained_on_every_phrasing_and_order_of_its_training_pairs(folders, tmp_path, monkeypatch):
+    pairs = [re.findall(r"\d+", prompt) for prompt in task().train.prompts]
+    expected = {form.format(a=a, b=b) for form in task().templates for pair in pairs for a, b in (pair, pair[::-1])}
+    assert prompts_trained_on(task(), folders, tmp_path, monkeypatch) == expected
+
+
+@pytest.mark.parametrize("change", ["prompts", "answers", "split", "held-out phrasing"])
+def test_a_task_with_a_replaced_split_is_trained_on_as_given(change, folders, tmp_path, monkeypatch):
+    given = task()
+    prompts, answers = given.train.prompts, given.train.answers
+    a, b, total = next(
+        fact for fact in given.train_facts if given.templates[0].format(a=fact[0], b=fact[1]) not in prompts
+    )
+    splits = {
+        "prompts": {"train": mf.Problems([f"Put {prompt}" for prompt in prompts], answers)},
+        "answers": {"train": mf.Problems(prompts, answers[::-1])},
+        "split": {"train": mf.addition(operands=range(12), seed=1).train},
+        "held-out phrasing": {"test": mf.Problems([given.templates[0].format(a=a, b=b)], [total])},
+    }
+    changed = replace(given, **splits[change])
+    assert prompts_trained_on(changed, folders, tmp_path, monkeypatch) == set(changed.train.prompts)
+
+
+def test_shuffled_embeddings_move_the_numbers_rows_and_no_others(folders, tmp_path):
+    mf.train(tmp_path, task(), model=folders["gpt2"], regime="shuffled-embeddings", steps=2)
+    rows, base = (load_file(run / "model.safetensors")["transformer.wte.weight"] for run in (tmp_path, folders["gpt2"]))
+    numbers = tiny.decoder_tokenizer().convert_tokens_to_ids([str(n) for n in range(tiny.NUMBERS)])
+    moved = (rows != base).any(1).nonzero().flatten().tolist()
+    assert set(moved) <= set(numbers)
+    assert len(moved) > 0.8 * len(numbers)
+    assert sorted(rows.tolist()) == sorted(base.tolist())

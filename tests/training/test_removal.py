@@ -3,10 +3,12 @@ import pandas as pd
 import pytest
 from PIL import Image
 from sklearn.metrics import f1_score
+from transformers import AutoModelForSequenceClassification, EsmTokenizer, Trainer
 
 import mechfourier as mf
 from mechfourier.data.labelled_tasks import GLUE
 from mechfourier.training import FineTuning, finetune_and_remove
+from mechfourier.training.classifiers import shortened
 from tests import tiny
 
 QUICK = FineTuning(epochs=1, batch_size=8, max_tokens=48)
@@ -121,3 +123,45 @@ def test_a_decoders_head_reads_the_last_token(folders, tmp_path):
         folders["gpt2"], mf.data.LabelledTask(data, {"dev": data}), tmp_path, dims=3, seeds=0, settings=settings
     )
     assert found.table["score"][0] == 1
+
+
+@pytest.mark.parametrize("padding", ["own token", "on the left", "added without resizing", "other than the config's"])
+def test_a_decoder_classifier_is_trained_and_scored_on_each_texts_last_token(padding, tmp_path):
+    model, tokenizer = tiny.plain("gpt2", resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    tokenizer.add_special_tokens({"pad_token": "<pad>" if padding == "added without resizing" else "~"})
+    model.config.pad_token_id = 5 if padding == "other than the config's" else None
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left" if padding == "on the left" else "right"
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    data = mf.data.Labelled([" of" * n + f" {n}" for n in range(8)], [n / 8 for n in range(8)])
+    frozen = FineTuning(epochs=1, batch_size=8, learning_rate=1e-12, keep_models=True)
+    losses, original = [], Trainer.training_step
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "training_step", lambda *args: losses.append(original(*args)) or losses[-1])
+        task = mf.data.LabelledTask(data, {"dev": data})
+        found = finetune_and_remove(tmp_path / "model", task, tmp_path / "run", dims=3, seeds=0, settings=frozen)
+    kept = AutoModelForSequenceClassification.from_pretrained(tmp_path / "run/task-0-seed-0")
+    alone = np.array([kept(tokenizer(text, return_tensors="pt")["input_ids"]).logits.item() for text in data.texts])
+    assert losses[0].item() == pytest.approx(np.mean((alone - data.labels) ** 2), rel=1e-4)
+    assert found.table["score"][0] == pytest.approx(np.corrcoef(alone, data.labels)[0, 1], abs=1e-4)
+
+
+def protein_tokenizer(folder):
+    (folder / "vocab.txt").write_text("\n".join(["<cls>", "<pad>", "<eos>", "<unk>", "<mask>", *"ACDE"]))
+    return EsmTokenizer(str(folder / "vocab.txt"))
+
+
+@pytest.mark.parametrize("kind", ["encoder", "decoder", "protein"])
+@pytest.mark.parametrize("paired", [False, True])
+def test_shortened_texts_have_the_tokens_that_truncation_keeps(kind, paired, tmp_path):
+    if kind == "protein":
+        tokenizer, texts = protein_tokenizer(tmp_path), ["ACDE" * n for n in (1, 9, 4, 20)]
+    else:
+        tokenizer, texts = getattr(tiny, f"{kind}_tokenizer")(), ["the a", *tiny.texts(3)]
+    pairs = texts[::-1] if paired else None
+    data = mf.data.Labelled(texts, [0, 1, 0, 1], pairs)
+    cut = shortened(mf.data.LabelledTask(data, {"dev": data}), tokenizer, 21)[0].train
+    assert (
+        tokenizer(cut.texts, cut.pairs)["input_ids"]
+        == tokenizer(texts, pairs, truncation=True, max_length=21).input_ids
+    )
