@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
 
@@ -23,6 +24,7 @@ from mechfourier.models.record import settled
 
 COMPETENT = 0.5
 """Below this accuracy, a model is told that it cannot do the task."""
+_FEWEST_TO_TELL = 8
 
 
 class ProblemSet(Prompts):
@@ -51,7 +53,7 @@ class ProblemSet(Prompts):
             backend, found.rows, cache(partial(operand_positions, problems, found, backend.model.tokenizer))
         )
         self.spelling, self.prompts, self.answer_ids = found.spelling, found.prompts, found.answers
-        self.targets, self.notes = list(problems.targets), list(found.notes)
+        self.targets, self.notes = list(problems.targets), found.notes + _constant_notes(problems.targets)
         self._whole_numbers = problems.digit is None and not found.spelling.ids
         if decode and not self._whole_numbers:
             raise InputError("decode=True reads on until a number ends, but these problems ask for a single token.")
@@ -145,6 +147,14 @@ def read_number(text: str, spelling: Spelling) -> float:
         return names.index(text.strip()) if text.strip() in names else math.nan
     found = re.match(r" ?(0|-?[1-9][0-9]{0,17})(?![0-9])", text)
     return float(found[1]) if found else math.nan
+
+
+def _constant_notes(targets: list[int]) -> list[str]:
+    """A hundreds digit that is nearly always 1, say, is got right with no arithmetic at all."""
+    ((commonest, count),) = Counter(targets).most_common(1)
+    if len(targets) < _FEWEST_TO_TELL or 2 * count <= len(targets):
+        return []
+    return [f"Always answering {commonest} would be right on {count / len(targets):.0%} of these problems."]
 
 
 def competence_notes(backend: Backend, correct: Tensor) -> list[str]:

@@ -22,8 +22,7 @@ prepare = ProblemSet
 def over_prompts(
     backend: Backend, prompts: Any, work: Any, description: str, *, trial: Condition = (), origin: Any = None
 ) -> Tally:
-    dataset = Prompts(backend, prompts)
-    dataset.origin = origin or dataset.origin
+    dataset = prompts if isinstance(prompts, Prompts) else Prompts(backend, prompts)
     return dataset.total(work, description, conditions=[(), trial] if trial else [()])
 
 

@@ -71,7 +71,8 @@ class Spectra(Result):
         if best.empty:
             return "No component stands out from its null."
         named = ", ".join(f"{row.period:.4g} ({row.excess:.1f}×)" for row in best.head(8).itertuples())
-        return f"Peaks at periods {named}{f' and {len(best) - 8} more' if len(best) > 8 else ''}."
+        more = f" and {len(best) - 8} more" if len(best) > 8 else ""
+        return f"Peaks at periods {named}{more}."
 
 
 def sums_of(coefficients: Complex[Tensor, "row spectrum component"]) -> dict[str, Tensor]:
@@ -132,7 +133,7 @@ def readout_fields(labels: pd.DataFrame, sums: dict[str, Tensor], space: NumberS
     """The fields of spectra that went through a model's readout. `labels` has one row for each."""
     magnitude = sums["amplitude"] / sums["count"]
     if not magnitude.isfinite().all():
-        raise InputError("The activations hold NaN or infinity. In fp16 that is overflow: load the model in fp32.")
+        raise InputError("The vectors hold NaN or infinity, so they have no spectrum.")
     rows = space.rows.float()
     columns = {"magnitude": magnitude, "excess": excess(magnitude, rows)}
     if "inside" in sums:

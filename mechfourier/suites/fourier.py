@@ -10,8 +10,7 @@ from mechfourier.core.errors import InputError, check_choice, check_count
 from mechfourier.core.result import Result
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, find_spelling
-from mechfourier.engine.answers import COMPETENT
-from mechfourier.engine.legacy import prepare
+from mechfourier.engine.answers import COMPETENT, ProblemSet
 from mechfourier.evaluation.score import evaluate
 from mechfourier.fourier.transform import CONVENTIONS
 from mechfourier.interventions.patching import patched
@@ -184,7 +183,7 @@ def analyse_fourier(
             "digit. Leave it out."
         )
     if backend.head == "causal":
-        prepare(backend, problems, numbers)  # So that bad problems are an error, and not twenty skipped analyses.
+        ProblemSet(backend, problems, numbers)  # So that bad problems are an error, and not twenty skipped analyses.
     study = Study(model, problems, validation, convention, numbers, seed, by_digit, by_name=only is not None)
     chosen = {name: ANALYSES[name] for name in names}
     return runner.run(f"Fourier features in {backend.name}", chosen, study, by_name=study.by_name)

@@ -220,3 +220,39 @@ def test_the_lens_takes_the_number_space_of_an_active_filter():
     with mf.patched(model, mf.remove_periods(7, numbers=tiny.WEEKDAYS)):
         table = mf.fourier_lens(model, problems).table
     assert table.query("period == 7 and site == 'mlp'")["magnitude"].tolist() == pytest.approx([0] * 3, abs=1e-6)
+
+
+@pytest.mark.parametrize("changes", [{}, {"normalization_type": "LN", "attn_only": True}, {"n_ctx": 2}])
+def test_a_model_with_no_tokenizer_is_read_on_its_whole_circle(changes):
+    model, tokens = tiny.toy(**changes), torch.cartesian_prod(torch.arange(11), torch.arange(2))
+    problems = mf.Problems.from_tokens(tokens, tokens.sum(1) % 11)
+    lens, logits = mf.fourier_lens(model, problems, keep_coefficients=True), model(tokens)[:, -1].detach()
+    torch.testing.assert_close(lens.coefficients[:, -1, -1], coefficients_of(logits), atol=1e-4, rtol=1e-3)
+    gaps = (logits.argmax(1) - tokens.sum(1)) % 11
+    assert lens.by_layer.table["within_2"][1] == pytest.approx(((gaps <= 2) | (gaps >= 9)).double().mean())
+    total = mf.fourier.attribute(model, problems).table["logit"].sum()
+    assert total == pytest.approx(logits[range(22), problems.answers].mean().item(), abs=1e-4)
+
+
+def test_a_context_of_two_is_enough():
+    plain, tokenizer = tiny.plain("gpt2", max_position_embeddings=2)
+    lens = mf.fourier_lens(mf.load(plain, tokenizer=tokenizer), mf.Problems(["3:"], [3]), keep_coefficients=True)
+    ids = tokenizer.convert_tokens_to_ids([str(n) for n in range(40)])
+    logits = plain(torch.tensor([tokenizer.encode("3:")])).logits[0, -1, ids]
+    torch.testing.assert_close(lens.coefficients[0, 2, -1], coefficients_of(logits), atol=1e-4, rtol=1e-3)
+
+
+def test_a_circle_of_residues_is_not_cut_short_and_a_trim_is_noted():
+    lens = mf.fourier_lens(*tiny.planted_periods([59 / 17, 59 / 3], 59))
+    assert lens.cycle == 59
+    assert sorted(lens.overview()["period"]) == pytest.approx([59 / 17, 59 / 3])
+    assert "pass numbers=41" in mf.fourier_lens(tiny.loaded("gpt2"), tiny.problems(2)).notes[0]
+
+
+def test_accuracy_by_layer_claims_nothing_that_a_constant_guess_has():
+    plain, tokenizer = tiny.plain("llama", tokenizer=tiny.decoder_tokenizer(numbers=10, spaced=0))
+    model, problems = mf.load(plain, tokenizer=tokenizer), mf.Problems([f"{n}:" for n in range(40)], range(100, 140))
+    assert "within 10" not in mf.fourier.digit_lens(model, problems).by_layer.summary()
+    hundreds = mf.fourier.digit_lens(model, problems, place=2)
+    assert "Every answer is the same" in hundreds.by_layer.summary()
+    assert "Always answering 1 would be right on 100% of these problems." in hundreds.notes

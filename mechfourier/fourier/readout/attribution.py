@@ -13,8 +13,6 @@ from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import ratio_columns
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
-from mechfourier.engine.answers import competence_notes
-from mechfourier.engine.legacy import over_prompts
 from mechfourier.engine.prompts import PromptBatch
 from mechfourier.engine.tally import Tally
 from mechfourier.fourier.readout.selection import one_token_answers
@@ -40,9 +38,10 @@ class Attribution(Result):
     def summary(self) -> str:
         totals = self.table.groupby("site")["margin"].sum()
         top = self.table.loc[self.table["margin"].idxmax()]
+        where = "" if pd.isna(top.layer) else f" in layer {top.layer}"
         return (
             f"Attention lifts the answer {totals['attn']:.3g} logits above the mean number and the MLPs "
-            f"{totals['mlp']:.3g}. The most, {top.margin:.3g}, comes from {top.site!r} in layer {top.layer}."
+            f"{totals.get('mlp', 0):.3g}. The most, {top.margin:.3g}, comes from {top.site!r}{where}."
         )
 
     def figure(self) -> Figure:
@@ -54,11 +53,12 @@ class Attribution(Result):
 def attribute(model: Any, problems: Problems, *, numbers: Numbers = None) -> Attribution:
     """Split the right answer's logit, before any soft cap, among the layers' attention and MLP outputs."""
     backend = backend_of(model)
-    space, chosen = NumberSpace(backend, numbers), one_token_answers(backend, problems, numbers)
+    space = NumberSpace(backend, numbers)
+    chosen = one_token_answers(backend, problems, space.spelling)
     ids, which = chosen.answer_ids.unique(return_inverse=True)
     answers = readout(backend, ids.tolist())
     directions = torch.stack([answers.directions, answers.directions - space.readout.directions.mean(0)], dim=-1)
-    writers, final = (Point("embed"), *backend.points(MODULES)), backend.last_residual
+    writers, final = (Point("embed"), *backend.points(backend.writers())), backend.last_residual
 
     def work(batch: PromptBatch) -> Tally:
         reading, top = chosen.read(batch, (*writers, final))
@@ -68,15 +68,13 @@ def attribute(model: Any, problems: Problems, *, numbers: Numbers = None) -> Att
         broken = torch.tensor(not agree(writes.sum(1), residual, backend.dtype))
         return Tally({"broken": broken}, rows={"added": added, "top": top})
 
-    total = over_prompts(backend, chosen.prompts, work, "Attribution", origin=chosen.origin)
+    total = chosen.prompts.total(work, "Attribution")
     bias = torch.stack([answers.bias, answers.bias - space.readout.bias.mean()], dim=-1)[which]
     added = torch.cat([total.rows["added"].double(), bias[:, None]], dim=1)
     rows = []
-    for (site, layer), (logit, margin) in zip(
-        [("embed", None), *writers[1:], ("bias", None)], added.permute(1, 2, 0), strict=True
-    ):
+    for (site, layer), (logit, margin) in zip([*writers, Point("bias")], added.permute(1, 2, 0), strict=True):
         rows.append({"site": site, "layer": layer, "logit": float(logit.mean()), **ratio_columns("margin", margin)})
-    notes = chosen.notes + competence_notes(backend, chosen.correct(total.rows["top"]))
+    notes = chosen.notes_after(total.rows["top"])
     if total.sums["broken"]:
         notes.append(warn("A hook edits the residual stream itself, so these rows do not sum to the logit."))
     made = provenance(**model_facts(backend), **space.facts(), examples=len(added))

@@ -1,6 +1,6 @@
 """The Fourier logit lens: every layer's attention, MLP and residual, as spectra over the numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -9,18 +9,16 @@ from jaxtyping import Complex, Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import STREAM_SITES, Point
-from mechfourier.core.errors import InputError, check_choice, check_count
+from mechfourier.core.edit import Point
+from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import rate_columns
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
-from mechfourier.engine.answers import competence_notes, read_number, spelling_notes
 from mechfourier.engine.batch import Reading
-from mechfourier.engine.legacy import over_prompts, prepare
 from mechfourier.engine.prompts import PromptBatch
 from mechfourier.engine.tally import Tally
-from mechfourier.fourier.readout.selection import Selection, one_token_answers, readout_notes
+from mechfourier.fourier.readout.selection import Selection, one_token_answers
 from mechfourier.fourier.space import NumberSpace
 from mechfourier.fourier.spectra import Spectra, readout_fields, sums_of, tracking_sums
 from mechfourier.fourier.transform import transform
@@ -38,9 +36,21 @@ class LayerAccuracy(Result):
     title = "Accuracy by layer"
 
     def summary(self) -> str:
-        firsts = {name: self.table["layer"][self.table[name] >= 0.5].min() for name in reversed(_TOLERANCES)}
-        reached = [f"{name.replace('_', ' ')} from layer {layer}" for name, layer in firsts.items() if pd.notna(layer)]
-        return f"Half the answers are {', '.join(reached)}." if reached else "No layer gets half the answers within 10."
+        """Only what beats the best constant guess counts: of digits, any guess is within 10."""
+        reached, missed = [], []
+        for name in reversed(_TOLERANCES):
+            guess = self.provenance.get("constant_guess", {}).get(name, 0)
+            layers = self.table["layer"][(self.table[name] >= 0.5) & (self.table[f"{name}_low"] > guess)]
+            if len(layers):
+                reached.append(f"{name.replace('_', ' ')} from layer {layers.min()}")
+            elif guess != 1:
+                missed.append(name.replace("_", " "))
+        sentences = [f"Half the answers are {', '.join(reached)}."] if reached else []
+        if missed:
+            sentences.append(
+                f"In no layer are half of them, and more than for a constant guess, {' or '.join(missed)}."
+            )
+        return " ".join(sentences) or "Every answer is the same, so no layer can be told from a constant guess."
 
     def overview(self) -> pd.DataFrame:
         return self.table[["layer", *_TOLERANCES]]
@@ -77,7 +87,7 @@ class FourierLens(Spectra):
 
     def summary(self) -> str:
         judged = self.provenance.get("judged", len(self.problems))
-        sample = f" of a sample of {judged}" * (judged < len(self.problems))
+        sample = f" of a sample of {judged}" if judged < len(self.problems) else ""
         return f"{len(self.problems):,} problems, {self.accuracy:.1%}{sample} answered rightly. {self._peak_sentence()}"
 
     def figure(self, *, value: str = "excess") -> Figure:
@@ -114,7 +124,7 @@ def fourier_lens(
     """
     backend = backend_of(model)
     space = NumberSpace(backend, numbers, convention)
-    return _lens(backend, space, one_token_answers(backend, problems, numbers), keep_coefficients)
+    return _lens(backend, space, one_token_answers(backend, problems, space.spelling), keep_coefficients)
 
 
 def digit_lens(model: Any, problems: Problems, *, place: int = 0, keep_coefficients: bool = False) -> FourierLens:
@@ -122,61 +132,59 @@ def digit_lens(model: Any, problems: Problems, *, place: int = 0, keep_coefficie
 
     `place` counts from the units (0) to the left. The digits before it are the right ones, given to the model.
     """
-    check_count("place", place, 0)
-    backend = backend_of(model)
-    space = NumberSpace(backend, [str(digit) for digit in range(10)])
-    found, digit_of = prepare(backend, problems), {token: n for n, token in enumerate(space.spelling.token_ids)}
+    backend, at_digit = backend_of(model), problems.at_digit(place)
+    space, chosen = (
+        NumberSpace(backend, [str(digit) for digit in range(10)]),
+        one_token_answers(backend, at_digit, None),
+    )
+    if not set(chosen.answer_ids.tolist()) <= set(space.spelling.token_ids):
+        raise InputError("This tokenizer does not write these answers digit by digit. Use mf.fourier_lens.")
+    lens = _lens(backend, space, chosen, keep_coefficients, place=place)
+    if len(at_digit) == len(problems):
+        return lens
     kept = [row for row, answer in enumerate(problems.answers) if len(str(abs(answer))) > place]
-    if not kept:
-        raise InputError(f"No answer has a digit in place {place}.")
-    for row in kept:
-        digits = str(abs(problems.answers[row]))
-        if [digit_of.get(token) for token in found.answer_ids[row][-len(digits) :]] != [int(digit) for digit in digits]:
-            raise InputError(f"This tokenizer does not write {digits} digit by digit. Use mf.fourier_lens.")
-    prompts = [found.rows[row] + found.answer_ids[row][: -1 - place] for row in kept]
-    ids = [found.answer_ids[row][-1 - place] for row in kept]
-    notes = [f"{len(problems) - len(kept):,} answers are too short to have this digit."] * (len(kept) < len(problems))
-    values, example = torch.tensor([digit_of[token] for token in ids]), backend.tokenizer.decode(prompts[0])
-    selection = Selection(prompts, torch.tensor(ids), values, kept, example, readout_notes(backend) + notes)
-    return _lens(backend, space, selection, keep_coefficients, place=place)
+    note = f"{len(problems) - len(kept):,} answers are too short to have this digit."
+    return replace(lens, problems=torch.tensor(kept), notes=[*lens.notes, note])
+
+
+def stream_points(backend: Backend) -> tuple[Point, ...]:
+    """What each layer's modules write, and its residual."""
+    return backend.points((*backend.writers(), "resid"))
 
 
 def stream_logits(
     space: NumberSpace, reading: Reading, points: tuple[Point, ...]
 ) -> Float[Tensor, "row site layer number"]:
     """Modules share the final residual's scale, so that they sum to the logits. Each residual has its own."""
-    states = reading.stacked(points).unflatten(1, (len(STREAM_SITES), -1))
-    writes = space.project(states[:, :2] / space.scale(states[:, 2:, -1:]))
-    return torch.cat([writes, space.residual_logits(states[:, 2:])], dim=1)
+    states = reading.stacked(points).unflatten(1, (len({point.site for point in points}), -1))
+    writes, residuals = states[:, :-1], states[:, -1:]
+    return torch.cat([space.project(writes / space.scale(residuals[:, :, -1:])), space.residual_logits(residuals)], 1)
 
 
 def _lens(
     backend: Backend, space: NumberSpace, chosen: Selection, keep_coefficients: bool, **facts: Any
 ) -> FourierLens:
-    points = backend.points(STREAM_SITES)
-
-    def values(tokens: Tensor) -> Tensor:
-        return torch.tensor([read_number(backend.tokenizer.decode([token]), space.spelling) for token in tokens])
+    points = stream_points(backend)
 
     def work(batch: PromptBatch) -> Tally:
         reading, top = chosen.read(batch, points)
         logits = stream_logits(space, reading, points)
         coefficients = transform(logits[..., : space.size], space.convention)
-        flat = coefficients.flatten(1, 2)
-        rows = {"top": top, "guess": logits[:, 2].argmax(-1).int()}
-        sums = sums_of(flat) | tracking_sums(flat, chosen.answers[batch.rows], space)
-        return Tally(sums, rows=rows | ({"coefficients": coefficients} if keep_coefficients else {}))
+        by_spectrum = coefficients.flatten(1, 2)
+        sums = sums_of(by_spectrum) | tracking_sums(by_spectrum, chosen.answers[batch.rows], space)
+        rows = {"top": top, "guess": logits[:, -1].argmax(-1).int()}
+        if keep_coefficients:
+            rows["coefficients"] = coefficients
+        return Tally(sums, rows=rows)
 
-    total = over_prompts(backend, chosen.prompts, work, "Fourier lens", origin=chosen.origin)
+    total = chosen.prompts.total(work, "Fourier lens")
     correct = chosen.correct(total.rows["top"])
-    respelled = (values(total.rows["top"][chosen.judged]) == chosen.answers[chosen.judged]) & ~correct
-    notes = chosen.notes + space.notes + competence_notes(backend, correct) + spelling_notes(respelled)
     made = provenance(
         **model_facts(backend),
         **space.facts(),
         examples=len(chosen.prompts),
         judged=len(correct),
-        first_prompt=chosen.example,
+        first_prompt=chosen.prompts.prompts[0],
         **facts,
     )
     return FourierLens(
@@ -186,18 +194,29 @@ def _lens(
         problems=torch.tensor(chosen.origin),
         coefficients=total.rows.get("coefficients"),
         provenance=made,
-        notes=notes,
+        notes=space.notes + chosen.notes_after(total.rows["top"]),
     )
 
 
 def _by_layer(space: NumberSpace, guesses: Tensor, answers: Tensor, made: dict[str, Any]) -> LayerAccuracy:
-    inside = (answers >= space.start) & (answers < space.spelling.values.stop)
-    misses = (guesses[inside] + space.start - answers[inside, None]).abs().T
-    rows = [
-        {"layer": layer}
-        | {k: v for name, most in _TOLERANCES.items() for k, v in rate_columns(name, miss <= most).items()}
-        for layer, miss in enumerate(misses)
-    ]
-    outside = int((~inside).sum())
-    notes = [f"{outside:,} answers lie outside the number space and are left out."] * bool(outside)
-    return LayerAccuracy(table=pd.DataFrame(rows), provenance=made, notes=notes)
+    size = len(space.spelling.values)
+    inside = (answers >= space.start) & (answers < space.start + size)
+    places = answers[inside] - space.start
+
+    def distance(first: Tensor, second: Tensor) -> Tensor:
+        gap = (first - second).abs()
+        return torch.minimum(gap, size - gap) if space.spelling.circular else gap
+
+    rows = []
+    for layer, guessed in enumerate(guesses[inside].T):
+        row: dict[str, float] = {"layer": layer}
+        for name, most in _TOLERANCES.items():
+            row |= rate_columns(name, distance(guessed, places) <= most)
+        rows.append(row)
+    seen, counts = places.unique(return_counts=True)
+    gaps = distance(torch.arange(size)[:, None], seen)
+    constant = {
+        name: float(((gaps <= most) * counts).sum(1).max() / counts.sum()) for name, most in _TOLERANCES.items()
+    }
+    notes = [] if inside.all() else [f"{int((~inside).sum()):,} answers lie outside the number space and are left out."]
+    return LayerAccuracy(table=pd.DataFrame(rows), provenance=made | {"constant_guess": constant}, notes=notes)

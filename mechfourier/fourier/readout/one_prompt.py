@@ -10,16 +10,15 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import STREAM_SITES
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.options import options
 from mechfourier.core.result import Result, provenance
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
-from mechfourier.engine.legacy import over_prompts, prepare
+from mechfourier.engine.answers import ProblemSet
 from mechfourier.engine.prompts import PromptBatch
 from mechfourier.engine.tally import Tally
-from mechfourier.fourier.readout.lens import stream_logits
+from mechfourier.fourier.readout.lens import stream_logits, stream_points
 from mechfourier.fourier.readout.selection import readout_notes
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
 from mechfourier.fourier.transform import transform, waves
@@ -80,11 +79,9 @@ def number_logits(
     """What each layer's attention, MLP and residual say about every number, for one prompt or problem."""
     backend = backend_of(model)
     space, logits, facts = _read(backend, prompt, convention, numbers)
-    table = pd.DataFrame(backend.points(STREAM_SITES)).merge(
-        pd.DataFrame({"number": space.spelling.values}), how="cross"
-    )
+    table = pd.DataFrame(stream_points(backend)).merge(pd.DataFrame({"number": space.spelling.values}), how="cross")
     table["logit"] = logits.flatten().numpy()
-    return NumberLogits(table=table, provenance=provenance(**facts), notes=readout_notes(backend))
+    return NumberLogits(table=table, provenance=provenance(**facts), notes=readout_notes(backend) + space.notes)
 
 
 def reconstruct(
@@ -109,15 +106,17 @@ def reconstruct(
     table["magnitude"] = magnitude.numpy()
     table["prediction"] = largest.cumsum(0).argmax(1).numpy() + space.start
     made = provenance(**facts, prediction=int(final.argmax()) + space.start, first_number=space.start)
-    return Reconstruction(table=table, waves=largest.float(), provenance=made, notes=readout_notes(backend))
+    return Reconstruction(
+        table=table, waves=largest.float(), provenance=made, notes=readout_notes(backend) + space.notes
+    )
 
 
 def _read(
     backend: Backend, prompt: str | Problems, convention: str, numbers: Numbers
 ) -> tuple[NumberSpace, Tensor, dict]:
-    space, points = NumberSpace(backend, numbers, convention), backend.points(STREAM_SITES)
+    space, points = NumberSpace(backend, numbers, convention), stream_points(backend)
     problem = Problems([prompt], [space.start]) if isinstance(prompt, str) else prompt
-    found = prepare(backend, problem, numbers)
+    found = ProblemSet(backend, problem, space.spelling)
     if len(problem) != 1:
         raise InputError(f"This reads one prompt, but got {len(problem):,}. Pass problems[0], for example.")
 
@@ -125,6 +124,6 @@ def _read(
         return Tally(rows={"logits": stream_logits(space, batch.run(points=points, logits=False), points)})
 
     with options(distribute=False):
-        logits: torch.Tensor = over_prompts(backend, found.rows, work, "Reading").rows["logits"][0]
-    answer = None if isinstance(prompt, str) else problem.answers[0]
+        logits: torch.Tensor = found.total(work, "Reading").rows["logits"][0]
+    answer = None if isinstance(prompt, str) else found.targets[0]
     return space, logits, {**model_facts(backend), **space.facts(), "prompt": found.prompts[0], "answer": answer}

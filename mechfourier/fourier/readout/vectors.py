@@ -71,11 +71,8 @@ def spectrum(
     space, x = NumberSpace(backend, numbers, convention), widened(x)
     if final_residual is not None:
         shape = list(final_residual.shape)
-        if (
-            len(shape) > x.ndim
-            or shape[-1:] != [backend.d_model]
-            or any(n not in (1, m) for n, m in zip(shape[::-1], x.shape[::-1], strict=False))
-        ):
+        broadcasts = all(own in (1, other) for own, other in zip(shape[::-1], x.shape[::-1], strict=False))
+        if len(shape) > x.ndim or shape[-1:] != [backend.d_model] or not broadcasts:
             raise InputError(f"final_residual= has shape {shape}, which does not fit the vectors' {list(x.shape)}.")
         x = x / space.scale(final_residual.detach().to(x))
     logits = space.residual_logits(x) if is_residual else space.project(x)
@@ -85,4 +82,5 @@ def spectrum(
         **readout_fields(pd.DataFrame(index=[0]), sums, space),
         coefficients=coefficients,
         provenance=provenance(model=backend.name, **space.facts(), shape=list(x.shape)),
+        notes=space.notes,
     )
