@@ -118,7 +118,8 @@ def train(
         raise mf.InputError("These presets train on different tasks, so they cannot be compared. Choose with --task.")
     root = Run(out, {"several_runs": True}, force=force, device=device).folder
     first_seed = changes.pop("seed")
-    folders, first_runs = [], {}
+    folders: list[Path] = []
+    first_runs: dict[str, Path] = {}
     for run_seed in range(first_seed, first_seed + seeds):
         for name, problems in data.items():
             folders.append(root / f"{name}-seed-{run_seed}")

@@ -116,13 +116,10 @@ class ResumingTrainer(Trainer):
             raise InputError(f"{resume_from_checkpoint} lacks the weight {missing[0]}. Delete it, and run this again.")
         model.load_state_dict(saved.state_dict())
 
-    def _run_epoch(self, *, epoch: int, train_dataloader: Any, **options: Any) -> None:
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # Resumed from the checkpoint of its last step, the Trainer would take one step more.
-        if self.state.global_step >= self.state.max_steps:
-            return
-        # Resumed inside an epoch on several processes, it would shuffle as in the first epoch.
-        train_dataloader.set_epoch(epoch)
-        super()._run_epoch(epoch=epoch, train_dataloader=train_dataloader, **options)
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **kwargs)
 
 
 class _Checkpointing(TrainerCallback):
