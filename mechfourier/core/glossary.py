@@ -40,14 +40,6 @@ _LAYER_OR_EMBEDDING: Glossary = {"layer": ("label", "The layer, counting from 0.
 _SPECIAL_TOKENS: Glossary = {"special_tokens": ("label", "Whether special tokens, such as [CLS], are counted.")}
 
 _BY_CLASS: dict[str, Glossary] = {
-    "Ablation": {
-        "removed": ("label", "The band or filter that was removed. Low means long periods, and high short ones."),
-        "sites": ("label", "Whose output was filtered: attention's, the MLPs' or both."),
-        "rank": ("count", "How many directions were removed."),
-        "norm_removed": ("share", "The length of what was removed, over that of the vectors that were filtered."),
-        "control_accuracy": ("share", "The mean accuracy without as many random directions."),
-        "component_control_accuracy": ("share", "The mean accuracy without as many random components."),
-    },
     "Anisotropy": {
         **_LAYER_OR_EMBEDDING,
         "anisotropy": ("number", "The mean cosine between the states of different tokens."),

@@ -1,6 +1,7 @@
 """Linear maps that remove or turn a few directions and leave the rest alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -8,6 +9,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechfourier.core.memo import by_content
+
+_ROUNDING = 1e-7
+"""Weights have no more than fp32's precision, so anything weaker than this is rounding, not a direction."""
 
 
 @dataclass(frozen=True)
@@ -17,13 +21,23 @@ class LowRankMap:
     reads: Float[Tensor, "width rank"]
     writes: Float[Tensor, "rank width"]
     complete: bool = False
+    _placed: dict[Any, "LowRankMap"] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __call__(self, x: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch width"]:
         part = (x @ self.reads) @ self.writes
         return part if self.complete else x - part
 
     def to(self, like: Tensor) -> "LowRankMap":
-        return LowRankMap(self.reads.to(like), self.writes.to(like), self.complete)
+        """The map on the device and in the precision of `like`. Edits that share a map share this copy too."""
+        key = like.device, like.dtype
+        if key not in self._placed:
+            self._placed[key] = LowRankMap(self.reads.to(like), self.writes.to(like), self.complete)
+        return self._placed[key]
+
+    def change_in(self, rows: Float[Tensor, "row width"]) -> Float[Tensor, "width row"]:
+        """By how much `rows @ x` falls, for x along each axis."""
+        part = self.reads @ (self.writes @ rows.T)
+        return rows.T - part if self.complete else part
 
     @property
     def width(self) -> int:
@@ -38,10 +52,13 @@ class LowRankMap:
 @by_content
 def _split_space(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Orthonormal bases of the rows' span, and of its complement if that is the thinner."""
-    _, strengths, directions = torch.linalg.svd(rows, full_matrices=2 * len(rows) > rows.shape[1])
-    # Weights have no more than fp32's precision, so anything weaker than that is rounding, not a direction.
-    rank = int((strengths > 1e-7 * strengths[0]).sum())
-    return directions[:rank].T, directions[rank:].T
+    count, width = rows.shape
+    basis, triangle = torch.linalg.qr(rows.T, mode="complete" if 2 * count > width else "reduced")
+    strengths = torch.linalg.svdvals(triangle[:count])
+    rank = int((strengths > _ROUNDING * strengths[0]).sum())
+    if rank < count:  # QR is several times as fast, but cannot leave dependent rows out.
+        basis = torch.linalg.svd(rows, full_matrices=2 * count > width).Vh.T
+    return basis[:, :rank], basis[:, rank:]
 
 
 def span(rows: Float[Tensor, "row width"]) -> Float[Tensor, "width rank"]:
@@ -57,6 +74,22 @@ def null_projection(rows: Float[Tensor, "row width"]) -> LowRankMap:
     return LowRankMap(seen, seen.T)
 
 
+def holding_projection(rows: Float[Tensor, "row width"], held: Float[Tensor, "held width"]) -> LowRankMap:
+    """Maps x to the nearest y with `rows @ y = 0` and `held @ y = held @ x`."""
+    seen = span(rows)
+    return LowRankMap(seen, torch.linalg.pinv(_outside(seen, held), atol=_ROUNDING))
+
+
+def separation(rows: Float[Tensor, "row width"], held: Float[Tensor, "held width"]) -> float:
+    """The sine of the smallest angle between two spans. Holding one lengthens the other's removal by up to 1 / this."""
+    return float(torch.linalg.svdvals(_outside(span(rows), held)).min()) if rows.any() else 1.0
+
+
+def _outside(basis: Tensor, rows: Tensor) -> Tensor:
+    seen = span(rows)
+    return basis - seen @ (seen.T @ basis)
+
+
 def random_projection(width: int, rank: int, generator: torch.Generator) -> LowRankMap:
     """Removes `rank` directions, drawn uniformly."""
     thinner = min(rank, width - rank)
@@ -70,4 +103,4 @@ def rotation(rows: Float[Tensor, "component 2 width"], angles: Float[Tensor, " c
     cos, sin = angles.cos()[:, None], angles.sin()[:, None]
     turned = torch.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], dim=1)
     flat, change = (rearrange(x, "k part width -> (k part) width") for x in (rows, rows - turned))
-    return LowRankMap(change.T, torch.linalg.pinv(flat, rtol=1e-7).T)
+    return LowRankMap(change.T, torch.linalg.pinv(flat, rtol=_ROUNDING).T)

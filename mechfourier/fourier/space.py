@@ -1,6 +1,7 @@
 """A model's number tokens as a line to take spectra over."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -19,7 +20,10 @@ from mechfourier.models.record import settled
 
 CUTOFF_PERIOD = 10.4
 _MOST_TRIMMED, _MOST_TRIMMED_UNSAID = 0.02, 0.002
+_ON_A_BIN = 1e-3
 Periods = float | Iterable[float]
+Frequencies = Sequence[float]
+"""How often each wave repeats across the number space: a component's index, or a float between two of them."""
 
 
 class NumberLine:
@@ -55,6 +59,7 @@ class NumberLine:
             "convention": self.convention,
             "numbers": self.spelling.words or span,
             "leading_space": bool(self.spelling.lead),
+            "circular": self.spelling.circular,
         }
 
     def band(self, which: str, cutoff_period: float) -> list[int]:
@@ -69,28 +74,73 @@ class NumberLine:
 
     def choose(self, periods: Periods | None = None, components: Indices | None = None) -> list[int]:
         """Components by period, by index, or both. A period between two bins is refused, not rounded."""
+        return [self._on_a_bin(frequency) for frequency in self.frequencies(periods, components)]
+
+    def frequencies(self, periods: Periods | None = None, components: Indices | None = None) -> list[float]:
+        """Waves by period, by index, or both. They may lie between the bins, in the exact convention on a line."""
         listed = [] if periods is None else as_list("periods", periods)
         chosen = [
-            *map(self._component_at, listed),
+            *map(self._frequency_of, listed),
             *(() if components is None else as_indices("components", components)),
         ]
         if not chosen:
             raise InputError("No component is chosen. Give at least one period or component.")
-        if stray := [k for k in chosen if not 1 <= k <= len(self.periods)]:
+        if stray := [k for k in chosen if isinstance(k, int) and not 1 <= k <= len(self.periods)]:
             raise InputError(f"There is no component {stray[0]}. They run from 1 to {len(self.periods)}.")
-        return list(dict.fromkeys(chosen))
+        chosen = list(dict.fromkeys(chosen))
+        if len(chosen) > len(self.periods):
+            raise InputError(f"{len(chosen):,} periods are chosen, but the space has {len(self.periods)} components.")
+        return chosen
 
-    def _component_at(self, period: Any) -> int:
+    def waves(self, frequencies: Frequencies) -> Float[Tensor, "wave 2 number"]:
+        """Each wave's cosine and negative sine, centred. On a bin, these are the rows of the exact transform."""
+        turns = torch.tensor(frequencies, dtype=torch.float64)
+        angles = 2 * math.pi * turns[:, None] * torch.arange(self.size) / self.cycle
+        waves = torch.stack([angles.cos(), -angles.sin()], dim=1) * math.sqrt(2 / self.cycle)
+        is_parity = 2 * turns == self.cycle
+        waves[is_parity, 0] /= math.sqrt(2)
+        waves[is_parity, 1] = 0
+        return waves - waves.mean(-1, keepdim=True)
+
+    def fit(self, frequencies: Frequencies) -> Float[Tensor, "wave 2 number"]:
+        """Takes a signal to its least-squares coefficients on `waves`, which between the bins are not orthogonal."""
+        return torch.linalg.pinv(self.waves(frequencies).flatten(0, 1).T, rtol=1e-7).unflatten(0, (-1, 2))
+
+    def _frequency_of(self, period: Any) -> float:
         if not isinstance(period, Real) or not float(self.periods[-1]) * 0.999 <= float(period) <= self.cycle:
             raise InputError(f"There is no period {period!r}. They run from {self.periods[-1]:.4g} to {self.cycle}.")
-        place = self.cycle / float(period)
-        if abs(place - round(place)) > 1e-3:
-            below, above = int(place), int(place) + 1
-            raise InputError(
-                f"Period {period:g} falls between components {below} (period {self.cycle / below:.6g}) and {above} "
-                f"(period {self.cycle / above:.6g}). Choose one of those, or a numbers= whose size it divides."
-            )
-        return round(place)
+        frequency = self.cycle / float(period)
+        if abs(frequency - round(frequency)) <= _ON_A_BIN:
+            return round(frequency)
+        if self.spelling.circular or self.convention != "exact" or frequency > len(self.periods):
+            return self._on_a_bin(frequency)
+        return frequency
+
+    def _on_a_bin(self, frequency: float) -> int:
+        if isinstance(frequency, int):
+            return frequency
+        below, above = int(frequency), int(frequency) + 1
+        raise InputError(
+            f"Period {self.cycle / frequency:g} falls between components {below} (period {self.cycle / below:.6g}) and "
+            f"{above} (period {self.cycle / above:.6g}). Choose one of those, or a numbers= whose size it divides."
+        )
+
+
+def bins_among(frequencies: Frequencies) -> list[int]:
+    return [k for k in frequencies if isinstance(k, int)]
+
+
+def between_bins(frequencies: Frequencies) -> list[float]:
+    return [k for k in frequencies if not isinstance(k, int)]
+
+
+def wave_name(facts: dict[str, Any], period: float) -> str:
+    """What to call a wave in a result with this provenance. On a circle of residues, people count its frequency."""
+    if not facts.get("circular"):
+        return f"period {period:.4g}"
+    numbers = facts["numbers"]
+    size = len(numbers) if isinstance(numbers[0], str) else numbers[1] - numbers[0] + 1
+    return f"frequency {round(cycle_of(size, facts['convention']) / period)}"
 
 
 def _trimmed(run: int) -> tuple[int, list[str]]:
@@ -126,10 +176,19 @@ class NumberSpace(NumberLine):
         """`F @ W_U`, in float64."""
         return component_rows(self.matrix[: self.size], self.convention)
 
-    def rows_of(self, components: list[int]) -> Float[Tensor, "row d_model"]:
-        """These components' rows, without the sine of period 2, which is zero."""
-        wanted = [(k - 1, part) for k in components for part in (0, 1) if not (part and 2 * k == self.cycle)]
-        return self.rows[tuple(torch.tensor(wanted).T)]
+    def rows_of(self, frequencies: Frequencies) -> Float[Tensor, "row d_model"]:
+        """These waves' rows, without the sine of period 2, which is zero."""
+        wanted = [(k - 1, part) for k in bins_among(frequencies) for part in (0, 1) if part == 0 or 2 * k != self.cycle]
+        rows = [self.rows[tuple(torch.tensor(wanted).T)]] if wanted else []
+        if between := between_bins(frequencies):
+            rows.append(self.waves(between).flatten(0, 1) @ self.matrix[: self.size])
+        return torch.cat(rows)
+
+    def coefficient_rows(self, frequencies: Frequencies) -> Float[Tensor, "wave 2 d_model"]:
+        """What takes a vector to the real and the imaginary part of each of these waves' coefficients."""
+        if between_bins(frequencies):
+            return self.fit(frequencies) @ self.matrix[: self.size]
+        return self.rows[torch.tensor(frequencies) - 1]
 
     def scale(self, residual: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch 1"]:
         """What the final norm divides a residual by. The paper's convention has no norm."""

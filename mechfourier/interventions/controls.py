@@ -47,9 +47,13 @@ class Draws:
 
     def each(self, key: Hashable, make: Callable[[torch.Generator], Value]) -> list[Value]:
         """One value for each draw. They are made once for each key."""
+        seeds = (self.seed_for(key, number) for number in range(self.count))
+        return self.once(key, lambda: [make(torch.Generator().manual_seed(seed)) for seed in seeds])
+
+    def once(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
+        """What is costly to build from some draws, so that conditions with the same key share it."""
         if key not in self._made:
-            seeds = (self.seed_for(key, number) for number in range(self.count))
-            self._made[key] = [make(torch.Generator().manual_seed(seed)) for seed in seeds]
+            self._made[key] = make()
         return self._made[key]
 
     def subsets(self, key: Hashable, pool: Sequence[Value], size: int, real: Sequence[Value] = ()) -> list[list[Value]]:

@@ -92,30 +92,67 @@ def test_keep_mean_filters_only_the_deviation():
     )
 
 
-def test_the_ablation_table_is_the_filters_one_by_one():
-    model, problems = tiny.loaded("gpt2"), tiny.problems()
-    table = mf.ablate(model, problems).table
-    assert table[["removed", "sites", "rank"]].to_numpy().tolist() == [
-        ["none", "none", 0],
-        *([band, sites, rank] for band, rank in (("low", 6), ("high", 33)) for sites in ("both", "attn", "mlp")),
-    ]
-    with mf.patched(model, mf.low_pass(sites="attn")):
-        assert table["loss"][5] == pytest.approx(mf.evaluate(model, problems).loss, abs=1e-5)
-    assert table[["control_loss", "component_control_loss"]][1:].notna().all().all()
-    blur = mf.low_pass(sites="mlp", layers=1)
-    outputs = torch.stack(
-        [model.run_with_cache(problems[row].encode(model).tokens)[1][MLP][0, -1] for row in range(24)]
+def spectra_of(chosen, model, vectors):
+    """The coefficients of some vectors before a filter and after it."""
+    ((_, hook),) = chosen.hooks(model)
+    return [mf.spectrum(model, x).coefficients for x in (vectors, hook(vectors[:, None], hook=None)[:, 0])]
+
+
+def test_holding_other_peaks_leaves_them_exactly_as_they_were():
+    model, x = tiny.loaded("gpt2"), torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
+    held, place = [0, 15, 19], {"sites": "mlp", "layers": 1}
+    before, plain = spectra_of(mf.remove_periods(5, **place), model, x)
+    assert (plain - before)[:, held].abs().mean() > 0.05 * before.abs().mean()
+    chosen = mf.remove_periods(5, hold=[2, 2.5, 5], hold_components=1, **place)
+    _, after = spectra_of(chosen, model, x)
+    assert after[:, 7].abs().max() < 1e-5
+    torch.testing.assert_close(after[:, held], before[:, held], atol=1e-5, rtol=0)
+    basis, ((_, hook),) = chosen.basis(model), chosen.hooks(model)
+    change = x - hook(x[:, None], hook=None)[:, 0]
+    torch.testing.assert_close(change @ basis @ basis.T, change, atol=1e-5, rtol=0)
+    assert chosen != mf.remove_periods(5, **place) == mf.remove_periods(5, hold=[], **place)
+
+
+def test_more_held_waves_than_the_model_can_keep_apart_are_refused():
+    plain, tokenizer = tiny.plain("gpt2", hidden_size=32)
+    with pytest.raises(mf.InputError, match="Hold fewer"):
+        mf.remove_periods(5, hold_components=range(1, 21)).hooks(mf.load(plain, tokenizer=tokenizer))
+
+
+def slow_waves(periods):
+    angles = 2 * torch.pi * torch.arange(40.0)[:, None] / torch.tensor(periods)
+    waves = torch.cat([angles.cos(), angles.sin()], dim=1)
+    return waves - waves.mean(0)
+
+
+def logits_of(model, x):
+    plain = tiny.pair("gpt2")[0]
+    logits = ((x - x.mean(-1, keepdim=True)) * plain.transformer.ln_f.weight) @ plain.lm_head.weight[
+        number_ids(model)
+    ].T
+    return (logits - logits.mean(-1, keepdim=True)).detach()
+
+
+@pytest.mark.parametrize("periods", [[5], [7], [7, 8, 13.5], [40 / k for k in range(1, 20)]])
+def test_periods_on_and_between_bins_are_removed_and_leakage_is_the_rest_of_the_change(periods):
+    model, chosen = tiny.loaded("gpt2"), mf.remove_periods(periods, sites="mlp", layers=1)
+    ((_, hook),), waves = chosen.hooks(model), slow_waves(periods)
+    before, after = logits_of(model, torch.eye(64)), logits_of(model, hook(torch.eye(64)[:, None], hook=None)[:, 0])
+    assert (after @ waves).abs().max() < 1e-4 * (before @ waves).abs().max()
+    change = (before - after).T
+    elsewhere = change - waves @ torch.linalg.lstsq(waves, change).solution
+    assert chosen.leakage(model) == pytest.approx(float(elsewhere.square().sum() / change.square().sum()), abs=1e-4)
+    assert chosen.components(model) == pytest.approx([40 / period for period in periods])
+
+
+def test_steering_between_bins_moves_that_wave():
+    model, x = tiny.loaded("gpt2"), torch.randn(1, 64, generator=torch.Generator().manual_seed(0))
+    ((_, hook),) = mf.steer(2, [7, 10]).hooks(model)
+    before, after = (
+        torch.complex(*torch.linalg.lstsq(slow_waves([7, 10]), logits_of(model, y).T).solution.view(2, 2))
+        for y in (x, hook(x[None], hook=None)[0])
     )
-    share = ((outputs @ blur.basis(model)).norm() / outputs.norm()).item()
-    assert mf.ablate(model, problems, filters={"mine": blur}).table["norm_removed"][1] == pytest.approx(share, rel=1e-4)
-
-
-def test_the_controls_spare_a_planted_model_that_the_filter_breaks():
-    model, problems = tiny.planted_periods([2, 5])
-    row = mf.ablate(model, problems, filters={"parity": mf.remove_periods(2)}, controls=5).table.iloc[1]
-    intact = mf.evaluate(model, problems).loss
-    assert row["loss"] - intact > 0.5
-    assert abs(row["control_loss"] - intact) < 0.2
+    torch.testing.assert_close(after, before * torch.exp(2j * torch.pi * 2 / torch.tensor([7, 10])), atol=1e-5, rtol=0)
 
 
 def test_a_filter_that_would_leave_nothing_is_refused():
@@ -128,6 +165,10 @@ def test_a_filter_that_would_leave_nothing_is_refused():
     ("make", "message"),
     [
         (lambda: mf.single_pass(7), r"between components 5 \(period 8\) and 6"),
+        (lambda: mf.remove_periods(7, convention="paper"), "between components"),
+        (lambda: mf.remove_periods(3, numbers=tiny.WEEKDAYS), "between components"),
+        (lambda: mf.remove_periods(5, hold=True), "hold=True must be a number"),
+        (lambda: mf.remove_periods(torch.linspace(3, 4, 99)), "99 periods are chosen"),
         (lambda: mf.single_pass(1.5), "no period"),
         (lambda: mf.remove_periods(components=[0]), "no component 0"),
         (lambda: mf.remove_periods([]), "No component"),

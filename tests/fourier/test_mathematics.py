@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from mechfourier.core.projection import null_projection, random_projection, rotation, span
+from mechfourier.core.projection import holding_projection, null_projection, random_projection, rotation, span
 from mechfourier.fourier.transform import band_limited, component_rows, transform, waves
 
 seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)
@@ -55,6 +55,16 @@ def test_a_projection_solves_the_constrained_least_squares(constraints):
     project = null_projection(rows)
     assert project(x).numpy() == pytest.approx(slow, abs=1e-5)
     assert project.reads.shape[1] == 3  # The thinner factor either way.
+
+
+def test_a_holding_projection_solves_its_constrained_least_squares():
+    rows, held, x = noise(2, 12), noise(5, 12, seed=2), noise(12, seed=1)
+    conditions = [
+        {"type": "eq", "fun": lambda y: rows.numpy() @ y},
+        {"type": "eq", "fun": lambda y: held.numpy() @ (y - x.numpy())},
+    ]
+    slow = minimize(lambda y: np.square(y - x.numpy()).sum(), np.zeros(12), constraints=conditions, tol=1e-12).x
+    assert holding_projection(rows, held)(x).numpy() == pytest.approx(slow, abs=1e-5)
 
 
 @seeded

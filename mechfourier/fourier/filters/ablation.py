@@ -1,69 +1,110 @@
 """The paper's ablation table, with the controls that it lacks."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, ClassVar
 
 import pandas as pd
-import torch
 from plotly.graph_objects import Figure
-from torch import Tensor
 
-from mechfourier.core.edit import Edit, Indices, Point
-from mechfourier.core.errors import InputError, check_count
+from mechfourier.core.edit import Indices, as_positions
+from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result, provenance
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
-from mechfourier.engine.legacy import Judge, Outcomes, prepare
-from mechfourier.engine.prompts import PromptBatch
-from mechfourier.engine.tally import Tally
-from mechfourier.evaluation.evidence import trial_of
+from mechfourier.engine.scoring import INTACT, notes_on
+from mechfourier.evaluation.evidence import CONTROL_EXAMPLES, Trial, check_control_examples, weigh
+from mechfourier.evaluation.verdicts import verdict
+from mechfourier.fourier.filters import columns
 from mechfourier.fourier.filters.bands import high_pass, low_pass
 from mechfourier.fourier.filters.filter import Filter, Steering
-from mechfourier.fourier.space import CUTOFF_PERIOD
-from mechfourier.interventions.controls import Draws
+from mechfourier.fourier.filters.maps import leakage
+from mechfourier.fourier.filters.metering import MeteredProblems, norm_removed
+from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
+from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.interventions.directions import map_of
 from mechfourier.interventions.intervention import MODULES
-from mechfourier.models.backends import backend_of
-from mechfourier.models.record import model_facts, settled
+from mechfourier.models.backends import Backend, backend_of
+from mechfourier.models.record import settled
 from mechfourier.plots import charts
+from mechfourier.plots.evidence import beside_draws
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Ablation(Result):
-    """One row for each condition.
+    """One row for each condition, after the intact model's.
 
-    `rank` is the number of directions removed, and `norm_removed` their share of the norm of what was filtered.
-    `control_accuracy` is the mean accuracy without as many random directions, and `component_control_accuracy`
-    without as many random components.
+    `rank` is the number of directions removed, `norm_removed` their share of the norm of what was filtered, and
+    `leakage` the share of the change that lands on other periods. `damage` and `accuracy_change` are paired with the
+    intact model. The columns `control_*` are for as many random directions, `component_control_*` for as many random
+    components, and `push_control_*` for a random push of the same length. Each has the mean and the range of its
+    draws and a p-value, and `p_value` is the largest of the three.
+
+    Attributes:
+        draws: Every draw of every control, each after its real condition on the same problems.
     """
 
     title = "Ablation"
+    glossary: ClassVar = {
+        **columns.GLOSSARY,
+        "removed": ("label", "The band or filter that was removed. Low means long periods, and high short ones."),
+        "sites": ("label", "Whose output was filtered: attention's, the MLPs' or both."),
+        "rank": ("count", "How many directions were removed."),
+        "norm_removed": ("share", "The length of what was removed, over that of the vectors that were filtered."),
+    }
+
+    draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
-        intact, rest = self.table.iloc[0], self.table.iloc[1:]
-        worst = rest.loc[(rest["control_accuracy"].fillna(1) - rest["accuracy"]).idxmax()]
-        control = (
-            "" if pd.isna(worst.control_accuracy) else f", against {worst.control_accuracy:.1%} for random directions"
-        )
-        return (
-            f"Intact, {intact.accuracy:.1%} are right. Removing {worst.removed!r} at {worst.sites!r} leaves "
-            f"{worst.accuracy:.1%}{control}."
-        )
+        intact, rest = self.table.iloc[0], _named(self.table.iloc[1:]).sort_values("loss", ascending=False)
+        if "p_value" not in rest:
+            worst = rest.iloc[0]
+            return f"Intact, {intact.accuracy:.1%} are right; without {worst.condition}, {worst.accuracy:.1%}."
+        findings = {f"{row.condition}, which leaves {row.accuracy:.1%}": row.p_value for row in rest.itertuples()}
+        if rest["p_value"].isna().all():
+            return f"Intact, {intact.accuracy:.1%} are right. Worst is {next(iter(findings))}. {verdict(findings)}"
+        return f"Intact, {intact.accuracy:.1%} are right. {verdict(findings)}"
 
     def overview(self) -> pd.DataFrame:
-        return self.table.drop(columns=["control_loss", "component_control_loss"])
+        first = ["removed", "sites", "rank", "norm_removed", "leakage", "accuracy", "loss"]
+        return columns.shown(self.table, first + columns.SHOWN)
 
     def figure(self) -> Figure:
-        labels = ["intact", *(f"{row.removed}, {row.sites}" for row in self.table.iloc[1:].itertuples())]
+        """Each condition's accuracy, in front of its controls' draws."""
+        if self.draws.empty:
+            return self._means_figure()
+        title = f"Accuracy without some components (intact: {self.table['accuracy'].iloc[0]:.1%})"
+        return self._beside_draws("accuracy", "accuracy", title, percent=True)
+
+    def figures(self) -> list[Figure]:
+        return [self.figure()] if self.draws.empty else [self.figure(), self.loss_figure()]
+
+    def loss_figure(self) -> Figure:
+        """The rise in loss, by which conditions and draws are ranked."""
+        if self.draws.empty:
+            raise InputError("This ablation holds no draws. Run it with controls=19.")
+        return self._beside_draws("damage", "rise in loss", "Rise in loss without some components")
+
+    def _beside_draws(self, value: str, label: str, title: str, *, percent: bool = False) -> Figure:
+        real, draws = _named(self.table.iloc[1:]), _named(self.draws)
+        return beside_draws(real, draws, "condition", value, label=label, title=title, percent=percent)
+
+    def _means_figure(self) -> Figure:
         names = {
             "accuracy": "these components",
             "control_accuracy": "random directions, same rank",
             "component_control_accuracy": "random components, as many",
         }
-        table = charts.series(self.table.assign(removed=labels), names, "accuracy")
-        title = "Accuracy after removing components from the residual stream's inputs"
+        table = self.table.assign(removed=["intact", *_named(self.table)["condition"][1:]])
+        table = charts.series(table, names, "accuracy").dropna(subset="accuracy")
+        title = "Accuracy without some components"
         return charts.chart("bar", table, "removed", "accuracy", color="series", percent=True, title=title)
+
+
+def _named(table: pd.DataFrame) -> pd.DataFrame:
+    return table.assign(condition=[f"{row.removed} at {row.sites}" for row in table.itertuples()])
 
 
 def ablate(
@@ -76,7 +117,8 @@ def ablate(
     cutoff_period: float = CUTOFF_PERIOD,
     convention: str = "exact",
     numbers: Numbers = None,
-    controls: int = 3,
+    controls: int = DRAWS,
+    control_examples: int | None = CONTROL_EXAMPLES,
     seed: int = 0,
 ) -> Ablation:
     """Score the intact model, then without the low and the high band at attention, MLP and both.
@@ -85,81 +127,81 @@ def ablate(
         model: A TransformerLens decoder.
         problems: What to score.
         filters: Your own named filters, in place of the paper's six.
-        layers: For the paper's filters, as in `low_pass`.
-        positions: Likewise.
-        cutoff_period: Likewise.
-        convention: Likewise.
-        numbers: Likewise.
-        controls: How many draws each control averages over.
+        layers: The layers that the paper's filters act in. By default, all.
+        positions: The tokens that the paper's filters act on, as in `low_pass`.
+        cutoff_period: Where the paper's two bands meet.
+        convention: "exact" or "paper", for the paper's filters.
+        numbers: The number space of the score, and of every filter that has none of its own.
+        controls: How many draws each of the three controls gets. 19 are the fewest that can give a p-value of 0.05.
+        control_examples: The draws are scored on this many evenly spaced problems, at least 64. None uses all.
         seed: Fixes the controls.
     """
-    check_count("controls", controls, 0)
-    check_count("seed", seed, 0)
-    backend = backend_of(model)
-    options: Any = {"layers": layers, "positions": positions, "cutoff_period": cutoff_period, "convention": convention}
-    bands = (("low", high_pass), ("high", low_pass))
-    paper = [
-        (band, make(sites=sites, numbers=numbers, **options)) for band, make in bands for sites in (MODULES, *MODULES)
-    ]
-    named = paper if filters is None else list(filters.items()) if isinstance(filters, Mapping) else []
-    if filters is not None and repr(list(options.values())) != repr([None, "last", CUTOFF_PERIOD, "exact"]):
-        raise InputError(f"{', '.join(options)} describe the paper's filters. With filters=, give them to each filter.")
-    if not named or any(not isinstance(chosen, Filter) or isinstance(chosen, Steering) for _, chosen in named):
-        raise InputError("filters= must map names to filters, such as {'parity': mf.remove_periods(2)}.")
-    draws = Draws(controls, seed)
-    trials = [trial_of(backend, [chosen], draws) for _, chosen in named]
-    edits = [trial.condition[0] for trial in trials]
-    ranks, space = [map_of(edit).rank for edit in edits], named[-1][1]._space(backend)
-    control_edits = [
-        draw for trial in trials for kind in ("directions", "components") for draw in trial.controls.get(kind, ())
-    ]
-    found = prepare(backend, problems, settled(backend, numbers, tuple(edits)))
-    judge = Judge(backend, problems, found)
+    backend, draws = backend_of(model), Draws(controls, seed)
+    check_control_examples(control_examples)
+    named = _named_filters(filters, layers, positions, cutoff_period, convention)
+    chosen = dict(enumerate(each for _, each in named))
+    spaces = _spaces(backend, chosen, numbers)
+    edits = {row: each._bind_in(backend, spaces[row]) for row, each in chosen.items()}
+    dataset = MeteredProblems(backend, problems, settled(backend, numbers, tuple(edits.values())), edits)
+    trials = {}
+    for row, edit in edits.items():
+        drawn = chosen[row]._controls(backend, edit, draws) if controls else {}
+        trials[row] = Trial([edit], {kind: [[draw] for draw in own] for kind, own in drawn.items()})
+    evidence = weigh(dataset, trials, "Ablation", control_examples=control_examples)
 
-    def work(batch: PromptBatch) -> Tally:
-        meters = [_Meter(edit) for edit in edits]
-        tally = judge.tally(batch, [(), *(meter.condition for meter in meters), *control_edits])
-        tally.sums["norms"] = torch.stack([meter.squares() for meter in meters])
-        return tally
+    def labels(row: int) -> dict[str, Any]:
+        name, each = named[row]
+        return {"removed": name, "sites": "both" if set(each.sites) == set(MODULES) else "+".join(each.sites)}
 
-    total = found.total(work, "Ablation", conditions=[(), *([edit] for edit in edits)])
-    outcomes = Outcomes.of(total, problems)
-    rows = [{"removed": "none", "sites": "none", "rank": 0, "norm_removed": 0.0, **outcomes.scores(0)}]
-    for index, ((name, chosen), (lost, whole)) in enumerate(zip(named, total.sums["norms"], strict=True)):
-        sites = "both" if set(chosen.sites) == set(MODULES) else "+".join(chosen.sites)
-        row = {"removed": name, "sites": sites, "rank": ranks[index], "norm_removed": float(lost / whole) ** 0.5}
-        row |= outcomes.scores(1 + index)
-        for kind, prefix in enumerate(("control", "component_control")):
-            first = 1 + len(edits) + (2 * index + kind) * controls
-            row[f"{prefix}_accuracy"] = float(outcomes.correct[:, first : first + controls].double().mean())
-            row[f"{prefix}_loss"] = float(outcomes.loss[:, first : first + controls].mean())
-        rows.append(row)
-    facts = {"filters": [repr(chosen) for _, chosen in named], "controls": controls, "seed": seed}
+    intact = {"removed": "none", "sites": "none", "rank": 0, "norm_removed": 0.0, "leakage": math.nan}
+    rows = [intact | evidence.row(INTACT)]
+    for row, space in spaces.items():
+        linear: Any = map_of(edits[row])
+        size = {"rank": linear.rank, "norm_removed": norm_removed(evidence.scores[row])}
+        size["leakage"] = leakage(space, chosen[row]._choose(space), linear)
+        rows.append(labels(row) | size | evidence.row(row) | columns.control_columns(evidence, row))
     made = provenance(
-        **model_facts(backend), **space.facts(), cutoff_period=cutoff_period, examples=len(problems), **facts
+        **dataset.facts(),
+        **spaces[len(named) - 1].facts(),
+        cutoff_period=cutoff_period,
+        filters=[repr(each) for each in chosen.values()],
+        controls=controls,
+        control_examples=len(evidence.rows),
+        seed=seed,
     )
-    return Ablation(table=pd.DataFrame(rows), provenance=made, notes=outcomes.notes(backend))
+    notes = list(dict.fromkeys(note for space in spaces.values() for note in space.notes))
+    notes += notes_on(dataset, evidence.intact) + evidence.notes()
+    return Ablation(table=pd.DataFrame(rows), draws=evidence.draws_table(labels), provenance=made, notes=notes)
 
 
-class _Meter:
-    """An edit between two others that change nothing, but see the last position before it and after it."""
+def _named_filters(
+    filters: Mapping[str, Filter] | None,
+    layers: Indices | None,
+    positions: str | Indices,
+    cutoff: float,
+    convention: str,
+) -> list[tuple[str, Filter]]:
+    if filters is None:
+        return [
+            (band, make(sites=at, layers=layers, positions=positions, cutoff_period=cutoff, convention=convention))
+            for band, make in (("low", high_pass), ("high", low_pass))
+            for at in (MODULES, *MODULES)
+        ]
+    if layers is not None or (as_positions(positions), cutoff, convention) != ("last", CUTOFF_PERIOD, "exact"):
+        raise InputError(
+            "layers, positions, cutoff_period, convention describe the paper's filters. "
+            "With filters=, give them to each filter."
+        )
+    named = list(filters.items()) if isinstance(filters, Mapping) else []
+    if not named or any(not isinstance(each, Filter) or isinstance(each, Steering) for _, each in named):
+        raise InputError("filters= must map names to filters, such as {'parity': mf.remove_periods(2)}.")
+    return named
 
-    def __init__(self, edit: Edit) -> None:
-        self._met: dict[Point, Tensor] = {}
-        self._squares: dict[Point, Tensor] = {}
-        before, after = (replace(edit, function=see, positions="last") for see in (self._before, self._after))
-        self.condition = [before, edit, after]
 
-    def _before(self, x: Tensor, point: Point) -> Tensor:
-        self._met[point] = x.float()
-        return x
-
-    def _after(self, x: Tensor, point: Point) -> Tensor:
-        met = self._met.pop(point)
-        if point not in self._squares:  # The scoring pass, and not a decoding step.
-            self._squares[point] = torch.stack([(met - x).square().sum(), met.square().sum()]).cpu()
-        return x
-
-    def squares(self) -> Tensor:
-        """The squared norm that the edit removed, and the squared norm that it met."""
-        return torch.stack(list(self._squares.values())).double().sum(0)
+def _spaces(backend: Backend, filters: dict[int, Filter], numbers: Numbers) -> dict[int, NumberSpace]:
+    """Each filter's number space. Building one costs more than a narrow filter does, so filters share them."""
+    shared, space = settled(backend, numbers), cache(partial(NumberSpace, backend))
+    return {
+        row: space(shared if each.numbers is None else settled(backend, each.numbers), each.convention)
+        for row, each in filters.items()
+    }

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
+from reprlib import repr as brief
 from typing import Any
 
 from mechfourier.core.edit import Indices, Sites, as_indices, as_list
@@ -75,6 +76,8 @@ def remove_periods(
     periods: Periods | None = None,
     *,
     components: Indices | None = None,
+    hold: Periods | None = None,
+    hold_components: Indices | None = None,
     sites: Sites = MODULES,
     layers: Indices | None = None,
     positions: str | Indices = "last",
@@ -82,9 +85,28 @@ def remove_periods(
     numbers: Numbers = None,
     keep_mean: Problems | None = None,
 ) -> Filter:
-    """Remove any set of components, given by period, by index or both. Other options as in `low_pass`."""
-    choose = _Listed.of(periods, components)
-    return Filter(f"remove {choose.label()}", choose, sites, layers, positions, convention, numbers, keep_mean)
+    """Remove any set of waves, given by period, by index or both.
+
+    The readout's rows are not orthogonal, so removing one wave changes others; `Filter.leakage` says by how much.
+
+    Args:
+        periods: The periods to remove. One between two bins, such as 100 among 520 numbers, is removed as it is.
+        components: Waves to remove by index, which for a modular model is their frequency.
+        hold: Periods whose coefficients must not change, such as the lens's peaks. One within half a bin of a removed
+            wave is that same peak, and is not held. A few peaks can be held, but not a whole band.
+        hold_components: Waves to hold, by index.
+        sites: One or several of "attn", "mlp", "resid" and "embed".
+        layers: The layers to act in. By default, all.
+        positions: "last", "all", "a", "b", or indices among each row's real tokens.
+        convention: "exact" or "paper", as in `fourier_lens`.
+        numbers: The number space, as in `fourier_lens`.
+        keep_mean: Filter only the deviation from the intact model's mean output on these problems.
+    """
+    choose, held = _Listed.of(periods, components), _Listed.read("hold", hold, "hold_components", hold_components)
+    label, place = f"remove {choose.label()}", (sites, layers, positions)
+    if not held.label():
+        return Filter(label, choose, *place, convention, numbers, keep_mean)
+    return Filter(f"{label}, holding {held.label()}", choose, *place, convention, numbers, keep_mean, hold=held)
 
 
 def steer(
@@ -137,18 +159,23 @@ class _Listed:
     def of(cls, periods: Periods | None, components: Indices | None) -> "_Listed":
         if periods is None and components is None:
             raise InputError("No component is chosen. Give periods, such as [2, 5], or components=.")
-        return cls(
-            () if periods is None else tuple(as_list("periods", periods)),
-            () if components is None else as_indices("components", components),
-        )
+        return cls.read("periods", periods, "components", components)
 
-    def __call__(self, space: NumberSpace) -> list[int]:
-        return space.choose(self.periods, self.components)
+    @classmethod
+    def read(cls, by_period: str, periods: Periods | None, by_index: str, components: Indices | None) -> "_Listed":
+        """From two arguments, each after the name that a message should give it."""
+        listed = () if periods is None else tuple(as_list(by_period, periods))
+        for period in listed:
+            _check_number(by_period, period)
+        return cls(listed, () if components is None else as_indices(by_index, components))
+
+    def __call__(self, space: NumberSpace) -> list[float]:
+        return space.frequencies(self.periods, self.components)
 
     def label(self) -> str:
         return " and ".join(f"{name} {abridged(values)}" for name, values in vars(self).items() if values)
 
 
 def _check_number(name: str, value: Any) -> None:
-    if not isinstance(value, Real) or not math.isfinite(value):
-        raise InputError(f"{name}={value!r} must be a number.")
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name}={brief(value)} must be a number.")

@@ -16,7 +16,7 @@ from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.engine.legacy import run_conditions
 from mechfourier.fourier.filters.choice import chosen_or_peaks, other_components
-from mechfourier.fourier.filters.filter import constraint
+from mechfourier.fourier.filters.maps import constraint
 from mechfourier.fourier.space import NumberSpace, Periods
 from mechfourier.interventions.directions import Applied
 from mechfourier.interventions.intervention import MODULES

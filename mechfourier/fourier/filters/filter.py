@@ -1,6 +1,5 @@
 """Interventions in Fourier space: filters that remove components, and steering that turns them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,16 +11,17 @@ from torch import Tensor
 from mechfourier.core.edit import STREAM_SITES, Edit, Indices, Point, Sites, as_sites
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.fingerprint import fingerprint
-from mechfourier.core.projection import LowRankMap, null_projection, rotation, span
+from mechfourier.core.projection import LowRankMap, span
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
-from mechfourier.fourier.space import NumberSpace
+from mechfourier.fourier.filters import maps
+from mechfourier.fourier.space import Frequencies, NumberSpace
 from mechfourier.fourier.transform import CONVENTIONS
 from mechfourier.interventions.controls import Controls, Draws, pushes
 from mechfourier.interventions.directions import OnDirections, with_map
 from mechfourier.models.backends import Backend, backend_of
 
-Chooser = Callable[[NumberSpace], list[int]]
+Chooser = Callable[[NumberSpace], Frequencies]
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -35,6 +35,7 @@ class Filter(OnDirections):
     numbers: Numbers
     _label: str
     _choose: Chooser
+    _hold: Chooser | None
 
     def __init__(
         self,
@@ -46,6 +47,8 @@ class Filter(OnDirections):
         convention: str,
         numbers: Numbers,
         keep_mean: Problems | None,
+        *,
+        hold: Chooser | None = None,
     ) -> None:
         check_choice("convention", convention, CONVENTIONS)
         if keep_mean is not None and not isinstance(keep_mean, Problems):
@@ -55,18 +58,26 @@ class Filter(OnDirections):
             raise InputError("keep_mean= averages the last position, so it needs positions='last'.")
         numbers = numbers.tolist() if hasattr(numbers, "tolist") else numbers  # type: ignore[union-attr]
         numbers = list(numbers) if isinstance(numbers, list) else numbers
-        self._set(_label=label, _choose=choose, convention=convention, numbers=numbers, keep_mean=keep_mean)
+        self._set(_label=label, _choose=choose, _hold=hold, convention=convention, numbers=numbers, keep_mean=keep_mean)
 
-    def components(self, model: Any) -> list[int]:
-        """The components that it acts on."""
-        return self._choose(self._space(backend_of(model)))
+    def components(self, model: Any) -> list[float]:
+        """The components that it acts on. A period between two bins has a fractional index."""
+        return list(self._choose(self._space(backend_of(model))))
 
     def basis(self, model: Any) -> Float[Tensor, "d_model rank"]:
         """Orthonormal columns spanning the directions that it acts on, in at least fp32 on the model's device."""
         backend = backend_of(model)
         space = self._space(backend)
-        directions = span(constraint(space, self._choose(space)))
-        return directions.to(backend.device, torch.promote_types(backend.dtype, torch.float32), copy=True)
+        rows = self._checked_map(space).writes if self._held(space) else maps.constraint(space, self._choose(space))
+        return span(rows).to(backend.device, torch.promote_types(backend.dtype, torch.float32), copy=True)
+
+    def leakage(self, model: Any) -> float:
+        """The share of its change to the spectrum, by power, that lands outside the waves that it names.
+
+        It is that of a random vector, so it depends on the model's readout and on no data.
+        """
+        space = self._space(backend_of(model))
+        return maps.leakage(space, self._choose(space), self._checked_map(space))
 
     def _describe(self) -> str:
         parts = [self._label]
@@ -81,17 +92,30 @@ class Filter(OnDirections):
     def _space(self, backend: Backend) -> NumberSpace:
         return NumberSpace(backend, self.numbers, self.convention)
 
-    def _map_of(self, space: NumberSpace, components: list[int]) -> LowRankMap:
-        """What it would do to these components."""
-        return null_projection(constraint(space, components))
+    def _held(self, space: NumberSpace) -> list[float]:
+        return [] if self._hold is None else maps.other_than(self._hold(space), self._choose(space))
+
+    def _map_of(self, space: NumberSpace, frequencies: Frequencies) -> LowRankMap:
+        """What it would do to these waves."""
+        return maps.removal(space, frequencies, self._held(space))
+
+    def _checked_map(self, space: NumberSpace) -> LowRankMap:
+        if not maps.can_hold(space, self._choose(space), self._held(space)):
+            raise InputError(
+                f"{self!r} cannot be built: in this model the held waves are read from almost the same directions as "
+                "the removed ones. Hold fewer."
+            )
+        return self._map_of(space, self._choose(space))
 
     def _removal(self, backend: Backend) -> LowRankMap:
-        space = self._space(backend)
-        return null_projection(constraint(space, self._choose(space)))
+        return self._checked_map(self._space(backend))
 
     def _bind(self, backend: Backend) -> Edit:
-        space = self._space(backend)
-        return self._edit_for(backend, self._map_of(space, self._choose(space)), space.spelling)
+        return self._bind_in(backend, self._space(backend))
+
+    def _bind_in(self, backend: Backend, space: NumberSpace) -> Edit:
+        """As `_bind`, in a number space that several filters can share."""
+        return self._edit_for(backend, self._checked_map(space), space.spelling)
 
     def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
         general = super()._controls(backend, bound, draws)
@@ -103,10 +127,12 @@ class Filter(OnDirections):
 
     def _on_random_components(self, backend: Backend, bound: Edit, draws: Draws) -> list[Edit]:
         space = NumberSpace(backend, bound.numbers, self.convention)
-        chosen = self._choose(space)
-        key = ("components", space.cycle, tuple(chosen))
-        groups = draws.subsets(key, space.components, len(chosen), chosen)
-        return [with_map(bound, self._map_of(space, group), "random components") for group in groups]
+        chosen, held = [round(k) for k in self._choose(space)], self._held(space)
+        pool, key = maps.other_than(space.components, held), ("components", space.cycle, tuple(chosen))
+        groups = draws.subsets(key, pool, min(len(chosen), len(pool)), chosen)
+        same_maps = (key, self._label, tuple(held), self.convention, space.spelling)
+        drawn = draws.once(same_maps, lambda: [self._map_of(space, group) for group in groups])
+        return [with_map(bound, linear, "random components") for linear in drawn]
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -122,8 +148,12 @@ class Steering(Filter):
     def _points(self, backend: Backend) -> tuple[Point, ...]:
         return steering_points(backend, self.sites, self.layers)
 
-    def _map_of(self, space: NumberSpace, components: list[int]) -> LowRankMap:
-        return turning(space, components, self.shift)
+    def _map_of(self, space: NumberSpace, frequencies: Frequencies) -> LowRankMap:
+        return maps.turning(space, frequencies, self.shift)
+
+    def _removal(self, backend: Backend) -> LowRankMap:
+        space = self._space(backend)
+        return maps.removal(space, self._choose(space))
 
     def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
         return {"components": self._on_random_components(backend, bound, draws), "push": pushes(bound, draws)}
@@ -132,22 +162,3 @@ class Steering(Filter):
 def steering_points(backend: Backend, sites: tuple[str, ...], layers: Indices | None) -> tuple[Point, ...]:
     # The residual carries a turn onward, so turning it in every layer would move the answer once for each.
     return backend.points(sites, backend.n_layers - 1 if layers is None and "resid" in sites else layers)
-
-
-def constraint(space: NumberSpace, components: list[int]) -> Float[Tensor, "row d_model"]:
-    """The rows that a filter must bring to zero. A filter that would leave nothing is refused."""
-    rows = space.rows_of(components)
-    # A LayerNorm cannot see the mean, so a remainder along that one direction is nothing too.
-    visible = rows.shape[1] - (space.readout.centres and space.convention == "exact")
-    if len(rows) >= visible and span(rows).shape[1] >= visible:
-        raise InputError(
-            f"This filter removes {len(rows)} directions, but the model is only {rows.shape[1]} wide, so nothing "
-            "would be left. Remove fewer components, or pass a smaller numbers=."
-        )
-    return rows
-
-
-def turning(space: NumberSpace, components: list[int], shift: float) -> LowRankMap:
-    constraint(space, components)
-    chosen = torch.tensor(components) - 1
-    return rotation(space.rows[chosen], -2 * math.pi * shift / space.periods[chosen])

@@ -18,7 +18,7 @@ from mechfourier.engine.legacy import Judge, Outcomes, over_prompts, prepare
 from mechfourier.engine.prompts import PromptBatch
 from mechfourier.engine.states import mean_states
 from mechfourier.engine.tally import Tally
-from mechfourier.fourier.filters.filter import constraint
+from mechfourier.fourier.filters.maps import constraint
 from mechfourier.fourier.space import NumberSpace, Periods
 from mechfourier.fourier.transform import band_limited
 from mechfourier.interventions.directions import Applied

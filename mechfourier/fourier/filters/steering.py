@@ -18,7 +18,8 @@ from mechfourier.data.spelling import Numbers
 from mechfourier.engine.legacy import prepare, run_conditions
 from mechfourier.engine.states import mean_states
 from mechfourier.fourier.filters.choice import chosen_or_peaks, other_components
-from mechfourier.fourier.filters.filter import steering_points, turning
+from mechfourier.fourier.filters.filter import steering_points
+from mechfourier.fourier.filters.maps import turning
 from mechfourier.fourier.space import NumberSpace, Periods
 from mechfourier.interventions.directions import Applied
 from mechfourier.models.backends import backend_of

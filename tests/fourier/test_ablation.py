@@ -1,0 +1,85 @@
+"""The ablation table and its controls."""
+
+import pytest
+import torch
+
+import mechfourier as mf
+from tests import tiny
+
+MLP = "blocks.1.hook_mlp_out"
+CONTROLS = ["control", "component_control", "push_control"]
+
+
+def test_the_table_is_the_filters_one_by_one():
+    model, problems = tiny.loaded("gpt2"), tiny.problems()
+    table = mf.ablate(model, problems, controls=0).table
+    assert table[["removed", "sites", "rank"]].to_numpy().tolist() == [
+        ["none", "none", 0],
+        *([band, sites, rank] for band, rank in (("low", 6), ("high", 33)) for sites in ("both", "attn", "mlp")),
+    ]
+    with mf.patched(model, mf.low_pass(sites="attn")):
+        assert table["loss"][5] == pytest.approx(mf.evaluate(model, problems).loss, abs=1e-5)
+    assert table["damage"][5] == pytest.approx(table["loss"][5] - table["loss"][0])
+    assert table["leakage"][5] == pytest.approx(mf.low_pass().leakage(model))
+    assert table[["control_accuracy", "component_control_loss", "p_value"]].isna().all().all()
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize(("positions", "measured"), [("last", [-1]), ([-2], [-2]), ([1, -1], [1, -1]), ("all", [-1])])
+def test_the_norm_is_measured_where_the_filter_acts(positions, measured):
+    model, problems = tiny.loaded("gpt2"), tiny.problems(6)
+    blur = mf.low_pass(sites="mlp", layers=1, positions=positions)
+    tokens = [problems[row].encode(model).tokens for row in range(6)]
+    outputs = torch.cat([model.run_with_cache(ids)[1][MLP][0, measured] for ids in tokens])
+    share = ((outputs @ blur.basis(model)).norm() / outputs.norm()).item()
+    with mf.options(batch_size=4):
+        table = mf.ablate(model, problems, filters={"mine": blur}, controls=0).table
+    assert table["norm_removed"][1] == pytest.approx(share, rel=1e-4)
+
+
+def test_a_planted_period_gets_the_smallest_p_value_and_an_unused_one_does_no_damage():
+    model, problems = tiny.planted_periods([2], size=60)
+    filters = {"parity": mf.remove_periods(2), "unused": mf.remove_periods(5, hold=2)}
+    found = mf.ablate(model, problems[:12], filters=filters)
+    _, parity, unused = found.table.to_dict("records")
+    assert [parity[f"{name}_p_value"] for name in CONTROLS] == [0.05] * 3
+    assert parity["damage_low"] > 0.5 > 0.05 * parity["damage"] > abs(parity["control_loss"] - found.table["loss"][0])
+    assert abs(unused["damage"]) < 1e-5 < 0.05 < unused["p_value"]
+    held, failed = found.summary().split("Not beyond")
+    assert ("parity" in held, "unused" in held, "unused" in failed) == (True, False, True)
+
+
+def test_the_columns_are_those_of_the_kept_draws_on_the_same_problems():
+    model, problems, blur = tiny.loaded("gpt2"), tiny.problems(128), mf.high_pass(layers=2)
+    found = mf.ablate(model, problems, filters={"low": blur}, controls=4)
+    row, losses = found.table.iloc[1], found.draws.groupby("control")["loss"].agg(list)
+    with mf.patched(model, blur):
+        assert losses["real"] == pytest.approx([mf.evaluate(model, problems[::2]).loss], abs=1e-5)
+    for name, kind in zip(CONTROLS, ("directions", "components", "push"), strict=True):
+        own = losses[kind]
+        assert len(set(own)) == 4
+        assert row[[f"{name}_loss_min", f"{name}_loss_max"]].tolist() == [min(own), max(own)]
+        assert row[f"{name}_loss"] == pytest.approx(sum(own) / 4)
+        assert row[f"{name}_p_value"] == (1 + sum(loss >= losses["real"][0] for loss in own)) / 5
+    assert row["p_value"] == max(row[f"{name}_p_value"] for name in CONTROLS)
+    assert any("cannot be below 0.2" in note for note in found.notes)
+
+
+def test_numbers_reach_the_filters_that_have_none_of_their_own():
+    model, problems = tiny.loaded("gpt2"), tiny.problems(6)
+    filters = {"open": mf.low_pass(), "own": mf.low_pass(numbers=40)}
+    assert mf.ablate(model, problems, filters=filters, numbers=30, controls=0).table["rank"].tolist() == [0, 25, 33]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"controls": 10**6}, "the limit is"),
+        ({"control_examples": 8}, "at least 64"),
+        ({"filters": {"mine": mf.low_pass()}, "layers": 1}, "give them to each filter"),
+        ({"filters": {"mine": mf.steer(1, 5)}}, "must map names to filters"),
+    ],
+)
+def test_bad_options_are_explained(options, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.ablate(tiny.loaded("gpt2"), tiny.problems(), **options)
