@@ -65,17 +65,13 @@ def lens_by_nnsight(model, traced, problems):
     return total / len(problems)
 
 
-def keeping_one_logit(model, tokens, hooks):
-    return model.run_with_hooks(tokens, fwd_hooks=hooks, logits_to_keep=1, use_cache=False)[:, -1]
-
-
-def unembedding_by_hand(model, tokens, hooks):
-    """Faster: torch multiplies the strided slice that `logits_to_keep` takes one row at a time."""
+def last_logits(model, tokens, hooks):
+    """Unembeds by hand, since torch multiplies the strided slice that `logits_to_keep` takes one row at a time."""
     residual = model.run_with_hooks(tokens, fwd_hooks=hooks, stop_at_layer=model.cfg.n_layers, use_cache=False)
     return model.unembed(model.ln_final(residual[:, -1].contiguous()[None]))[0]
 
 
-def filters_one_by_one(model, problems, bases, last_logits):
+def filters_one_by_one(model, problems, bases):
     """The loss with each basis projected out of every attention and MLP output at the last position."""
     batches, losses = list(batches_by_length(model, problems)), []
     for basis in bases:

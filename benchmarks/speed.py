@@ -54,8 +54,7 @@ def filters(share):
     return race(
         f"{len(chosen)} filters, {len(problems)} problems",
         lambda: mf.ablate(model, problems, filters=chosen, controls=0).table["loss"][1:].tolist(),
-        ("run_with_hooks for each", 4, partial(peer, peers.keeping_one_logit)),
-        ("the same, unembedding by hand", None, partial(peer, peers.unembedding_by_hand)),
+        ("run_with_hooks for each", 5, peer),
     )
 
 

@@ -4,7 +4,7 @@ import math
 import numbers
 from dataclasses import dataclass, field
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -152,4 +152,6 @@ def plain(value: Any, *, finite: bool = False) -> Any:
 
 @cache
 def _versions() -> dict[str, str]:
-    return {name: metadata.version(name) for name in ("mechfourier", "torch", "transformers", "transformer-lens")}
+    # Searching the installed packages is slow, so a module that knows its own version is asked.
+    versions = {name: str(import_module(name).__version__) for name in ("mechfourier", "torch", "transformers")}
+    return versions | {"transformer-lens": metadata.version("transformer-lens")}

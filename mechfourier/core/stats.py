@@ -20,8 +20,10 @@ def proportion_interval(hits: int, trials: int) -> Interval:
     """Wilson's interval."""
     if trials == 0:
         return math.nan, math.nan
-    low, high = stats.binomtest(hits, trials).proportion_ci(method="wilson")
-    return float(low), float(high)
+    # By its formula: scipy's comes with a binomial test that takes a hundred times as long, and tables need thousands.
+    centre = (hits + _Z**2 / 2) / (trials + _Z**2)
+    margin = _Z * math.sqrt(hits * (trials - hits) / trials + _Z**2 / 4) / (trials + _Z**2)
+    return 0.0 if hits == 0 else centre - margin, 1.0 if hits == trials else centre + margin
 
 
 def ratio_interval(totals: Float[Tensor, " n"], counts: Real[Tensor, " n"]) -> Estimate:

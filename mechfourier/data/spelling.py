@@ -36,10 +36,18 @@ def single_tokens(tokenizer: Any, texts: Sequence[str]) -> list[int | None]:
     """The one token that spells each text, if there is one. Every filter asks for hundreds, so they are remembered."""
     known = _SINGLE_TOKENS.setdefault(tokenizer, {})
     if new := [text for text in texts if text not in known]:
-        for text, ids in zip(new, continuations(tokenizer, new), strict=True):
-            is_single = len(ids) == 1 and tokenizer.decode(ids).strip().lower() == text.strip().lower()
-            known[text] = ids[0] if is_single else None
+        singles = {text: ids for text, ids in zip(new, continuations(tokenizer, new), strict=True) if len(ids) == 1}
+        known.update(dict.fromkeys(new))
+        for (text, ids), decoded in zip(singles.items(), _decoded(tokenizer, list(singles.values())), strict=True):
+            if decoded.strip().lower() == text.strip().lower():  # Not the unknown token.
+                known[text] = ids[0]
     return [known[text] for text in texts]
+
+
+def _decoded(tokenizer: Any, rows: list[list[int]]) -> list[str]:
+    if tokenizer.is_fast:  # One call into the compiled tokenizer, where `batch_decode` makes one for each row.
+        return tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=False)
+    return [tokenizer.decode(ids) for ids in rows]
 
 
 def single_token(tokenizer: Any, text: str) -> int | None:

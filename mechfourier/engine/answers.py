@@ -9,7 +9,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, Positions
+from mechfourier.core.edit import Condition
 from mechfourier.core.errors import InputError, warn
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, Spelling
@@ -18,7 +18,6 @@ from mechfourier.engine.batch import Name
 from mechfourier.engine.dataset import Measures, Observer
 from mechfourier.engine.logits import loss_and_top
 from mechfourier.engine.prompts import PromptBatch, Prompts
-from mechfourier.engine.shortcuts import Plan
 from mechfourier.models.backends import Backend
 from mechfourier.models.record import settled
 
@@ -62,14 +61,6 @@ class ProblemSet(Prompts):
 
     def fingerprint(self) -> object:
         return super().fingerprint(), self.answer_ids
-
-    def trial_batches(self, plan: Plan, positions: Positions) -> list[PromptBatch]:
-        (batch,) = super().trial_batches(plan, positions)
-        if not self._always_decode and all(len(answer) == 1 for answer in self.answer_ids):
-            return [batch]
-        # Answers of unequal length.
-        after = [self.answer_ids[row][: place % 2] if self._room(row) else [] for place, row in enumerate(batch.rows)]
-        return [batch, batch.followed_by(after)]
 
     def values_of(self, tokens: Tensor) -> Tensor:
         """The number that each token is, or NaN."""

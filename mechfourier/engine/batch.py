@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mechfourier.core.edit import Condition, Point, Positions, Rewiring
 from mechfourier.core.options import current_options
+from mechfourier.engine.check import Check, ShortcutError
 from mechfourier.engine.shortcuts import Plan, token_budget
 from mechfourier.engine.stacking import Entry, Recording, Stack, entry_of, recording
 from mechfourier.models.backends import Backend
@@ -48,10 +49,12 @@ class Track:
 
     Attributes:
         tokens: How many positions one copy of it takes.
+        packing: How its rows share their prefixes, or nothing if each is whole.
     """
 
     inputs: Pass
     tokens: int
+    packing: str = ""
     recorded: Recording = field(default_factory=dict)
 
 
@@ -67,10 +70,16 @@ class Batch(ABC):
     Attributes:
         rows: Which of the dataset's rows these are.
         positions: Where activations are read.
+        check: Holds its shortcuts against the plain path. The runner sets it.
     """
 
     def __init__(self, backend: Backend, rows: list[int], plan: Plan, positions: Positions) -> None:
         self.backend, self.rows, self.plan, self.positions = backend, rows, plan, positions
+        self.check: Check | None = None
+
+    @abstractmethod
+    def last_row(self) -> "Batch":
+        """Its last row alone, on the plain path."""
 
     @abstractmethod
     def track(self, condition: Condition) -> Track:
@@ -103,10 +112,32 @@ class Batch(ABC):
         if intact or any(entry.layer > len(track.recorded) for entry in entries.values()):
             with recording(self.backend, track.recorded) if self.plan.resumes else nullcontext():
                 (reading,) = self._run_stack(track, {None: ()}, [Entry()], wanted)
+            self._hold_to_plain((track.packing, False, False), (), wanted, reading)
             yield from ((name, reading) for name in intact)
         for names in self._groups(track, changed, entries):
-            group = {name: changed[name] for name in names}
-            yield from zip(names, self._run_stack(track, group, [entries[n] for n in names], wanted), strict=True)
+            readings = self._run_stack(track, {n: changed[n] for n in names}, [entries[n] for n in names], wanted)
+            for copy, (name, reading) in enumerate(zip(names, readings, strict=True)):
+                if copy > 0 or len(names) == 1:  # Later copies have more ways to go wrong.
+                    self._hold_to_plain(
+                        (track.packing, copy > 0, entries[name].layer > 0), changed[name], wanted, reading
+                    )
+            yield from zip(names, readings, strict=True)
+
+    def _hold_to_plain(
+        self, shortcuts: tuple[str, bool, bool], condition: Condition, wanted: _Wanted, reading: Reading
+    ) -> None:
+        """`shortcuts` says how the pass was packed, whether the condition was stacked, and whether it joined late."""
+        if self.check is None or not any(shortcuts) or not self.check.is_due(shortcuts, condition):
+            return
+        deepest = sorted(wanted.points, key=self.backend.depth)[-1:]
+        try:
+            plain = self.last_row().run(condition, points=deepest, logits=not deepest)
+        except NotFiniteError:
+            raise ShortcutError from None
+        if deepest:
+            self.check.compare(shortcuts, condition, reading.states[deepest[0]], plain.states[deepest[0]])
+        elif wanted.logits is True:
+            self.check.compare(shortcuts, condition, reading.logits, plain.logits)
 
     def _entries(
         self, track: Track, conditions: dict[Name, Condition], wanted: _Wanted, *, recording_is_free: bool

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Self, TypeVar
 
+import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor
 
 from mechfourier.core.edit import Condition, Positions, edits_in
-from mechfourier.core.errors import InputError
+from mechfourier.core.errors import InputError, warn
 from mechfourier.core.options import progress
 from mechfourier.engine.batch import Batch, Name
-from mechfourier.engine.check import checked, is_out_of_memory
+from mechfourier.engine.check import Check, ShortcutError
 from mechfourier.engine.processes import failing_together, from_every_process, is_shared, my_batches, require_same_work
 from mechfourier.engine.shortcuts import Plan, plan_for
 from mechfourier.engine.tally import Tally
@@ -69,10 +71,6 @@ class Dataset(ABC, Generic[OwnBatch]):
         """The rows of each batch."""
 
     @abstractmethod
-    def trial_batches(self, plan: Plan, positions: Positions) -> list[OwnBatch]:
-        """A few rows, laid out in each of the ways that a real run would, for the check of the shortcuts."""
-
-    @abstractmethod
     def fingerprint(self) -> Any:
         """Enough to tell other data from this."""
 
@@ -113,8 +111,8 @@ class Dataset(ABC, Generic[OwnBatch]):
             with failing_together(backend):
                 self._check_examples(conditions)
                 plan = plan_for(backend, conditions, positions, self.prompt_lengths())
-                plan = checked(backend, plan, conditions, lambda plan: self.trial_batches(plan, positions))
-            batches = my_batches(backend, self.batches(plan))
+                batches = self.batches(plan)
+            batches = my_batches(backend, batches)
             with failing_together(backend):
                 total = self._work_through(batches, plan, positions, work, description)
         if not is_shared():
@@ -139,19 +137,29 @@ class Dataset(ABC, Generic[OwnBatch]):
         description: str,
     ) -> Tally:
         """When memory runs out, stop stacking conditions; after that, halve this batch and those that follow."""
-        total, most = Tally(), len(self)
+        total, most, check = Tally(), len(self), Check(self.backend)
         with progress(None, description, total=sum(map(len, batches))) as bar:
             for waiting in batches:
                 while rows := waiting[:most]:
+                    batch = self.batch(rows, plan, positions)
+                    batch.check = check
                     try:
-                        part = work(self.batch(rows, plan, positions))
+                        part = work(batch)
+                    except ShortcutError:
+                        warn("The shortcuts changed the output, so the inputs are run plainly, which is slower.")
+                        plan = Plan()
+                        most = min(most, min(map(len, self.batches(plan)[:-1]), default=most))
                     except (RuntimeError, MemoryError) as error:
-                        if not is_out_of_memory(error) or (len(rows) == 1 and not plan.stacks):
+                        if not _is_out_of_memory(error) or (len(rows) == 1 and not plan.stacks):
                             raise
                         most = most if plan.stacks else len(rows) // 2
                         plan = replace(plan, stacks=False)
-                        continue
-                    total.add(part, rows, len(self))
-                    bar.update(len(rows))
-                    waiting = waiting[len(rows) :]
+                    else:
+                        total.add(part, rows, len(self))
+                        bar.update(len(rows))
+                        waiting = waiting[len(rows) :]
         return total
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)

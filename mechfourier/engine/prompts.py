@@ -22,7 +22,6 @@ from mechfourier.models.backends.prefixes import Packing, Prefixes, Rows, tree_s
 from mechfourier.models.forward import read
 from mechfourier.models.layout import SHARED, Layout, Pass, check_position
 
-_TRIAL_PROMPTS = 4
 _PLAIN = Plan()
 
 
@@ -70,7 +69,7 @@ class Prompts(Dataset["PromptBatch"]):
         return min(self.index_of(position, row) for position in {"last", *plan.own_positions})
 
     def batch(self, rows: list[int], plan: Plan = _PLAIN, positions: Positions | None = None) -> "PromptBatch":
-        return PromptBatch(self, rows, plan, positions or self.usual_positions, token_budget(self.backend))
+        return PromptBatch(self, rows, plan, positions or self.usual_positions)
 
     def batches(self, plan: Plan) -> list[list[int]]:
         if plan.prefixes is not None and plan.prefixes.packs:
@@ -78,13 +77,6 @@ class Prompts(Dataset["PromptBatch"]):
             if min(shared) > 0:
                 return self._tree_batches(shared)
         return padded_batches(self.backend, self.prompt_lengths(), reorder=plan.trims)
-
-    def trial_batches(self, plan: Plan, positions: Positions) -> list["PromptBatch"]:
-        longest = max(range(len(self)), key=lambda row: len(self.rows[row]))
-        rows = list(dict.fromkeys([longest, *range(min(len(self), _TRIAL_PROMPTS - 1))]))
-        rows = sorted(rows[: current_options().batch_size], key=self.rows.__getitem__)
-        several_trees = 1 + sum(new_tokens([self.rows[row] for row in rows])[1:]) // 2  # As in a real batch.
-        return [PromptBatch(self, rows, plan, positions, several_trees)]
 
     def _tree_batches(self, shared: list[int]) -> list[list[int]]:
         """Neighbours in dictionary order, as many as fit the token budget once they are packed."""
@@ -102,13 +94,13 @@ class Prompts(Dataset["PromptBatch"]):
 class PromptBatch(Batch):
     """Some prompts. Its logits have a row for each prompt's last token, and for each token that follows it."""
 
-    def __init__(self, prompts: Prompts, rows: list[int], plan: Plan, positions: Positions, tree_budget: int) -> None:
+    def __init__(self, prompts: Prompts, rows: list[int], plan: Plan, positions: Positions) -> None:
         super().__init__(prompts.backend, rows, plan, positions)
         self._prompts = prompts
         self._tokens = [prompts.rows[row] for row in rows]
         self._after: Rows = [()] * len(rows)
         self._tracks: dict[str, Track] = {}
-        self._shared = _SharedStarts(prompts, rows, plan, tree_budget)
+        self._shared = _SharedStarts(prompts, rows, plan)
 
     def followed_by(self, after: Rows) -> "PromptBatch":
         """The same prompts, each with these tokens after it. The two share their prefixes' keys and values."""
@@ -117,6 +109,9 @@ class PromptBatch(Batch):
         longer = copy.copy(self)
         longer._after, longer._tracks = after, {}
         return longer
+
+    def last_row(self) -> "PromptBatch":
+        return self._prompts.batch(self.rows[-1:], _PLAIN, self.positions).followed_by(self._after[-1:])
 
     def track(self, condition: Condition) -> Track:
         if (prefixes := self._shared.prefixes) is None or not self.plan.covers(condition):
@@ -134,7 +129,7 @@ class PromptBatch(Batch):
     def _kept(self, name: str, make: Callable[[], Pass]) -> Track:
         if name not in self._tracks:
             inputs = make()
-            self._tracks[name] = Track(inputs, inputs.main.numel())
+            self._tracks[name] = Track(inputs, inputs.main.numel(), packing="" if name == "whole" else name)
         return self._tracks[name]
 
     def _whole(self) -> Pass:
@@ -164,8 +159,8 @@ class PromptBatch(Batch):
 class _SharedStarts:
     """A batch's prefixes, whose keys and values are computed when they are first needed."""
 
-    def __init__(self, prompts: Prompts, rows: list[int], plan: Plan, tree_budget: int) -> None:
-        self._prompts, self._rows, self._plan, self._budget = prompts, rows, plan, tree_budget
+    def __init__(self, prompts: Prompts, rows: list[int], plan: Plan) -> None:
+        self._prompts, self._rows, self._plan = prompts, rows, plan
         self.is_open = False
 
     @cached_property
@@ -179,8 +174,8 @@ class _SharedStarts:
         whole = [self._prompts.rows[row] for row in self._rows]
         starts = [prompt[:length] for prompt, length in zip(whole, self.lengths, strict=True)]
         tail_length = math.ceil((sum(map(len, whole)) - sum(self.lengths)) / len(whole))
-        model = self._prompts.backend.model
-        return self._plan.prefixes(model, starts, tail_length, self._budget, reused=self._plan.several)
+        backend = self._prompts.backend
+        return self._plan.prefixes(backend.model, starts, tail_length, token_budget(backend), reused=self._plan.several)
 
     def open(self) -> None:
         """Run each prefix until the last layer has its keys and values."""

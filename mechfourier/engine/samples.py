@@ -42,6 +42,7 @@ class SampleBatch(Batch):
 
     def __init__(self, samples: "Samples", rows: list[int], plan: Plan, positions: Positions) -> None:
         super().__init__(samples.backend, rows, plan, positions)
+        self._samples = samples
         sources, labels = [samples.origin[row] for row in rows], samples.labels
         self.targets: Any = None if labels is None else torch.stack([labels[source] for source in sources])
         self.tokens: Any = None
@@ -53,6 +54,9 @@ class SampleBatch(Batch):
             inputs = Pass(samples.media(sources))
         self.inputs = replace(inputs, shortcuts=plan.trims, examples=torch.tensor(sources))
         self._track = Track(self.inputs, len(rows) * max(samples.length(row) for row in rows))
+
+    def last_row(self) -> "SampleBatch":
+        return self._samples.batch(self.rows[-1:], _PLAIN, self.positions)
 
     def track(self, condition: Condition) -> Track:
         return self._track
@@ -157,9 +161,6 @@ class Samples(Dataset[SampleBatch]):
 
     def batches(self, plan: Plan) -> list[list[int]]:
         return padded_batches(self.backend, [self.length(row) for row in range(len(self))], reorder=plan.trims)
-
-    def trial_batches(self, plan: Plan, positions: Positions) -> list[SampleBatch]:
-        return [self.batch([min(range(len(self)), key=self.length)], plan, positions)]
 
     def score(
         self, batch: SampleBatch, conditions: Mapping[Name, Condition], observe: Observer | None = None

@@ -10,7 +10,7 @@ from mechfourier.models.backends.prefixes import Prefixes
 from mechfourier.models.record import active_edits, has_foreign_hooks
 
 _LONGEST_ANSWER = 24
-_FEWEST_SHARING = 5  # Checking the shortcut would cost more than fewer prompts do.
+_FEWEST_SHARING = 3  # With fewer prompts, checking the shortcut would cost more than it saves.
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,6 @@ class Plan:
     resumes: bool = False
     several: bool = False
     own_positions: frozenset[int | str] = frozenset()
-
-    @property
-    def needs_check(self) -> bool:
-        return self.prefixes is not None or self.stacks or self.resumes
 
     def covers(self, condition: Condition) -> bool:
         """Whether every position that the condition singles out lies after the shared prefixes."""

@@ -162,12 +162,14 @@ def _trimmed(run: int) -> tuple[int, list[str]]:
 class NumberSpace(NumberLine):
     """A number line with the readout that takes a model's vectors onto it."""
 
-    def __init__(self, backend: Backend, numbers: Numbers = None, convention: str = "exact") -> None:
+    def __init__(
+        self, backend: Backend, numbers: Numbers = None, convention: str = "exact", *, probe: bool = True
+    ) -> None:
         backend.require_head("Reading the residual stream as logits", "causal")
         super().__init__(settled(backend, numbers), convention)
         if convention == "paper":
             backend.require_unfolded('convention="paper"')
-        self.readout = readout(backend, self.spelling.token_ids)
+        self.readout = readout(backend, self.spelling.token_ids, probe=probe)
         self.matrix = self.readout.directions if convention == "exact" else self.readout.raw
         self._placed: dict[Any, Tensor] = {}
 

@@ -1,6 +1,6 @@
 """The final norm and the unembedding, as linear algebra that has been checked against the model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +15,7 @@ from mechfourier.models.backends import Backend
 from mechfourier.models.forward import forward
 from mechfourier.models.layout import Pass
 from mechfourier.models.precision import agree
-from mechfourier.models.record import evaluating, suspended
+from mechfourier.models.record import active_changes, evaluating, has_foreign_hooks, suspended
 
 _PROBE_TOKENS = 3
 _CHECKED: WeakKeyDictionary[Any, set[tuple[str, bool]]] = WeakKeyDictionary()
@@ -49,15 +49,44 @@ class Readout:
         return (x / self.scale(x)) @ self.directions.to(x).T + self.bias.to(x)
 
 
-def readout(backend: Backend, token_ids: Sequence[int]) -> Readout:
-    """The readout of these tokens. A model that it would misdescribe is refused."""
+def readout(backend: Backend, token_ids: Sequence[int], *, probe: bool = True) -> Readout:
+    """The readout of these tokens. A model that it would misdescribe is refused.
+
+    The first time, that takes a short run of the bare model. A caller that reads the whole stream anyway may pass
+    `probe=False`, and show its first reading to `check_stream`.
+    """
     backend.require_head("Reading the residual stream as logits", "causal")
     if backend.post_norm:
         raise _not_a_sum(backend)
-    if _first_time(backend, "stream"):
-        _check_stream(backend)
-        _CHECKED[backend.model].add(("stream", backend.folded))
+    is_bare = not active_changes(backend) and not has_foreign_hooks(backend)
+    if _first_time(backend, "stream") and (probe or not is_bare):
+        logits, states = _probe(backend, whole_stream(backend))
+        later = slice(min(1, len(logits) - 1), None)  # The first token's huge activations would hide a mismatch.
+        check_stream(backend, {point: x[later] for point, x in states.items()}, logits[later])
     return _build(backend, token_ids)
+
+
+def whole_stream(backend: Backend) -> tuple[Point, ...]:
+    return backend.points(("embed", *backend.writers(), "resid"))
+
+
+def check_stream(backend: Backend, states: Mapping[Point, Tensor], logits: Tensor) -> None:
+    """Refuse a model whose writes do not sum to its residual, or whose last residual does not give these logits."""
+    if not len(logits) or not _first_time(backend, "stream"):
+        return
+    stream = states[Point("embed")].cpu()
+    for layer in backend.layers():
+        total = stream + sum(states[Point(site, layer)].cpu() for site in backend.writers())
+        stream = states[Point("resid", layer)].cpu()
+        if not agree(total, stream, backend.dtype):
+            raise _not_a_sum(backend)
+    ids = range(min(256, logits.shape[-1]))
+    ours = _build(backend, ids).logits(stream.double())
+    if cap := backend.soft_cap:
+        ours = cap * torch.tanh(ours / cap)
+    if not agree(ours, logits[:, : len(ids)], backend.dtype, up_to_constant=True):
+        raise _no_final_norm(backend)
+    _CHECKED[backend.model].add(("stream", backend.folded))
 
 
 def require_linear_writers(backend: Backend, site: str) -> None:
@@ -103,23 +132,6 @@ def _probe(backend: Backend, points: Sequence[Point]) -> tuple[Tensor, dict[Poin
     with suspended(backend), evaluating(backend):
         logits = forward(backend, Pass(tokens[None]), readers=readers)
     return logits[0].float().cpu(), states
-
-
-def _check_stream(backend: Backend) -> None:
-    logits, states = _probe(backend, backend.points(("embed", *backend.writers(), "resid")))
-    stream = states[Point("embed")]
-    later = slice(min(1, len(stream) - 1), None)  # The first token's huge activations would hide a mismatch.
-    for layer in backend.layers():
-        total = stream + sum(states[Point(site, layer)] for site in backend.writers())
-        stream = states[Point("resid", layer)]
-        if not agree(total[later], stream[later], backend.dtype):
-            raise _not_a_sum(backend)
-    ids = range(min(256, logits.shape[-1]))
-    ours = _build(backend, ids).logits(stream.double())
-    if cap := backend.soft_cap:
-        ours = cap * torch.tanh(ours / cap)
-    if not agree(ours, logits[:, : len(ids)], backend.dtype, up_to_constant=True):
-        raise _no_final_norm(backend)
 
 
 def _not_a_sum(backend: Backend) -> InputError:

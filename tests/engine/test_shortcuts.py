@@ -12,6 +12,7 @@ from PIL import Image
 
 import mechfourier as mf
 from mechfourier.data.prefix_tree import even_runs
+from mechfourier.engine import stacking
 from mechfourier.engine.prompts import Prompts
 from mechfourier.engine.tally import Tally
 from mechfourier.models import families
@@ -159,20 +160,28 @@ def test_a_patch_inside_the_prompt_starts_at_its_layer(family):
     assert_less_work_for_the_same(model, "recovered", helix, abs=2e-3)
 
 
-def test_the_check_keeps_to_the_batch_size_and_survives_running_out_of_memory():
+def test_running_out_of_memory_changes_no_answer():
     model, problems = tiny.loaded("gpt2"), tiny.problems()
 
     def room_for_three_tokens(x):
         if len(x) > 3:
             raise torch.OutOfMemoryError
-        return x
+        return -x
 
-    wanted = mf.evaluate(model, problems).loss
-    with mf.patched(model, mf.Intervention(room_for_three_tokens)):
-        with mf.options(batch_size=2):
-            assert mf.evaluate(model, problems).loss == pytest.approx(wanted, abs=1e-5)
-        with pytest.warns(mf.MechFourierWarning, match="too little memory"):
-            assert mf.evaluate(model, problems).loss == pytest.approx(wanted, abs=1e-5)
+    wanted = mf.sweep(model, problems, {n: mf.Intervention(torch.neg, layers=n) for n in (0, 2)}, controls=0)
+    tight = mf.sweep(model, problems, {n: mf.Intervention(room_for_three_tokens, layers=n) for n in (0, 2)}, controls=0)
+    assert tight.table["loss"].tolist() == pytest.approx(wanted.table["loss"].tolist(), abs=1e-5)
+
+
+def test_a_wrong_start_at_a_later_layer_is_caught_even_on_a_head_with_one_output(monkeypatch):
+    plain, tokenizer = tiny.plain("bert", "ForSequenceClassification", num_labels=1)
+    model, data = mf.load(plain, tokenizer=tokenizer), mf.data.Labelled(tiny.texts(3), [0.5, 1.5, 2.5])
+    conditions = {"late": mf.zero_dims(range(20), layers=1)}
+    with mf.options(fast=False):
+        wanted = mf.sweep(model, data, conditions, controls=0).table["loss"].tolist()
+    monkeypatch.setattr(stacking.Stack, "_input_of", lambda self, copy: self._recorded[0])
+    with pytest.warns(mf.MechFourierWarning, match="run plainly"):
+        assert mf.sweep(model, data, conditions, controls=0).table["loss"].tolist() == pytest.approx(wanted)
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=60), st.integers(1, 100))

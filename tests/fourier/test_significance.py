@@ -10,7 +10,7 @@ from scipy import ndimage, signal, stats
 
 import mechfourier as mf
 from mechfourier.fourier import OperandSpectrum
-from mechfourier.fourier.significance import excess, readout_p_values
+from mechfourier.fourier.significance import background_test, excess, readout_p_values
 from mechfourier.fourier.spectra import background_fields
 from mechfourier.fourier.transform import transform
 from tests import tiny
@@ -42,11 +42,20 @@ def wave(period, size, width, rng):
     return torch.tensor(np.cos(2 * math.pi * np.arange(size)[:, None] / period + rng.uniform(0, 7, width)))
 
 
-@pytest.mark.parametrize("width", [1, 64])
-@pytest.mark.parametrize("kind", ["white", "autoregressive", "random walk", "blurred", "one strong direction"])
-def test_smooth_noise_has_no_peaks(kind, width):
-    rng = np.random.default_rng(0)
-    assert_calibrated(sum(not peaks_of(smooth_noise(kind, 120 + run % 2, width, rng)).empty for run in range(40)), 40)
+def test_smooth_noise_has_no_peaks():
+    rng, runs = np.random.default_rng(0), 100
+    kinds = ["white", "autoregressive", "random walk", "blurred", "one strong direction"]
+    alarms = {
+        (kind, width): sum(
+            bool(background_test(transform(smooth_noise(kind, size, width, rng).T), size)[1].min() <= 0.05)
+            for size in [60, 61] * (runs // 2)
+        )
+        for kind in kinds
+        for width in (1, 64)
+    }
+    print(alarms)
+    assert sum(alarms.values()) <= 0.06 * runs * len(alarms), alarms
+    assert max(alarms.values()) <= 0.11 * runs, alarms
 
 
 @pytest.mark.parametrize("periods", [[2, 2.5, 5, 10], [7.3], [3.1, 47.0], [100.0, 13.7]])

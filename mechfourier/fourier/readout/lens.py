@@ -23,6 +23,7 @@ from mechfourier.fourier.space import NumberSpace
 from mechfourier.fourier.spectra import Spectra, readout_fields, sums_of, tracking_sums
 from mechfourier.fourier.transform import transform
 from mechfourier.models.backends import Backend, backend_of
+from mechfourier.models.readout import check_stream, whole_stream
 from mechfourier.models.record import model_facts
 from mechfourier.plots import charts, spectra
 
@@ -123,7 +124,7 @@ def fourier_lens(
         keep_coefficients: Keep every problem's complex coefficients.
     """
     backend = backend_of(model)
-    space = NumberSpace(backend, numbers, convention)
+    space = NumberSpace(backend, numbers, convention, probe=False)
     return _lens(backend, space, one_token_answers(backend, problems, space.spelling), keep_coefficients)
 
 
@@ -167,7 +168,10 @@ def _lens(
     points = stream_points(backend)
 
     def work(batch: PromptBatch) -> Tally:
-        reading, top = chosen.read(batch, points)
+        reading, top = chosen.read(batch, whole_stream(backend))
+        check_stream(
+            backend, {point: x[(top >= 0).to(x.device)] for point, x in reading.states.items()}, reading.logits
+        )
         logits = stream_logits(space, reading, points)
         coefficients = transform(logits[..., : space.size], space.convention)
         by_spectrum = coefficients.flatten(1, 2)

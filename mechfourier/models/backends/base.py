@@ -17,7 +17,7 @@ from mechfourier.core.edit import NORM_SITES, OUTSIDE_BLOCKS, Indices, Point, as
 from mechfourier.core.errors import InputError
 from mechfourier.data.tokenizing import output_size
 from mechfourier.models.backends.prefixes import Prefixes
-from mechfourier.models.backends.torch_internals import replaced
+from mechfourier.models.backends.torch_internals import modules_under, replaced
 
 Hook = tuple[Any, Callable[..., Any]]
 """A TransformerLens hook: a name or a filter of names, and a function of (activation, hook)."""
@@ -209,7 +209,7 @@ class Backend(ABC):
     @cached_property
     def modules(self) -> list[nn.Module]:
         """Every module, once."""
-        return list(self.model.modules())
+        return modules_under(self.model)
 
     @cached_property
     def blocks(self) -> list[nn.Module]:

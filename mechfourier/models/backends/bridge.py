@@ -10,6 +10,7 @@ from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import Backend, Norm, Watched
 from mechfourier.models.backends.hugging_face import AroundHuggingFace, linear_layers, written_matrix
+from mechfourier.models.backends.torch_internals import modules_under
 
 
 def _is_folded(bridge: Any) -> bool:
@@ -59,8 +60,7 @@ class NativeBridge(Backend):
 
     @cached_property
     def modules(self) -> list[nn.Module]:
-        roots = (self.model, self.model.original_model)
-        return list({id(module): module for root in roots for module in root.modules()}.values())
+        return modules_under(self.model, self.model.original_model)
 
     def watched(self) -> Watched:
         return Watched(self.model.original_model)

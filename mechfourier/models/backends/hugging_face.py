@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from mechfourier.core.edit import Point
 from mechfourier.models.backends.base import HOOK_NAMES, Backend, Watched, unwrapped, weight_of
 from mechfourier.models.backends.prefixes import Prefixes, TreePrefixes
+from mechfourier.models.backends.torch_internals import modules_under
 from mechfourier.models.families import Family, context_length, family_of, shares_prefixes, unknown_family
 from mechfourier.models.hooked import find_module
 
@@ -77,8 +78,7 @@ class AroundHuggingFace(Backend):
 
     @cached_property
     def modules(self) -> list[nn.Module]:
-        # A Bridge does not list all of the model inside it.
-        return list({id(module): module for root in (self.model, self._inner) for module in root.modules()}.values())
+        return modules_under(self.model, self._inner)  # A Bridge does not list all of the model inside it.
 
     @property
     def generators(self) -> list[Any]:

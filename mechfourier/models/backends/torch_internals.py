@@ -35,6 +35,17 @@ def around_call(module: nn.Module, wrapper: Callable[[Callable[..., Any], Any, A
     return replaced(module, "_call_impl", lambda *args, **kwargs: wrapper(call, args, kwargs))
 
 
+def modules_under(*roots: nn.Module) -> list[nn.Module]:
+    """Every module once. `Module.modules` builds each one's name, which takes twenty times as long in a Bridge."""
+    found: dict[int, nn.Module] = {}
+    waiting = list(roots)
+    while waiting:
+        if id(module := waiting.pop()) not in found:
+            found[id(module)] = module
+            waiting += [child for child in module._modules.values() if child is not None]
+    return list(found.values())
+
+
 def added_hook_ids(modules: Sequence[nn.Module]) -> set[int]:
     """The ids of the forward hooks that are not part of the model's own wiring."""
     return {key for _, key in _added_hooks(modules)}
