@@ -73,7 +73,8 @@ class Edit:
 class Rewiring:
     """A change to the model's own layers, such as rounding their weights, for as long as `applied()` is open.
 
-    It must treat each token by itself. It reaches a whole pass, so no other condition is stacked beside it.
+    It must treat each token by itself, and do nothing while it is off the model's record, which is how `suspended`
+    reaches it. It acts on a whole pass, so no other condition is stacked beside it.
 
     Attributes:
         first_layer: No block before this one is changed.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import partial
 from numbers import Number
+from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -26,7 +27,7 @@ def fingerprint(value: Any) -> str:
 
 def _parts(value: Any, depth: int) -> Iterator[str | bytes]:
     yield type(value).__name__
-    if value is None or isinstance(value, Number | str | bytes | range | slice | np.generic):
+    if value is None or isinstance(value, Number | str | bytes | range | slice | np.generic | PurePath):
         yield repr(value)
     elif isinstance(value, np.ndarray):
         yield repr(value.tolist()) if value.dtype.hasobject else value.tobytes()

@@ -130,14 +130,19 @@ class Batch(ABC):
         if self.check is None or not any(shortcuts) or not self.check.is_due(shortcuts, condition):
             return
         deepest = sorted(wanted.points, key=self.backend.depth)[-1:]
-        try:
-            plain = self.last_row().run(condition, points=deepest, logits=not deepest)
-        except NotFiniteError:
-            raise ShortcutError from None
-        if deepest:
-            self.check.compare(shortcuts, condition, reading.states[deepest[0]], plain.states[deepest[0]])
-        elif wanted.logits is True:
-            self.check.compare(shortcuts, condition, reading.logits, plain.logits)
+        if not deepest and wanted.logits is not True:
+            return
+
+        def compared(own: Reading) -> Tensor:
+            return own.states[deepest[0]] if deepest else own.logits
+
+        def run_plainly(changes: Condition) -> Tensor:
+            try:
+                return compared(self.last_row().run(changes, points=deepest, logits=not deepest))
+            except NotFiniteError:
+                raise ShortcutError from None
+
+        self.check.compare(shortcuts, condition, compared(reading), run_plainly)
 
     def _entries(
         self, track: Track, conditions: dict[Name, Condition], wanted: _Wanted, *, recording_is_free: bool

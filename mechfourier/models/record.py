@@ -98,6 +98,13 @@ def suspended(backend: Backend) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_rewirings(backend: Backend) -> Iterator[None]:
+    """Run the model's own layers, with every edit and hook still acting."""
+    with claimed(backend) as record, setting(record, changes=edits_in(record.changes)):
+        yield
+
+
 def active_changes(backend: Backend) -> list[Change]:
     with claimed(backend) as record:
         return list(record.changes)
