@@ -44,6 +44,7 @@ from .models.families import register_family as register_family
 from .models.loading import load as load
 from .outliers.dimensions.detection import find_outliers as find_outliers
 from .outliers.dimensions.zeroing import zero_dims as zero_dims
+from .outliers.quantization.simulation import quantized as quantized
 from .overlap import outlier_overlap as outlier_overlap
 from .report import Report as Report
 from .report import load_result as load_result

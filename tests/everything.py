@@ -33,6 +33,7 @@ def one_of_each(folder):
             mf.spectrum(model, model.W_E[:3]),
             mf.evaluate(tiny.loaded("bert"), tiny.texts(3)),
             mf.find_outliers(tiny.loaded("bert")),
+            mf.outliers.quantization_damage(model, tiny.texts(2), bits=3, max_spared=1, candidates=2, controls=2),
             mf.fourier.compare({HOSTILE: model, "other": tiny.loaded("gpt2")}, problems[:8]),
             mf.outlier_overlap(model, problems[:8], [1, 5], periods=[5]),
             mf.training.learning_curves("gpt2-addition"),

@@ -67,13 +67,6 @@ _BY_CLASS: dict[str, Glossary] = {
         f"accuracy_mod_{modulus}": ("share", f"The share of predictions that are right modulo {modulus}.")
         for modulus in (2, 5, 10)
     },
-    "ChannelRanges": {
-        "module": ("label", "The linear layer whose input is measured."),
-        "channel": ("label", "The input channel with the largest magnitude."),
-        "largest": ("number", "That channel's largest magnitude."),
-        "median": ("number", "The median channel's largest magnitude."),
-        "ratio": ("ratio", "The largest over the median. A high ratio makes the input hard to quantise."),
-    },
     "Comparison": {"peak_periods": ("label", "The periods that stand out in the model's lens.")},
     "Damage": {"method": ("label", "How the dimensions were removed: zeroed, set to their mean, or clamped.")},
     "EmbeddingClusters": {

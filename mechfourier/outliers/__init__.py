@@ -22,6 +22,8 @@ from mechfourier.outliers.dimensions.detection import Outliers, find_outliers
 from mechfourier.outliers.dimensions.weights import NormWeights, norm_weights
 from mechfourier.outliers.dimensions.zeroing import clamp_dims, mean_dims, zero_dims
 from mechfourier.outliers.quantization.channels import ChannelRanges, channel_ranges
+from mechfourier.outliers.quantization.damage import quantization_damage
+from mechfourier.outliers.quantization.result import QuantizationDamage
 
 __all__ = [
     "Anisotropy",
@@ -37,6 +39,7 @@ __all__ = [
     "PositionProfile",
     "PredictionFrequency",
     "PredictionTags",
+    "QuantizationDamage",
     "anisotropy",
     "attention_correlation",
     "attention_maps",
@@ -52,6 +55,7 @@ __all__ = [
     "position_profile",
     "prediction_frequency",
     "prediction_tags",
+    "quantization_damage",
     "spacy_tagger",
     "zero_dims",
 ]

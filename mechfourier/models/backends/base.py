@@ -16,6 +16,7 @@ from torch.nn.functional import gelu
 from mechfourier.core.edit import NORM_SITES, OUTSIDE_BLOCKS, Indices, Point, as_indices, check_below
 from mechfourier.core.errors import InputError
 from mechfourier.data.tokenizing import output_size
+from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.prefixes import Prefixes
 from mechfourier.models.backends.torch_internals import modules_under, replaced
 
@@ -235,8 +236,12 @@ class Backend(ABC):
     def watched(self) -> Watched: ...
 
     @abstractmethod
-    def linear_inputs(self) -> dict[str, tuple[nn.Module, bool]]:
-        """For each linear layer, a module and whether its input (or else its output) is what that layer reads."""
+    def linear_inputs(self) -> dict[str, Product]:
+        """A product that reads each input of a linear layer, the head's too, by this kind of model's own names."""
+
+    @abstractmethod
+    def linear_layers(self) -> list[LinearLayer]:
+        """Every weight matrix in the blocks, as the Hugging Face model names and fuses them."""
 
     # Its weights.
 

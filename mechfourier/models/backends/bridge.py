@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import Backend, Norm, Watched
-from mechfourier.models.backends.hugging_face import AroundHuggingFace, linear_layers, written_matrix
+from mechfourier.models.backends.hugging_face import AroundHuggingFace, written_matrix
+from mechfourier.models.backends.linear import LinearLayer, Product
+from mechfourier.models.backends.linear_modules import module_inputs, module_layers
 from mechfourier.models.backends.torch_internals import modules_under
 
 
@@ -65,8 +67,11 @@ class NativeBridge(Backend):
     def watched(self) -> Watched:
         return Watched(self.model.original_model)
 
-    def linear_inputs(self) -> dict[str, tuple[nn.Module, bool]]:
-        return {name: (module, True) for name, module in linear_layers(self.model.original_model).items()}
+    def linear_inputs(self) -> dict[str, Product]:
+        return module_inputs(self.model.original_model, self.unembedding)
+
+    def linear_layers(self) -> list[LinearLayer]:
+        return module_layers(self.model.original_model, self.blocks)
 
     def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
         return _projection(self.blocks[point.layer or 0], point.site)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from mechfourier.core.edit import NORM_SITES, Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import Backend, Hook, Watched, weight_of
+from mechfourier.models.backends.linear import LinearLayer, Product
+from mechfourier.models.backends.linear_parameters import parameter_inputs, parameter_layers
 from mechfourier.models.backends.prefixes import PaddedPrefixes, Prefixes
-
-_READERS = {"ln1": "attn.qkv", "head": "attn.o", "ln2": "mlp.in", "neuron": "mlp.out"}
 
 
 class HookedTransformer(Backend):
@@ -49,9 +49,11 @@ class HookedTransformer(Backend):
         # run_with_hooks calls forward directly, so only inner modules see a pass.
         return Watched(self.model.embed, tuple(self.blocks), self.model.unembed)
 
-    def linear_inputs(self) -> dict[str, tuple[nn.Module, bool]]:
-        inputs = {f"blocks.{p.layer}.{_READERS[p.site]}": (self.tap(p), False) for p in self.points(_READERS)}
-        return inputs | {"unembed": (self.model.unembed, True)}
+    def linear_inputs(self) -> dict[str, Product]:
+        return parameter_inputs(self.model)
+
+    def linear_layers(self) -> list[LinearLayer]:
+        return parameter_layers(self.model)
 
     def unembedding_bias(self) -> Float[Tensor, " token"] | None:
         return weight_of(self.unembedding, "b_U")

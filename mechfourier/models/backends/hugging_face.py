@@ -10,6 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from mechfourier.core.edit import Point
 from mechfourier.models.backends.base import HOOK_NAMES, Backend, Watched, unwrapped, weight_of
+from mechfourier.models.backends.linear import LinearLayer, Product
+from mechfourier.models.backends.linear_modules import module_inputs, module_layers
 from mechfourier.models.backends.prefixes import Prefixes, TreePrefixes
 from mechfourier.models.backends.torch_internals import modules_under
 from mechfourier.models.families import Family, context_length, family_of, shares_prefixes, unknown_family
@@ -35,15 +37,6 @@ def head_of(model: Any) -> str:
 def written_matrix(linear: Any) -> Float[Tensor, "inputs outputs"]:
     matrix = weight_of(linear)
     return matrix if isinstance(unwrapped(linear), Conv1D) else matrix.T
-
-
-def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Every linear layer, by the name that it had before a Bridge wrapped it."""
-    return {
-        name.replace("._original_component", ""): module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D)
-    }
 
 
 class AroundHuggingFace(Backend):
@@ -107,8 +100,11 @@ class AroundHuggingFace(Backend):
     def watched(self) -> Watched:
         return Watched(self._inner)
 
-    def linear_inputs(self) -> dict[str, tuple[nn.Module, bool]]:
-        return {name: (module, True) for name, module in linear_layers(self._inner).items()}
+    def linear_inputs(self) -> dict[str, Product]:
+        return module_inputs(self._inner, self.unembedding if self.head in ("causal", "masked") else None)
+
+    def linear_layers(self) -> list[LinearLayer]:
+        return module_layers(self._inner, self.blocks)
 
     def position_embeddings(self) -> Float[Tensor, "pos d_model"] | None:
         if not (path := self.family.position_embeddings):

@@ -1,20 +1,16 @@
 """The range of every linear layer's input channels, which decides how well a model quantises."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import pandas as pd
 from plotly.graph_objects import Figure
 from torch import Tensor
 
 from mechfourier.core.result import Result, provenance
-from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.tally import Tally
+from mechfourier.engine.samples import Samples
 from mechfourier.models.backends import backend_of
-from mechfourier.models.backends.base import unwrapped
-from mechfourier.models.forward import forward
-from mechfourier.models.hooks import intercepted, tapped
+from mechfourier.outliers.quantization.calibration import input_maxima
 from mechfourier.plots import charts
 
 
@@ -28,6 +24,13 @@ class ChannelRanges(Result):
     """
 
     title = "Input ranges of the linear layers"
+    glossary: ClassVar = {
+        "module": ("label", "The linear layer whose input is measured."),
+        "channel": ("label", "The input channel with the largest magnitude."),
+        "largest": ("number", "That channel's largest magnitude."),
+        "median": ("number", "The median channel's largest magnitude."),
+        "ratio": ("ratio", "The largest over the median. A high ratio makes the input hard to quantise."),
+    }
 
     maxima: dict[str, Tensor]
 
@@ -63,38 +66,28 @@ class ChannelRanges(Result):
 def channel_ranges(
     model: Any, data: Any, *, sample: int | None = None, max_tokens: int | None = None, seed: int = 0
 ) -> ChannelRanges:
-    """Each channel's largest magnitude at the input of every linear layer. Options as in `dim_damage`."""
+    """Each channel's largest magnitude at the input of every linear layer, the head included.
+
+    Args:
+        model: A TransformerLens model with unfolded weights.
+        data: Texts, images or audio.
+        sample: Use this many pieces of the data, drawn at random.
+        max_tokens: Texts are split into pieces of at most this length.
+        seed: Fixes the sample.
+    """
     backend = backend_of(model)
     backend.require_unfolded("Measuring the linear layers' inputs")
     samples = Samples(backend, data, sample=sample, max_tokens=max_tokens, seed=seed, scored=False)
-
-    def work(batch: SampleBatch) -> Tally:
-        tally = Tally()
-
-        def note(name: str, x: Tensor) -> None:
-            has_padding = batch.real is not None and x.shape[:2] == batch.real.shape and x.ndim > 2
-            vectors = x[batch.real.to(x.device)].flatten(1) if has_padding else x.flatten(0, -2)
-            tally.maxima[name] = vectors.abs().amax(0).float()
-
-        with ExitStack() as stack:
-            for name, (module, is_input) in backend.linear_inputs().items():
-                if is_input:
-                    stack.enter_context(intercepted(backend, module, lambda args, _, name=name: note(name, args[0])))  # type: ignore[misc]
-                else:
-                    stack.enter_context(tapped(backend, module, lambda x, name=name: note(name, x)))  # type: ignore[misc]
-            if batch.inputs.shortcuts and backend.head in ("causal", "masked"):  # Nothing reads the logits.
-                last = unwrapped(backend.unembedding)
-                stack.enter_context(intercepted(backend, last, lambda args, kwargs: ((args[0][:, :1],), kwargs)))
-            forward(backend, replace(batch.inputs, scored=None))
-        return tally
-
-    maxima = samples.total(work, "Channel ranges").maxima
-    rows = [
-        (name, int(values.argmax()), float(values.max()), float(values.median())) for name, values in maxima.items()
-    ]
-    table = pd.DataFrame(rows, columns=["module", "channel", "largest", "median"])
-    return ChannelRanges(
-        table=table.assign(ratio=table["largest"] / table["median"]),
-        maxima=maxima,
-        provenance=provenance(**samples.facts()),
+    maxima = input_maxima(samples, backend.linear_inputs(), "Channel ranges", head=True)
+    maxima = {name: values.float() for name, values in maxima.items()}
+    table = pd.DataFrame(
+        {
+            "module": name,
+            "channel": int(values.argmax()),
+            "largest": float(values.max()),
+            "median": float(values.median()),
+        }
+        for name, values in maxima.items()
     )
+    table["ratio"] = table["largest"] / table["median"]
+    return ChannelRanges(table=table, maxima=maxima, provenance=provenance(**samples.facts()))

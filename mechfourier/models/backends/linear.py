@@ -1,0 +1,122 @@
+"""A model's linear layers, and a way into the matrix products that compute them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from accelerate.utils import align_module_device
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
+
+from mechfourier.models.backends.torch_internals import replaced
+
+Multiply = Callable[[Tensor, Tensor], Tensor]
+"""From inputs `[..., in]` and weights `[out, in]` to the layer's output, with its bias added."""
+Detour = Callable[[Tensor, Tensor, Multiply], Tensor]
+"""Is given a product's inputs and weights, and returns its output. It may multiply others in their place."""
+
+_DETOURS: WeakKeyDictionary[nn.Module, list[Detour]] = WeakKeyDictionary()
+
+
+class Product(ABC):
+    """One `x @ weight.T + bias` in a forward pass.
+
+    Attributes:
+        module: The module that returns the result.
+        unembeds: The result is the logits over the vocabulary.
+    """
+
+    def __init__(self, module: nn.Module, *, unembeds: bool = False) -> None:
+        self.module, self.unembeds = module, unembeds
+
+    @abstractmethod
+    def weight(self) -> Float[Tensor, "outputs inputs"]:
+        """The weights, without their graph."""
+
+    @contextmanager
+    def through(self, detour: Detour, *, first: bool = False) -> Iterator[None]:
+        """Compute the product by way of `detour`, after those that are there already or, with `first`, before them.
+
+        Hooks on the input act before any detour, and hooks on the output after. No weight is ever written to.
+        """
+        detours = _DETOURS.setdefault(self.module, [])
+        with ExitStack() as stack:
+            if not detours:
+                stack.enter_context(self._diverted())
+            detours.insert(0 if first else len(detours), detour)
+            stack.callback(detours.remove, detour)
+            yield
+
+    @abstractmethod
+    def _diverted(self) -> AbstractContextManager[None]:
+        """Have the model call `_compute`."""
+
+    def _compute(self, x: Tensor, weight: Tensor, bias: Tensor | None, as_usual: Callable[[], Tensor]) -> Tensor:
+        def multiply(new_x: Tensor, new_weight: Tensor) -> Tensor:
+            if new_x is x and new_weight is weight:
+                return as_usual()
+            return linear(new_x, new_weight, None if bias is None else bias.to(new_x.dtype)).to(weight.dtype)
+
+        onward: Multiply = multiply
+        for detour in reversed(_DETOURS[self.module]):
+            onward = partial(_take, detour, onward)
+        return onward(x, weight)
+
+
+def _take(detour: Detour, onward: Multiply, x: Tensor, weight: Tensor) -> Tensor:
+    return detour(x, weight, onward)
+
+
+class ModuleProduct(Product):
+    """That of an `nn.Linear`, or of GPT-2's `Conv1D`."""
+
+    module: Any
+
+    def weight(self) -> Float[Tensor, "outputs inputs"]:
+        with align_module_device(self.module):
+            return self._matrix().detach()
+
+    def _matrix(self) -> Tensor:
+        return self.module.weight.T if isinstance(self.module, Conv1D) else self.module.weight
+
+    def _diverted(self) -> AbstractContextManager[None]:
+        # Under a device_map, accelerate's own forward brings the weights, and then calls the one that it replaced.
+        name = "_old_forward" if "_old_forward" in vars(self.module) else "forward"
+        usual = getattr(self.module, name)
+
+        def forward(x: Tensor) -> Tensor:
+            return self._compute(x, self._matrix(), self.module.bias, partial(usual, x))
+
+        return replaced(self.module, name, forward)
+
+
+@dataclass(frozen=True)
+class LinearLayer:
+    """A weight matrix in one of the blocks.
+
+    Attributes:
+        name: Its module's name in the Hugging Face model, if there is or was one.
+        layer: Its block.
+        products: What computes it: several with one input where TransformerLens has split a fused layer, and none
+            where the model multiplies by the weights in a way of its own, as a mixture of experts does.
+        input_names: What `linear_inputs` calls its input. The first is that of a product that runs.
+    """
+
+    name: str
+    layer: int
+    products: tuple[Product, ...] = ()
+    input_names: tuple[str, ...] = ()
+
+    @property
+    def width(self) -> int:
+        """How many channels its input has."""
+        return self.products[0].weight().shape[1]
+
+    def weights(self) -> list[Tensor]:
+        return [product.weight() for product in self.products]

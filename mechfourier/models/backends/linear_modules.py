@@ -1,0 +1,70 @@
+"""Finding the linear layers of a model that is built of modules, inside a Bridge or not."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from mechfourier.models.backends.base import unwrapped
+from mechfourier.models.backends.linear import LinearLayer, ModuleProduct, Product
+
+
+def module_inputs(model: nn.Module, unembedding: nn.Module | None) -> dict[str, Product]:
+    """Every linear module, by its path with a Bridge's wrappers left out."""
+    return {
+        name.replace("._original_component", ""): ModuleProduct(module, unembeds=module is unwrapped(unembedding))
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D)
+    }
+
+
+def module_layers(model: nn.Module, blocks: Sequence[nn.Module]) -> list[LinearLayer]:
+    """The blocks' weight matrices, by the names that they had before a Bridge wrapped them."""
+    input_names = {product.module: name for name, product in module_inputs(model, None).items()}
+    paths = {module: name for name, _, module in _walk(model, "")}
+    layers = []
+    for index, block in enumerate(blocks):
+        modules = list(_walk(block, paths[unwrapped(block)]))
+        split = {fused: parts for _, wrapper, _ in modules for fused, parts in _split_copies(wrapper).items()}
+        for name, _, module in modules:
+            if _only_multiplies(module):
+                parts = split.get(module, [module])
+                names = dict.fromkeys(input_names[own] for own in (*parts, module))
+                layers.append(LinearLayer(name, index, tuple(map(ModuleProduct, parts)), tuple(names)))
+            elif _holds_matrices(module):
+                layers.append(LinearLayer(name, index))
+    return layers
+
+
+def _walk(wrapper: nn.Module, name: str) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+    """The model's own tree of modules: each one's name, what stands in its place, and the module itself."""
+    module = unwrapped(wrapper)
+    yield name, wrapper, module
+    for step, child in module.named_children():
+        yield from _walk(child, f"{name}.{step}" if name else step)
+
+
+def _split_copies(wrapper: Any) -> dict[nn.Module, list[nn.Module]]:
+    """A fused layer that this part of a Bridge never calls, and the copies that it calls instead."""
+    if "split_qkv_matrix" in vars(wrapper) and hasattr(wrapper, "qkv"):
+        fused, parts = wrapper.qkv, ("q", "k", "v")
+    elif "split_gate_up_matrix" in vars(wrapper):
+        fused, parts = (
+            getattr(unwrapped(wrapper), vars(wrapper).get("fused_attr", "gate_up_proj"), None),
+            ("gate", "in"),
+        )
+    else:
+        return {}
+    return {unwrapped(fused): [unwrapped(getattr(wrapper, part)) for part in parts]}
+
+
+def _only_multiplies(module: nn.Module) -> bool:
+    """Whether it is a linear layer and no more. Some routers are subclasses that go on to choose the experts."""
+    return type(module).forward in (nn.Linear.forward, Conv1D.forward) or type(module).__name__ == "FalconLinear"
+
+
+def _holds_matrices(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding | nn.Conv1d | nn.Conv2d) or "Norm" in type(module).__name__:
+        return False
+    return any(sum(size > 1 for size in weight.shape) > 1 for weight in module.parameters(recurse=False))

@@ -1,0 +1,436 @@
+"""`mf.quantized`, against a slow quantiser of plain Hugging Face models, and against torch's own."""
+
+import copy
+import pickle
+import warnings
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import cpu_offload
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import mechfourier as mf
+from mechfourier.models.backends import backend_of
+from mechfourier.models.record import suspended
+from mechfourier.outliers.quantization.rounding import Rounder, Scheme, hartley, rounded
+from tests import tiny
+
+TEXTS = [text[:70] for text in tiny.texts(3)]
+CALIBRATION = [text[: 40 + 20 * row] for row, text in enumerate(mf.sample_texts()[3:6])]
+TOKENS = torch.randint(5, 60, (6, 5), generator=torch.Generator().manual_seed(0))
+
+
+def block_linears(plain):
+    kinds = (nn.Linear, Conv1D)
+    return {
+        name: m for name, m in plain.named_modules() if isinstance(m, kinds) and any(map(str.isdigit, name.split(".")))
+    }
+
+
+def matrix(module):
+    return module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+
+
+def inputs_seen(plain, tokenizer):
+    """Every input of each layer on the calibration texts, run one by one."""
+    seen = {module: [] for module in block_linears(plain).values()}
+    hooks = [m.register_forward_pre_hook(lambda m, args: seen[m].append(args[0].flatten(0, -2))) for m in seen]
+    for text in CALIBRATION:
+        plain(torch.tensor([tokenizer.encode(text, add_special_tokens=tokenizer.cls_token is not None)]))
+    for hook in hooks:
+        hook.remove()
+    return {module: torch.cat(parts) for module, parts in seen.items()}
+
+
+@torch.no_grad()
+def slow_quantiser(plain, tokenizer, bits=8, inputs="token", smooth=False, rotate=False, keep_channels=0, keep=()):
+    """A copy of the model whose layers multiply integers, with a dense matrix for the rotation."""
+    plain, top = copy.deepcopy(plain), 2 ** (bits - 1) - 1
+    seen = inputs_seen(plain, tokenizer)
+
+    def replace(module):
+        weight, ranges = matrix(module), seen[module].abs().amax(0)
+        is_kept = ranges > ranges.sort(descending=True).values[keep_channels]
+        width = int((~is_kept).sum())
+        divisors = (ranges / weight.abs().amax(0)).sqrt()[~is_kept] if smooth else torch.ones(width)
+        turn = torch.eye(width, dtype=weight.dtype)
+        if rotate:
+            angles = 2 * torch.pi * torch.outer(*[torch.arange(width).double()] * 2) / width
+            signs = torch.randint(2, [width, 1], generator=torch.Generator().manual_seed(0)) * 2 - 1
+            turn = (signs * (angles.cos() + angles.sin()) / width**0.5).to(weight.dtype)
+        rest = (weight[:, ~is_kept] * divisors) @ turn
+        weight_step = rest.abs().amax(1) / top
+        integers = (rest / weight_step[:, None]).round()
+        limit = (seen[module][:, ~is_kept] / divisors @ turn).abs().max()
+
+        def forward(whole):
+            x, step = whole[..., ~is_kept] / divisors @ turn, 1
+            if inputs is not None:
+                step = (limit if inputs == "tensor" else x.abs().amax(-1, keepdim=True)) / top
+                x = (x / step).round().clamp(-top, top)
+            output = x @ integers.T * step * weight_step + whole[..., is_kept] @ weight[:, is_kept].T
+            return output if module.bias is None else output + module.bias
+
+        module.forward = forward
+
+    for name, module in block_linears(plain).items():
+        if name not in keep:
+            replace(module)
+    return plain
+
+
+@torch.no_grad()
+def logits(model, *interventions):
+    if hasattr(model, "hook_dict"):
+        with mf.patched(model, *interventions):
+            return model(TOKENS)
+    return model(TOKENS).logits
+
+
+@cache
+def in_double_precision(family):
+    """In fp32, a smoothed or rotated weight on the edge of a step could fall either way, and change every token."""
+    plain, tokenizer = tiny.plain(family)
+    return plain.double(), mf.load(plain, tokenizer=tokenizer)
+
+
+def assert_rounds_alike(ours, theirs, intact):
+    """A value that lies on the edge of a step may fall either way, so a few tokens may differ."""
+    assert (ours - theirs).norm(dim=-1).median() < 0.01 * (theirs - intact).norm(dim=-1).median()
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize("family", ["gpt2", "gptj", "gpt_neox", "phi", "phi3", "llama", "opt", "bert", "distilbert"])
+def test_every_layer_of_every_family_is_rounded_under_its_hugging_face_name(family):
+    plain, model = tiny.pair(family)
+    names = list(block_linears(plain))
+    assert sorted(layer.name for layer in backend_of(model).linear_layers()) == sorted(names)
+    options = {"bits": 5, "inputs": "tensor", "keep": names[::5]}
+    ours = logits(model, mf.quantized(calibration=CALIBRATION, **options))
+    assert_rounds_alike(ours, logits(slow_quantiser(plain, model.tokenizer, **options)), logits(plain))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"bits": 3, "inputs": None},
+        {"bits": 4, "inputs": "tensor"},
+        {"bits": 4, "inputs": None, "rotate": True},
+        {"bits": 5, "keep_channels": 3},
+        {"bits": 5, "inputs": "tensor", "smooth": True},
+        {"bits": 5, "inputs": "tensor", "rotate": True, "smooth": True, "keep_channels": 3},
+    ],
+    ids=str,
+)
+def test_each_scheme_is_the_slow_quantisers(options):
+    plain, model = in_double_precision("gpt2")
+    ours = logits(model, mf.quantized(calibration=CALIBRATION, **options))
+    assert_rounds_alike(ours, logits(slow_quantiser(plain, model.tokenizer, **options)), logits(plain))
+
+
+class TorchInt8(nn.Module):
+    """A linear layer as torch quantises it, with its observers, its int8 tensors and its integer product."""
+
+    def __init__(self, module, calibration):
+        from torch.ao.quantization import MinMaxObserver, PerChannelMinMaxObserver
+
+        super().__init__()
+        grid = {"dtype": torch.qint8, "quant_min": -127, "quant_max": 127}
+        weights = PerChannelMinMaxObserver(qscheme=torch.per_channel_symmetric, **grid)
+        inputs = MinMaxObserver(qscheme=torch.per_tensor_symmetric, **grid)
+        weights(matrix(module)), inputs(calibration)
+        self.steps, zeros = weights.calculate_qparams()
+        self.step, self.bias = float(inputs.calculate_qparams()[0]), 0 if module.bias is None else module.bias.data
+        self.integers = torch.quantize_per_channel(matrix(module), self.steps, zeros, 0, torch.qint8).int_repr()
+
+    def forward(self, x):
+        integers = torch.quantize_per_tensor(x, self.step, 0, torch.qint8).int_repr().clamp(min=-127)
+        product = integers.flatten(0, -2).int() @ self.integers.T.int()
+        return (product * self.step * self.steps + self.bias).unflatten(0, x.shape[:-1])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@torch.no_grad()
+def test_one_layer_and_one_model_agree_with_torchs_own_int8():
+    plain, model = tiny.pair("llama")
+    real = copy.deepcopy(plain)
+    seen = inputs_seen(real, model.tokenizer)
+    for name, module in block_linears(real).items():
+        real.set_submodule(name, TorchInt8(module, seen[module]))
+
+    name, x = "model.layers.1.mlp.down_proj", seen[module]
+    rounder = Rounder(Scheme.of(8, "tensor", None), input_limit=x.abs().max())
+    layer = plain.get_submodule(name)
+    ours = rounder.inputs(x) @ rounder.weights(layer.weight).T
+    assert_rounds_alike(ours, TorchInt8(layer, x)(x), layer(x))
+    ours = logits(model, mf.quantized(inputs="tensor", calibration=CALIBRATION))
+    assert_rounds_alike(ours, logits(real), logits(plain))
+
+
+@pytest.mark.parametrize("bits", [2, 3, 8, 12])
+def test_rounding_gives_the_nearest_point_of_a_symmetric_grid(bits):
+    x = torch.randn(4, 5000, generator=torch.Generator().manual_seed(bits), dtype=torch.float64)
+    x[0] = 0
+    steps, result = x.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1), rounded(x, bits)
+    assert ((result - x).abs() <= steps / 2 + 1e-12).all()
+    assert all(len(row.unique()) <= 2**bits - 1 for row in result)
+    torch.testing.assert_close(rounded(result, bits), result)
+    torch.testing.assert_close(rounded(-x, bits), -result)
+    assert rounded(x, bits, torch.tensor(0.5)).abs().max() == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("width", [1, 7, 96])
+def test_the_rotation_is_orthogonal_and_spreads_every_channel(width):
+    turn = hartley(torch.eye(width))
+    torch.testing.assert_close(turn @ turn.T, torch.eye(width))
+    assert turn.abs().max() <= (2 / width) ** 0.5 + 1e-6
+
+
+def test_with_many_bits_no_repair_changes_the_model():
+    model = tiny.loaded("llama")
+    fine = mf.quantized(bits=24, smooth=0.8, rotate=True, keep_channels=2, calibration=CALIBRATION)
+    torch.testing.assert_close(logits(model, fine), logits(model), atol=1e-4, rtol=0)
+
+
+def test_inputs_may_have_a_width_of_their_own():
+    model = tiny.loaded("llama")
+    weights_alone = logits(model, mf.quantized(bits=4, inputs=None))
+    torch.testing.assert_close(logits(model, mf.quantized(bits=4, input_bits=24)), weights_alone, atol=1e-4, rtol=0)
+
+
+def state_of(model):
+    modules = backend_of(model).modules
+    return [
+        (set(vars(m)) & {"forward", "_call_impl"}, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in modules
+    ]
+
+
+@pytest.mark.both_versions
+def test_the_users_weights_never_change_and_an_exception_leaves_nothing_behind():
+    plain, model = tiny.pair("gpt2")
+    before, theirs, state = logits(model), logits(plain), state_of(model)
+    weights = copy.deepcopy(model.state_dict())
+
+    def interrupt(x, hook):
+        assert torch.equal(logits(plain), theirs)
+        assert all(torch.equal(value, weights[name]) for name, value in model.state_dict().items())
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        logits(model, mf.quantized(bits=3), ("blocks.1.mlp.hook_post", interrupt))
+    with pytest.raises(mf.InputError):
+        logits(model, mf.quantized(bits=3), mf.quantized(keep="nothing"))
+    assert state_of(model) == state
+    assert torch.equal(logits(model), before)
+
+
+@pytest.mark.both_versions
+def test_blocks_nest_in_order_and_suspension_reaches_them_all():
+    model = tiny.loaded("llama")
+    coarse, fine = mf.quantized(bits=3, inputs=None), mf.quantized(bits=6, inputs=None)
+    twice, _ = tiny.plain("llama")
+    for module in block_linears(twice).values():
+        module.weight.data = rounded(rounded(module.weight.data, 6), 3)
+    intact, once = logits(model), logits(model, fine)
+    with mf.patched(model, fine):
+        assert_rounds_alike(logits(model, coarse), logits(twice), logits(tiny.loaded("llama"), fine, fine))
+        assert torch.equal(logits(model), once)
+        with suspended(backend_of(model)):
+            assert torch.equal(logits(model), intact)
+    halves = [mf.quantized(bits=3, only="mlp"), mf.quantized(bits=3, keep="mlp")]
+    assert torch.equal(logits(model, *halves), logits(model, mf.quantized(bits=3)))
+
+
+@pytest.mark.both_versions
+def test_edits_and_hooks_act_on_a_layers_input_before_it_is_rounded_and_on_its_output_after():
+    plain, model = tiny.pair("llama")
+    slow = slow_quantiser(plain, model.tokenizer, bits=4)
+    block = slow.model.layers[1]
+    block.mlp.down_proj.register_forward_pre_hook(lambda _, args: args[0].clamp(max=0.1))
+    block.self_attn.o_proj.register_forward_pre_hook(lambda _, args: args[0].clamp(min=-0.1))
+    block.self_attn.v_proj.register_forward_hook(lambda _, args, output: 2 * output)
+    block.mlp.register_forward_hook(lambda _, args, output: -output)
+    others = [
+        mf.Intervention(lambda x: x.clamp(max=0.1), sites="neuron", layers=1, positions="all"),
+        mf.Intervention(torch.neg, sites="mlp", layers=1, positions="all"),
+        ("blocks.1.attn.hook_z", lambda x, hook: x.clamp(min=-0.1)),
+        ("blocks.1.attn.hook_v", lambda x, hook: 2 * x),
+    ]
+    for steps in ([mf.quantized(bits=4), *others], [*others, mf.quantized(bits=4)]):
+        assert_rounds_alike(logits(model, *steps), logits(slow), logits(model, *others))
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize("data", [TEXTS, tiny.problems(6)], ids=["texts", "problems"])
+def test_a_sweep_gives_what_each_condition_gives_alone_on_the_plain_path(data):
+    model = tiny.loaded("gpt2")
+    conditions = {
+        "all": [mf.quantized(bits=3, inputs="tensor", calibration=data[:2])],
+        "late": [mf.quantized(bits=2, layers=2)],
+        "after an edit": [mf.zero_dims([3], layers=0), mf.quantized(bits=2, only="h.1.mlp")],
+        "with a filter": [mf.quantized(bits=3), mf.high_pass(positions="all", layers=1)],
+    }
+    table = mf.sweep(model, data, conditions, controls=1).table.set_index("condition")
+    for name, steps in conditions.items():
+        with mf.options(fast=False), mf.patched(model, steps):
+            damage = mf.evaluate(model, data).loss - table["loss"]["intact"]
+        assert table["damage"][name] == pytest.approx(damage, rel=0.05)
+    assert table["p_value"].isna().tolist() == [True, True, True, False, False]
+
+
+def test_a_late_layer_skips_the_blocks_before_it(monkeypatch):
+    model, calls = tiny.loaded("distilbert"), []
+    conditions = {bits: mf.quantized(bits=bits, layers=2) for bits in (2, 3, 4)}
+    mf.sweep(model, TEXTS, conditions)  # The shortcuts are checked once.
+    first = model.original_model.distilbert.transformer.layer[0]
+    monkeypatch.setattr(first, "forward", lambda *a, run=first.forward, **k: calls.append(1) or run(*a, **k))
+    mf.sweep(model, TEXTS, conditions)
+    assert len(calls) == 1
+
+
+def test_coarse_rounding_does_not_fail_the_check_of_the_shortcuts():
+    plain, tokenizer = tiny.plain("gpt2", hidden_size=256, seed=1)
+    model = mf.load(plain, tokenizer=tokenizer)
+    with (
+        warnings.catch_warnings(action="error", category=mf.MechFourierWarning),
+        mf.patched(model, mf.quantized(bits=7)),
+    ):
+        assert mf.sweep(model, TEXTS, {"more": mf.quantized(bits=6)}).table["damage"][1] != 0
+
+
+def test_without_labels_the_score_is_the_divergence_from_full_precision():
+    plain, processor = tiny.vit()
+    model = mf.load(plain, tokenizer=processor)
+    images = tiny_images()
+    losses = []
+    for bits in (3, 8):
+        with mf.patched(model, mf.quantized(bits=bits, inputs="tensor", calibration=images)):
+            losses.append(mf.evaluate(model, images).loss)
+    assert losses[0] > 100 * losses[1] > 0
+
+
+def tiny_images():
+    from PIL import Image
+
+    pixels = torch.randint(256, (4, 16, 16, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    return [Image.fromarray(image.numpy()) for image in pixels]
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_calibration_is_of_the_bare_model_unless_its_ranges_are_given(family):
+    model, edit = tiny.loaded(family), mf.zero_dims(range(20))
+    on_texts = mf.quantized(bits=5, inputs="tensor", calibration=iter(CALIBRATION))
+    on_ranges = mf.quantized(bits=5, inputs="tensor", calibration=mf.outliers.channel_ranges(model, CALIBRATION))
+    assert torch.equal(logits(model, edit, on_texts), logits(model, on_texts, edit))
+    assert torch.equal(logits(model, on_texts), logits(model, on_ranges))
+    with mf.patched(model, edit):
+        under_edit = mf.quantized(bits=5, inputs="tensor", calibration=mf.outliers.channel_ranges(model, CALIBRATION))
+    assert not torch.equal(logits(model, edit, under_edit), logits(model, edit, on_texts))
+    with pytest.raises(mf.InputError, match="do not fit"):
+        logits(tiny.loaded("bert"), on_ranges)
+
+
+@pytest.mark.both_versions
+def test_a_backward_pass_is_refused_only_if_it_goes_through_rounding():
+    model = mf.load(tiny.plain("gpt2")[0], tokenizer=tiny.decoder_tokenizer())
+    last = [weight for name, weight in model.blocks[2].named_parameters() if "mlp" in name]
+    with mf.patched(model, mf.quantized(layers=[0, 1])):
+        with pytest.raises(mf.MechFourierError, match="Rounding has no gradient"):
+            model(TOKENS).sum().backward()
+        assert all(gradient.any() for gradient in torch.autograd.grad(model(TOKENS).square().sum(), last))
+
+
+def test_it_is_a_frozen_value_that_pickles_and_says_how_it_differs():
+    changes = [{"bits": 4}, {"input_bits": 4}, {"inputs": None}, {"rotate": True}, {"rotate": True, "seed": 1}]
+    changes += [{"keep": "q_proj"}, {"only": "q_proj"}, {"layers": 1}, {}]
+    for calibration in (CALIBRATION, TEXTS, Path("a.txt"), Path("b.txt")):
+        needing = [{"inputs": "tensor"}, {"smooth": True}, {"smooth": 0.8}, {"keep_channels": 1}]
+        changes += [{"calibration": calibration, **change} for change in needing]
+    values = [mf.quantized(**change) for change in changes]
+    assert len(set(map(repr, values))) == len(set(values)) == len(changes)
+    assert pickle.loads(pickle.dumps(values)) == values
+    with pytest.raises(AttributeError):
+        values[0].keep = ()
+    with pytest.raises(mf.InputError, match=r"mf\.patched"):
+        values[0].hooks(tiny.loaded("gpt2"))
+
+
+def test_names_match_whole_parts_and_the_head_may_be_listed():
+    plain, tokenizer = tiny.plain("llama", num_hidden_layers=12)
+    model = mf.load(plain, tokenizer=tokenizer)
+    assert torch.equal(logits(model, mf.quantized(only="layers.1")), logits(model, mf.quantized(layers=1)))
+    model = tiny.loaded("gpt2")
+    every = mf.outliers.channel_ranges(model, TEXTS).table["module"]
+    assert torch.equal(logits(model, mf.quantized(bits=2, keep=every)), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bits": 1}, "at least 2"),
+        ({"bits": 64}, "limit is 32"),
+        ({"inputs": "channel"}, "not known"),
+        ({"inputs": None, "input_bits": 8}, "would do nothing"),
+        ({"inputs": "tensor"}, "calibration="),
+        ({"inputs": "tensor", "calibration": []}, "empty"),
+        ({"inputs": "tensor", "calibration": "one text"}, "one string"),
+        ({"smooth": float("nan")}, "from 0 to 1"),
+        ({"rotate": "yes"}, "not known"),
+        ({"keep": [11]}, "module names"),
+        ({"keep": "transformer.h.1.mlp.down_proj"}, r"nearest names are transformer\.h\.1\.mlp\.c_proj"),
+        ({"only": []}, "empty"),
+        ({"layers": 3}, "0 to 2"),
+        ({"keep_channels": 64, "calibration": TEXTS}, "nothing to round"),
+    ],
+)
+def test_bad_options_name_their_remedy(options, message):
+    with pytest.raises(mf.InputError, match=message):
+        logits(tiny.loaded("gpt2"), mf.quantized(**options))
+
+
+@pytest.mark.both_versions
+def test_a_layer_that_would_be_missed_is_an_error():
+    with pytest.raises(mf.InputError, match="folded"):
+        logits(tiny.folded("gpt2"), mf.quantized())
+    model = mf.load(tiny.plain("gpt2")[0], tokenizer=tiny.decoder_tokenizer())
+    with mf.patched(model, mf.quantized()):
+        model.set_use_attn_result(True)
+        with pytest.raises(mf.InputError, match="use_attn_result"):
+            model(TOKENS)
+
+
+def test_fused_experts_are_refused_unless_they_are_kept():
+    plain, tokenizer = tiny.plain("mixtral", num_key_value_heads=2, num_local_experts=2)
+    model = mf.load(plain, tokenizer=tokenizer)
+    with pytest.raises(mf.InputError, match=r"add \['mlp.experts', 'mlp.gate'\] to keep="):
+        logits(model, mf.quantized())
+    ours = logits(model, mf.quantized(bits=4, keep=["mlp.experts", "mlp.gate"]))
+    assert_rounds_alike(ours, logits(slow_quantiser(plain, tokenizer, bits=4)), logits(plain))
+
+
+@pytest.mark.both_versions
+def test_a_model_that_was_built_in_transformer_lens_is_rounded():
+    model, tokens = tiny.toy(), TOKENS[:, :3] % 11
+    assert len(backend_of(model).linear_layers()) == 12
+    errors = []
+    for bits in (4, 12):
+        with torch.no_grad(), mf.patched(model, mf.quantized(bits=bits)):
+            rounded_logits = model(tokens)
+        errors.append((rounded_logits - model(tokens)).norm().item())
+    assert 100 < errors[0] / errors[1] < 1000  # The steps are 292 times as fine.
+
+
+def test_half_precision_and_offloaded_weights_are_rounded_like_any():
+    plain, tokenizer = tiny.plain("llama")
+    coarse = mf.quantized(bits=3, inputs=None, keep_channels=1, calibration=CALIBRATION)
+    wanted, intact = logits(tiny.loaded("llama"), coarse), logits(plain)
+    half = logits(mf.load(plain, tokenizer=tokenizer, dtype="float16"), coarse)
+    assert half.dtype == torch.float16
+    assert (half - wanted).norm() < 0.3 * (wanted - intact).norm()
+    offloaded = mf.load(cpu_offload(plain, torch.device("cpu")), tokenizer=tokenizer)
+    assert_rounds_alike(logits(offloaded, coarse), wanted, intact)
