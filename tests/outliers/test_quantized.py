@@ -285,11 +285,10 @@ def test_a_sweep_gives_what_each_condition_gives_alone_on_the_plain_path(data):
 def test_a_late_layer_skips_the_blocks_before_it(monkeypatch):
     model, calls = tiny.loaded("distilbert"), []
     conditions = {bits: mf.quantized(bits=bits, layers=2) for bits in (2, 3, 4)}
-    mf.sweep(model, TEXTS, conditions)  # The shortcuts are checked once.
     first = model.original_model.distilbert.transformer.layer[0]
     monkeypatch.setattr(first, "forward", lambda *a, run=first.forward, **k: calls.append(1) or run(*a, **k))
     mf.sweep(model, TEXTS, conditions)
-    assert len(calls) == 1
+    assert len(calls) == 2  # The intact model, and the check of the shortcut.
 
 
 def test_coarse_rounding_does_not_fail_the_check_of_the_shortcuts():
