@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 
 import mechfourier as mf
+from tests import shapes
+
+shapes.make_cheap()
 
 SHARED = Path(__file__).parents[2] / "shared"
 

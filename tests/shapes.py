@@ -5,8 +5,10 @@ Other annotations are left to mypy: checking them here would hide the package's 
 
 import inspect
 from functools import wraps
+from importlib import import_module
 from typing import get_args
 
+import jaxtyping
 from jaxtyping import AbstractArray
 
 
@@ -21,6 +23,10 @@ def _check(name, value, hint):
         raise TypeError(f"{name} is not {hint}")
 
 
+def _has_shapes(thing):
+    return any(map(_is_shape, getattr(thing, "__annotations__", {}).values()))
+
+
 def checked(function):
     signature = inspect.signature(function)
 
@@ -32,5 +38,15 @@ def checked(function):
         _check("the result", result, signature.return_annotation)
         return result
 
-    hints = [signature.return_annotation, *(parameter.annotation for parameter in signature.parameters.values())]
-    return wrapper if any(map(_is_shape, hints)) else function
+    return wrapper if _has_shapes(function) else function
+
+
+def make_cheap():
+    """Spare the tests two costs of jaxtyping's import hook. Call this before importing the package's modules."""
+    # A library that is first imported from a hooked module misses its cached bytecode, and is compiled again.
+    libraries = "pandas plotly.express scipy.stats sklearn.metrics transformer_lens.model_bridge transformers.trainer"
+    for name in libraries.split():
+        import_module(name)
+    # The hook wraps every function, whether or not it names a shape.
+    wrap = jaxtyping.jaxtyped
+    jaxtyping.jaxtyped = lambda **options: lambda thing: wrap(thing, **options) if _has_shapes(thing) else thing

@@ -53,7 +53,6 @@ def test_smooth_noise_has_no_peaks():
         for kind in kinds
         for width in (1, 64)
     }
-    print(alarms)
     assert sum(alarms.values()) <= 0.06 * runs * len(alarms), alarms
     assert max(alarms.values()) <= 0.11 * runs, alarms
 
@@ -105,3 +104,8 @@ def test_a_silent_signal_has_no_peaks():
     assert peaks_of(torch.ones(40, 3)).empty
     assert mf.spectrum(tiny.loaded("gpt2"), torch.zeros(64)).peaks().empty
     assert not transform(torch.ones(10)).abs().max() > 1e-6
+
+
+def test_shapes_are_checked_while_the_tests_run():
+    with pytest.raises(TypeError, match="rows"):
+        excess(torch.ones(3), torch.ones(4, 2, 8))
