@@ -69,11 +69,6 @@ _BY_CLASS: dict[str, Glossary] = {
     },
     "Comparison": {"peak_periods": ("label", "The periods that stand out in the model's lens.")},
     "Damage": {"method": ("label", "How the dimensions were removed: zeroed, set to their mean, or clamped.")},
-    "EmbeddingClusters": {
-        "grouping": ("label", "A way to sort the numbers into groups."),
-        "adjusted_mutual_information": ("number", "How well the clusters match those groups: 0 by chance, at most 1."),
-    },
-    "EmbeddingSpectrum": {"site": ("label", "The matrix: the input embedding or the unembedding.")},
     "Emergence": {
         "checkpoint": ("label", "The checkpoint's name."),
         "outliers": ("label", "The checkpoint's own outlier dimensions."),
@@ -99,12 +94,6 @@ _BY_CLASS: dict[str, Glossary] = {
         "frequent": ("number", "The dimension's mean on frequent tokens."),
         "distance": ("number", "The distance between the two groups' mean states, over all dimensions."),
         "share": ("share", "The dimension's part of the squared distance."),
-    },
-    "HelixFit": {
-        "fit": ("label", "What is patched in: the helix, a baseline, or the true state."),
-        "r2": ("number", "The share of variance explained on held-out numbers. Below 0, the mean does better."),
-        "recovered": ("share", "How much of the divergence between two numbers' outputs the patch undoes."),
-        "agreement": ("share", "How often the top token becomes that of the number patched in."),
     },
     "LayerAccuracy": {
         "exact": ("share", "How often the top number in the layer's residual is the answer."),
@@ -163,10 +152,6 @@ _BY_CLASS: dict[str, Glossary] = {
         "share": ("share", "The share of predictions with this tag."),
         "shift": ("share", "The change in that share from the intact model, in percentage points."),
     },
-    "Probes": {
-        "kappa": ("number", "Cohen's kappa of a linear probe on held-out numbers: 0 by chance, 1 if always right."),
-        "control_kappa": ("number", "The kappa with the remainders shuffled among the numbers."),
-    },
     "Reconstruction": {
         "k": ("label", "How many waves are summed, largest first."),
         "band": ("label", "Low for a long period, and high for a short one."),
@@ -221,12 +206,6 @@ _BY_CLASS: dict[str, Glossary] = {
         "moved": ("share", "How often the prediction became the answer plus the shift."),
         "stayed": ("share", "How often it stayed at the answer."),
         "control_moved": ("share", "How often it moved when as many random components were turned."),
-    },
-    "TokenizerAudit": {
-        "number": ("label", "The first number to take this many tokens."),
-        "spelling": ("label", "Whether it is written after a space."),
-        "tokens": ("count", "How many tokens it takes."),
-        "pieces": ("label", "Those tokens."),
     },
 }
 

@@ -15,7 +15,8 @@ from mechfourier.fourier.hidden.embeddings import (
     embedding_spectrum,
 )
 from mechfourier.fourier.hidden.helix import HelixFit, fit_helix
-from mechfourier.fourier.hidden.operands import OperandSpectrum, Probes, operand_spectrum, probe_residues
+from mechfourier.fourier.hidden.operands import OperandSpectrum, operand_spectrum
+from mechfourier.fourier.hidden.probes import Probes, probe_residues
 from mechfourier.fourier.readout.attribution import Attribution, attribute
 from mechfourier.fourier.readout.comparison import Comparison, compare
 from mechfourier.fourier.readout.lens import FourierLens, LayerAccuracy, digit_lens, fourier_lens

@@ -1,16 +1,21 @@
 """How a tokenizer spells numbers, and so which analyses it allows."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, ClassVar
 
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from mechfourier.core.errors import check_count
+from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
-from mechfourier.data.spelling import continuation, find_spelling, single_token_runs
+from mechfourier.data.spelling import continuations, find_spelling, single_token_runs
 from mechfourier.models import hub
+from mechfourier.models.backends import backend_of
 from mechfourier.plots import charts
+
+_MOST_NUMBERS = 100_000
+_FEWEST_FOR_THE_LENS = 20
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -26,6 +31,12 @@ class TokenizerAudit(Result):
     """
 
     title = "Tokenizer audit"
+    glossary: ClassVar = {
+        "number": ("label", "The first number to take this many tokens."),
+        "spelling": ("label", "Whether it is written after a space."),
+        "tokens": ("count", "How many tokens it takes."),
+        "pieces": ("label", "Those tokens."),
+    }
 
     single_tokens: int
     leading_space: bool
@@ -35,14 +46,17 @@ class TokenizerAudit(Result):
 
     def summary(self) -> str:
         having = "with" if self.leading_space else "without"
-        spelling = f"The first {self.single_tokens:,} numbers are single tokens, {having} a leading space."
-        space = " The space before a number is a token of its own, so it is added to prompts." * self.separate_space
-        use = (
-            "mf.fourier_lens and the filters"
-            if self.single_tokens >= 20
-            else "mf.fourier.operand_spectrum" + " or mf.fourier.digit_lens" * self.by_digit
-        )
-        return f"{spelling}{space} {'A' if self.prepends_bos else 'No'} BOS token is prepended. Use {use}."
+        sentences = [f"The first {self.single_tokens:,} numbers are single tokens, {having} a leading space."]
+        if self.separate_space:
+            sentences.append("The space before a number is a token of its own, so it is added to prompts.")
+        sentences.append("A BOS token is prepended." if self.prepends_bos else "No BOS token is prepended.")
+        if self.single_tokens >= _FEWEST_FOR_THE_LENS:
+            sentences.append("Use mf.fourier_lens and the filters.")
+        elif self.by_digit:
+            sentences.append("Use mf.fourier.operand_spectrum or mf.fourier.digit_lens.")
+        else:
+            sentences.append("Use mf.fourier.operand_spectrum.")
+        return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
         """The first number to take each count of tokens."""
@@ -56,23 +70,33 @@ class TokenizerAudit(Result):
 
 
 def audit_tokenizer(model: Any, *, up_to: int = 1000) -> TokenizerAudit:
-    """Spell every number from 0 to `up_to`, with a model's tokenizer, a tokenizer, or the one of a hub name."""
-    check_count("up_to", up_to)
-    is_model = hasattr(model, "hook_dict")
-    tokenizer = hub.resolve(model).preprocessor() if isinstance(model, str) else model.tokenizer if is_model else model
-    spelling = find_spelling(tokenizer)
-    rows = [
-        {"number": number, "spelling": name, "tokens": len(ids), "pieces": "|".join(tokenizer.decode([i]) for i in ids)}
-        for name, lead in (("no space", ""), ("leading space", " "))
-        for number in range(up_to + 1)
-        for ids in [continuation(tokenizer, f"{lead}{number}")]
-    ]
+    """How a tokenizer spells each number, with and without a leading space.
+
+    Args:
+        model: A TransformerLens model, a tokenizer, or the name of a model on the hub.
+        up_to: The numbers run from 0 to this, which is at most 100,000.
+    """
+    check_count("up_to", up_to, 1, _MOST_NUMBERS)
+    if hasattr(model, "hook_dict"):
+        backend = backend_of(model)
+        tokenizer, prepends_bos = backend.tokenizer, backend.prepends_bos
+    else:
+        tokenizer = hub.resolve(model).preprocessor() if isinstance(model, str) else model
+        if not hasattr(tokenizer, "decode"):
+            raise InputError(f"Expected a model, a tokenizer or a model's name, but got {type(tokenizer).__name__}.")
+        prepends_bos = hub.prepends_bos(tokenizer)
+    spelling, rows = find_spelling(tokenizer), []
+    text_of = cache(lambda token: tokenizer.decode([token]))
+    for name, lead in (("no space", ""), ("leading space", " ")):
+        spelled = continuations(tokenizer, [f"{lead}{number}" for number in range(up_to + 1)])
+        for number, ids in enumerate(spelled):
+            rows.append({"number": number, "spelling": name, "tokens": len(ids), "pieces": "|".join(map(text_of, ids))})
     return TokenizerAudit(
         table=pd.DataFrame(rows),
         single_tokens=len(spelling.values),
         leading_space=bool(spelling.lead),
         separate_space=spelling.separate_space,
         by_digit=spelling.by_digit,
-        prepends_bos=model.cfg.default_prepend_bos if is_model else hub.prepends_bos(tokenizer),
+        prepends_bos=prepends_bos,
         provenance=provenance(model=tokenizer.name_or_path, runs=single_token_runs(tokenizer)),
     )

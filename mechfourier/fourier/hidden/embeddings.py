@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -14,10 +14,12 @@ from mechfourier.core.result import Result, provenance
 from mechfourier.data.spelling import Numbers
 from mechfourier.fourier.space import NumberLine
 from mechfourier.fourier.spectra import Spectra, background_fields
-from mechfourier.models.backends import backend_of
+from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.record import settled
 from mechfourier.plots import number_line
 from mechfourier.plots.spectra import spectrum_lines
+
+_FEWEST_FOR_A_BACKGROUND = 20
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -26,6 +28,7 @@ class EmbeddingSpectrum(Spectra):
 
     title = "Number embeddings"
     keys = ("model", "site")
+    glossary: ClassVar = {"site": ("label", "The matrix: the input embedding or the unembedding.")}
 
     def summary(self) -> str:
         return f"Over {self.cycle} numbers. {self._peak_sentence()}"
@@ -51,6 +54,10 @@ class EmbeddingClusters(Result):
     """
 
     title = "Clusters of number embeddings"
+    glossary: ClassVar = {
+        "grouping": ("label", "A way to sort the numbers into groups."),
+        "adjusted_mutual_information": ("number", "How well the clusters match those groups: 0 by chance, at most 1."),
+    }
 
     agreement: pd.DataFrame
 
@@ -72,38 +79,57 @@ def embedding_spectrum(models: Any, *, numbers: Numbers = None) -> EmbeddingSpec
 
     `models` is one model, a list, or a mapping from names. Several are compared on the numbers that they all have.
     """
-    listed = (
-        models.values() if isinstance(models, Mapping) else models if isinstance(models, list | tuple) else [models]
-    )
-    backends = [backend_of(model) for model in listed]
-    names = list(models) if isinstance(models, Mapping) else [backend.name for backend in backends]
-    if len(set(names)) < max(len(names), 1):
-        raise InputError(f"The models are named {names}. Pass a dictionary that gives each a name of its own.")
-    lines = [NumberLine(settled(backend, numbers)) for backend in backends]
-    size, signals, tied = min(line.size for line in lines), {}, []
-    for name, backend, line in zip(names, backends, lines, strict=True):
-        for site in ("embedding", "unembedding")[: 1 + (backend.head in ("causal", "masked"))]:
-            signals[name, site] = backend.token_vectors(site, line.spelling.token_ids[:size])
-        if torch.equal(signals[name, "embedding"], signals.get((name, "unembedding"), torch.empty(0).double())):
-            tied.append(name)
+    backends = _by_name(models)
+    lines = {name: NumberLine(settled(backend, numbers)) for name, backend in backends.items()}
+    size, start = min(line.size for line in lines.values()), next(iter(lines.values())).start
+    signals, tied, notes = {}, [], []
+    for name, backend in backends.items():
+        ids = lines[name].spelling.token_ids[:size]
+        signals[name, "embedding"] = backend.token_vectors("embedding", ids)
+        if backend.head in ("causal", "masked"):
+            signals[name, "unembedding"] = backend.token_vectors("unembedding", ids)
+            if torch.equal(signals[name, "embedding"], signals[name, "unembedding"]):
+                tied.append(name)
+    if size < _FEWEST_FOR_A_BACKGROUND:
+        notes.append(f"With only {size} numbers, there are too few components to fit a background and test a peak.")
     return EmbeddingSpectrum(
         **background_fields(pd.DataFrame(signals.keys(), columns=["model", "site"]), list(signals.values())),
-        provenance=provenance(model=names, tied=tied, numbers=[lines[0].start, lines[0].start + size - 1]),
-        notes=[f"With only {size} numbers, there are too few components to fit a background and test a peak."]
-        * (size < 20),
+        provenance=provenance(model=list(backends), tied=tied, numbers=[start, start + size - 1]),
+        notes=notes,
     )
+
+
+def _by_name(models: Any) -> dict[str, Backend]:
+    if isinstance(models, Mapping):
+        named = [(name, backend_of(model)) for name, model in models.items()]
+    else:
+        listed = models if isinstance(models, list | tuple) else [models]
+        named = [(backend.name, backend) for backend in map(backend_of, listed)]
+    if not named or len(dict(named)) < len(named):
+        names = [name for name, _ in named]
+        raise InputError(f"The models are named {names}. Pass a dictionary that gives each a name of its own.")
+    return dict(named)
 
 
 def embedding_clusters(
     model: Any, *, site: str = "embedding", clusters: int = 10, numbers: Numbers = None, seed: int = 0
 ) -> EmbeddingClusters:
-    """The paper's picture of number embeddings: t-SNE for the places, k-means on the embeddings for the groups."""
+    """The paper's picture of number embeddings: t-SNE for the places, k-means on the embeddings for the groups.
+
+    Args:
+        model: A TransformerLens model.
+        site: The matrix to read: "embedding" or "unembedding".
+        clusters: How many groups k-means makes.
+        numbers: A count, a range or a list of tokens. By default, the tokenizer's longest run of numbers from 0.
+        seed: Fixes t-SNE and k-means.
+    """
     from sklearn.cluster import KMeans
     from sklearn.manifold import TSNE
     from sklearn.metrics import adjusted_mutual_info_score
 
     check_choice("site", site, ("embedding", "unembedding"))
     check_count("clusters", clusters, 2)
+    check_count("seed", seed, 0, 2**32 - 1)
     backend = backend_of(model)
     if site == "unembedding":
         backend.require_head("An unembedding", "causal", "masked")

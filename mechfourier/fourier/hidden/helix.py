@@ -2,9 +2,9 @@
 
 import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -14,19 +14,25 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 from torch.nn.functional import kl_div
 
-from mechfourier.core.edit import Edit, Indices, Point
+from mechfourier.core.edit import Condition, Edit, Indices, Owners, Point
 from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import ratio_columns
-from mechfourier.engine.legacy import over_prompts
-from mechfourier.engine.prompts import PromptBatch
+from mechfourier.core.stats import p_value, ratio_columns
+from mechfourier.engine.prompts import PromptBatch, Prompts
 from mechfourier.engine.tally import Tally
+from mechfourier.evaluation.verdicts import verdict
 from mechfourier.fourier.hidden.operands import VALUES, last_states, sweep_prompts
+from mechfourier.fourier.hidden.waves import Waves, as_periods, centred, writer_of
+from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.record import model_facts
 from mechfourier.plots import charts
 
 _LEADING_COMPONENTS = 100
+_UNPATCHED = "unpatched"
+
+Patches = Mapping[Any, tuple[int, Tensor]]
+"""By name, a layer and the state to put there for each held-out number."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -35,14 +41,34 @@ class HelixFit(Result):
 
     `recovered` is the share of the divergence between two numbers' outputs that patching undoes: 1 is all of it.
     `agreement` is how often the top token becomes that of the number patched in.
+
+    Attributes:
+        draws: What the helix and each draw of random periods recover on half the held-out numbers, in the layer that
+            the other half chose.
     """
 
     title = "Helix"
+    glossary: ClassVar = {
+        "fit": ("label", "What is patched in: the helix, a baseline, or the true state."),
+        "r2": ("number", "The share of variance explained on held-out numbers. Below 0, the mean does better."),
+        "recovered": ("share", "How much of the divergence between two numbers' outputs the patch undoes."),
+        "agreement": ("share", "How often the top token becomes that of the number patched in."),
+    }
+
+    draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
         best = self.overview()
-        fits = ", ".join(f"{row.fit} {row.recovered:.0%}" for row in best.itertuples())
-        return f"In layer {best['layer'].iloc[0]}, where the helix does best, patching recovers: {fits}."
+        recovered = best.set_index("fit")["recovered"]
+        fits = ", ".join(f"{name} {share:.0%}" for name, share in recovered.items())
+        sentences = [f"In layer {best['layer'].iloc[0]}, where the helix does best, patching recovers: {fits}."]
+        if recovered["helix"] <= recovered["PCA"]:
+            sentences.append("The helix does no better than a PCA of its size.")
+        if len(self.draws):
+            real, *drawn = self.draws["recovered"]
+            name = f"the helix in layer {self.draws['layer'].iloc[0]}"
+            sentences.append(verdict({name: p_value(real, drawn)}, beats="helices of random periods"))
+        return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
         """The layer in which the helix recovers most."""
@@ -50,10 +76,8 @@ class HelixFit(Result):
         return self.table[self.table["layer"] == helix["layer"][helix["recovered"].idxmax()]]
 
     def figure(self) -> Figure:
-        labels, title = (
-            {"recovered": "divergence recovered"},
-            f"Patching a fit of the number into {self.provenance['model']}",
-        )
+        labels = {"recovered": "divergence recovered"}
+        title = f"Patching a fit of the number into {self.provenance['model']}"
         return charts.chart(
             "line", self.table, "layer", "recovered", color="fit", labels=labels, percent=True, title=title
         )
@@ -61,25 +85,28 @@ class HelixFit(Result):
 
 def helix_features(values: Float[Tensor, " value"], periods: Sequence[float]) -> Float[Tensor, "value feature"]:
     """`[a, cos(2πa/T), sin(2πa/T), ...]`, without the sine of period 2, which is zero on whole numbers."""
-    columns = [values / values.abs().max()]
-    for period in periods:
-        angles = 2 * math.pi * values / period
-        columns += [angles.cos()] if period == 2 else [angles.cos(), angles.sin()]
-    return torch.stack(columns, dim=1)
+    return torch.cat([values[:, None] / values.abs().max(), Waves(tuple(periods))(values)], dim=1)
 
 
-def fits_of(
-    states: Float[Tensor, "value d_model"], features: dict[str, Tensor], known: list[int], held_out: list[int]
-) -> dict[str, Tensor]:
-    """The held-out states as each set of features predicts them, as a PCA of that size gives them, and as they are."""
-    mean = states[known].mean(0)
-    axes = torch.linalg.svd(states[known] - mean, full_matrices=False).Vh[:_LEADING_COMPONENTS]
-    scores, fits = (states - mean) @ axes.T, {}
-    for name, columns in features.items():
-        centred = columns - columns[known].mean(0)
-        fits[name] = mean + centred[held_out] @ torch.linalg.pinv(centred[known]) @ scores[known] @ axes
-    size = features["helix"].shape[1]
-    return fits | {"PCA": mean + scores[held_out, :size] @ axes[:size], "true state": states[held_out]}
+class _Predictor:
+    """Predicts one layer's held-out states, within the leading principal components of the known ones."""
+
+    def __init__(self, states: Float[Tensor, "value d_model"], known: list[int], held_out: list[int]) -> None:
+        self._known, self._held_out = known, held_out
+        self.actual, self._mean = states[held_out], states[known].mean(0)
+        self._axes = torch.linalg.svd(centred(states[known]), full_matrices=False).Vh[:_LEADING_COMPONENTS]
+        self._scores = (states - self._mean) @ self._axes.T
+
+    def from_features(self, features: Float[Tensor, "value feature"]) -> Tensor:
+        known = features[self._known]
+        writer = writer_of(known, self._scores[self._known].T @ centred(known))
+        return self._mean + (features[self._held_out] - known.mean(0)) @ writer @ self._axes
+
+    def from_components(self, count: int) -> Tensor:
+        return self._mean + self._scores[self._held_out, :count] @ self._axes[:count]
+
+    def r2(self, fit: Tensor) -> float:
+        return 1 - float((fit - self.actual).square().sum() / (self.actual - self._mean).square().sum())
 
 
 def fit_helix(
@@ -89,12 +116,13 @@ def fit_helix(
     values: range = VALUES,
     periods: Sequence[float] = (2, 5, 10, 100),
     layers: Indices | None = None,
+    controls: int = DRAWS,
     seed: int = 0,
 ) -> HelixFit:
     """Fit a helix to the residual at a number, and patch it into runs on other numbers.
 
     A fifth of the values are held out of the fit and used for the patching. The helix is compared with the true
-    state, with a PCA of the same size, and with a helix of random periods.
+    state, with a PCA of the same size, and with helices of random periods.
 
     Args:
         model: A TransformerLens decoder.
@@ -102,80 +130,117 @@ def fit_helix(
         values: The numbers.
         periods: The helix's periods.
         layers: By default, up to six spread over the model, before its last.
+        controls: How many helices of random periods the real one is ranked among, in its best layer.
         seed: Fixes the held-out numbers, their partners and the random periods.
     """
-    backend, rng = backend_of(model), random.Random(seed)
-    periods = np.atleast_1d(periods).tolist()
-    if not periods or min(periods) < 2:
-        raise InputError(f"periods={periods!r} must list periods of 2 or more.")
+    backend, periods, draws = backend_of(model), as_periods(periods), Draws(controls, seed)
     prompts = sweep_prompts(backend, template, values)
     openings = sweep_prompts(backend, template[: template.find("}", template.rfind("{a")) + 1], values)
-    rest = {
-        len(whole) - len(start) if whole[: len(start)] == start else 0
-        for whole, start in zip(prompts, openings, strict=True)
-    }
-    if len(rest) > 1 or 0 in rest:
-        raise InputError(
-            f"The template {template!r} must go on after {{a}}, with tokens of its own. Try adding a space."
-        )
-    spread = np.linspace(0, max(backend.n_layers - 2, 0), 6).round().astype(int)
-    chosen = backend.layers(spread if layers is None else layers)
+    position = _number_position(template, prompts, openings)
+    if layers is None:
+        layers = np.linspace(0, max(backend.n_layers - 2, 0), 6).round().astype(int)
+    chosen, rng = backend.layers(layers), random.Random(seed)
+
     order = rng.sample(range(len(values)), len(values))
     held_out, known = order[: len(order) // 5], order[len(order) // 5 :]
     # A partner of as many tokens, so that only the number differs and not its position.
     alike = [[row for row in known if len(prompts[row]) == len(prompts[own])] or known for own in held_out]
     partners = [rng.choice(rows) for rows in alike]
     numbers = torch.tensor(values, dtype=torch.float64)
-    features = {"helix": helix_features(numbers, periods)}
-    unrelated = helix_features(
-        numbers, [math.exp(rng.uniform(math.log(2), math.log(max(periods) + 1))) for _ in periods]
-    )
-    features["random periods"] = unrelated[:, : features["helix"].shape[1]]
+    helix = helix_features(numbers, periods)
 
-    fits, rows = {}, []
-    for layer, states in zip(chosen, last_states(backend, openings, chosen).double(), strict=True):
-        variance = (states[held_out] - states[known].mean(0)).square().sum()
-        for name, fit in fits_of(states, features, known, held_out).items():
-            fits[layer, name] = fit
-            rows.append(
-                {"layer": layer, "fit": name, "r2": 1 - float((fit - states[held_out]).square().sum() / variance)}
-            )
-    divergence, agrees = _patch(
-        backend, [prompts[row] for row in held_out], [prompts[row] for row in partners], fits, -1 - min(rest)
-    )
-    if not divergence[:, 0].mean() > 1e-7:
+    def random_helix() -> Tensor:
+        drawn = [math.exp(rng.uniform(math.log(2), math.log(max(periods) + 1))) for _ in periods]
+        return helix_features(numbers, drawn)[:, : helix.shape[1]]
+
+    unrelated, states = random_helix(), last_states(backend, openings, chosen).double()
+    predictors = {layer: _Predictor(own, known, held_out) for layer, own in zip(chosen, states, strict=True)}
+    patches = {}
+    for layer, predictor in predictors.items():
+        patches[layer, "helix"] = layer, predictor.from_features(helix)
+        patches[layer, "random periods"] = layer, predictor.from_features(unrelated)
+        patches[layer, "PCA"] = layer, predictor.from_components(helix.shape[1])
+        patches[layer, "true state"] = layer, predictor.actual
+
+    patcher = _Patcher(backend, [prompts[row] for row in held_out], [prompts[row] for row in partners], position)
+    divergence, agrees = patcher.run(patches, range(len(held_out)))
+    gap = divergence[_UNPATCHED]
+    if not gap.mean() > 1e-7:
         raise InputError(f"The output after {template!r} does not depend on the number, so patching can show nothing.")
-    for index, row in enumerate(rows, 1):
-        row |= ratio_columns("recovered", divergence[:, 0] - divergence[:, index], divergence[:, 0])
-        row["agreement"] = float(agrees[:, index].double().mean())
-    facts = {"template": template, "values": values, "periods": periods, "held_out": len(held_out), "seed": seed}
-    facts["unpatched_agreement"] = float(agrees[:, 0].double().mean())
-    return HelixFit(table=pd.DataFrame(rows), provenance=provenance(**model_facts(backend), **facts))
+    rows = []
+    for (layer, name), (_, fit) in patches.items():
+        row = {"layer": layer, "fit": name, "r2": predictors[layer].r2(fit)}
+        row |= ratio_columns("recovered", gap - divergence[layer, name], gap)
+        rows.append(row | {"agreement": float(agrees[layer, name].mean())})
+
+    best = min(chosen, key=lambda layer: float(divergence[layer, "helix"][::2].sum()))
+    rivals = [predictors[best].from_features(random_helix()) for _ in range(draws.count)]
+    made = provenance(
+        **model_facts(backend),
+        template=template,
+        values=values,
+        periods=periods,
+        held_out=len(held_out),
+        controls=controls,
+        seed=seed,
+        unpatched_agreement=float(agrees[_UNPATCHED].mean()),
+    )
+    ranked = _rank(patcher, best, patches[best, "helix"][1], rivals)
+    return HelixFit(table=pd.DataFrame(rows), draws=ranked, provenance=made)
 
 
-def _patch(
-    backend: Backend,
-    own: list[list[int]],
-    partners: list[list[int]],
-    fits: dict[tuple[int, str], Tensor],
-    position: int,
-) -> tuple[Tensor, Tensor]:
-    """Divergence from each number's own output, and agreement with it: unpatched, then with each fit patched in."""
-    wanted = over_prompts(
-        backend, own, lambda batch: Tally(rows={"own": batch.run().logits.log_softmax(-1)}), "Helix"
-    ).rows["own"]
+def _number_position(template: str, prompts: list[list[int]], openings: list[list[int]]) -> int:
+    """Where the number's last token stands, counting from the end of every prompt."""
+    pairs = list(zip(prompts, openings, strict=True))
+    following = {len(whole) - len(start) for whole, start in pairs}
+    if len(following) > 1 or 0 in following or any(whole[: len(start)] != start for whole, start in pairs):
+        raise InputError(
+            f"The template {template!r} must go on after {{a}}, with tokens of its own. Try adding a space."
+        )
+    return -1 - following.pop()
 
-    def work(batch: PromptBatch) -> Tally:
-        def patch(layer: int, fit: Tensor) -> list[Edit]:
-            return [Edit((Point("resid", layer),), lambda x, _: fit[batch.rows].to(x), (position,))]
 
-        divergences, agreements = [], []
-        for edits in [[], *(patch(layer, fit) for (layer, _), fit in fits.items())]:
-            got = batch.run(edits).logits.log_softmax(-1).cpu()
-            divergences.append(kl_div(got, wanted[batch.rows], log_target=True, reduction="none").sum(-1))
-            agreements.append(got.argmax(-1) == wanted[batch.rows].argmax(-1))
-        return Tally(rows={"divergence": torch.stack(divergences, dim=1), "agrees": torch.stack(agreements, dim=1)})
+class _Patcher:
+    """Runs each held-out number's partner with a state patched in, and compares the output with the number's own."""
 
-    trial = [Edit((Point("resid", max(fits)[0]),), lambda x, _: x / 2, (position,))]
-    total = over_prompts(backend, partners, work, "Patching the helix", trial=trial)
-    return total.rows["divergence"].double(), total.rows["agrees"]
+    def __init__(self, backend: Backend, own: list[list[int]], partners: list[list[int]], position: int) -> None:
+        def log_probabilities(batch: PromptBatch) -> Tally:
+            return Tally(rows={"own": batch.run().logits.log_softmax(-1)})
+
+        self._wanted = Prompts(backend, own).total(log_probabilities, "Helix").rows["own"]
+        self._partners, self._position = Prompts(backend, partners), position
+
+    def run(self, patches: Patches, rows: Sequence[int]) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
+        """By name and for each of these rows: the divergence from its own output, and whether the top tokens agree."""
+        conditions: dict[Hashable, Condition] = {_UNPATCHED: ()}
+        conditions |= {name: [self._edit(*patch)] for name, patch in patches.items()}
+        partners, own = self._partners.take(rows), self._wanted[list(rows)]
+
+        def work(batch: PromptBatch) -> Tally:
+            tally, wanted = Tally(), own[batch.rows]
+            for name, reading in batch.run_each(conditions):
+                got = reading.logits.log_softmax(-1).cpu()
+                tally.rows[name, "divergence"] = kl_div(got, wanted, log_target=True, reduction="none").sum(-1)
+                tally.rows[name, "agrees"] = got.argmax(-1) == wanted.argmax(-1)
+            return tally
+
+        found = partners.total(work, "Patching the helix", conditions=conditions.values()).rows
+        divergence = {name: found[name, "divergence"].double() for name in conditions}
+        return divergence, {name: found[name, "agrees"].double() for name in conditions}
+
+    def _edit(self, layer: int, states: Tensor) -> Edit:
+        def put(x: Tensor, _point: Point, owners: Owners) -> Tensor:
+            return states[owners.examples.cpu()].to(x)
+
+        return Edit((Point("resid", layer),), put, (self._position,), "a fit of the number", examples=len(states))
+
+
+def _rank(patcher: _Patcher, layer: int, real: Tensor, rivals: list[Tensor]) -> pd.DataFrame:
+    """What the real fit and its rivals recover on the odd held-out numbers, since the even ones chose the layer."""
+    if not rivals:
+        return pd.DataFrame()
+    fits = {("real", 0): real} | {("periods", number): fit for number, fit in enumerate(rivals)}
+    divergence, _ = patcher.run({name: (layer, fit) for name, fit in fits.items()}, range(1, len(real), 2))
+    gap = divergence[_UNPATCHED].sum()
+    rows = [(layer, *name, float(1 - divergence[name].sum() / gap)) for name in fits]
+    return pd.DataFrame(rows, columns=["layer", "control", "draw", "recovered"])
