@@ -44,7 +44,8 @@ def pad(
 ) -> tuple[Int[Tensor, "batch pos"], Int[Tensor, "batch pos"]]:
     """Token ids and attention mask for rows of different lengths."""
     # Not the tokenizer's own padding, since a model may have no tokenizer, or no embedding for its padding token.
-    tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1, padding_side=side)
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]  # An empty row would be a tensor of floats.
+    tokens = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side)
     return tokens.masked_fill(tokens < 0, pad_id), (tokens >= 0).long()
 
 
