@@ -20,6 +20,8 @@ def one_of_each(folder):
     plain, tokenizer = tiny.plain("bert")
     plain.save_pretrained(folder / "bert")
     tokenizer.save_pretrained(folder / "bert")
+    toy = tiny.toy()
+    toy.cfg.model_name = HOSTILE
     quick = FineTuning(epochs=1)
     with warnings.catch_warnings(action="ignore"), mf.options(progress=False):
         reports = [
@@ -36,6 +38,9 @@ def one_of_each(folder):
             mf.outliers.quantization_damage(model, tiny.texts(2), bits=3, max_spared=1, candidates=2, controls=2),
             mf.fourier.compare({HOSTILE: model, "other": tiny.loaded("gpt2")}, problems[:8]),
             mf.outlier_overlap(model, problems[:8], [1, 5], periods=[5]),
+            mf.fourier.modular_analysis(toy, 11),
+            mf.fourier.modular_progress({HOSTILE: toy, "other": toy}, 11, train=[(0, 1)]),
+            mf.fourier.operand_grid(toy, 11, head=0),
             mf.training.learning_curves("gpt2-addition"),
             mf.training.finetune_and_remove(
                 folder / "bert", easy_task(), folder / "tuned", dims=3, seeds=0, settings=quick

@@ -78,7 +78,7 @@ def _finetuning(pairs: list[str] | None) -> "FineTuning":
 def train(
     out: RunFolder,
     preset: Annotated[
-        str, typer.Option(help="lora, paper-addition, narrow-scratch... Several, with commas, are compared.")
+        str, typer.Option(help="lora, grokking, paper-addition, narrow-scratch... Several, with commas, are compared.")
     ] = "lora",
     model: Annotated[str | None, typer.Option(help="A hub name or folder. By default, the preset's.")] = None,
     regime: Annotated[
@@ -97,10 +97,15 @@ def train(
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each preset, with seeds counting up from --seed.")] = 1,
 ) -> None:
     """Train a language model on arithmetic."""
-    from mechfourier.training.recipes import make_recipe
+    from mechfourier.training.recipes import GROKKING, make_recipe
     from mechfourier.training.runs import Run
 
     changes = parse_settings(settings, model=model, regime=regime, steps=steps, seed=seed)
+    if preset == GROKKING:
+        if template or max_operand is not None or problem_file or seeds > 1:
+            raise mf.InputError("The grokking preset takes no --template, --max-operand, --problems or --seeds.")
+        _finish("training", mf.train(out, task, preset=GROKKING, device=device, force=force, **changes), out, as_json)
+        return
     recipes = {name: make_recipe(name, changes) for name in listed(preset) or [preset]}
     changes.pop("task", None)
     data = {

@@ -17,6 +17,9 @@ from mechfourier.fourier.hidden.embeddings import (
 from mechfourier.fourier.hidden.helix import HelixFit, fit_helix
 from mechfourier.fourier.hidden.operands import OperandSpectrum, operand_spectrum
 from mechfourier.fourier.hidden.probes import Probes, probe_residues
+from mechfourier.fourier.modular.analysis import ModularAnalysis, modular_analysis, modular_problems
+from mechfourier.fourier.modular.grids import OperandGrid, operand_grid
+from mechfourier.fourier.modular.progress import ModularProgress, modular_progress
 from mechfourier.fourier.readout.attribution import Attribution, attribute
 from mechfourier.fourier.readout.comparison import Comparison, compare
 from mechfourier.fourier.readout.lens import FourierLens, LayerAccuracy, digit_lens, fourier_lens
@@ -39,7 +42,10 @@ __all__ = [
     "HelixFit",
     "LayerAccuracy",
     "MinimalPeriods",
+    "ModularAnalysis",
+    "ModularProgress",
     "NumberLogits",
+    "OperandGrid",
     "OperandSpectrum",
     "PeriodNeurons",
     "Probes",
@@ -63,7 +69,11 @@ __all__ = [
     "high_pass",
     "low_pass",
     "minimal_periods",
+    "modular_analysis",
+    "modular_problems",
+    "modular_progress",
     "number_logits",
+    "operand_grid",
     "operand_spectrum",
     "period_neurons",
     "probe_residues",

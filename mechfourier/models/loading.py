@@ -23,6 +23,7 @@ from mechfourier.models.devices import check_device, default_device
 from mechfourier.models.merging import merged
 from mechfourier.models.reference import Reference
 from mechfourier.models.tokenization import settle_bos, settle_padding
+from mechfourier.models.toys import load_toy, toy_files
 
 _DTYPES = {"float64": torch.float64, "float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -47,7 +48,8 @@ def load(
 
     Args:
         model: "gpt2-addition", the hub name or the folder of a model or an adapter, or a Hugging Face or PEFT model.
-            A model that you pass is left as it is, and its weights are shared where they can be.
+            A model that you pass is left as it is, and its weights are shared where they can be. A small model that was
+            built in TransformerLens is named by its folder, or by its weights beside a config.json of its settings.
         adapter: The hub name or the folder of a PEFT adapter to merge in, with its head and its added tokens.
         device: By default a model that you pass stays where it is, and any other goes to the GPU if there is one.
         dtype: By default a model that you pass keeps its own, and any other is fp32.
@@ -64,6 +66,12 @@ def load(
     if device is not None and device_map is not None:
         raise InputError("Give device= or device_map=, not both.")
     check_device(device)
+    if (files := toy_files(model)) is not None:
+        if any(option is not None for option in (adapter, tokenizer, revision, device_map)) or prepend_bos:
+            raise InputError(
+                f"{model} was built in TransformerLens and has no tokenizer. Give only device= and dtype=."
+            )
+        return load_toy(*files, str(model), precision or torch.float32, torch.device(device or default_device()))
 
     with torch.random.fork_rng(devices=[]):  # Building layers would move the user's seed along.
         if isinstance(model, str | os.PathLike):

@@ -4,6 +4,7 @@ from mechfourier.training.arithmetic import train
 from mechfourier.training.checkpoints import Emergence, emergence
 from mechfourier.training.classifiers import FineTuning
 from mechfourier.training.curves import LearningCurves, learning_curves
+from mechfourier.training.grokking import Grokking
 from mechfourier.training.pretraining import Pretraining, SchemeComparison, pretrain
 from mechfourier.training.recipes import PRESETS, Recipe
 from mechfourier.training.removal import RemovalTable, finetune_and_remove
@@ -12,6 +13,7 @@ __all__ = [
     "PRESETS",
     "Emergence",
     "FineTuning",
+    "Grokking",
     "LearningCurves",
     "Pretraining",
     "Recipe",

@@ -6,7 +6,7 @@ import tempfile
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments, set_seed
@@ -17,14 +17,16 @@ from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import find_spelling
 from mechfourier.data.tasks import Task, named_task, split_problems
 from mechfourier.data.tokenizing import tokenize
+from mechfourier.fourier.modular.progress import ModularProgress
 from mechfourier.models import hub
 from mechfourier.models.families import context_length, shares_prefixes
 from mechfourier.training import narrow
 from mechfourier.training.answer_trainer import AnswerCollator, AnswerTrainer, Example
 from mechfourier.training.curves import LearningCurves, learning_curves
+from mechfourier.training.grokking import grokking_recipe, train_until_grokked
 from mechfourier.training.initial_models import initial_model
 from mechfourier.training.muon import Muon
-from mechfourier.training.recipes import Recipe, make_recipe
+from mechfourier.training.recipes import GROKKING, Recipe, make_recipe
 from mechfourier.training.runs import Run, digest, weights_digest
 from mechfourier.training.trainer import trainer_arguments
 
@@ -35,6 +37,18 @@ Groups = list[list[int]]
 """The rows of the training problems, in the groups that enter a batch together."""
 
 
+@overload
+def train(  # type: ignore[overload-overlap]
+    out: PathLike, task: str | None = None, *, preset: Literal["grokking"], **settings: Any
+) -> ModularProgress: ...
+
+
+@overload
+def train(
+    out: PathLike, task: Task | Problems | str | None = None, *, preset: str = "lora", **settings: Any
+) -> LearningCurves: ...
+
+
 def train(
     out: PathLike,
     task: Task | Problems | str | None = None,
@@ -43,17 +57,20 @@ def train(
     device: str | None = None,
     force: bool = False,
     **settings: Any,
-) -> LearningCurves:
+) -> LearningCurves | ModularProgress:
     """Train a language model on arithmetic. `mf.load(out)` opens it, and running this again resumes it.
 
     Args:
         out: The run's folder.
         task: A task or its name, or your own problems, which are split 80/10/10. By default, the preset's.
-        preset: One of `mf.training.PRESETS`.
+        preset: One of `mf.training.PRESETS`, or "grokking". That one trains a small model without a tokenizer on
+            modular arithmetic until it groks, and returns `mf.fourier.modular_progress` of the run.
         device: "cpu" keeps it off the GPU.
         force: Discard an earlier run in `out`. Other files there are kept.
-        **settings: Changes to the preset: the fields of `mf.training.Recipe`.
+        **settings: Changes to the preset: the fields of `mf.training.Recipe`, or of `mf.training.Grokking`.
     """
+    if preset == GROKKING:
+        return train_until_grokked(out, grokking_recipe(task, settings), device=device, force=force)
     recipe = make_recipe(preset, settings)
     if task is None:
         task = recipe.task

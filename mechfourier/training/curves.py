@@ -36,7 +36,8 @@ class LearningCurves(Result):
         return self.scores
 
     def figure(self) -> Figure:
-        names = {name: name.replace("_", " ") for name in ("validation_accuracy", "validation_loss")}
+        held_out = "test" if "test_accuracy" in self.table else "validation"  # A grokking run has only test pairs.
+        names = {name: name.replace("_", " ") for name in (f"{held_out}_accuracy", f"{held_out}_loss")}
         table = charts.series(self.table.reindex(columns=["run", "step", *names]), names, "value")
         # Runs that differ only in their seed share a colour.
         table["recipe"] = [re.sub(r"-seed-\d+$", "", run) for run in table["run"]]

@@ -10,6 +10,8 @@ from mechfourier.core.errors import InputError, check_choice, check_count
 
 REGIMES = ("lora", "full", "scratch", "frozen-embeddings", "shuffled-embeddings")
 NARROW_HEADS = 4
+GROKKING = "grokking"
+"""The one preset that is no `Recipe`. Its settings are those of `Grokking`."""
 
 Settings = TypeVar("Settings")
 
@@ -173,7 +175,9 @@ def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
 
 def make_recipe(preset: str, changes: Mapping[str, Any]) -> Recipe:
     """A preset with these changes, and with those that they imply."""
-    check_choice("preset", preset, PRESETS)
+    check_choice("preset", preset, [*PRESETS, GROKKING])
+    if preset == GROKKING:
+        raise InputError("The grokking preset trains no language model, so it cannot be compared with the others.")
     implied: dict[str, Any] = {}
     if "steps" in changes or "epochs" in changes:
         implied |= {"steps": None, "epochs": None}

@@ -13,7 +13,9 @@ _TOKENIZER = (
     r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja"
 )
 _MODEL = rf"(generation_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{_TOKENIZER}"
-_TRAINER_STATE = r"(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|trainer_state\.json|training_args\.bin"
+_TRAINER_STATE = (
+    r"(optimizer|scheduler|scaler)\.(pt|safetensors)|rng_state(_\d+)?\.pth|trainer_state\.json|training_args\.bin"
+)
 
 # The folders that jobs make, and the files that they write in each.
 _FOLDERS = {

@@ -1,0 +1,251 @@
+"""One neuron, head or direction over the grid of a task's operands, with its two-dimensional spectrum."""
+
+import math
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from mechfourier.core.edit import as_list, as_positions
+from mechfourier.core.errors import InputError, warn
+from mechfourier.core.result import Result, provenance
+from mechfourier.core.stats import LEVEL
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers
+from mechfourier.data.tasks import Task, check_template
+from mechfourier.engine.answers import ProblemSet
+from mechfourier.fourier.modular.pairs import pairs_for
+from mechfourier.fourier.modular.units import unit_of
+from mechfourier.interventions.controls import DRAWS, Draws
+from mechfourier.models.backends import Backend, backend_of
+from mechfourier.plots import modular as plots
+
+MAX_CELLS = 250_000
+USUAL_OPERANDS = 40  # A whole number of each of the periods 2, 2.5, 4, 5 and 10.
+_LEAST_COVERED = 0.25
+_LINES = ("a", "b", "a + b", "a − b")
+_FLAT = 1e-12
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class OperandGrid(Result):
+    """One row for each wave over the grid, the strongest first, with its `share` of the variance.
+
+    A wave is `cos(2π (frequency_a · a / rows + frequency_b · b / columns) + phase)`, and `along` says whether that is a
+    function of a, b, a + b or a − b. For a model that reads text, `period_a` and `period_b` say the same in numbers.
+    The `p_value` sets it against the strongest wave of each shuffled grid.
+
+    Attributes:
+        grid: The value at each pair, `[a, b]`. It is NaN where there was no problem.
+        spectrum: Each term's share, `[frequency_a, frequency_b]`, in the order of `torch.fft.fft2`. Two make a wave.
+        a: The values of the first operand.
+        b: The values of the second.
+        unit: What was read.
+    """
+
+    title = "Grid of operands"
+    glossary: ClassVar = {
+        "frequency_a": ("label", "How many times the wave repeats across the values of a."),
+        "frequency_b": ("label", "How many times it repeats across the values of b. The sign gives its slant."),
+        "period_a": ("label", "After how many values of a the wave repeats."),
+        "period_b": ("label", "After how many values of b the wave repeats."),
+        "along": ("label", "What the wave is a function of."),
+        "share": ("share", "Its share of the variance over the grid."),
+    }
+
+    grid: Float[Tensor, "a b"]
+    spectrum: Float[Tensor, "a b"]
+    a: range
+    b: range
+    unit: str
+
+    def summary(self) -> str:
+        top, opening = self.table.iloc[0], f"Over {len(self.a)} by {len(self.b)} operands, {self.unit}"
+        if top["share"] == 0:
+            return f"{opening} never varies."
+        by_line = self.table.groupby("along")["share"].sum()
+        parts = ", ".join(f"{by_line.get(line, 0):.0%} with {line}" for line in _LINES)
+        sentence = f"{opening} varies {parts}. Its strongest wave, {self._name(top)}, holds {top['share']:.1%}"
+        if top["p_value"] > LEVEL:
+            return f"{sentence}, which is not beyond a shuffled grid's (p = {top['p_value']:.2g})."
+        return f"{sentence}."
+
+    def _name(self, wave: pd.Series) -> str:
+        if wave["along"] not in _LINES:
+            return f"frequency {wave['frequency_a']} in a with {wave['frequency_b']} in b"
+        axis = "b" if wave["along"] == "b" else "a"
+        if "period_a" in wave:
+            return f"period {wave[f'period_{axis}']:.3g} in {wave['along']}"
+        return f"frequency {wave[f'frequency_{axis}']} in {wave['along']}"
+
+    def overview(self) -> pd.DataFrame:
+        """The ten strongest waves."""
+        return self.table.head(10)
+
+    def figure(self) -> Figure:
+        return plots.grid_and_spectrum(
+            self.grid.numpy(),
+            self.spectrum.numpy(),
+            (self.a, self.b),
+            by_period="period_a" in self.table,
+            title=f"{self.provenance['model']}: {self.unit}",
+        )
+
+
+def operand_grid(
+    model: Any,
+    problems: Problems | Task | str | int,
+    *,
+    layer: int | None = None,
+    neuron: int | None = None,
+    head: int | None = None,
+    direction: Any = None,
+    attends_to: str | int | None = None,
+    site: str | None = None,
+    position: str | int = "last",
+    operands: Any = None,
+    numbers: Numbers = None,
+    controls: int = DRAWS,
+    seed: int = 0,
+) -> OperandGrid:
+    """Read one neuron, head or direction on every pair of operands, and take the two-dimensional transform.
+
+    Args:
+        model: A TransformerLens decoder.
+        problems: A template such as "{a} + {b} =", a task (whose first template is used), the modulus of a model
+            without a tokenizer, or problems that know their operands. Problems with the same pair are averaged.
+        layer: The layer to read. By default, the last.
+        neuron: Read this MLP neuron.
+        head: Read what this head writes: along `direction`, or by default along its first principal component.
+        direction: A vector as wide as the residual stream. The state is read along it, at unit length.
+        attends_to: With `head`, read its attention to this position instead, such as "a".
+        site: Where `direction` is read: "resid" (the default), "attn", "mlp" or "embed".
+        position: The position to read: "last", "a", "b" or an index.
+        operands: For a template or a task, the consecutive values of both operands. By default the task's first 40,
+            or 0 to 39.
+        numbers: The number space whose spelling the prompts use.
+        controls: How many times the grid is shuffled for the p-values.
+        seed: Fixes the shuffles.
+    """
+    backend, draws, where = backend_of(model), Draws(controls, seed), as_positions(position)
+    if where == "all" or (not isinstance(where, str) and len(where) > 1):
+        raise InputError("position= takes one position: 'last', 'a', 'b' or an index.")
+    unit = unit_of(backend, layer, neuron, head, direction, attends_to, site)
+    asked = _problems_for(backend, problems, operands)
+    pairs = torch.tensor(asked.operands)
+    a, b = _axes(pairs)
+    dataset = ProblemSet(backend, asked, numbers)
+    values, name = unit.read(dataset, where)
+
+    cells = (pairs[:, 0] - a.start) * len(b) + pairs[:, 1] - b.start
+    totals, counts = (torch.bincount(cells, weights, len(a) * len(b)) for weights in (values, None))
+    grid, notes = (totals / counts).view(len(a), len(b)), []
+    if missing := int((counts == 0).sum()):
+        notes.append(
+            warn(
+                f"{missing:,} of the {grid.numel():,} pairs have no problem. They count as the mean, which spreads "
+                "each wave over others, so the shares are too low."
+            )
+        )
+    spectrum = grid_spectrum(grid)
+    table = wave_table(spectrum)
+    if not dataset.spelling.ids:
+        table.insert(2, "period_a", len(a) / table["frequency_a"].replace(0, math.nan))
+        table.insert(3, "period_b", len(b) / table["frequency_b"].abs().replace(0, math.nan))
+    table["p_value"] = _p_values(table["share"].to_numpy(), grid, draws)
+    facts = {"unit": name, "position": position, "prompt": asked.prompts[0], "controls": controls, "seed": seed}
+    return OperandGrid(
+        table=table,
+        grid=grid,
+        spectrum=spectrum,
+        a=a,
+        b=b,
+        unit=name,
+        provenance=provenance(**dataset.facts(), **facts),
+        notes=dataset.notes + notes,
+    )
+
+
+def grid_spectrum(grid: Float[Tensor, "a b"]) -> Float[Tensor, "a b"]:
+    """Each term's share of the variance. Cells that are NaN count as the mean."""
+    deviations = (grid - grid.nanmean()).nan_to_num()
+    if deviations.square().sum() <= _FLAT * grid.square().nansum():
+        return torch.zeros_like(grid)
+    power = torch.fft.fft2(deviations).abs().square()
+    return power / power.sum()
+
+
+def wave_table(spectrum: Float[Tensor, "a b"]) -> pd.DataFrame:
+    """The terms (k, l) and (−k, −l) as one wave, the strongest first."""
+    rows, columns = spectrum.shape
+    down, across = (index.ravel() for index in np.indices(spectrum.shape))
+    own, mirror = down * columns + across, -down % rows * columns + -across % columns
+    shares = spectrum.numpy().ravel() * np.where(own == mirror, 1, 2)
+    # Frequencies are compared as fractions of their axes, which need not be equally long.
+    lines = [across == 0, down == 0, down * columns == across * rows, down * columns == (columns - across) * rows]
+    table = pd.DataFrame(
+        {
+            "frequency_a": down,
+            "frequency_b": np.where(2 * across > columns, across - columns, across),
+            "along": np.select(lines, _LINES, "neither"),
+            "share": shares,
+        }
+    )
+    return table[(own > 0) & (own <= mirror)].sort_values("share", ascending=False, kind="stable", ignore_index=True)
+
+
+def _p_values(shares: np.ndarray, grid: Tensor, draws: Draws) -> np.ndarray:
+    if not draws.count:
+        return np.full_like(shares, math.nan)
+    generator, present = torch.Generator().manual_seed(draws.seed), ~grid.isnan()
+    at_least = np.zeros_like(shares)
+    for _ in range(draws.count):
+        shuffled = grid.masked_scatter(present, grid[present][torch.randperm(int(present.sum()), generator=generator)])
+        at_least += wave_table(grid_spectrum(shuffled))["share"].iloc[0] >= shares
+    return (1 + at_least) / (1 + draws.count)
+
+
+def _problems_for(backend: Backend, given: Any, operands: Any) -> Problems:
+    if not isinstance(given, Task | str):
+        if operands is not None:
+            raise InputError("operands= fills in a template or a task. Problems and a modulus bring their own.")
+        if not isinstance(given, Problems):
+            return pairs_for(backend, given).problems()
+        if not given.operands:
+            raise InputError(
+                "These problems do not know their operands. Pass a template such as '{a} + {b} =', or give "
+                "operands= to mf.Problems or operand_positions= to from_tokens."
+            )
+        return given
+    template, values = given, range(USUAL_OPERANDS)
+    if isinstance(given, Task):
+        if not given.templates or not given.train.operands:
+            raise InputError("This task has no template to fill in. Pass a template, or one of its splits.")
+        template, values = given.templates[0], sorted({value for pair in given.train.operands for value in pair})
+        values = list(islice(values, USUAL_OPERANDS))
+    check_template(template, "a", "b")
+    values = values if operands is None else as_list("operands", operands)
+    if not all(isinstance(value, int) for value in values) or not 2 <= len(values) <= math.isqrt(MAX_CELLS):
+        raise InputError(f"operands= takes 2 to {math.isqrt(MAX_CELLS)} consecutive whole numbers, such as range(40).")
+    facts = [(a, b, 0) for a, b in product(values, repeat=2)]  # Nothing is scored, so any answer will do.
+    return Problems._phrased([template] * len(facts), facts)
+
+
+def _axes(pairs: Tensor) -> tuple[range, range]:
+    a, b = (range(int(values.min()), int(values.max()) + 1) for values in pairs.T)
+    if len(a) * len(b) > MAX_CELLS:
+        raise InputError(f"These operands span {len(a):,} by {len(b):,} values; the limit is {MAX_CELLS:,} pairs.")
+    has_gaps = any(len(values.unique()) < len(axis) for values, axis in zip(pairs.T, (a, b), strict=True))
+    covered = len(pairs.unique(dim=0)) / (len(a) * len(b))
+    if has_gaps or covered < _LEAST_COVERED or min(len(a), len(b)) < 2:
+        raise InputError(
+            f"These problems cover {covered:.0%} of their grid of {len(a)} by {len(b)} operands. A spectrum needs two "
+            f"or more values of each without gaps, and {_LEAST_COVERED:.0%} of the pairs. Pass the task or a template."
+        )
+    return a, b
