@@ -7,12 +7,15 @@ import pandas as pd
 import torch
 
 import mechfourier as mf
-from benchmarks import scale, speed
+from benchmarks import draws, first_call, loading, scale, speed
 
 PARTS = {
     "lens": speed.lens,
     "few-shot": speed.few_shot,
     "filters": speed.filters,
+    "draws": draws.rows,
+    "first-call": first_call.rows,
+    "load": loading.rows,
     "by-layer": speed.by_layer,
     "find-outliers": speed.find_outliers,
     "scale": scale.rows,

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from jaxtyping import Float, Real
-from scipy import stats
+from scipy import special  # scipy.stats would add a second to the first call.
 from torch import Tensor
 
 LEVEL = 0.05
 """A finding survives its controls at this p-value or less."""
-_Z = float(stats.norm.ppf(1 - LEVEL / 2))
+_Z = float(special.ndtri(1 - LEVEL / 2))
 
 Interval = tuple[float, float]
 Estimate = tuple[float, float, float]
@@ -36,7 +36,7 @@ def ratio_interval(totals: Float[Tensor, " n"], counts: Real[Tensor, " n"]) -> E
     if n < 2:
         return mean, math.nan, math.nan
     error = math.sqrt(float((totals - mean * counts).square().sum()) * n / (n - 1)) / float(counts.sum())
-    margin = float(stats.t.ppf(1 - LEVEL / 2, n - 1)) * error
+    margin = float(special.stdtrit(n - 1, 1 - LEVEL / 2)) * error
     return mean, mean - margin, mean + margin
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 from jaxtyping import Complex, Float
-from scipy import special, stats
+from scipy import special
 from torch import Tensor
 
 from mechfourier.core.memo import by_content
@@ -98,5 +98,5 @@ def _against_neighbours(
         ratio[place] = math.exp(level[place] - background)
         own_freedom = freedom / 2 if 2 * (place + 1) == cycle else freedom
         fit_freedom = 2 / (special.polygamma(1, freedom / 2) * np.square(solver[0]).sum()) + 1
-        p_values[place] = stats.f.sf(ratio[place], own_freedom, fit_freedom)
+        p_values[place] = special.fdtrc(own_freedom, fit_freedom, ratio[place])
     return ratio, np.minimum(1, p_values * max(size - 2, 1))
