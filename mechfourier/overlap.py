@@ -1,72 +1,116 @@
 """The two halves together: how much of the Fourier features lives in the outlier dimensions."""
 
-import random
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
 from plotly.graph_objects import Figure
+from torch import Tensor
 
 from mechfourier.core.edit import Indices
-from mechfourier.core.errors import check_count
+from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result, provenance
+from mechfourier.core.stats import p_value, ratio_columns
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
-from mechfourier.engine.legacy import Judge, Outcomes, over_prompts, prepare
-from mechfourier.engine.prompts import PromptBatch
-from mechfourier.engine.tally import Tally
-from mechfourier.fourier.filters.choice import chosen_or_peaks
-from mechfourier.fourier.space import NumberSpace, Periods
-from mechfourier.fourier.transform import transform
+from mechfourier.engine.dataset import Measures
+from mechfourier.evaluation.evidence import CONTROL_EXAMPLES, Trial, check_control_examples, removal_table, weigh
+from mechfourier.evaluation.verdicts import verdict
+from mechfourier.fourier.filters.choice import choose_waves, notes_in
+from mechfourier.fourier.filters.columns import shown
+from mechfourier.fourier.space import NumberSpace, Periods, period_of, wave_name
+from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
-from mechfourier.models.record import model_facts
-from mechfourier.outliers.dimensions.zeroing import checked_dims, random_dims, removal, removal_points
+from mechfourier.outliers.dimensions.zeroing import checked_dims, zero_dims
 from mechfourier.plots import charts
+from mechfourier.plots.evidence import beside_draws
+
+_ROUNDING = 1e-5
+_MEASURES = {"share": "share of the period's directions", "kept": "amplitude kept after zeroing"}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Overlap(Result):
-    """For each `period`: the `share` of its readout directions' squared length that lies in the dimensions, and the
-    part of its amplitude in the logits that is `kept` when they are zeroed. `control_*` are for random dimensions.
+    """For each `period`: how much of it lies in some dimensions, and what zeroing them does to it.
+
+    `share` is the part of its readout directions' squared length that lies in the dimensions, and `kept` the part of
+    its amplitude in the logits that is left without them. `control_*` are for as many random dimensions, with the
+    range of the draws. `share_p_value` asks whether the dimensions hold more than those, and `p_value` whether less
+    is kept.
 
     Attributes:
-        scores: Accuracy and loss intact, without the dimensions, and without as many random ones.
+        scores: Accuracy and loss intact, without the dimensions, and without as many random ones. The last is the mean
+            of the draws, with their range.
+        draws: For each period, every draw after the real dimensions on the same problems.
     """
 
     title = "Fourier features and outlier dimensions"
+    glossary: ClassVar = {
+        "share": ("share", "How much of the squared length of the period's readout lies in the dimensions."),
+        "control_share": ("share", "How much lies in as many random dimensions."),
+        "kept": ("share", "How much of the period's amplitude in the logits is left when the dimensions are zeroed."),
+        "control_kept": ("share", "How much is left when random dimensions are zeroed."),
+        "p_value": ("p_value", "How often zeroing random dimensions leaves as little of the amplitude."),
+    }
 
     scores: pd.DataFrame
+    draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
-        means, (intact, without, control) = self.table.mean(), self.scores["accuracy"]
-        return (
+        means, (intact, without, _) = self.table.mean(), self.scores["accuracy"]
+        opening = (
             f"Dimensions {self.provenance['dims']} hold {means['share']:.2%} of these periods' directions (random ones "
-            f"{means['control_share']:.2%}). Zeroing them keeps {means['kept']:.0%} of the amplitude (random "
-            f"{means['control_kept']:.0%}); accuracy goes from {intact:.1%} to {without:.1%} (random {control:.1%})."
+            f"{means['control_share']:.2%}). Zeroing them keeps {means['kept']:.0%} of the amplitude, and accuracy "
+            f"goes from {intact:.1%} to {without:.1%}."
         )
+        if "p_value" not in self.table:
+            return f"{opening} Zeroing random ones keeps {means['control_kept']:.0%}."
+        findings = {"the rise in loss": self.scores["p_value"][1]}
+        findings |= {f"the fall of {row.wave}": row.p_value for row in self._named(self.table).itertuples()}
+        return f"{opening} {verdict(findings, beats='random dimensions')}"
+
+    def overview(self) -> pd.DataFrame:
+        return shown(self.table, ["period", "share", "control_share", "kept", "control_kept", "p_value"])
 
     def figure(self) -> Figure:
-        panels = {"share": "share of the period's directions", "kept": "amplitude kept after zeroing"}
-        table = pd.concat(
-            charts.series(
-                self.table, {name: "these dimensions", f"control_{name}": "random dimensions"}, "value"
-            ).assign(panel=title)
-            for name, title in panels.items()
-        )
-        table["period"] = table["period"].map("{:.4g}".format)
+        """The amplitude that each period keeps, in front of the random draws."""
+        return self._means_figure() if self.draws.empty else self._beside_draws("kept")
+
+    def figures(self) -> list[Figure]:
+        return [self.figure()] if self.draws.empty else [self.figure(), self.share_figure()]
+
+    def share_figure(self) -> Figure:
+        """The dimensions' share of each period's directions, in front of the random draws."""
+        if self.draws.empty:
+            raise InputError("This result holds no draws. Run it with controls=19.")
+        return self._beside_draws("share").update_xaxes(tickformat=".3~%")
+
+    def _beside_draws(self, value: str) -> Figure:
+        real, draws = self._named(self.table), self._named(self.draws)
+        return beside_draws(real, draws, "wave", value, label=_MEASURES[value], title=self.title, percent=True)
+
+    def _means_figure(self) -> Figure:
+        panels = []
+        for name, title in _MEASURES.items():
+            names = {name: "these dimensions", f"control_{name}": "random dimensions"}
+            panels.append(charts.series(self._named(self.table), names, "value").assign(panel=title))
+        table, labels = pd.concat(panels), {"value": "", "wave": ""}
         figure = charts.chart(
             "bar",
             table,
-            "period",
+            "wave",
             "value",
             color="series",
             facet="panel",
             shared_y=False,
-            labels={"value": ""},
+            labels=labels,
             title=self.title,
         )
         return figure.update_yaxes(tickformat=".3~%")
+
+    def _named(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table.assign(wave=[wave_name(self.provenance, period) for period in table["period"]])
 
 
 def outlier_overlap(
@@ -75,50 +119,73 @@ def outlier_overlap(
     dims: Indices,
     *,
     periods: Periods | None = None,
+    validation: Problems | None = None,
     numbers: Numbers = None,
-    controls: int = 3,
+    controls: int = DRAWS,
+    control_examples: int | None = CONTROL_EXAMPLES,
     seed: int = 0,
 ) -> Overlap:
-    """Set some dimensions, such as the outliers, against the Fourier features (by default the lens's peaks)."""
-    check_count("controls", controls)
-    backend, rng = backend_of(model), random.Random(seed)
-    dims, points, space = checked_dims(backend, dims), removal_points(backend), NumberSpace(backend, numbers)
-    found = prepare(backend, problems, numbers)
-    chosen = torch.tensor(chosen_or_peaks(model, problems, space, periods, None, numbers)) - 1
-    groups = [dims, *(random_dims(backend, dims, len(dims), rng) for _ in range(controls))]
-    conditions, judge = [[], *(removal(backend, group, points) for group in groups)], Judge(backend, problems, found)
-    tokens = list(space.spelling.token_ids[: space.size])
+    """Set some dimensions, such as the outliers, against the Fourier features.
 
-    def work(batch: PromptBatch) -> Tally:
+    Args:
+        model: A TransformerLens decoder.
+        problems: What to score.
+        dims: The dimensions, which are zeroed as `zero_dims` does.
+        periods: The periods, on the bins or between them. By default, those that track the answer.
+        validation: Other problems, on which the default periods are chosen. Without them, a part of `problems` is
+            set aside for that, and is not scored.
+        numbers: The number space, as in `fourier_lens`.
+        controls: How many times as many random other dimensions are zeroed instead.
+        control_examples: The draws are scored on this many evenly spaced problems, at least 64. None uses all.
+        seed: Fixes the controls, and which problems are set aside.
+    """
+    backend, draws = backend_of(model), Draws(controls, seed)
+    check_control_examples(control_examples)
+    dims, space = checked_dims(backend, dims), NumberSpace(backend, numbers)
+    if not (rest := sorted(set(range(backend.d_model)) - set(dims))):
+        raise InputError("dims= holds every dimension, so none is left to compare with.")
+    groups = [dims, *draws.subsets("dims", rest, min(len(dims), len(rest)))]
+    real, *random = ([zero_dims(group)._bind(backend)] for group in groups)
+    choice = choose_waves(backend, space, problems, periods, None, validation, seed)
+    tokens, fit = list(space.spelling.token_ids[: space.size]), space.fit(choice.frequencies)
+
+    def amplitudes(_batch: object, logits: Tensor) -> Measures:
         # The model's own logits, since zeroing reaches the final norm, which the lens reads through intact.
-        tally = judge.tally(batch, conditions, lambda _, x: {"amplitude": transform(x[:, tokens]).abs().cpu()})
-        tally.sums["amplitude"] = tally.rows.pop("amplitude").sum(0)[:, chosen]
-        return tally
+        return {"amplitude": torch.einsum("pn,wcn->pwc", logits[:, tokens].cpu().double(), fit).norm(dim=-1)}
 
-    total = over_prompts(backend, found.rows, work, "Overlap", trial=conditions[1])
-    outcomes, kept = Outcomes.of(total, problems), total.sums["amplitude"][1:] / total.sums["amplitude"][0]
-    weight = space.rows[chosen].square().sum(1)
-    share = weight[:, dims].sum(1) / weight.sum(1)
-    # What as many other dimensions hold on average, which needs no sampling.
-    control_share = (1 - share) * len(dims) / (backend.d_model - len(dims))
-    columns = {
-        "period": space.periods[chosen],
-        "share": share,
-        "control_share": control_share,
-        "kept": kept[0],
-        "control_kept": kept[1:].mean(0),
-    }
-    control = {"accuracy": float(outcomes.correct[:, 2:].double().mean()), "loss": float(outcomes.loss[:, 2:].mean())}
-    scores = [
-        {"removed": "none", **outcomes.scores(0)},
-        {"removed": "dims", **outcomes.scores(1)},
-        {"removed": "random", **control},
-    ]
+    trials = {"dims": Trial(real, {"dims": random})}
+    evidence = weigh(choice.problems, trials, "Overlap", control_examples=control_examples, observe=amplitudes)
+    before, after = evidence.intact["amplitude"], evidence.scores["dims"]["amplitude"]
+    on_subset = [after[evidence.rows], *(draw["amplitude"] for draw in evidence.draws["dims"].get("dims", []))]
+    kept = torch.stack(on_subset).sum(1) / before[evidence.rows].sum(0)
+    weight = space.coefficient_rows(choice.frequencies).square().sum(1)
+    shares = torch.stack([weight[:, group].sum(1) / weight.sum(1) for group in groups])
+
+    rows, drawn = [], []
+    for wave, frequency in enumerate(choice.frequencies):
+        own = pd.DataFrame({"share": shares[:, wave].numpy(), "kept": kept[:, wave].numpy()})
+        row = {"period": period_of(space, frequency), "share": own["share"][0]}
+        row["control_share"] = (1 - row["share"]) * min(len(dims), len(rest)) / len(rest)  # The exact mean.
+        rows.append(row | ratio_columns("kept", after[:, wave], before[:, wave]) | _control_columns(own))
+        labels = {"control": ["real", *("dims" for _ in random)], "draw": [0, *range(len(random))]}
+        drawn.append(pd.DataFrame({"period": row["period"], **labels, **own}))
+    facts = {"dims": dims, "controls": controls, "control_examples": len(evidence.rows), "seed": seed}
     return Overlap(
-        table=pd.DataFrame({name: values.numpy() for name, values in columns.items()}),
-        scores=pd.DataFrame(scores),
-        provenance=provenance(
-            **model_facts(backend), **space.facts(), dims=dims, examples=len(problems), controls=controls, seed=seed
-        ),
-        notes=outcomes.notes(backend),
+        table=pd.DataFrame(rows),
+        scores=removal_table(evidence, "dims", "dims"),
+        draws=pd.concat(drawn, ignore_index=True) if random else pd.DataFrame(),
+        provenance=provenance(**choice.facts(space), **facts),
+        notes=choice.notes + notes_in(space, choice.problems, evidence.intact) + evidence.notes(),
     )
+
+
+def _control_columns(measures: pd.DataFrame) -> dict[str, float]:
+    """From one period's `share` and `kept`, for the real dimensions and then for each draw."""
+    real, draws = measures.iloc[0], measures.iloc[1:]
+    columns = {"control_kept": draws["kept"].mean()}
+    for name in _MEASURES:
+        columns |= {f"control_{name}_min": draws[name].min(), f"control_{name}_max": draws[name].max()}
+    return columns | {
+        "share_p_value": p_value(real["share"], draws["share"].tolist()),
+        "p_value": p_value(-real["kept"], (-draws["kept"]).tolist(), _ROUNDING),
+    }

@@ -5,6 +5,7 @@ import warnings
 import mechfourier as mf
 from mechfourier.training import FineTuning
 from tests import tiny
+from tests.fourier.planted import with_few_draws
 from tests.training.test_pretraining import CORPUS, settings
 from tests.training.test_removal import easy_task
 
@@ -25,7 +26,7 @@ def one_of_each(folder):
     quick = FineTuning(epochs=1)
     with warnings.catch_warnings(action="ignore"), mf.options(progress=False):
         reports = [
-            mf.analyse_fourier(model, problems[1::2], validation=problems[::2]),
+            with_few_draws(mf.analyse_fourier)(model, problems[1::2], validation=problems[::2]),
             mf.analyse_outliers(tiny.loaded("bert"), [f"{HOSTILE} {text}" for text in tiny.texts()], dims=[3, 9]),
         ]
         others = [

@@ -5,6 +5,7 @@ import pytest
 
 import mechfourier as mf
 from tests import tiny
+from tests.fourier.planted import with_few_draws
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +18,7 @@ def bert():
     return tiny.loaded("bert")
 
 
+@with_few_draws
 def test_beside_the_papers_lens_the_interventions_keep_to_the_exact_convention(planted):
     only = ["lens", "causal_map", "steering"]
     paper, exact = (mf.analyse_fourier(*planted, only=only, convention=name) for name in ("paper", "exact"))
@@ -28,6 +30,7 @@ def test_beside_the_papers_lens_the_interventions_keep_to_the_exact_convention(p
         assert paper[name].notes[:-1] == exact[name].notes
 
 
+@with_few_draws
 def test_the_fourier_options_reach_every_analysis_that_records_them(planted):
     from mechfourier.suites.fourier import ANALYSES
 

@@ -63,10 +63,6 @@ _BY_CLASS: dict[str, Glossary] = {
         "logit": ("change", "What it adds to the answer's logit."),
         "margin": ("change", "What it adds to the answer's logit beyond what it adds to the mean number's."),
     },
-    "CausalMap": {
-        f"accuracy_mod_{modulus}": ("share", f"The share of predictions that are right modulo {modulus}.")
-        for modulus in (2, 5, 10)
-    },
     "Comparison": {"peak_periods": ("label", "The periods that stand out in the model's lens.")},
     "Damage": {"method": ("label", "How the dimensions were removed: zeroed, set to their mean, or clamped.")},
     "Emergence": {
@@ -76,11 +72,6 @@ _BY_CLASS: dict[str, Glossary] = {
         "together": ("change", "The rise in loss without all the dimensions that are followed."),
         "random": ("change", "The rise in loss without as many random dimensions."),
         ANY_OTHER: ("change", "The rise in loss without this dimension."),
-    },
-    "ErrorAnalysis": {
-        "multiples": ("share", "The share of wrong numbers that are off by a multiple of the modulus."),
-        "chance": ("share", "What random errors would give."),
-        "accuracy": ("share", "The share of predictions with the right remainder."),
     },
     "FrequencyCorrelation": {
         **_LAYER_OR_EMBEDDING,
@@ -105,12 +96,6 @@ _BY_CLASS: dict[str, Glossary] = {
         "run": ("label", "The training run."),
         "split": ("label", "The problems on which the final model was scored."),
     },
-    "MinimalPeriods": {
-        "validation_accuracy": ("share", "The accuracy on the problems that chose the periods."),
-        "accuracy": ("share", "The test accuracy, among the numbers, with only the periods down to this row."),
-        "excluded_accuracy": ("share", "The test accuracy with all periods but those."),
-        "control_accuracy": ("share", "The test accuracy with as many random periods."),
-    },
     "NormWeights": _WEIGHT_RULES,
     "NumberLogits": {
         "attn": ("label", "The number that attention's output favours most."),
@@ -124,17 +109,6 @@ _BY_CLASS: dict[str, Glossary] = {
         "emergent": ("label", "Whether it is large in many layers and at many positions (Dettmers et al.)."),
         "massive": ("label", "Whether it exceeds 100 and is 1,000 times the median activation (Sun et al.)."),
         "rogue_share": ("share", "Its largest part of a layer's mean cosine (Timkey and van Schijndel)."),
-    },
-    "Overlap": {
-        "share": ("share", "How much of the squared length of the period's readout lies in the dimensions."),
-        "control_share": ("share", "How much lies in as many random dimensions."),
-        "kept": ("share", "How much of the period's amplitude in the logits is left when the dimensions are zeroed."),
-        "control_kept": ("share", "How much is left when random dimensions are zeroed."),
-    },
-    "PeriodNeurons": {
-        "magnitude": ("number", "The mean amplitude that the neuron writes at this period."),
-        "logit": ("change", "What that wave adds to the answer's logit."),
-        "share": ("share", "The neuron's part of what all neurons add through this period."),
     },
     "PositionProfile": {
         "size": ("number", "The dimension's root mean square in the position embeddings."),
@@ -182,14 +156,6 @@ _BY_CLASS: dict[str, Glossary] = {
         "scored": ("count", "How many of its tokens or labels were scored."),
         "metric": ("number", "The value of your own metric."),
     },
-    "SinglePassAnalysis": {
-        "where": ("label", "Where every other period was removed."),
-        "accuracy": ("share", "The share of predictions with the right remainder."),
-        "chance": ("share", "What a random number would score."),
-        "numbers": ("share", "The share of predictions that are numbers at all."),
-        "median_error": ("number", "The median error of those. It means something only for the longest period."),
-        "error_spread": ("number", "The standard deviation of their errors."),
-    },
     "Spectra": {
         "magnitude": ("number", "The wave's amplitude, averaged over what was read."),
         "excess": ("ratio", "The magnitude over the background that is expected at this period."),
@@ -200,12 +166,6 @@ _BY_CLASS: dict[str, Glossary] = {
         "varying": ("number", "The part of the amplitude that differs between prompts."),
         "tracking": ("number", "How well the varying part moves with the answer, from 0 to 1."),
         "crest_offset": ("change", "How far beyond the answer the moving wave crests."),
-    },
-    "SteeringTest": {
-        "shift": ("label", "By how many numbers the waves were turned."),
-        "moved": ("share", "How often the prediction became the answer plus the shift."),
-        "stayed": ("share", "How often it stayed at the answer."),
-        "control_moved": ("share", "How often it moved when as many random components were turned."),
     },
 }
 

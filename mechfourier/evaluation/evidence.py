@@ -12,7 +12,7 @@ from mechfourier.core.edit import Change, Condition
 from mechfourier.core.errors import check_count
 from mechfourier.core.stats import LEVEL, p_value
 from mechfourier.engine.dataset import Dataset, Observer
-from mechfourier.engine.scoring import INTACT, Scores, score
+from mechfourier.engine.scoring import INTACT, Scores, mean_of, score
 from mechfourier.interventions.controls import Controls, Draws
 from mechfourier.interventions.intervention import Intervention
 from mechfourier.models.backends import Backend
@@ -155,6 +155,17 @@ class Evidence:
         return [f"A control has only {fewest} different draws, so its p-value cannot be below {1 / (1 + fewest):.2g}."]
 
 
+def removal_table(evidence: Evidence, name: str, kind: str) -> pd.DataFrame:
+    """Three rows, by what is `removed`: "none", the real condition, and the mean and range of its "random" draws."""
+    random: dict[str, Any] = {"removed": "random"}
+    if draws := evidence.draws[name].get(kind):
+        mean, ranges = mean_of(draws), evidence.control_columns(name, kind)
+        random |= mean.columns() | mean.damage_columns(evidence.intact.take(evidence.rows))
+        random |= {column.removeprefix("control_"): value for column, value in ranges.items()}
+    real = {"removed": name, **evidence.row(name), "p_value": evidence.p_value(name)}
+    return pd.DataFrame([{"removed": "none", **evidence.row(INTACT)}, real, random])
+
+
 def evenly_spaced(size: int, count: int | None) -> list[int]:
     if count is None or count >= size:
         return list(range(size))
@@ -177,7 +188,7 @@ def weigh(
 ) -> Evidence:
     """Score the intact model and each trial on every row, and the trials' draws on `control_examples` of them.
 
-    A trial's name may be any hashable value but "intact".
+    A trial's name may be any hashable value but "intact". A draw that several trials hold as one object runs once.
     """
     check_control_examples(control_examples)
     rows = evenly_spaced(len(dataset), control_examples)
@@ -189,12 +200,13 @@ def weigh(
         for kind, conditions in trial.controls.items()
         for number, condition in enumerate(conditions)
     }
+    key_of = {id(condition): key for key, condition in drawn.items()}
+    once = {key: drawn[key] for key in key_of.values()}
     if subset is dataset or not drawn:
-        scores = score(dataset, real | drawn, description, observe)
+        scores = score(dataset, real | once, description, observe)
     else:
-        scores = score(dataset, real, description, observe) | score(subset, drawn, f"{description}: controls", observe)
+        scores = score(dataset, real, description, observe) | score(subset, once, f"{description}: controls", observe)
     draws: dict[Any, dict[str, list[Scores]]] = {name: {} for name in trials}
-    for key in drawn:
-        name, kind, _ = key
-        draws[name].setdefault(kind, []).append(scores[key])
+    for (name, kind, _), condition in drawn.items():
+        draws[name].setdefault(kind, []).append(scores[key_of[id(condition)]])
     return Evidence(scores[INTACT], {name: scores[name] for name in trials}, draws, rows, subset, effect)

@@ -22,11 +22,12 @@ from mechfourier.fourier.modular.grids import OperandGrid, operand_grid
 from mechfourier.fourier.modular.progress import ModularProgress, modular_progress
 from mechfourier.fourier.readout.attribution import Attribution, attribute
 from mechfourier.fourier.readout.comparison import Comparison, compare
+from mechfourier.fourier.readout.heads import HeadLens, head_lens
 from mechfourier.fourier.readout.lens import FourierLens, LayerAccuracy, digit_lens, fourier_lens
 from mechfourier.fourier.readout.minimal import MinimalPeriods, minimal_periods
+from mechfourier.fourier.readout.neurons import PeriodNeurons, period_neurons
 from mechfourier.fourier.readout.one_prompt import NumberLogits, Reconstruction, number_logits, reconstruct
 from mechfourier.fourier.readout.vectors import Spectrum, spectrum
-from mechfourier.fourier.readout.writers import HeadLens, PeriodNeurons, head_lens, period_neurons
 
 __all__ = [
     "Ablation",

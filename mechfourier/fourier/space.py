@@ -92,15 +92,20 @@ class NumberLine:
             raise InputError(f"{len(chosen):,} periods are chosen, but the space has {len(self.periods)} components.")
         return chosen
 
-    def waves(self, frequencies: Frequencies) -> Float[Tensor, "wave 2 number"]:
-        """Each wave's cosine and negative sine, centred. On a bin, these are the rows of the exact transform."""
-        turns = torch.tensor(frequencies, dtype=torch.float64)
-        angles = 2 * math.pi * turns[:, None] * torch.arange(self.size) / self.cycle
+    def waves(self, frequencies: Frequencies, places: Tensor | None = None) -> Float[Tensor, "wave 2 place"]:
+        """Each wave's cosine and negative sine, centred. On a bin, these are the rows of the exact transform.
+
+        They are given over the whole space, or at some `places` counted from its start.
+        """
+        turns, everywhere = torch.tensor(frequencies, dtype=torch.float64), torch.arange(self.size)
+        wanted = everywhere if places is None else torch.cat([everywhere, places])
+        angles = 2 * math.pi * turns[:, None] * wanted / self.cycle
         waves = torch.stack([angles.cos(), -angles.sin()], dim=1) * math.sqrt(2 / self.cycle)
         is_parity = 2 * turns == self.cycle
         waves[is_parity, 0] /= math.sqrt(2)
         waves[is_parity, 1] = 0
-        return waves - waves.mean(-1, keepdim=True)
+        waves -= waves[..., : self.size].mean(-1, keepdim=True)
+        return waves if places is None else waves[..., self.size :]
 
     def fit(self, frequencies: Frequencies) -> Float[Tensor, "wave 2 number"]:
         """Takes a signal to its least-squares coefficients on `waves`, which between the bins are not orthogonal."""
@@ -132,6 +137,12 @@ def bins_among(frequencies: Frequencies) -> list[int]:
 
 def between_bins(frequencies: Frequencies) -> list[float]:
     return [k for k in frequencies if not isinstance(k, int)]
+
+
+def period_of(space: NumberLine, frequency: float) -> float:
+    """The period as it was given, without the rounding of two divisions."""
+    period = space.cycle / frequency
+    return period if isinstance(frequency, int) else round(period, 9)
 
 
 def wave_name(facts: dict[str, Any], period: float) -> str:

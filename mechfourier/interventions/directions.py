@@ -77,6 +77,10 @@ def map_of(edit: Edit) -> "LowRankMap | LearntProjection":
     return _applied(edit).linear
 
 
+def means_of(edit: Edit) -> Mapping[Point, Tensor] | None:
+    return _applied(edit).means
+
+
 def _applied(edit: Edit) -> Applied:
     applied = edit.function.function if isinstance(edit.function, OnUnits) else edit.function
     assert isinstance(applied, Applied)

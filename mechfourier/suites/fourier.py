@@ -41,17 +41,6 @@ class Study:
             return fourier.digit_lens(self.model, self.problems)
         return fourier.fourier_lens(self.model, self.problems, numbers=self.numbers, convention=self.convention)
 
-    @cached_property
-    def peaks(self) -> list[int]:
-        """The components to intervene on. A component of the paper's convention would be another period there."""
-        problems, lens = self.solved(), self.lens
-        if self.convention != "exact":
-            lens = fourier.fourier_lens(self.model, problems, numbers=self.numbers)
-        components = lens.peaks()["component"].tolist()
-        if not components:
-            raise InputError("The lens finds no peak, so there is no period to test.")
-        return sorted(set(components), reverse=True)
-
     def solved(self) -> Problems:
         """The problems, for an analysis that makes sense only if the model can do them."""
         self._require_single_tokens()
@@ -119,16 +108,20 @@ ANALYSES: dict[str, Analysis[Study]] = {
         lambda s: fourier.single_pass_analysis(s.model, s.solved(), mean_from=s.validation, numbers=s.numbers)
     ),
     "causal_map": _exact_only(
-        lambda s: fourier.causal_map(s.model, s.problems, components=s.peaks, numbers=s.numbers, seed=s.seed)
+        lambda s: fourier.causal_map(s.model, s.solved(), validation=s.validation, numbers=s.numbers, seed=s.seed)
     ),
     "minimal_periods": _exact_only(
         lambda s: fourier.minimal_periods(s.model, s.other_problems(), s.solved(), numbers=s.numbers, seed=s.seed)
     ),
     "steering": _exact_only(
-        lambda s: fourier.steering_test(s.model, s.problems, components=s.peaks, numbers=s.numbers, seed=s.seed)
+        lambda s: fourier.steering_test(s.model, s.solved(), validation=s.validation, numbers=s.numbers, seed=s.seed)
     ),
     "heads": _exact_only(lambda s: fourier.head_lens(s.model, s.solved(), numbers=s.numbers)),
-    "neurons": _exact_only(lambda s: fourier.period_neurons(s.model, s.solved(), 2, numbers=s.numbers, seed=s.seed)),
+    "neurons": _exact_only(
+        lambda s: fourier.period_neurons(
+            s.model, s.solved(), 2, validation=s.validation, numbers=s.numbers, seed=s.seed
+        )
+    ),
     "embeddings": _exact_only(lambda s: fourier.embedding_spectrum(s.model, numbers=s.numbers), ("numbers",)),
     "clusters": Analysis(lambda s: fourier.embedding_clusters(s.model, numbers=s.numbers, seed=s.seed), ("numbers",)),
     "operand_spectrum": _exact_only(lambda s: fourier.operand_spectrum(s.model), ()),
@@ -165,7 +158,7 @@ def analyse_fourier(
     Args:
         model: A TransformerLens model.
         problems: What to read and score. A few hundred are enough.
-        validation: Other problems, for choosing the smallest set of periods and for the modules' means.
+        validation: Other problems, for choosing the periods and the neurons to test, and for the modules' means.
         only: Run just these, by their names in the report.
         convention: "exact" or "paper", for the lens, the ablation, the errors under a filter and the analyses of one
             prompt. The others have only the exact convention: they keep to it from start to end, and say so in a note.

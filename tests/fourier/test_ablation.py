@@ -5,6 +5,7 @@ import torch
 
 import mechfourier as mf
 from tests import tiny
+from tests.fourier.planted import copier
 
 MLP = "blocks.1.hook_mlp_out"
 CONTROLS = ["control", "component_control", "push_control"]
@@ -38,15 +39,27 @@ def test_the_norm_is_measured_where_the_filter_acts(positions, measured):
 
 
 def test_a_planted_period_gets_the_smallest_p_value_and_an_unused_one_does_no_damage():
-    model, problems = tiny.planted_periods([2], size=60)
+    model, problems = copier(2, size=60)
     filters = {"parity": mf.remove_periods(2), "unused": mf.remove_periods(5, hold=2)}
     found = mf.ablate(model, problems[:12], filters=filters)
     _, parity, unused = found.table.to_dict("records")
     assert [parity[f"{name}_p_value"] for name in CONTROLS] == [0.05] * 3
-    assert parity["damage_low"] > 0.5 > 0.05 * parity["damage"] > abs(parity["control_loss"] - found.table["loss"][0])
+    assert parity["damage_low"] > 2
+    assert parity["control_loss"] == pytest.approx(found.table["loss"][0], abs=0.1)
     assert abs(unused["damage"]) < 1e-5 < 0.05 < unused["p_value"]
     held, failed = found.summary().split("Not beyond")
     assert ("parity" in held, "unused" in held, "unused" in failed) == (True, False, True)
+
+
+def test_a_filter_that_is_itself_a_random_draw_gets_a_uniform_p_value():
+    model = tiny.toy(n_layers=1, d_vocab=60, d_vocab_out=59)
+    tokens = torch.randint(59, [8, 3], generator=torch.Generator().manual_seed(0))
+    problems = mf.Problems.from_tokens(tokens, model(tokens)[:, -1].argmax(-1))
+    filters = {str(k): mf.remove_periods(components=k, sites="resid") for k in range(1, 30)}
+    p_values = mf.ablate(model, problems, filters=filters).table["component_control_p_value"][1:]
+    # The 29 are all the components, so their ranks among each other are uniform, and each sees 19 of the other 28.
+    assert 1 <= (p_values <= 0.05).sum() <= 3
+    assert p_values.mean() == pytest.approx(0.525, abs=0.04)
 
 
 def test_the_columns_are_those_of_the_kept_draws_on_the_same_problems():

@@ -37,55 +37,6 @@ def test_one_prompts_logits_and_waves_meet_at_its_answer(planted):
         fourier.reconstruct(model, problems)
 
 
-def test_one_period_alone_gives_the_answer_modulo_it(planted):
-    model, problems = planted
-    table = fourier.single_pass_analysis(model, problems, periods=[2, 5, 40], mean_from=problems).table
-    assert len(table) == 9
-    assert table["accuracy"].tolist() == [1] * 9
-    assert table.query("period == 40")["median_error"].tolist() == [0] * 3
-    assert fourier.single_pass_analysis(model, problems, periods=[10]).table["accuracy"].max() < 0.5
-
-
-def test_without_the_long_periods_errors_are_multiples_of_ten(planted):
-    model, problems = planted
-    with mf.patched(model, mf.remove_periods([8, 40])):
-        errors, predictions = fourier.error_analysis(model, problems), mf.evaluate(model, problems).predictions
-    assert errors.table["multiples"].tolist() == errors.table["accuracy"].tolist() == [1, 1, 1]
-    assert errors.errors["error"].tolist() == [guess - n for n, guess in enumerate(predictions)]
-    by_parity = errors.by_residue.query("modulus == 2")["accuracy"].tolist()
-    assert by_parity == [sum(predictions[n] == n for n in range(parity, 40, 2)) / 20 for parity in (0, 1)]
-
-
-def test_the_causal_map_points_at_the_planted_module_and_residues():
-    model, problems = tiny.planted_periods([2, 5, 40])
-    found = fourier.causal_map(model, problems)
-    real, controls = found.table.query("not control"), found.table.query("control")
-    assert real["period"].unique().tolist() == [2, 5, 40]
-    hurt = real[real["damage"] > 0.01]
-    assert set(zip(hurt["site"], hurt["layer"].fillna(-1), strict=True)) == {("all", -1), ("mlp", 1)}
-    assert controls["damage"].abs().max() < 1e-3
-    without_five = real.query("period == 5 and site == 'all'").iloc[0]
-    assert without_five["accuracy_mod_2"] == 1
-    without_longest = found.residues.query("period == 40 and site == 'all'").set_index("residue")["share"]
-    assert without_longest[0] == 1
-
-
-def test_the_smallest_set_drops_periods_that_are_not_needed():
-    model, problems = tiny.planted_periods([2, 4, 5, 8])
-    found = fourier.minimal_periods(model, problems[::2], problems[1::2])
-    assert sorted(found.periods) == [5, 8]  # Their least common multiple is the whole space.
-    assert (found.table["accuracy"].iloc[-1], found.full_accuracy) == (1, 1)
-    assert found.table["control_accuracy"].iloc[-1] < 0.4
-
-
-def test_steering_moves_the_answer(planted):
-    model, problems = planted
-    with mf.patched(model, mf.steer(3, PERIODS)):
-        assert mf.evaluate(model, problems).predictions == [(n + 3) % 40 for n in range(40)]
-    table = fourier.steering_test(model, problems, shifts=[-7, 1]).table
-    assert table[["problems", "moved", "stayed", "control_moved"]].to_numpy().tolist() == [[33, 1, 0, 0], [39, 1, 0, 0]]
-
-
 @pytest.mark.both_versions
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])
 def test_each_heads_spectrum_is_that_of_its_own_output(family):
@@ -103,20 +54,6 @@ def test_each_heads_spectrum_is_that_of_its_own_output(family):
 def test_heads_that_are_normalised_afterwards_are_refused():
     with pytest.raises(mf.InputError, match="do not add up"):
         fourier.head_lens(tiny.loaded("gemma2"), tiny.problems())
-
-
-def test_the_neurons_of_a_period_are_the_planted_ones(planted):
-    model, problems = planted
-    found = fourier.period_neurons(model, problems, 5, top=4)
-    assert set(zip(found.overview()["layer"], found.overview()["neuron"], strict=True)) == {
-        (1, n) for n in (1, 5, 9, 13)
-    }
-    assert found.overview()["share"].sum() == pytest.approx(1, abs=1e-4)
-    assert found.removal["loss"][1] > found.removal["loss"][0]
-    by_wave = fourier.reconstruct(model, problems[0], top=4)
-    assert found.table["logit"].sum() == pytest.approx(
-        by_wave.waves[by_wave.table["period"].tolist().index(5), 0].item(), rel=1e-3
-    )
 
 
 @pytest.fixture(scope="module")
@@ -179,11 +116,3 @@ def test_comparison_tells_a_planted_model_from_a_random_one(planted):
         PERIODS,
         [],
     ]
-
-
-def test_overlap_finds_the_dimensions_that_hold_a_period(planted):
-    model, problems = planted
-    found = mf.outlier_overlap(model, problems, [1, 5, 9, 13, 17, 21, 25, 29], periods=[5, 8]).table
-    assert found["share"][0] > 0.8 > 0.01 > found["share"][1]
-    assert found["kept"][0] < 1e-3
-    assert found["kept"][1] > 0.9

@@ -145,6 +145,13 @@ def test_periods_on_and_between_bins_are_removed_and_leakage_is_the_rest_of_the_
     assert chosen.components(model) == pytest.approx([40 / period for period in periods])
 
 
+def test_leakage_on_problems_is_that_of_their_own_activations():
+    model, problems, chosen = tiny.loaded("gpt2"), tiny.problems(6), mf.remove_periods(5, sites="mlp", layers=1)
+    before, after = spectra_of(chosen, model, mf.activations(model, problems, sites="mlp", layers=1)["mlp", 1])
+    power = (before - after).abs().square().sum(0)
+    assert chosen.leakage(model, problems) == pytest.approx(float(1 - power[7] / power.sum()), abs=1e-5)
+
+
 def test_steering_between_bins_moves_that_wave():
     model, x = tiny.loaded("gpt2"), torch.randn(1, 64, generator=torch.Generator().manual_seed(0))
     ((_, hook),) = mf.steer(2, [7, 10]).hooks(model)

@@ -54,6 +54,10 @@ def test_the_bundled_model_has_the_papers_peaks_and_a_filter_clears_them(adder):
     assert share[lens.table.eval("site == 'mlp' and period <= 10.4")].max() < 1e-4
 
 
+def test_removing_component_5_from_the_bundled_model_leaks_over_a_quarter(adder):
+    assert mf.remove_periods(components=5).leakage(adder, mf.addition().test[:16]) == pytest.approx(0.27, abs=0.01)
+
+
 @pytest.mark.both_versions
 def test_a_model_that_the_user_loaded_and_folded_reads_the_same():
     import transformer_lens

@@ -14,6 +14,7 @@ from PIL import Image
 import mechfourier as mf
 from mechfourier.models.families import family_of
 from tests import tiny
+from tests.fourier.planted import with_few_draws
 from tests.pretend_gpus import PretendGpus
 
 pytestmark = pytest.mark.both_versions
@@ -38,6 +39,7 @@ def loaded(load, plain, tokenizer):
     return load(plain, tokenizer=tokenizer)
 
 
+@with_few_draws
 def fourier_analyses(load, _folder):
     model, problems = tiny.planted_periods([2, 5, 8, 40], noise=0.05, load=load)
     report = mf.analyse_fourier(model, problems[1::2], validation=problems[::2])

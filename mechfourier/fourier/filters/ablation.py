@@ -22,6 +22,7 @@ from mechfourier.fourier.filters.bands import high_pass, low_pass
 from mechfourier.fourier.filters.filter import Filter, Steering
 from mechfourier.fourier.filters.maps import leakage
 from mechfourier.fourier.filters.metering import MeteredProblems, norm_removed
+from mechfourier.fourier.readout.selection import circle_notes
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.interventions.directions import map_of
@@ -170,6 +171,7 @@ def ablate(
         seed=seed,
     )
     notes = list(dict.fromkeys(note for space in spaces.values() for note in space.notes))
+    notes += circle_notes(spaces[0].spelling, dataset)
     notes += notes_on(dataset, evidence.intact) + evidence.notes()
     return Ablation(table=pd.DataFrame(rows), draws=evidence.draws_table(labels), provenance=made, notes=notes)
 

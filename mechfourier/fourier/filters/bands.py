@@ -123,7 +123,8 @@ def steer(
 ) -> Steering:
     """Turn the chosen components, by the smallest change that does so, so that the answer should move by `shift`.
 
-    It acts on the last layer's residual unless told otherwise. Other options as in `remove_periods`.
+    It acts on the last layer's residual unless told otherwise. The periods may lie between the bins. The other
+    options are those of `remove_periods`.
     """
     _check_number("shift", shift)
     choose = _Listed.of(periods, components)

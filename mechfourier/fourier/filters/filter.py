@@ -14,11 +14,13 @@ from mechfourier.core.fingerprint import fingerprint
 from mechfourier.core.projection import LowRankMap, span
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
+from mechfourier.engine.answers import ProblemSet
+from mechfourier.engine.states import read_activations
 from mechfourier.fourier.filters import maps
 from mechfourier.fourier.space import Frequencies, NumberSpace
 from mechfourier.fourier.transform import CONVENTIONS
 from mechfourier.interventions.controls import Controls, Draws, pushes
-from mechfourier.interventions.directions import OnDirections, with_map
+from mechfourier.interventions.directions import OnDirections, means_of, with_map
 from mechfourier.models.backends import Backend, backend_of
 
 Chooser = Callable[[NumberSpace], Frequencies]
@@ -71,13 +73,21 @@ class Filter(OnDirections):
         rows = self._checked_map(space).writes if self._held(space) else maps.constraint(space, self._choose(space))
         return span(rows).to(backend.device, torch.promote_types(backend.dtype, torch.float32), copy=True)
 
-    def leakage(self, model: Any) -> float:
+    def leakage(self, model: Any, problems: Problems | None = None) -> float:
         """The share of its change to the spectrum, by power, that lands outside the waves that it names.
 
-        It is that of a random vector, so it depends on the model's readout and on no data.
+        Args:
+            model: A TransformerLens decoder.
+            problems: Measure it on what the model gives for these, at the filter's own places. By default it is that
+                of a random vector, which depends on the readout alone.
         """
-        space = self._space(backend_of(model))
-        return maps.leakage(space, self._choose(space), self._checked_map(space))
+        backend, vectors = backend_of(model), None
+        space = self._space(backend)
+        if problems is not None:
+            points, means = self._checked_points(backend), means_of(self._bind_in(backend, space))
+            states = read_activations(ProblemSet(backend, problems, space.spelling), points, self.positions)
+            vectors = torch.cat([states[point].double() - (means[point] if means else 0) for point in points])
+        return maps.leakage(space, self._choose(space), self._checked_map(space), vectors)
 
     def _describe(self) -> str:
         parts = [self._label]

@@ -59,9 +59,14 @@ def angles_of(space: NumberSpace, frequencies: Frequencies, shift: float) -> Flo
     return -2 * math.pi * shift * torch.tensor(frequencies, dtype=torch.float64) / space.cycle
 
 
-def leakage(space: NumberSpace, named: Frequencies, linear: LowRankMap) -> float:
-    """The share of the power of a map's change to a random vector's spectrum that lies outside the named waves."""
+def leakage(space: NumberSpace, named: Frequencies, linear: LowRankMap, vectors: Tensor | None = None) -> float:
+    """The share of the power of a map's change to the spectrum that lies outside the named waves.
+
+    It is that of these vectors, or else of a random one.
+    """
     change = linear.change_in(space.rows.flatten(0, 1))
+    if vectors is not None:
+        change = vectors @ change
     elsewhere = torch.ones(len(space.components), 2, dtype=torch.bool)
     elsewhere[[k - 1 for k in bins_among(named)]] = False
     power = change.square().sum(0)

@@ -2,27 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
 from plotly.graph_objects import Figure
 
 from mechfourier.core.edit import as_indices
-from mechfourier.core.errors import check_count
+from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import rate_columns
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
-from mechfourier.engine.legacy import run_conditions
+from mechfourier.engine.answers import ProblemSet
+from mechfourier.engine.scoring import INTACT, errors_of, notes_on, score
+from mechfourier.evaluation.verdicts import verdict
+from mechfourier.fourier.filters.chance import against_shuffling, multiple_of
 from mechfourier.models.backends import backend_of
-from mechfourier.models.record import model_facts
 from mechfourier.plots import charts
+
+_NEAR = 6
+_MAX_MODULI, _MAX_MODULUS = 1000, 10**9
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class ErrorAnalysis(Result):
     """For each `modulus`: the share of wrong numbers that are off by `multiples` of it, and `accuracy` modulo it.
+
+    `shuffled` is the share of multiples if the wrong numbers are shuffled among their problems, and `p_value` tests
+    the real share against that.
 
     Attributes:
         errors: Each problem's answer, prediction and error. They are NaN where the prediction was not a number.
@@ -30,20 +38,32 @@ class ErrorAnalysis(Result):
     """
 
     title = "Errors"
+    glossary: ClassVar = {
+        "multiples": ("share", "The share of wrong numbers that are off by a multiple of the modulus."),
+        "chance": ("share", "What random errors would give."),
+        "shuffled": ("share", "What the same wrong numbers give when they are shuffled among their problems."),
+        "accuracy": ("share", "The share of predictions with the right remainder."),
+    }
 
     errors: pd.DataFrame
     by_residue: pd.DataFrame
 
     def summary(self) -> str:
         error = self.errors["error"]
-        wrong = error[error.notna() & (error != 0)]
+        wrong = self.errors[error.notna() & (error != 0)]
         counts = (
             f"Of {len(error):,} predictions, {len(wrong):,} are wrong numbers and {error.isna().sum():,} no number."
         )
         if wrong.empty:
             return counts
-        shares = ", ".join(f"{row.multiples:.0%} of {row.modulus}" for row in self.table.itertuples())
-        return f"{counts} {(wrong.abs() < 6).mean():.0%} of the errors are under 6. As multiples: {shares}."
+        predicted, targets = (torch.tensor(wrong[name].to_numpy(float)) for name in ("prediction", "answer"))
+        kinds = {f"off by a multiple of {modulus}": multiple_of(modulus) for modulus in self.table["modulus"]}
+        kinds[f"off by less than {_NEAR}"] = lambda error: error.abs() < _NEAR
+        findings = {}
+        for name, holds in kinds.items():
+            share = holds(predicted - targets).double().mean()
+            findings[f"{share:.0%} {name}"] = against_shuffling(predicted, targets, holds)["p_value"]
+        return f"{counts} {verdict(findings, beats='the same wrong numbers shuffled')}"
 
     def figure(self) -> Figure:
         active = "; ".join(label.strip("<>") for label in self.provenance["active"])
@@ -62,33 +82,37 @@ class ErrorAnalysis(Result):
 def error_analysis(
     model: Any, problems: Problems, *, moduli: Sequence[int] = (2, 5, 10), numbers: Numbers = None
 ) -> ErrorAnalysis:
-    """Prediction minus answer, under whatever `patched` has made active."""
+    """Prediction minus answer, under whatever `patched` has made active.
+
+    Args:
+        model: A TransformerLens decoder.
+        problems: What to score. After `at_digit`, the answer is that digit.
+        moduli: Errors and answers are sorted by their residue modulo each of these.
+        numbers: The number space whose spelling the answers use. By default, the active filters' own.
+    """
     moduli = as_indices("moduli", moduli)
-    for modulus in moduli or [0]:
-        check_count("moduli", modulus, 2)
-    backend = backend_of(model)
-    outcomes = run_conditions(backend, problems, [()], "Errors", numbers)
-    error = outcomes.predicted[:, 0] - outcomes.answers
-    wrong = error[error.isfinite() & (error != 0)]
-    table = [
-        {"modulus": modulus, **rate_columns("multiples", wrong % modulus == 0), "chance": 1 / modulus}
-        | rate_columns("accuracy", outcomes.right_modulo(0, modulus))
-        for modulus in moduli
-    ]
-    by_residue = [
-        {"modulus": modulus, "residue": int(residue), "problems": len(correct), **rate_columns("accuracy", correct)}
-        for modulus in moduli
-        for residue in torch.unique(outcomes.answers % modulus)
-        for correct in [outcomes.correct[outcomes.answers % modulus == residue, 0]]
-    ]
-    errors = pd.DataFrame(
-        {"answer": problems.answers, "prediction": outcomes.predicted[:, 0].numpy(), "error": error.numpy()}
-    )
-    facts = model_facts(backend)
+    if not 1 <= len(moduli) <= _MAX_MODULI:
+        raise InputError(f"moduli= holds {len(moduli):,} values, but takes from 1 to {_MAX_MODULI:,}.")
+    for modulus in moduli:
+        check_count("moduli", modulus, 2, _MAX_MODULUS)
+    dataset = ProblemSet(backend_of(model), problems, numbers)
+    scores, facts = score(dataset, {INTACT: ()}, "Errors")[INTACT], dataset.facts()
+    predicted, targets, error = scores["predicted"], torch.tensor(dataset.targets), errors_of(dataset, scores)
+    wrong = error.isfinite() & (error != 0)
+    table, by_residue = [], []
+    for modulus in moduli:
+        holds = multiple_of(modulus)
+        row = {"modulus": modulus, **rate_columns("multiples", holds(error[wrong])), "chance": 1 / modulus}
+        row |= rate_columns("accuracy", holds(error))
+        table.append(row | against_shuffling(predicted[wrong], targets[wrong], holds))
+        for residue in torch.unique(targets % modulus).tolist():
+            hits = scores.hits[targets % modulus == residue]
+            label = {"modulus": modulus, "residue": residue, "problems": len(hits)}
+            by_residue.append(label | rate_columns("accuracy", hits))
     return ErrorAnalysis(
         table=pd.DataFrame(table),
-        errors=errors,
+        errors=pd.DataFrame({"answer": dataset.targets, "prediction": predicted.numpy(), "error": error.numpy()}),
         by_residue=pd.DataFrame(by_residue),
-        provenance=provenance(**facts, examples=len(problems)),
-        notes=outcomes.spelling_notes() if facts["active"] else outcomes.notes(backend),
+        provenance=provenance(**facts),
+        notes=notes_on(dataset, scores, competence=not facts["active"]),
     )

@@ -1,33 +1,38 @@
 """What a model still knows with only one period left."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
 from plotly.graph_objects import Figure
+from torch import Tensor
 
-from mechfourier.core.edit import Edit
+from mechfourier.core.edit import Condition, Edit
 from mechfourier.core.errors import InputError
-from mechfourier.core.projection import null_projection
+from mechfourier.core.projection import LowRankMap
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import rate_columns
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
-from mechfourier.engine.legacy import Judge, Outcomes, over_prompts, prepare
-from mechfourier.engine.prompts import PromptBatch
+from mechfourier.engine.answers import ProblemSet
+from mechfourier.engine.scoring import INTACT, score
 from mechfourier.engine.states import mean_states
-from mechfourier.engine.tally import Tally
-from mechfourier.fourier.filters.maps import constraint
-from mechfourier.fourier.space import NumberSpace, Periods
+from mechfourier.evaluation.verdicts import verdict
+from mechfourier.fourier.filters import maps
+from mechfourier.fourier.filters.chance import against_shuffling, multiple_of
+from mechfourier.fourier.filters.choice import notes_in
+from mechfourier.fourier.readout.final import final_logits
+from mechfourier.fourier.space import NumberSpace, Periods, wave_name
 from mechfourier.fourier.transform import band_limited
 from mechfourier.interventions.directions import Applied
 from mechfourier.interventions.intervention import MODULES
 from mechfourier.models.backends import backend_of
-from mechfourier.models.record import model_facts, suspended
+from mechfourier.models.record import suspended
 from mechfourier.plots import charts
 
-_FINAL_LOGITS = "final logits"
+_FINAL_LOGITS, _EVERY_MODULE = "final logits", "every module"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -35,24 +40,40 @@ class SinglePassAnalysis(Result):
     """For each `period`, kept `where`: `accuracy` modulo the `modulus` in which that wave repeats, against `chance`.
 
     `numbers` is the share of predictions that are numbers at all. `median_error` and `error_spread` (a standard
-    deviation) are of those that are, and mean something only for the longest period.
+    deviation) are of those that are, and mean something only for the longest period. `p_value` tests the
+    accuracy against what the same predictions score when they are `shuffled` among the problems.
 
     Attributes:
         errors: Each prediction's error with only the longest of the periods kept.
     """
 
     title = "One period at a time"
+    glossary: ClassVar = {
+        "where": ("label", "Where every other period was removed."),
+        "accuracy": ("share", "The share of predictions with the right remainder."),
+        "chance": ("share", "What a random number would score."),
+        "shuffled": ("share", "What the same predictions score when they are shuffled among the problems."),
+        "numbers": ("share", "The share of predictions that are numbers at all."),
+        "median_error": ("number", "The median error of those. It means something only for the longest period."),
+        "error_spread": ("number", "The standard deviation of their errors."),
+    }
 
     errors: pd.DataFrame
 
     def summary(self) -> str:
-        final = self.table[self.table["where"] == _FINAL_LOGITS].sort_values("period")
-        kept = ", ".join(
-            f"{row.accuracy:.0%} modulo {row.modulus} from period {row.period:g}" for row in final.itertuples()
-        )
-        return (
-            f"In the final logits alone: {kept}. The longest misses by a median of {final['median_error'].iloc[-1]:g}."
-        )
+        sentences = []
+        for where in (_FINAL_LOGITS, _EVERY_MODULE):
+            rows = self.table[self.table["where"] == where].sort_values("period")
+            names = [
+                f"{row.accuracy:.0%} modulo {row.modulus} from {wave_name(self.provenance, row.period)}"
+                for row in rows.itertuples()
+            ]
+            if names and "p_value" in rows:
+                findings = dict(zip(names, rows["p_value"], strict=True))
+                sentences.append(verdict(findings, beats=f"shuffled predictions, kept alone in {where}"))
+            elif names:
+                sentences.append(f"Kept alone in {where}: {', '.join(names[:6])}.")
+        return " ".join(sentences)
 
     def figure(self) -> Figure:
         chance = self.table.drop_duplicates("period")[["period", "chance"]].rename(columns={"chance": "accuracy"})
@@ -80,78 +101,73 @@ def single_pass_analysis(
     mean_from: Problems | None = None,
     numbers: Numbers = None,
 ) -> SinglePassAnalysis:
-    """Keep one period at a time: in every module as the paper does, likewise with each one's mean, and in the logits.
+    """Keep one period at a time: in every module as the paper does, around each module's mean, and in the logits.
 
     Args:
         model: A TransformerLens decoder.
         problems: What to score.
         periods: By default 2, 5, 10 (those that fall on bins) and the longest.
         mean_from: Other problems, for the modules' means. By default every fourth problem is set aside for that.
-        numbers: As in `fourier_lens`.
+        numbers: The number space, as in `fourier_lens`.
     """
     backend = backend_of(model)
     space, notes = NumberSpace(backend, numbers), []
     usual = [period for period in (2, 5, 10, space.cycle) if space.cycle % period == 0]
     components = space.choose(usual if periods is None else periods)
-    if mean_from is None:
-        if len(prepare(backend, problems, numbers).rows) < 2:
-            raise InputError("One problem is too few to set some aside for the mean. Give more, or mean_from=.")
-        mean_from, problems = problems[::4], problems[[row for row in range(len(problems)) if row % 4]]
-    found, points, last = (
-        prepare(backend, problems, numbers),
-        backend.points(MODULES),
-        backend.last_residual,
-    )
-    edits: dict[tuple[int, str], Edit] = {}
-    try:
-        maps = [null_projection(constraint(space, [k for k in space.components if k != kept])) for kept in components]
-    except InputError as refusal:
-        notes.append(f"Only the final logits are filtered. {refusal}")
+    scored = ProblemSet(backend, problems, space.spelling)
+    if mean_from is not None:
+        averaged = ProblemSet(backend, mean_from, space.spelling)
+    elif len(scored) < 2:
+        raise InputError("One problem is too few to set some aside for the mean. Give more, or mean_from=.")
     else:
-        with suspended(backend):
-            means = mean_states(prepare(backend, mean_from, space.spelling), points)
-        for kept, linear in zip(components, maps, strict=True):
-            edits[kept, "every module"] = Edit(points, Applied(linear), "last")
-            edits[kept, "every module, mean kept"] = Edit(points, Applied(linear, means), "last")
-    judge = Judge(backend, problems, found)
-
-    def work(batch: PromptBatch) -> Tally:
-        logits = space.residual_logits(batch.run(points=[last], logits=False).states[last])[:, : space.size]
-        tally = judge.tally(batch, [(), *([edit] for edit in edits.values())])
-        tally.rows["crest"] = torch.stack([band_limited(logits, [kept]).argmax(-1) for kept in components], dim=1)
-        return tally
-
-    total = over_prompts(backend, found.rows, work, "Single periods", trial=list(edits.values())[-1:])
-    outcomes = Outcomes.of(total, problems)
-    predicted = dict(zip(edits, outcomes.predicted.T[1:], strict=True))
-    predicted |= {
-        (kept, _FINAL_LOGITS): crest + space.start
-        for kept, crest in zip(components, total.rows["crest"].T, strict=True)
-    }
-    rows, errors = [], []
-    for (kept, where), prediction in sorted(predicted.items(), key=lambda item: -item[0][0]):
-        error, modulus = (
-            prediction - outcomes.answers,
-            space.cycle // int(torch.gcd(*torch.tensor([space.cycle, kept]))),
-        )
-        numeric = pd.Series(error.numpy()).dropna()
-        rows.append(
-            {
-                "period": space.cycle / kept,
-                "where": where,
-                "modulus": modulus,
-                **rate_columns("accuracy", error % modulus == 0),
-            }
-            | {"chance": 1 / modulus, "numbers": len(numeric) / len(error)}
-            | {"median_error": numeric.abs().median(), "error_spread": numeric.std()}
-        )
+        rows = range(len(scored))
+        averaged, scored = scored.take(rows[::4]), scored.take([row for row in rows if row % 4])
+    try:
+        filters = {kept: maps.removal(space, maps.other_than(space.components, [kept])) for kept in components}
+    except InputError as refusal:
+        filters = {}
+        notes.append(f"Only the final logits are filtered. {refusal}")
+    scores = score(scored, {INTACT: (), **_in_every_module(filters, averaged)}, "Single periods")
+    intact, logits = scores.pop(INTACT), final_logits(space, scored)
+    predictions: dict[Any, Tensor] = {name: own["predicted"] for name, own in scores.items()}
+    for kept in components:
+        predictions[kept, _FINAL_LOGITS] = band_limited(logits, [kept]).argmax(1).double() + space.start
+    targets, table, errors = torch.tensor(scored.targets), [], []
+    for (kept, where), predicted in sorted(predictions.items(), key=lambda item: -item[0][0]):
+        modulus = space.cycle // math.gcd(space.cycle, kept)
+        table.append({"period": space.cycle / kept, "where": where, **_modulo(modulus, predicted, targets)})
         if kept == min(components):
-            errors.append(pd.DataFrame({"where": where, "error": error.numpy()}))
+            errors.append(pd.DataFrame({"where": where, "error": (predicted - targets).numpy()}))
+    facts = scored.facts() | space.facts() | {"examples": len(scored), "mean_from": len(averaged)}
     return SinglePassAnalysis(
-        table=pd.DataFrame(rows),
+        table=pd.DataFrame(table),
         errors=pd.concat(errors, ignore_index=True),
-        provenance=provenance(
-            **model_facts(backend), **space.facts(), examples=len(problems), mean_from=len(mean_from)
-        ),
-        notes=notes + outcomes.notes(backend),
+        provenance=provenance(**facts),
+        notes=notes + notes_in(space, scored, intact),
     )
+
+
+def _in_every_module(filters: dict[int, LowRankMap], averaged: ProblemSet) -> dict[Any, Condition]:
+    if not filters:
+        return {}
+    points, conditions = averaged.backend.points(MODULES), dict[Any, Condition]()
+    with suspended(averaged.backend):
+        means = mean_states(averaged, points)
+    for kept, linear in filters.items():
+        conditions[kept, _EVERY_MODULE] = [Edit(points, Applied(linear), "last")]
+        conditions[kept, f"{_EVERY_MODULE}, mean kept"] = [Edit(points, Applied(linear, means), "last")]
+    return conditions
+
+
+def _modulo(modulus: int, predicted: Tensor, targets: Tensor) -> dict[str, float]:
+    error, holds = predicted - targets, multiple_of(modulus)
+    numeric = pd.Series(error.numpy()).dropna()
+    return {
+        "modulus": modulus,
+        **rate_columns("accuracy", holds(error)),
+        "chance": 1 / modulus,
+        "numbers": len(numeric) / len(error),
+        "median_error": numeric.abs().median(),
+        "error_spread": numeric.std(),
+        **against_shuffling(predicted, targets, holds),
+    }

@@ -83,11 +83,11 @@ def one_token_answers(backend: Backend, problems: Problems, numbers: Numbers) ->
     chosen = found.take(kept)
     answer_ids = [answer[0] for answer in chosen.answer_ids]
     return Selection(
-        chosen, torch.tensor(answer_ids), torch.tensor(chosen.targets), notes + _circle_notes(spelling, chosen)
+        chosen, torch.tensor(answer_ids), torch.tensor(chosen.targets), notes + circle_notes(spelling, chosen)
     )
 
 
-def _circle_notes(spelling: Spelling, problems: ProblemSet) -> list[str]:
+def circle_notes(spelling: Spelling, problems: ProblemSet) -> list[str]:
     """A toy model may have a logit for its "=" token, which would put every wave between the bins."""
     size, largest = len(spelling.values), max(problems.targets)
     if not spelling.ids or spelling.given or largest == size - 1 or len(set(problems.targets)) <= largest:

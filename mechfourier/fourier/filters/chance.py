@@ -1,0 +1,28 @@
+"""What predictions would score if they had nothing to do with their own problem's answer."""
+
+import math
+from collections.abc import Callable
+
+from scipy import stats
+from torch import Tensor
+
+from mechfourier.evaluation.evidence import evenly_spaced
+
+_MOST_PAIRED = 1000
+
+
+def against_shuffling(predicted: Tensor, targets: Tensor, holds: Callable[[Tensor], Tensor]) -> dict[str, float]:
+    """How often something `holds` of the error when predictions are `shuffled` among the problems, and a p-value.
+
+    One in `modulus` is no fair baseline: where all answers are even, so is a model that always says 2.
+    """
+    if not len(predicted):
+        return {"shuffled": math.nan, "p_value": math.nan}
+    rows = evenly_spaced(len(predicted), _MOST_PAIRED)
+    shuffled = float(holds(predicted[rows, None] - targets[rows]).double().mean())
+    hits = int(holds(predicted - targets).sum())
+    return {"shuffled": shuffled, "p_value": float(stats.binom.sf(hits - 1, len(predicted), shuffled))}
+
+
+def multiple_of(modulus: int) -> Callable[[Tensor], Tensor]:
+    return lambda error: error % modulus == 0

@@ -1,0 +1,49 @@
+"""Turning waves, in the last residual and before it."""
+
+import pytest
+
+import mechfourier as mf
+from mechfourier import fourier
+from tests import tiny
+from tests.fourier.planted import FREQUENCIES, UNUSED, circle, copier
+
+PERIODS = [2, 5, 8, 40]
+
+
+def test_steering_moves_the_answer_from_the_layer_that_writes_it():
+    model, problems = copier(*PERIODS)
+    with mf.patched(model, mf.steer(3, PERIODS)):
+        assert mf.evaluate(model, problems).predictions == [(n + 3) % 40 for n in range(40)]
+    found = fourier.steering_test(model, problems, shifts=[-7, 1, 99], periods=PERIODS)
+    columns = ["shift", "problems", "moved", "stayed", "offline", "control_moved", "p_value"]
+    assert found.table[columns].to_numpy().tolist() == [[-7, 33, 1, 0, 1, 0, 0.05], [1, 39, 1, 0, 1, 0, 0.05]]
+    assert found.by_layer[["moved", "stayed"]].to_numpy().tolist() == [[0, 1], [1, 0], [1, 0]]
+    tested = found.by_layer.dropna(subset="p_value")
+    assert tested[["layer", "held_out_moved", "p_value"]].to_numpy().tolist() == [[1, 1, 0.05]]
+    assert found.draws.query("control != 'real'").groupby("layer", dropna=False).size().tolist() == [2 * 2 * 19] * 2
+
+
+def test_a_layer_that_does_not_hold_the_waves_is_said_to_fail():
+    model, problems = copier(*PERIODS)
+    found = fourier.steering_test(model, problems[:12], shifts=1, periods=PERIODS, layers=0)
+    assert (found.table["moved"].item(), found.table["offline"].item(), found.p_value) == (0, 1, 1)
+    assert "Not beyond them: resid 0 (p = 1)" in found.summary()
+
+
+@pytest.mark.both_versions
+def test_on_a_circle_the_targets_wrap_around():
+    model, problems = circle()
+    table = fourier.steering_test(model, problems, shifts=[-5, 70], components=FREQUENCIES, controls=0).table
+    assert table[["problems", "moved"]].to_numpy().tolist() == [[59, 1], [59, 1]]
+    unused = fourier.steering_test(model, problems, shifts=5, components=UNUSED + 1, controls=0)
+    assert unused.table[["moved", "stayed"]].to_numpy().tolist() == [[0, 1]]
+    assert "frequency 8" in unused.summary()
+
+
+@pytest.mark.parametrize(
+    ("shifts", "message"),
+    [([], "holds 0 values"), (range(5000), "from 1 to 1,000"), ([500], "out of the number space")],
+)
+def test_bad_shifts_are_explained(shifts, message):
+    with pytest.raises(mf.InputError, match=message):
+        fourier.steering_test(tiny.loaded("gpt2"), tiny.problems(), periods=5, shifts=shifts)
