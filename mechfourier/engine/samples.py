@@ -160,7 +160,8 @@ class Samples(Dataset[SampleBatch]):
         return SampleBatch(self, rows, plan, positions or self.usual_positions)
 
     def batches(self, plan: Plan) -> list[list[int]]:
-        return padded_batches(self.backend, [self.length(row) for row in range(len(self))], reorder=plan.trims)
+        lengths = [self.length(row) for row in range(len(self))]
+        return padded_batches(self.backend, lengths, reorder=plan.trims, copies=plan.copies)
 
     def score(
         self, batch: SampleBatch, conditions: Mapping[Name, Condition], observe: Observer | None = None

@@ -1,7 +1,7 @@
 """When a shortcut is exact. `plan_for` is the only place that decides."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mechfourier.core.edit import Condition, Edit, Positions, Rewiring, edits_in, listed_positions
 from mechfourier.core.options import current_options
@@ -24,6 +24,7 @@ class Plan:
         resumes: Start each condition at the first layer that it changes.
         several: More than one condition will run, so what they share is worth keeping.
         own_positions: Where a prompt is edited or read, and so needs tokens of its own from then on.
+        copies: How many conditions will run, each of which pays for a batch's padding again.
     """
 
     trims: bool = False
@@ -32,6 +33,7 @@ class Plan:
     resumes: bool = False
     several: bool = False
     own_positions: frozenset[int | str] = frozenset()
+    copies: int = field(default=1, compare=False)
 
     def covers(self, condition: Condition) -> bool:
         """Whether every position that the condition singles out lies after the shared prefixes."""
@@ -66,6 +68,7 @@ def plan_for(
         resumes=several and backend.resumes,
         several=several,
         own_positions=own_positions,
+        copies=len(conditions),
     )
 
 
@@ -77,16 +80,22 @@ def token_budget(backend: Backend) -> int:
     return current_options().batch_tokens or (1024 if backend.device.type == "cpu" else 8192)
 
 
-def padded_batches(backend: Backend, lengths: Sequence[int], *, reorder: bool) -> list[list[int]]:
-    """Batches whose padded size fits the token budget. Reordering by length leaves less padding."""
+def padded_batches(backend: Backend, lengths: Sequence[int], *, reorder: bool, copies: int = 1) -> list[list[int]]:
+    """Batches whose padded size fits the token budget. Reordering by length leaves less padding.
+
+    Many stacked `copies` fill a pass even from a small batch, so a batch also ends once their padding would fill half
+    of one.
+    """
     order = sorted(range(len(lengths)), key=lengths.__getitem__) if reorder else range(len(lengths))
     budget, most = token_budget(backend), current_options().batch_size
     batches: list[list[int]] = []
-    width = 0
+    width = real = 0
     for row in order:
-        width = max(width, lengths[row])
-        if not batches or len(batches[-1]) == most or width * (len(batches[-1]) + 1) > budget:
+        width, real = max(width, lengths[row]), real + lengths[row]
+        size = width * (len(batches[-1]) + 1) if batches else 0
+        is_wasteful = copies > 1 and 2 * copies * (size - real) > budget
+        if not batches or len(batches[-1]) == most or size > budget or is_wasteful:
             batches.append([])
-            width = lengths[row]
+            width = real = lengths[row]
         batches[-1].append(row)
     return batches

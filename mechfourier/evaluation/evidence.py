@@ -188,7 +188,8 @@ def weigh(
 ) -> Evidence:
     """Score the intact model and each trial on every row, and the trials' draws on `control_examples` of them.
 
-    A trial's name may be any hashable value but "intact". A draw that several trials hold as one object runs once.
+    A trial's name may be any hashable value but "intact". A draw that is the same object as another draw, or as a
+    trial's own condition, is run only once.
     """
     check_control_examples(control_examples)
     rows = evenly_spaced(len(dataset), control_examples)
@@ -200,13 +201,16 @@ def weigh(
         for kind, conditions in trial.controls.items()
         for number, condition in enumerate(conditions)
     }
-    key_of = {id(condition): key for key, condition in drawn.items()}
-    once = {key: drawn[key] for key in key_of.values()}
-    if subset is dataset or not drawn:
-        scores = score(dataset, real | once, description, observe)
+    first_name: dict[int, Any] = {}
+    for name, condition in (real | drawn).items():
+        first_name.setdefault(id(condition), name)
+    fresh = {key: condition for key, condition in drawn.items() if first_name[id(condition)] == key}
+    if subset is dataset or not fresh:
+        scores = score(dataset, real | fresh, description, observe)
     else:
-        scores = score(dataset, real, description, observe) | score(subset, once, f"{description}: controls", observe)
+        scores = score(dataset, real, description, observe) | score(subset, fresh, f"{description}: controls", observe)
     draws: dict[Any, dict[str, list[Scores]]] = {name: {} for name in trials}
     for (name, kind, _), condition in drawn.items():
-        draws[name].setdefault(kind, []).append(scores[key_of[id(condition)]])
+        source = first_name[id(condition)]
+        draws[name].setdefault(kind, []).append(scores[source].take(rows) if source in real else scores[source])
     return Evidence(scores[INTACT], {name: scores[name] for name in trials}, draws, rows, subset, effect)
