@@ -30,41 +30,14 @@ _OURS: Glossary = {
     "problems": ("count", "How many problems were scored."),
     "removed": ("label", "What was removed: none is the intact model, and random is the control."),
 }
-_WEIGHT_RULES: Glossary = {
-    "both_layers": ("count", "In how many layers both its gain and its bias lie far from the others."),
-    "both_rule": ("label", "Whether gain and bias both lie far out in at least half the layers (Kovaleva et al.)."),
-    "either_layers": ("count", "In how many layers its gain or its bias lies far from the others."),
-    "either_rule": ("label", "Whether gain or bias lies far out in more than three layers (Puccetti et al.)."),
-}
-_LAYER_OR_EMBEDDING: Glossary = {"layer": ("label", "The layer, counting from 0. Layer -1 is the embedding.")}
-_SPECIAL_TOKENS: Glossary = {"special_tokens": ("label", "Whether special tokens, such as [CLS], are counted.")}
 
 _BY_CLASS: dict[str, Glossary] = {
-    "Anisotropy": {
-        **_LAYER_OR_EMBEDDING,
-        "anisotropy": ("number", "The mean cosine between the states of different tokens."),
-        "without_dims": ("number", "That cosine with the chosen dimensions left out."),
-        "without_random": ("number", "That cosine with as many random dimensions left out."),
-        "share": ("share", "The chosen dimensions' part of the cosine."),
-        "top_dim": ("label", "The dimension that adds most to the cosine."),
-        "top_share": ("share", "The top dimension's part of the cosine."),
-    },
-    "AttentionCorrelation": {
-        **_SPECIAL_TOKENS,
-        "pearson": ("change", "The correlation of the dimension's magnitude with the attention that a token receives."),
-    },
-    "AttentionMaps": {
-        "condition": ("label", "The model intact, without the chosen dimensions, or without as many random ones."),
-        "strongest_bar": ("share", "The most attention that one token receives, on average."),
-        "on_special": ("share", "The attention that special tokens receive."),
-    },
     "Attribution": {
         "site": ("label", "What writes: the embedding, a layer's attention or MLP, or the readout's bias."),
         "logit": ("change", "What it adds to the answer's logit."),
         "margin": ("change", "What it adds to the answer's logit beyond what it adds to the mean number's."),
     },
     "Comparison": {"peak_periods": ("label", "The periods that stand out in the model's lens.")},
-    "Damage": {"method": ("label", "How the dimensions were removed: zeroed, set to their mean, or clamped.")},
     "Emergence": {
         "checkpoint": ("label", "The checkpoint's name."),
         "outliers": ("label", "The checkpoint's own outlier dimensions."),
@@ -73,71 +46,25 @@ _BY_CLASS: dict[str, Glossary] = {
         "random": ("change", "The rise in loss without as many random dimensions."),
         ANY_OTHER: ("change", "The rise in loss without this dimension."),
     },
-    "FrequencyCorrelation": {
-        **_LAYER_OR_EMBEDDING,
-        **_SPECIAL_TOKENS,
-        "pearson": ("change", "The correlation of the dimension's magnitude with the token's count."),
-        "spearman": ("change", "The correlation of their ranks."),
-    },
-    "FrequencyGeometry": {
-        **_LAYER_OR_EMBEDDING,
-        "rare": ("number", "The dimension's mean on rare tokens."),
-        "frequent": ("number", "The dimension's mean on frequent tokens."),
-        "distance": ("number", "The distance between the two groups' mean states, over all dimensions."),
-        "share": ("share", "The dimension's part of the squared distance."),
-    },
     "LayerAccuracy": {
         "exact": ("share", "How often the top number in the layer's residual is the answer."),
         "within_2": ("share", "How often it is within 2 of the answer."),
         "within_10": ("share", "How often it is within 10 of the answer."),
     },
-    "LayerDamage": {"layer": ("label", "The one layer that loses it. A final norm counts as the one after the last.")},
     "LearningCurves": {
         "run": ("label", "The training run."),
         "split": ("label", "The problems on which the final model was scored."),
     },
-    "NormWeights": _WEIGHT_RULES,
     "NumberLogits": {
         "attn": ("label", "The number that attention's output favours most."),
         "mlp": ("label", "The number that the MLP's output favours most."),
         "resid": ("label", "The top number in the residual stream after the layer."),
-    },
-    "Outliers": {
-        **_WEIGHT_RULES,
-        "screen": ("ratio", "Its squared gradient over the median dimension's. This nominates the candidates."),
-        "largest": ("number", "Its largest magnitude in any block's output."),
-        "emergent": ("label", "Whether it is large in many layers and at many positions (Dettmers et al.)."),
-        "massive": ("label", "Whether it exceeds 100 and is 1,000 times the median activation (Sun et al.)."),
-        "rogue_share": ("share", "Its largest part of a layer's mean cosine (Timkey and van Schijndel)."),
-    },
-    "PositionProfile": {
-        "size": ("number", "The dimension's root mean square in the position embeddings."),
-        "over_median": ("ratio", "That size over the median dimension's."),
-        "rank": ("label", "Its place among all dimensions, largest first."),
-        "largest_at": ("label", "The position where it is largest."),
-    },
-    "PredictionFrequency": {
-        "log10_count": ("number", "The mean log10 of the predicted tokens' counts in the corpus."),
-        "shift": ("change", "Its change from the intact model. Above 0, predictions become more frequent tokens."),
-        "coverage": ("share", "The share of predictions that have a count."),
-    },
-    "PredictionTags": {
-        "tag": ("label", "The part of speech that gains most."),
-        "share": ("share", "The share of predictions with this tag."),
-        "shift": ("share", "The change in that share from the intact model, in percentage points."),
     },
     "Reconstruction": {
         "k": ("label", "How many waves are summed, largest first."),
         "band": ("label", "Low for a long period, and high for a short one."),
         "magnitude": ("number", "The wave's amplitude in the final logits."),
         "prediction": ("label", "The top number of the sum so far."),
-    },
-    "RemovalTable": {
-        "measure": ("label", "The task, split and metric. Scores are percentages, as mean ± spread over seeds."),
-        "none": ("label", "The score of the intact model."),
-        "together": ("label", "The score without all the dimensions."),
-        "random": ("label", "The score without as many random dimensions."),
-        ANY_OTHER: ("label", "The score with this removed."),
     },
     "SchemeComparison": {
         "scheme": ("label", "How the corpus was cut and sampled for pre-training."),

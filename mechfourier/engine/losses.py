@@ -33,27 +33,13 @@ def per_sample(values: Tensor, owners: Tensor, batch: "SampleBatch") -> Tensor:
 def measure(samples: "Samples", batch: "SampleBatch", output: Tensor, reference: Tensor | None) -> dict[str, Tensor]:
     """For each sample: its total `loss` over `count` units, and its `hits` out of `trials`."""
     output, owners = units(output, batch)
-    targets = None if batch.targets is None else batch.targets.to(output.device)
     if samples.objective == "CTC":
-        return _transcription(samples, output, targets)
-    hits = torch.full_like(output[:, 0], torch.nan)
-    if reference is not None:
-        reference = units(reference, batch)[0]
-    if samples.objective == "distance":
+        return _transcription(samples, output, batch.targets.to(output.device))
+    if samples.objective in UNLABELLED:
         assert reference is not None
-        loss = (output - reference).square().sum(-1)
-        if samples.backend.head == "none":
-            loss = loss / reference.square().sum(-1).clamp(min=1e-12)
-    elif samples.objective == "divergence":
-        assert reference is not None
-        loss = functional.kl_div(output.log_softmax(-1), reference.log_softmax(-1), log_target=True, reduction="none")
-        loss, hits = loss.sum(-1), (top_tokens(output) == top_tokens(reference)).float()
-    elif samples.objective == "regression":
-        loss = (output[:, 0] - targets).square()  # type: ignore[operator]
+        loss, hits = _against_intact(samples, output, units(reference, batch)[0])
     else:
-        assert targets is not None
-        loss, top = loss_and_top(output, targets)
-        hits = (top == targets).float()
+        loss, hits = _against_labels(samples, output, batch.targets.to(output.device))
     count = per_sample(torch.ones_like(hits), owners, batch)
     return {
         "loss": per_sample(loss, owners, batch),
@@ -63,9 +49,28 @@ def measure(samples: "Samples", batch: "SampleBatch", output: Tensor, reference:
     }
 
 
-def _transcription(samples: "Samples", logits: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
+def _against_intact(samples: "Samples", output: Tensor, intact: Tensor) -> tuple[Tensor, Tensor]:
+    """Each unit's loss, and whether its top choice is kept. That is NaN where the output is no choice."""
+    if samples.objective == "divergence":
+        loss = functional.kl_div(output.log_softmax(-1), intact.log_softmax(-1), log_target=True, reduction="none")
+        return loss.sum(-1), (top_tokens(output) == top_tokens(intact)).float()
+    loss = (output - intact).square().sum(-1)
+    if samples.backend.head == "none":
+        loss = loss / intact.square().sum(-1).clamp(min=1e-12)
+    return loss, torch.full_like(loss, torch.nan)
+
+
+def _against_labels(samples: "Samples", output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each unit's loss, and whether it is right. That is NaN for a score."""
+    if samples.objective == "regression":
+        loss = (output[:, 0] - targets).square()
+        return loss, torch.full_like(loss, torch.nan)
+    loss, top = loss_and_top(output, targets)
+    return loss, (top == targets).float()
+
+
+def _transcription(samples: "Samples", logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """CTC loss by character, and words right: the reference's words less the edit distance."""
-    assert targets is not None
     tokenizer, blank = samples.processor.tokenizer, samples.backend.config.pad_token_id
     sizes = torch.tensor([len(logits)]), torch.tensor([targets.shape[1]])
     loss = functional.ctc_loss(logits.log_softmax(-1)[:, None], targets, *sizes, blank=blank, reduction="sum")

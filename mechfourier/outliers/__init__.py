@@ -14,11 +14,13 @@ from mechfourier.outliers.causes.predictions import (
     PredictionTags,
     prediction_frequency,
     prediction_tags,
-    spacy_tagger,
 )
 from mechfourier.outliers.causes.rarity import FrequencyGeometry, frequency_geometry
-from mechfourier.outliers.dimensions.damage import Damage, LayerDamage, dim_damage, layer_damage
-from mechfourier.outliers.dimensions.detection import Outliers, find_outliers
+from mechfourier.outliers.causes.tagging import spacy_tagger
+from mechfourier.outliers.dimensions.damage import Damage, dim_damage
+from mechfourier.outliers.dimensions.detection import find_outliers
+from mechfourier.outliers.dimensions.found import Outliers
+from mechfourier.outliers.dimensions.layers import LayerDamage, layer_damage
 from mechfourier.outliers.dimensions.weights import NormWeights, norm_weights
 from mechfourier.outliers.dimensions.zeroing import clamp_dims, mean_dims, zero_dims
 from mechfourier.outliers.quantization.channels import ChannelRanges, channel_ranges

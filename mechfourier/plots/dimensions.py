@@ -7,23 +7,54 @@ from mechfourier.plots.charts import chart
 from mechfourier.plots.grids import heatmaps
 from mechfourier.plots.theme import COLOURS, CONTROL
 
+_KINDS = {"outlier": COLOURS[1], "undecided": COLOURS[4], "not an outlier": COLOURS[0], "random dimension": CONTROL}
+
 
 def damage_bars(table: pd.DataFrame, threshold: float, *, title: str) -> go.Figure:
-    """Each measured dimension's damage: outliers, other candidates, then the random controls."""
+    """Each measured dimension's damage by its `verdict`, and then the random controls, whose range lies behind all."""
     measured = table.dropna(subset="damage").sort_values("role", kind="stable")
-    kinds = (
-        measured["role"]
-        .map({"candidate": "other candidate", "control": "random control"})
-        .mask(measured["outlier"], "outlier")
-    )
+    is_control = measured["role"] == "control"
+    kinds = measured["verdict"].replace("not one", "not an outlier").mask(is_control, "random dimension")
     labels = {"dim": "dimension", "damage": "rise in loss"}
     figure = chart("bar", measured.assign(kind=kinds), "dim", "damage", color="kind", labels=labels, title=title)
-    for name, colour in (("outlier", COLOURS[1]), ("other candidate", COLOURS[0]), ("random control", CONTROL)):
+    for name, colour in _KINDS.items():
         figure.update_traces(marker_color=colour, selector={"name": name})
+    chance = measured["damage"][is_control]
+    figure.add_hrect(chance.min(), chance.max(), fillcolor=CONTROL, opacity=0.25, line_width=0, layer="below")
     figure.add_hline(
         threshold, line={"dash": "dot", "width": 1}, annotation_text="threshold", annotation_position="top right"
     )
     return figure.update_traces(offsetgroup=0).update_layout(barmode="overlay")
+
+
+def lines_over_draws(
+    table: pd.DataFrame,
+    value: str,
+    *,
+    title: str,
+    label: str | None = None,
+    facet: str | None = None,
+    percent: bool = False,
+) -> go.Figure:
+    """`value` by `layer`: a line for each `dim`, in front of a thin grey one for each that is marked `control`."""
+    table = table.sort_values("control", ascending=False, kind="stable")
+    table = table.assign(line=table["dim"].astype(str), dim=table["dim"].astype(str).mask(table["control"], "random"))
+    labels = {value: label or value, "line": "which"}
+    figure = chart(
+        "line",
+        table,
+        "layer",
+        value,
+        color="dim",
+        facet=facet,
+        labels=labels,
+        percent=percent,
+        title=title,
+        line_group="line",
+    )
+    thin = {"color": CONTROL, "width": 1, "dash": "solid"}
+    figure.update_traces(mode="lines", line=thin, opacity=0.5, selector={"name": "random"})
+    return figure.update_layout(legend_traceorder="reversed")
 
 
 def weight_map(table: pd.DataFrame, named: list[int], *, title: str) -> go.Figure:

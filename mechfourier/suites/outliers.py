@@ -39,7 +39,9 @@ class Study:
 
     def on_sample(self, analysis: Callable[..., Any], *arguments: object, **options: object) -> Any:
         """Run an analysis on the same pieces of the data as every other."""
-        sampling = {"sample": self.sample, "max_tokens": self.max_tokens, "seed": self.seed}
+        sampling = {"sample": self.sample, "seed": self.seed}
+        if self.modality == "text":
+            sampling["max_tokens"] = self.max_tokens
         return analysis(self.model, self.data, *arguments, **sampling, **options)
 
     @cached_property
@@ -88,7 +90,7 @@ def _of_dims_and_counts(analysis: Callable[..., Result]) -> Analysis[Study]:
 ANALYSES: dict[str, Analysis[Study]] = {
     "outliers": Analysis(lambda s: s.found, _ON_SAMPLE),
     "weights": Analysis(lambda s: outliers.norm_weights(s.model)),
-    "damage": _of_dims(outliers.dim_damage, methods=("mean", "clamp", "zero"), controls=1),
+    "damage": _of_dims(outliers.dim_damage, methods=("mean", "clamp", "zero"), test_each=False),
     "layer_damage": Analysis(lambda s: s.on_sample(outliers.layer_damage, s.dims(_FOLLOWED_BY_LAYER)), _ON_DIMS),
     "channels": Analysis(lambda s: s.on_sample(outliers.channel_ranges), _ON_SAMPLE),
     "frequency": _of_dims_and_counts(outliers.frequency_correlation),

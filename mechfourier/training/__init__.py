@@ -7,7 +7,8 @@ from mechfourier.training.curves import LearningCurves, learning_curves
 from mechfourier.training.grokking import Grokking
 from mechfourier.training.pretraining import Pretraining, SchemeComparison, pretrain
 from mechfourier.training.recipes import PRESETS, Recipe
-from mechfourier.training.removal import RemovalTable, finetune_and_remove
+from mechfourier.training.removal import finetune_and_remove
+from mechfourier.training.removal_table import RemovalTable
 
 __all__ = [
     "PRESETS",

@@ -16,7 +16,7 @@ from mechfourier.core.result import Result, provenance
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.texts import read_texts
 from mechfourier.models.series import Entry, as_series
-from mechfourier.outliers.dimensions.damage import dim_damage
+from mechfourier.outliers.dimensions.damage import damage_trend
 from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.plots import charts
 from mechfourier.training.classifiers import FineTuning
@@ -137,8 +137,7 @@ def emergence(
         return {"outliers": found.dims, "most_damaging": found.table["dim"].head(2).tolist()}
 
     def damage(model: Any) -> list[dict[str, Any]]:
-        measured = dim_damage(model, data, followed, sample=sample, max_tokens=max_tokens, seed=seed)
-        return measured.table.to_dict("records")
+        return damage_trend(model, data, followed, sample=sample, max_tokens=max_tokens, seed=seed).to_dict("records")
 
     def step(name: str, entry: Entry, function: Callable[[Any], Any]) -> Any:
         return run.step(f"{name} {entry.label}", lambda: entry.use(function, device, tokenizer))
@@ -158,6 +157,7 @@ def emergence(
                 dims=followed,
                 seeds=seeds,
                 settings=finetuning,
+                draws=0,
                 revision=entry.revision,
                 tokenizer=tokenizer,
                 device=device,

@@ -18,7 +18,7 @@ from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.texts import stream_texts
 from mechfourier.models import hub
 from mechfourier.models.loading import load
-from mechfourier.outliers.dimensions.damage import dim_damage
+from mechfourier.outliers.dimensions.damage import damage_trend
 from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.plots import charts
 from mechfourier.training.classifiers import FineTuning
@@ -200,6 +200,7 @@ def pretrain(
                 dims=found["dims"],
                 seeds=recipe.seed,
                 settings=finetuning,
+                draws=0,
                 device=device,
             )
             first = scored.table.drop_duplicates("removed")
@@ -292,6 +293,6 @@ def _outliers(folder: Path, texts: list[str], recipe: Pretraining, device: str |
     model = load(folder, device=device)
     found = find_outliers(model, texts, sample=128, max_tokens=recipe.length, seed=recipe.seed)
     dims = found.dims or found.table["dim"].head(2).tolist()
-    table = dim_damage(model, texts, dims, seed=recipe.seed).table.drop(columns="method")
+    table = damage_trend(model, texts, dims, seed=recipe.seed).drop(columns="method")
     table["outlier"] = table["removed"].isin([str(dim) for dim in found.dims])
     return {"dims": dims, "rows": table.to_dict("records")}

@@ -2,94 +2,31 @@
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
+from reprlib import repr as brief
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from plotly.graph_objects import Figure
 
 from mechfourier.core.edit import Indices, as_indices
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.files import PathLike
-from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import proportion_interval
+from mechfourier.core.result import provenance
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.media import Images
+from mechfourier.interventions.controls import DRAWS, MAX_DRAWS
 from mechfourier.models import hub
 from mechfourier.models.families import context_length
 from mechfourier.models.loading import load
 from mechfourier.outliers.dimensions.detection import find_outliers
-from mechfourier.plots import charts
+from mechfourier.outliers.dimensions.trials import groups_of
 from mechfourier.training.classifiers import FineTuning, class_names, numbered, shortened
+from mechfourier.training.removal_table import RemovalTable, over_seeds, runs_table
 from mechfourier.training.runs import Run, digest, file_digest, weights_digest
-from mechfourier.training.task_runs import BEFORE, ROW_KEYS, TaskRuns
-
-
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class RemovalTable(Result):
-    """The mean `score` and its `spread` (a standard deviation) over seeds, by task, split, metric and `removed`.
-
-    `layer` is empty where the removal is from all layers. `score_low` and `score_high` are, for accuracy, the
-    interval that the split's size allows.
-
-    Attributes:
-        runs: The same for each seed.
-    """
-
-    title = "Fine-tune, then remove"
-
-    runs: pd.DataFrame
-
-    def _headline(self) -> pd.DataFrame:
-        table = self.table[self.table["layer"].isna()]
-        return table.assign(measure=table["task"] + " " + table["split"] + ", " + table["metric"])
-
-    def summary(self) -> str:
-        sentences = []
-        for _, of_task in self._headline().groupby("task", sort=False):
-            measure = of_task["measure"].iloc[0]
-            rows = of_task[of_task["measure"] == measure]
-            scores = ", ".join(f"{row.removed} {100 * row.score:.1f}" for row in rows.itertuples())
-            sentences.append(f"{measure}: {scores}.")
-        return " ".join(sentences)
-
-    def overview(self) -> pd.DataFrame:
-        """The paper's table: percentages, as mean ± spread."""
-        table = self._headline()
-        cells = [_percent(row.score, row.spread) for row in table.itertuples()]
-        wide = table.assign(cell=cells).pivot_table("cell", "measure", "removed", aggfunc="first", sort=False)
-        return wide.rename_axis(columns=None).reset_index()
-
-    def figure(self) -> Figure:
-        labels = {"measure": "", "score": "score"}
-        return charts.chart(
-            "bar", self._headline(), "measure", "score", color="removed", labels=labels, percent=True, title=self.title
-        )
-
-    def figures(self) -> list[Figure]:
-        if self.table["layer"].isna().all():
-            return [self.figure()]
-        return [self.figure(), self.layer_figure()]
-
-    def layer_figure(self) -> Figure:
-        """The first metric with the removal in one layer at a time."""
-        table = self.table.dropna(subset="layer").astype({"layer": int}).drop(columns=["score_low", "score_high"])
-        if table.empty:
-            raise InputError("This run did not remove by layer. Run it with by_layer=True.")
-        table = table[table["metric"] == table.groupby("task")["metric"].transform("first")]
-        table = table.assign(panel=table["task"] + " " + table["split"])
-        return charts.chart(
-            "line", table, "layer", "score", color="removed", facet="panel", title="Removal from one layer"
-        )
-
-
-def _percent(score: float, spread: float) -> str:
-    if pd.isna(spread):
-        return f"{100 * score:.1f}"
-    return f"{100 * score:.1f} ± {100 * spread:.1f}"
+from mechfourier.training.task_runs import BEFORE, TaskRuns
 
 
 def finetune_and_remove(
@@ -103,6 +40,7 @@ def finetune_and_remove(
     by_layer: bool = False,
     remove_before: bool = False,
     controls: int = 1,
+    draws: int | None = None,
     revision: str | None = None,
     tokenizer: str | None = None,
     device: str | None = None,
@@ -121,13 +59,18 @@ def finetune_and_remove(
         settings: How to fine-tune.
         by_layer: Also remove from one layer at a time.
         remove_before: Also fine-tune with the dimensions removed from the start.
-        controls: How many draws of random dimensions each run averages over.
+        controls: How many draws of random dimensions each run's row "random" averages over.
+        draws: How many draws of random dimensions, and of a random push of the same length, the removal of all the
+            dimensions is ranked among, by its loss on 64 examples. By default 19, or none if `controls` is 0.
         revision: A branch, tag or commit on the hub.
         tokenizer: For a model that was saved without its own.
         device: Where to run.
         force: Discard an earlier run in `out`. Other files there are kept.
     """
-    check_count("controls", controls, 0)
+    check_count("controls", controls, 0, MAX_DRAWS)
+    if draws is None:
+        draws = DRAWS if controls else 0
+    check_count("draws", draws, 0, MAX_DRAWS)
     name, settings, seeds = str(model), settings or FineTuning(), as_indices("seeds", seeds)
     tasks = [tasks] if isinstance(tasks, LabelledTask) else list(tasks)
     if not seeds or not tasks or len({task.name for task in tasks}) < len(tasks):
@@ -136,13 +79,15 @@ def finetune_and_remove(
     if dims is not None:
         dims = list(as_indices("dims", dims))
         if not dims or max(dims) >= config.hidden_size:
-            raise InputError(f"dims={dims} must list some of this model's dimensions, 0 to {config.hidden_size - 1}.")
+            raise InputError(
+                f"dims={brief(dims)} must list some of this model's dimensions, 0 to {config.hidden_size - 1}."
+            )
     main_input = "pixel_values" if is_image else "input_ids"
     preprocessor = hub.load_preprocessor(tokenizer or name, main_input, revision=None if tokenizer else revision)
     for task in tasks:
         class_names(task)  # It refuses labels that cannot be learnt.
 
-    options = {"by_layer": by_layer, "remove_before": remove_before, "controls": controls}
+    options = {"by_layer": by_layer, "remove_before": remove_before, "controls": controls, "draws": draws}
     facts = {"model": name, "revision": revision, "dims": dims, **options, **asdict(settings)}
     inputs = {f"the weights in {name}": weights_digest(name), "tokenizer=": str(tokenizer)}
     for task in tasks:
@@ -151,6 +96,7 @@ def finetune_and_remove(
     run = Run(
         out,
         facts | {"tasks": {task.name: task_digest(task) for task in tasks}},
+        defaults={"draws": draws},
         inputs=inputs,
         sources=[name, tokenizer or name],
         force=force,
@@ -159,31 +105,40 @@ def finetune_and_remove(
     dims = dims or run.step(
         "dims", lambda: _find_dims(load(name, revision=revision, tokenizer=preprocessor, device=device), tasks[0])
     )
-    rows, notes = [], []
+    outcomes, notes = [], []
     for index, whole in enumerate(tasks):
         task, cut = shortened(numbered(whole), preprocessor, min(settings.max_tokens, context_length(config)))
         notes += cut
-        job = TaskRuns(run, name, revision, task, preprocessor, settings, dims, by_layer, controls, device, index)
+        job = TaskRuns(
+            run, name, revision, task, preprocessor, settings, dims, by_layer, controls, draws, device, index
+        )
         for seed in seeds:
-            rows += run.step(f"{task.name}, seed {seed}", partial(job.rows, seed, False))
+            outcomes.append(run.step(f"{task.name}, seed {seed}", partial(job.outcome, seed, False)))
             if remove_before:
-                rows += run.step(f"{task.name}, seed {seed}, {BEFORE}", partial(job.rows, seed, True))
-    runs = pd.DataFrame(rows).astype({"layer": "Int64"})
+                outcomes.append(run.step(f"{task.name}, seed {seed}, {BEFORE}", partial(job.outcome, seed, True)))
+    if draws and any(isinstance(outcome, list) for outcome in outcomes):
+        notes.append("Some runs were finished by version 0.1, which drew no controls. The p-values leave them out.")
+    outcomes = [{"rows": outcome, "draws": []} if isinstance(outcome, list) else outcome for outcome in outcomes]
+    runs = runs_table([row for outcome in outcomes for row in outcome["rows"]])
+    drawn = pd.DataFrame([row for outcome in outcomes for row in outcome["draws"]])
+    table = over_seeds(runs, drawn, tested=list(groups_of(dims))[-1])
     made = provenance(
         **(facts | {"dims": dims}), seeds=seeds, train_examples={task.name: len(task.train) for task in tasks}
     )
-    return RemovalTable(table=_over_seeds(runs), runs=runs, provenance=made, notes=notes)
+    return RemovalTable(table=table, runs=runs, draws=drawn, provenance=made, notes=notes + _unlearnt(table, tasks))
 
 
-def _over_seeds(runs: pd.DataFrame) -> pd.DataFrame:
-    table = runs.groupby(ROW_KEYS, sort=False, dropna=False, as_index=False).agg(
-        score=("score", "mean"), spread=("score", "std"), seeds=("seed", "nunique"), examples=("examples", "first")
-    )
-    table[["score_low", "score_high"]] = np.nan
-    for row in table[table["metric"] == "accuracy"].itertuples():
-        interval = proportion_interval(round(row.score * row.examples), row.examples)
-        table.loc[row.Index, ["score_low", "score_high"]] = interval
-    return table
+def _unlearnt(table: pd.DataFrame, tasks: Sequence[LabelledTask]) -> list[str]:
+    """Says where a model has too little to lose for a removal to show anything."""
+    splits, notes = {task.name: task.evaluation for task in tasks}, []
+    for row in table.query("removed == 'none' and metric == 'accuracy'").itertuples():
+        commonest = max(Counter(splits[row.task][row.split].labels).values()) / row.examples
+        if row.score_low <= commonest:
+            notes.append(
+                f"On {row.task} {row.split} the intact model's {row.score:.0%} is not clearly above the "
+                f"{commonest:.0%} of always giving the commonest label, so it has little to lose."
+            )
+    return notes
 
 
 def task_digest(task: LabelledTask) -> str:

@@ -124,9 +124,8 @@ def test_channel_ranges(family, any_batch_size):
 
 def test_damage_rows_are_the_interventions_one_by_one(whole, any_batch_size):
     model, texts, _ = whole["arguments"]
-    table = outliers.dim_damage(model, texts, DIMS, methods=["zero", "mean", "clamp"]).table.set_index(
-        ["method", "removed"]
-    )
+    table = outliers.dim_damage(model, texts, DIMS, methods=["zero", "mean", "clamp"], controls=0).table
+    table = table.set_index(["method", "removed"])
     for key, edit in ((("zero", "40"), mf.zero_dims(40)), (("mean", "together"), outliers.mean_dims(DIMS, texts))):
         with mf.patched(model, edit):
             assert table.loc[key, "loss"] == pytest.approx(mf.evaluate(model, texts).loss, abs=1e-5)
@@ -139,7 +138,7 @@ def test_predicted_frequency_and_a_tagger_of_ones_own(whole, any_batch_size):
     counts = mf.data.Counts({token: 1 + 37 * i for token, i in model.tokenizer.get_vocab().items()})
     with mf.patched(model, mf.zero_dims(DIMS)):
         predicted = np.concatenate(mf.evaluate(model, texts).predictions)
-    found, logs = outliers.prediction_frequency(*whole["arguments"], counts), np.log10(1 + 37 * predicted)
+    found, logs = outliers.prediction_frequency(*whole["arguments"], counts, controls=1), np.log10(1 + 37 * predicted)
     means = found.means.set_index("removed")
     assert means.loc["together", "log10_count"] == pytest.approx(logs.mean())
     assert means.loc["together", "shift"] == pytest.approx(logs.mean() - means.loc["none", "log10_count"])
@@ -150,7 +149,7 @@ def test_predicted_frequency_and_a_tagger_of_ones_own(whole, any_batch_size):
         assert len(text) > 60  # The whole text, not the token alone.
         return [(place, place + 1, letter) for place, letter in enumerate(text)]
 
-    tags = outliers.prediction_tags(*whole["arguments"], tagger=last_letters).table.query(
+    tags = outliers.prediction_tags(*whole["arguments"], tagger=last_letters, controls=1).table.query(
         "removed == 'together' and share > 0"
     )
     wanted = Counter(
@@ -166,7 +165,7 @@ def test_spacy_tags_a_word_by_its_sentence():
         need(False, str(error))
     assert [tagger(text)[2][2] for text in ("They will book a room.", "I read books every day.")] == ["VERB", "NOUN"]
     for family in ("bert", "gpt2"):
-        table = outliers.prediction_tags(tiny.loaded(family), tiny.texts(4), DIMS).table
+        table = outliers.prediction_tags(tiny.loaded(family), tiny.texts(4), DIMS, controls=0).table
         assert table.groupby("removed")["share"].sum().to_numpy() == pytest.approx(1)
         assert {"NOUN", "PROPN", "VERB", "NUM"} & set(table["tag"])
 

@@ -45,7 +45,7 @@ def test_the_screen_is_the_squared_derivative_of_each_sequences_loss():
         gate = 1 + step * (torch.arange(64) == 7).double()
         with mf.patched(model, mf.Intervention(lambda x, gate=gate: x * gate, sites="ln2", positions="all")):
             losses.append(mf.evaluate(model, texts).table["loss"])
-    screen, _ = gradient_screen(Samples(backend, texts), removal_points(backend))
+    screen = gradient_screen(Samples(backend, texts), removal_points(backend)).gradient
     assert screen[7].item() == pytest.approx((((losses[0] - losses[1]) / 2e-4) ** 2).mean(), rel=1e-3)
     assert all(weight.grad is None for weight in model.parameters())
 

@@ -25,7 +25,7 @@ def test_all_eight_glue_tasks_run_with_their_own_metrics(folders, shared, tmp_pa
     tasks = [mf.data.glue(name, shared / "data/glue") for name in GLUE]
     assert [len(task.train) for task in tasks] == [8551, 10000, 3668, 5749, 6000, 6000, 4000, 2490]
     small = [task.sample(16, 16) for task in tasks]
-    table = finetune_and_remove(folders["bert"], small, tmp_path, dims=[3], seeds=0, settings=QUICK).table
+    table = finetune_and_remove(folders["bert"], small, tmp_path, dims=[3], seeds=0, settings=QUICK, draws=0).table
     metrics = table.groupby("task", sort=False)["metric"].agg(lambda names: " ".join(names.unique())).tolist()
     assert metrics == ["matthews", "accuracy", "f1 accuracy", "pearson spearman", "f1 accuracy", *["accuracy"] * 3]
     assert table["score"].between(-1, 1).all()
@@ -76,7 +76,7 @@ def test_a_killed_job_keeps_its_finished_seeds_and_ends_the_same(folders, tmp_pa
     resumed = run("killed")
     pd.testing.assert_frame_equal(resumed.runs, whole.runs)
     assert sorted(whole.table["layer"].dropna().unique()) == [0, 1, 2]
-    assert len(whole.figures()) == 2
+    assert len(whole.figures()) == 3
     with stop:
         run("killed", seeds=[2])
 

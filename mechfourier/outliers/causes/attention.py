@@ -1,50 +1,75 @@
 """Outliers and the vertical bars in attention: the tokens that every other token attends to."""
 
-import random
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
-from einops import einsum
 from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import Indices, Point
+from mechfourier.core.edit import Condition, Indices, Point
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
+from mechfourier.core.stats import p_value
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.tally import Tally
+from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
-from mechfourier.models.forward import read
+from mechfourier.models.forward import pick, read
+from mechfourier.models.precision import widened
 from mechfourier.models.record import evaluating
-from mechfourier.outliers.dimensions.zeroing import RANDOM_DIMS, checked_dims, random_dims, removal, removal_points
-from mechfourier.outliers.states import ordinary_positions, read_states, real_positions
-from mechfourier.plots import charts
+from mechfourier.outliers.causes.correlation import SPECIAL_TOKENS, listed_correlations, pearson, spooling
+from mechfourier.outliers.dimensions.trials import Removals
+from mechfourier.outliers.dimensions.zeroing import checked_dims, control_dims, removal_points
+from mechfourier.outliers.findings import RANDOM_RANGE, dims_verdict, p_columns, removal_verdicts, strongest
+from mechfourier.outliers.states import Tokens, check_enough_tokens, counted_tokens, read_tokens, sampled
+from mechfourier.plots import charts, dimensions
+from mechfourier.plots.evidence import beside_draws
 
-_CONDITIONS = ("intact", "without", "random")
+Pattern = Float[Tensor, "head query key"]
+_FEWEST_POSITIONS = 4
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class AttentionMaps(Result):
-    """One layer's heads, "intact", "without" the dimensions, and without as many "random" ones.
+    """One layer's heads, "intact", "without" the dimensions, and without as many "random" ones (a mean over draws).
 
     `strongest_bar` is the most attention that one token receives on average, and `on_special` what special tokens do.
+
+    Attributes:
+        patterns: The attention in each of those conditions. The random one is the first draw.
+        tokens: The example's tokens.
+        draws: Both measures, averaged over heads, without the dimensions ("real") and under every draw of each control.
+        p_values: How often each control weakens the strongest bars as much.
     """
 
     title = "Attention with and without the dimensions"
+    glossary: ClassVar = {
+        "condition": ("label", "The model intact, without the chosen dimensions, or without as many random ones."),
+        "strongest_bar": ("share", "The most attention that one token receives, on average."),
+        "on_special": ("share", "The attention that special tokens receive."),
+    }
 
     patterns: Float[Tensor, "condition head query key"]
     tokens: list[str]
+    draws: pd.DataFrame = field(default_factory=pd.DataFrame)
+    p_values: dict[str, float] = field(default_factory=dict)
 
     def summary(self) -> str:
-        intact, without, control = self.overview()["strongest_bar"]
-        return (
-            f"In layer {self.provenance['layer']}, a head's most attended token gets {intact:.0%} of the attention; "
-            f"{without:.0%} without {self.provenance['dims']}, and {control:.0%} without random dimensions."
-        )
+        bars = self.overview().set_index("condition")["strongest_bar"]
+        sentences = [
+            f"In layer {self.provenance['layer']} of this one example, a head's most attended token gets "
+            f"{bars['intact']:.0%} of the attention, and {bars['without']:.0%} without {self.provenance['dims']}."
+        ]
+        if "random" in bars:
+            sentences.append(f"Without random dimensions it gets {bars['random']:.0%}.")
+        tested = pd.DataFrame([p_columns(self.p_values)])
+        return " ".join(sentences + removal_verdicts(["the bars' fall"], tested, self.draws))
 
     def overview(self) -> pd.DataFrame:
         """The mean over heads."""
@@ -52,41 +77,134 @@ class AttentionMaps(Result):
 
     def figure(self) -> Figure:
         title = f"Layer {self.provenance['layer']} with and without dimensions {self.provenance['dims']}"
-        return charts.attention_maps(self.patterns[:2].numpy(), self.tokens, list(_CONDITIONS[:2]), title=title)
+        return charts.attention_maps(self.patterns[:2].numpy(), self.tokens, ["intact", "without"], title=title)
+
+    def figures(self) -> list[Figure]:
+        if self.draws.empty:
+            return [self.figure()]
+        real, draws = self.overview().head(2), self.draws.assign(condition="without")
+        label, title = "attention to a head's most attended token", "The strongest bars, beside their controls"
+        bars = beside_draws(real, draws, "condition", "strongest_bar", label=label, title=title, percent=True)
+        return [self.figure(), bars]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class AttentionCorrelation(Result):
     """`pearson` correlation of a dimension's magnitude after a block with the attention that a token receives in it.
 
-    Rows are by `layer`, `head`, `dim`, and with or without `special_tokens`. Those marked `control` are random.
+    Rows are by `layer`, `head`, `dim`, and with or without `special_tokens`. Those marked `control` are random. A
+    correlation is empty where the dimension or the attention is constant.
 
     Attributes:
         by_layer: The same for the attention averaged over a layer's heads.
     """
 
     title = "Correlation with attention received"
+    glossary: ClassVar = {
+        **SPECIAL_TOKENS,
+        **RANDOM_RANGE,
+        "pearson": ("change", "The correlation of the dimension's magnitude with the attention that a token receives."),
+    }
 
     by_layer: pd.DataFrame
 
     def summary(self) -> str:
-        best = ", ".join(f"{row.dim}: {row.pearson:+.2f} in layer {row.layer}" for row in self.overview().itertuples())
-        controls = self.by_layer.query("control and special_tokens")["pearson"]
-        against = f" Random dimensions average r = {controls.mean():+.2f}." if len(controls) else ""
-        return f"Strongest r, over all heads and with special tokens: {best}.{against}"
+        best = self.overview()
+        return (
+            f"Strongest r, over all heads and with special tokens: {listed_correlations(best)} "
+            f"{dims_verdict(best, self.by_layer)}"
+        )
 
     def overview(self) -> pd.DataFrame:
-        """Each dimension in the layer where its correlation is strongest."""
-        rows = self.by_layer.query("not control and special_tokens")
-        return rows.loc[rows["pearson"].abs().fillna(0).groupby(rows["dim"], sort=False).idxmax()]
+        """Each dimension in the layer where its correlation is strongest, beside the random ones in theirs."""
+        return strongest(self.by_layer.query("special_tokens"), "pearson")
 
     def figure(self) -> Figure:
-        table = self.table.assign(panel=np.where(self.table["control"], "random", self.table["dim"].astype(str)))
-        table["tokens"] = np.where(table["special_tokens"], "with special ones", "without special ones")
+        table = self.table.assign(
+            panel=np.where(self.table["control"], "random", self.table["dim"].astype(str)),
+            tokens=np.where(self.table["special_tokens"], "with special ones", "without special ones"),
+        )
         table = table.groupby(["tokens", "panel", "layer", "head"], sort=False, as_index=False)["pearson"].mean()
         return charts.heatmaps(
             table, "head", "layer", "pearson", facet="panel", slider="tokens", columns=3, signed=True, title=self.title
         )
+
+    def figures(self) -> list[Figure]:
+        panels = np.where(self.by_layer["special_tokens"], "With special tokens", "Without special tokens")
+        title = "Correlation with the attention received from all heads"
+        lines = dimensions.lines_over_draws(self.by_layer.assign(panel=panels), "pearson", facet="panel", title=title)
+        return [self.figure(), lines]
+
+
+def attention_maps(
+    model: Any, example: Any, dims: Indices, *, layer: int | None = None, controls: int = DRAWS, seed: int = 0
+) -> AttentionMaps:
+    """Every head of one layer on one text, image or clip, with and without the dimensions.
+
+    The default layer is five sixths of the way up. `controls` and `seed` are as in `dim_damage`.
+    """
+    backend, draws = backend_of(model), Draws(controls, seed)
+    dims = checked_dims(backend, dims)
+    if layer is None:
+        layer = max(0, round(backend.n_layers * 5 / 6) - 1)
+    check_count("layer", layer, 0)
+    (point,) = backend.points(["pattern"], layer)
+    trial = Removals(backend, dims, removal_points(backend), draws).trial(dims)
+    samples = Samples(backend, example if hasattr(example, "take") else [example], seed=seed, scored=False)
+    if len(samples) != 1:
+        raise InputError(f"This shows one short example, but the data makes {len(samples)} pieces.")
+    batch = samples.batch([0])
+
+    def pattern_under(condition: Condition) -> Pattern:
+        seen: list[Tensor] = []
+        read(backend, batch.inputs, {point: seen.append}, edits=condition)  # A pattern has no row for each token.
+        return seen[0][0].float().cpu()
+
+    with evaluating(backend):
+        tokens = read_tokens(batch, [Point("embed")])
+        if len(tokens) < _FEWEST_POSITIONS:
+            raise InputError(f"The example is too short to show a bar: it needs at least {_FEWEST_POSITIONS} tokens.")
+        patterns = [
+            pattern_under(condition) for condition in ((), trial.condition, *trial.controls.get("dims", ())[:1])
+        ]
+        drawn = {
+            kind: [_bars(pattern_under(condition), tokens) for condition in conditions]
+            for kind, conditions in trial.controls.items()
+        }
+    by_head = {"intact": _bars(patterns[0], tokens), "without": _bars(patterns[1], tokens)}
+    if "dims" in drawn:
+        by_head["random"] = pd.concat(drawn["dims"]).groupby("head").mean()
+    draws_table, p_values = _ranked_bars(by_head["without"], drawn)
+    names = [""] * len(tokens)
+    if backend.modality == "text":
+        names = [backend.tokenizer.decode([token]) for token in tokens.ids.tolist()]
+    return AttentionMaps(
+        table=pd.concat(by_head, names=["condition"]).reset_index(),
+        patterns=torch.stack(patterns),
+        tokens=names,
+        draws=draws_table,
+        p_values=p_values,
+        provenance=provenance(**samples.facts(), dims=dims, layer=point.layer, controls=controls),
+    )
+
+
+def _bars(pattern: Pattern, tokens: Tokens) -> pd.DataFrame:
+    """Each head's `strongest_bar` and `on_special`."""
+    by_key = pattern.mean(1)[:, tokens.positions].double()
+    columns = {"strongest_bar": by_key.amax(1).numpy(), "on_special": by_key[:, ~tokens.ordinary].sum(1).numpy()}
+    return pd.DataFrame(columns).rename_axis("head")
+
+
+def _ranked_bars(real: pd.DataFrame, drawn: dict[str, list[pd.DataFrame]]) -> tuple[pd.DataFrame, dict[str, float]]:
+    """The table of draws, and each control's p-value for a fall of the strongest bars."""
+    if not drawn:
+        return pd.DataFrame(), {}
+    rows = []
+    for kind, own in ({"real": [real]} | drawn).items():
+        rows += [{"control": kind, "draw": number, **bars.mean()} for number, bars in enumerate(own)]
+    table = pd.DataFrame(rows)
+    falls = {kind: (-own).tolist() for kind, own in table.groupby("control")["strongest_bar"]}
+    return table, {kind: p_value(falls["real"][0], falls[kind], _ROUNDING) for kind in drawn}
 
 
 def received(
@@ -99,107 +217,68 @@ def received(
     return (total / watchers.clamp(min=1)[:, None]).transpose(1, 2).cpu()
 
 
-def attention_maps(
-    model: Any, example: Any, dims: Indices, *, layer: int | None = None, seed: int = 0
-) -> AttentionMaps:
-    """Every head of one layer on one text, image or clip. The default layer is five sixths of the way up."""
-    backend = backend_of(model)
-    dims, points = checked_dims(backend, dims), removal_points(backend)
-    (point,) = backend.points(["pattern"], max(0, round(backend.n_layers * 5 / 6) - 1) if layer is None else layer)
-    samples = Samples(backend, example if hasattr(example, "take") else [example], scored=False)
-    if len(samples) != 1:
-        raise InputError(f"This shows one short example, but the data makes {len(samples)} pieces.")
-    batch, others = samples.batch([0]), random_dims(backend, dims, len(dims), random.Random(seed))
-    with evaluating(backend):
-        conditions = [[], removal(backend, dims, points), removal(backend, others, points)]
-        patterns = torch.cat([read_states(samples, batch, [point], edits)[point] for edits in conditions]).float()
-    special = ~ordinary_positions(samples, batch, patterns[0, :1])[0]
-    columns = patterns.mean(2)
-    table = pd.DataFrame({"condition": _CONDITIONS}).merge(
-        pd.DataFrame({"head": range(patterns.shape[1])}), how="cross"
-    )
-    table = table.assign(
-        strongest_bar=columns.amax(-1).flatten().numpy(), on_special=columns[..., special].sum(-1).flatten().numpy()
-    )
-    tokens = (
-        [""] * len(special)
-        if batch.tokens is None
-        else [backend.tokenizer.decode([token]) for token in batch.tokens[0].tolist()]
-    )
-    return AttentionMaps(
-        table=table,
-        patterns=patterns,
-        tokens=tokens,
-        provenance=provenance(**samples.facts(), dims=dims, layer=point.layer),
-    )
-
-
 def attention_correlation(
     model: Any,
     data: Any,
     dims: Indices,
     *,
-    controls: int = RANDOM_DIMS,
+    controls: int = DRAWS,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> AttentionCorrelation:
-    """Correlate `abs(hidden[dim])` with the attention received, by layer and head. Options as in `dim_damage`."""
-    check_count("controls", controls, 0)
-    backend = backend_of(model)
+    """Correlate `abs(hidden[dim])` with the attention received, by layer and head.
+
+    `controls` is the number of random dimensions. The other options are as in `dim_damage`.
+    """
+    backend, draws = backend_of(model), Draws(controls, seed)
     dims = checked_dims(backend, dims)
-    samples = Samples(backend, data, sample=sample, max_tokens=max_tokens, seed=seed, scored=False)
-    columns = dims + random_dims(backend, dims, controls, random.Random(seed))
+    samples = sampled(backend, data, sample, max_tokens, seed, scored=False)
+    columns, all_heads = dims + control_dims(backend, dims, draws), backend.n_heads
+    with spooling(backend) as spool:
 
-    def work(batch: SampleBatch) -> Tally:
-        seen: dict[Point, Tensor] = {}
+        def work(batch: SampleBatch) -> Tally:
+            tokens = _states_and_attention(batch)
+            spool.append("ordinary", tokens.ordinary[:, None])
+            for layer in backend.layers():
+                by_head = tokens.states[Point("pattern", layer)]
+                spool.append(("attention", layer), torch.cat([by_head, by_head.mean(1, keepdim=True)], dim=1))
+                spool.append(("sizes", layer), tokens.states[Point("resid", layer)][:, columns].abs())
+            return Tally({"ordinary": tokens.ordinary.sum()})
 
-        def see(point: Point, x: Tensor) -> None:
-            if point.site == "pattern":  # Reduced at once, since a pattern grows with the square of the length.
-                by_head = received(x, real_positions(batch, x[:, 0]), backend.head == "causal")
-                seen[point] = torch.cat([by_head, by_head.mean(-1, keepdim=True)], dim=-1).double()
-            else:
-                seen[point] = x[..., columns].abs().cpu().double()
-
-        read(backend, batch.inputs, {p: lambda x, p=p: see(p, x) for p in backend.points(["pattern", "resid"])})
-        x, y = (torch.stack([seen[point] for point in backend.points([site])]) for site in ("pattern", "resid"))
-        subsets = ordinary_positions(samples, batch, y[0]), real_positions(batch, y[0])
-        return Tally(
-            {
-                (special, name): value
-                for special, kept in enumerate(subsets)
-                for name, value in _moments(x[:, kept], y[:, kept]).items()
-            }
-        )
-
-    sums = samples.total(work, "Attention correlation").sums
-    r = torch.stack(
-        [_correlation(*(sums[special, name] for name in ("n", "x", "y", "xx", "yy", "xy"))) for special in (0, 1)]
-    )
-    index = pd.MultiIndex.from_product(
-        [[False, True], backend.layers(), range(r.shape[2]), columns], names=["special_tokens", "layer", "head", "dim"]
-    )
-    table = index.to_frame(index=False).assign(control=lambda t: ~t["dim"].isin(dims), pearson=r.flatten().numpy())
-    is_mean = table["head"] == r.shape[2] - 1
+        check_enough_tokens(float(samples.total(work, "Attention correlation").sums["ordinary"]), "a correlation")
+        ordinary = spool.recall("ordinary", 1)[:, 0] > 0
+        r = np.empty((2, backend.n_layers, all_heads + 1, len(columns)))
+        for layer in backend.layers():
+            attention = spool.recall(("attention", layer), all_heads + 1)
+            sizes = spool.recall(("sizes", layer), len(columns))
+            for special, kept in enumerate((ordinary, np.ones_like(ordinary))):
+                r[special, layer] = [pearson(sizes[kept], head) for head in attention[kept].T]
+    levels = {"special_tokens": [False, True], "layer": backend.layers(), "head": range(all_heads + 1), "dim": columns}
+    table = pd.MultiIndex.from_product(list(levels.values()), names=list(levels)).to_frame(index=False)
+    table = table.assign(control=~table["dim"].isin(dims), pearson=r.flatten())
+    is_mean = table["head"] == all_heads
     return AttentionCorrelation(
         table=table[~is_mean].reset_index(drop=True),
         by_layer=table[is_mean].drop(columns="head").reset_index(drop=True),
-        provenance=provenance(**samples.facts(), dims=dims),
+        provenance=provenance(**samples.facts(), dims=dims, controls=controls, max_tokens=max_tokens),
     )
 
 
-def _moments(x: Float[Tensor, "layer token head"], y: Float[Tensor, "layer token dim"]) -> dict[str, Tensor]:
-    sums = {
-        "x": x.sum(1)[..., None],
-        "xx": x.square().sum(1)[..., None],
-        "y": y.sum(1)[:, None],
-        "yy": y.square().sum(1)[:, None],
-    }
-    return sums | {
-        "n": torch.tensor(x.shape[1]),
-        "xy": einsum(x, y, "layer token head, layer token dim -> layer head dim"),
-    }
+def _states_and_attention(batch: SampleBatch) -> Tokens:
+    """Each token's hidden states and, at the site "pattern", the attention that it receives from each head.
 
+    A pattern grows with the square of the length, so each is reduced while the pass runs.
+    """
+    backend, states = batch.backend, dict[Point, Tensor]()
+    layouts = []
 
-def _correlation(n: Tensor, x: Tensor, y: Tensor, xx: Tensor, yy: Tensor, xy: Tensor) -> Tensor:
-    return (n * xy - x * y) / ((n * xx - x.square()) * (n * yy - y.square())).sqrt()
+    def see(point: Point, x: Tensor) -> None:
+        layouts.append(batch.inputs.layout_for(x[:, 0] if point.site == "pattern" else x))
+        real = layouts[-1].select("all")
+        if point.site == "pattern":
+            x = received(x, real, backend.head == "causal")
+        states[point] = widened(pick(x, real))
+
+    read(backend, batch.inputs, {point: partial(see, point) for point in backend.points(["pattern", "resid"])})
+    return counted_tokens(batch, layouts[0], states)

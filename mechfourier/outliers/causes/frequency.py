@@ -1,29 +1,36 @@
 """Whether a dimension's size tracks how frequent the token is."""
 
-import random
-import tempfile
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
 from plotly.graph_objects import Figure
-from scipy.stats import rankdata
 from torch import Tensor
 
 from mechfourier.core.edit import Indices
-from mechfourier.core.errors import InputError, check_count, warn
+from mechfourier.core.errors import InputError, warn
 from mechfourier.core.result import Result, provenance
 from mechfourier.data.counts import Counts
-from mechfourier.engine.processes import from_every_process
-from mechfourier.engine.samples import SampleBatch, Samples
+from mechfourier.engine.samples import SampleBatch
 from mechfourier.engine.tally import Tally
+from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import Backend, backend_of
-from mechfourier.outliers.dimensions.zeroing import RANDOM_DIMS, checked_dims, random_dims
-from mechfourier.outliers.states import read_states, stream_points
-from mechfourier.plots import charts
+from mechfourier.outliers.causes.correlation import (
+    SPECIAL_TOKENS,
+    listed_correlations,
+    pearson,
+    spearman,
+    spooling,
+    varies,
+)
+from mechfourier.outliers.dimensions.zeroing import checked_dims, control_dims
+from mechfourier.outliers.findings import RANDOM_RANGE, dims_verdict, strongest
+from mechfourier.outliers.states import LAYER_OR_EMBEDDING, check_enough_tokens, read_stream, sampled, stream_points
+from mechfourier.plots import dimensions
+
+_GOOD_COVERAGE = 0.9
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -31,34 +38,39 @@ class FrequencyCorrelation(Result):
     """`pearson` and `spearman` correlation of a dimension's magnitude with the token's count.
 
     Rows are by `layer` (-1 is the embedding), `dim`, and with or without `special_tokens`. Those marked `control` are
-    random dimensions.
+    random dimensions. A correlation is empty where the dimension is constant.
 
     Attributes:
         coverage: The share of the text's ordinary tokens that have a count. The others are left out.
     """
 
     title = "Correlation with token frequency"
+    glossary: ClassVar = {
+        **LAYER_OR_EMBEDDING,
+        **SPECIAL_TOKENS,
+        **RANDOM_RANGE,
+        "pearson": ("change", "The correlation of the dimension's magnitude with the token's count."),
+        "spearman": ("change", "The correlation of their ranks."),
+    }
 
     coverage: float
 
     def summary(self) -> str:
-        best = ", ".join(f"{row.dim}: {row.pearson:+.2f} in layer {row.layer}" for row in self.overview().itertuples())
-        controls = self.table.query("control and not special_tokens")["pearson"].abs()
-        against = f" Random dimensions average |r| = {controls.mean():.2f}." if len(controls) else ""
-        return f"Strongest Pearson r without special tokens: {best}.{against} Coverage is {self.coverage:.1%}."
+        best = self.overview()
+        return (
+            f"Strongest Pearson r without special tokens: {listed_correlations(best)} "
+            f"{dims_verdict(best, self.table)} Coverage is {self.coverage:.1%}."
+        )
 
     def overview(self) -> pd.DataFrame:
-        """Each dimension in the layer where its Pearson correlation is strongest."""
-        rows = self.table.query("not control and not special_tokens")
-        return rows.loc[rows["pearson"].abs().fillna(0).groupby(rows["dim"], sort=False).idxmax()]
+        """Each dimension in the layer where its Pearson correlation is strongest, beside the random ones in theirs."""
+        return strongest(self.table.query("not special_tokens"), "pearson")
 
     def figure(self) -> Figure:
         table = self.table.melt(["layer", "dim", "control", "special_tokens"], var_name="kind", value_name="r")
-        table["panel"] = (
-            table["kind"].str.title() + np.where(table["special_tokens"], ", with", ", without") + " special tokens"
-        )
-        table = charts.pool_controls(table, ["panel", "layer"], "r")
-        return charts.chart("line", table, "layer", "r", color="dim", facet="panel", title=self.title)
+        tokens = np.where(table["special_tokens"], ", with special tokens", ", without special tokens")
+        table["panel"] = table["kind"].str.title() + tokens
+        return dimensions.lines_over_draws(table, "r", facet="panel", title=self.title)
 
 
 def count_table(backend: Backend, counts: Counts) -> Tensor:
@@ -68,17 +80,16 @@ def count_table(backend: Backend, counts: Counts) -> Tensor:
     if not isinstance(counts, Counts):
         raise InputError("counts= takes what mf.count_tokens or mf.read_counts returns.")
     table = counts.by_id(backend.tokenizer)
-    size = backend.vocab_size
-    return torch.nn.functional.pad(table, (0, max(0, size - len(table))))
+    return torch.nn.functional.pad(table, (0, max(0, backend.vocab_size - len(table))))
 
 
 def coverage_notes(coverage: float) -> list[str]:
     if not coverage > 0:
         raise InputError("No token of the text has a count. The counts are for another tokenizer or another language.")
-    message = (
-        f"Only {coverage:.0%} of the tokens have a count; the rest are left out. Are the counts for this tokenizer?"
-    )
-    return [warn(message)] if coverage < 0.9 else []
+    if coverage >= _GOOD_COVERAGE:
+        return []
+    question = "Are the counts for this tokenizer?"
+    return [warn(f"Only {coverage:.0%} of the tokens have a count; the rest are left out. {question}")]
 
 
 def frequency_correlation(
@@ -87,56 +98,54 @@ def frequency_correlation(
     dims: Indices,
     counts: Counts,
     *,
-    controls: int = RANDOM_DIMS,
+    controls: int = DRAWS,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> FrequencyCorrelation:
-    """Correlate `abs(hidden[dim])` with the token's corpus count, layer by layer. Options as in `dim_damage`."""
-    check_count("controls", controls, 0)
-    backend = backend_of(model)
-    dims, table, points = checked_dims(backend, dims), count_table(backend, counts), stream_points(backend)
-    samples = Samples(backend, texts, sample=sample, max_tokens=max_tokens, seed=seed, scored=False)
-    columns = dims + random_dims(backend, dims, controls, random.Random(seed))
-    with ExitStack() as stack:
-        # Ranks need every value at once, so the values wait on disk and come back one layer at a time.
-        files = {name: stack.enter_context(tempfile.TemporaryFile()) for name in ("tokens", *points)}
+    """Correlate `abs(hidden[dim])` with the token's corpus count, layer by layer.
+
+    `controls` is the number of random dimensions. The other options are as in `dim_damage`.
+    """
+    backend, draws = backend_of(model), Draws(controls, seed)
+    dims, count_of, points = checked_dims(backend, dims), count_table(backend, counts), stream_points(backend)
+    samples = sampled(backend, texts, sample, max_tokens, seed, scored=False)
+    columns = dims + control_dims(backend, dims, draws)
+    with spooling(backend) as spool:
 
         def work(batch: SampleBatch) -> Tally:
-            states, kept = read_states(samples, batch, list(points.values())), batch.real & (table[batch.tokens] > 0)
-            files["tokens"].write(
-                torch.stack([batch.tokens[kept], batch.ordinary[kept]], dim=1).int().numpy().tobytes()
-            )
+            tokens = read_stream(batch)
+            known = tokens.where(count_of[tokens.ids] > 0)
+            spool.append("tokens", torch.stack([known.ids, known.ordinary], dim=1))
             for layer, point in points.items():
-                files[layer].write(states[point][..., columns][kept].abs().float().numpy().tobytes())
-            return Tally({"covered": (kept & batch.ordinary).sum(), "ordinary": batch.ordinary.sum()})
-
-        def recall(name: int | str, dtype: type, width: int) -> np.ndarray:
-            files[name].seek(0)
-            return np.concatenate(from_every_process(backend, np.fromfile(files[name], dtype).reshape(-1, width)))
+                spool.append(layer, known.states[point][:, columns].abs())
+            return Tally({"covered": known.ordinary.sum(), "ordinary": tokens.ordinary.sum()})
 
         sums = samples.total(work, "Frequency correlation").sums
+        check_enough_tokens(float(sums["ordinary"]), "a correlation")
         coverage = float(sums["covered"] / sums["ordinary"])
-        notes, rows = coverage_notes(coverage), []
-        ids, ordinary = recall("tokens", np.int32, 2).T
+        notes = coverage_notes(coverage)
+        check_enough_tokens(float(sums["covered"]), "a correlation", "tokens that have a count")
+        ids, ordinary = spool.recall("tokens", 2).astype(int).T
+        count = count_of.numpy()[ids]
         subsets = {False: ordinary > 0, True: np.ones(len(ids), dtype=bool)}
-        known = {special: (count := table.numpy()[ids[kept]], rankdata(count)) for special, kept in subsets.items()}
+        if not varies(count[subsets[False]]):
+            raise InputError("All the text's tokens have the same count, so nothing can track it. Count more text.")
+        rows = []
         for layer in points:
-            for dim, sizes in zip(columns, recall(layer, np.float32, len(columns)).T, strict=True):
-                for special, kept in subsets.items():
-                    pearson, spearman = (
-                        _pearson(sizes[kept], known[special][0]),
-                        _pearson(rankdata(sizes[kept]), known[special][1]),
+            sizes = spool.recall(layer, len(columns))
+            linear = {special: pearson(sizes[kept], count[kept]) for special, kept in subsets.items()}
+            ranked = {special: spearman(sizes[kept], count[kept]) for special, kept in subsets.items()}
+            for column, dim in enumerate(columns):
+                for special in subsets:
+                    rows.append(
+                        (layer, dim, dim not in dims, special, linear[special][column], ranked[special][column])
                     )
-                    rows.append((layer, dim, dim not in dims, special, pearson, spearman))
     return FrequencyCorrelation(
         table=pd.DataFrame(rows, columns=["layer", "dim", "control", "special_tokens", "pearson", "spearman"]),
         coverage=coverage,
-        provenance=provenance(**samples.facts(), dims=dims, tokens=int(sums["covered"])),
+        provenance=provenance(
+            **samples.facts(), dims=dims, controls=controls, max_tokens=max_tokens, tokens=int(sums["covered"])
+        ),
         notes=notes,
     )
-
-
-def _pearson(first: np.ndarray, second: np.ndarray) -> float:
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return float(np.corrcoef(first, second)[0, 1])

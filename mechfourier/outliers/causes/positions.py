@@ -1,20 +1,25 @@
 """Whether the dimensions come from the position embeddings."""
 
-import random
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
+from jaxtyping import Float
 from plotly.graph_objects import Figure
+from torch import Tensor
 
-from mechfourier.core.edit import Indices
+from mechfourier.core.edit import MAX_INDICES, Indices
+from mechfourier.core.errors import check_count
 from mechfourier.core.result import Result, provenance
-from mechfourier.engine.samples import SampleBatch, Samples
+from mechfourier.engine.samples import SampleBatch
 from mechfourier.engine.tally import Tally
+from mechfourier.evaluation.verdicts import verdict
+from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
-from mechfourier.outliers.dimensions.zeroing import RANDOM_DIMS, checked_dims, random_dims
-from mechfourier.outliers.states import read_stream, real_positions, stream_points
+from mechfourier.outliers.dimensions.zeroing import checked_dims, control_dims
+from mechfourier.outliers.findings import dims_verdict, strongest
+from mechfourier.outliers.states import check_enough_tokens, read_stream, sampled, stream_points
 from mechfourier.plots import charts
 
 
@@ -24,23 +29,39 @@ class PositionProfile(Result):
 
     Attributes:
         embeddings: Each dimension's root-mean-square `size` in the position embeddings, that size `over_median`, its
-            `rank` among all dimensions, and the position where it is largest. Empty if the model learns none.
+            `rank` among all dimensions, the position where it is largest, and as its `p_value` the share of all
+            dimensions that are as large. Empty if the model learns none.
     """
 
     title = "Dimensions by position"
+    glossary: ClassVar = {
+        "size": ("number", "The dimension's root mean square in the position embeddings."),
+        "over_median": ("ratio", "That size over the median dimension's."),
+        "rank": ("label", "Its place among all dimensions, largest first."),
+        "largest_at": ("label", "The position where it is largest."),
+        "p_value": ("p_value", "The share of all dimensions that are at least as large there."),
+    }
 
     embeddings: pd.DataFrame
 
     def summary(self) -> str:
-        tops = self.table.loc[self.table.query("not control").groupby("dim", sort=False)["magnitude"].idxmax()]
+        best = strongest(self.table, "magnitude")
         largest = ", ".join(
             f"{row.dim} at position {row.position} of layer {row.layer} ({row.magnitude:.3g})"
-            for row in tops.itertuples()
+            for row in best.itertuples()
         )
-        ranks = ", ".join(f"{row.dim} ranks {row.rank}" for row in self.embeddings.itertuples() if not row.control)
-        return f"Largest: {largest}. " + (
-            f"By size in the position embeddings, {ranks}." if ranks else "The model learns no position embeddings."
-        )
+        return f"Largest: {largest}. {dims_verdict(best, self.table)} {self._about_embeddings()}"
+
+    def _about_embeddings(self) -> str:
+        if self.embeddings.empty:
+            return "The model learns no position embeddings."
+        real = self.embeddings[~self.embeddings["control"]]
+        ranks = ", ".join(f"{row.dim} ranks {row.rank}" for row in real.itertuples())
+        sentence = f"By size in the position embeddings, {ranks}."
+        if "p_value" not in real:
+            return sentence
+        p_values = dict(zip(real["dim"].map(str), real["p_value"], strict=True))
+        return f"{sentence} {verdict(p_values, beats='the other dimensions there')}"
 
     def overview(self) -> pd.DataFrame:
         return self.embeddings
@@ -56,49 +77,55 @@ def position_profile(
     dims: Indices,
     *,
     positions: int = 64,
+    controls: int = DRAWS,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> PositionProfile:
-    """The dimensions' size in the position embeddings, and at each of the first `positions` of the hidden states."""
-    backend = backend_of(model)
+    """The dimensions' size in the position embeddings, and at each of the first `positions` of the hidden states.
+
+    `controls` is the number of random dimensions. The other options are as in `dim_damage`.
+    """
+    check_count("positions", positions, 1, MAX_INDICES)
+    backend, draws = backend_of(model), Draws(controls, seed)
     dims = checked_dims(backend, dims)
-    samples = Samples(backend, data, sample=sample, max_tokens=max_tokens, seed=seed, scored=False)
-    columns = dims + random_dims(backend, dims, RANDOM_DIMS, random.Random(seed))
+    samples = sampled(backend, data, sample, max_tokens, seed, scored=False)
+    columns = dims + control_dims(backend, dims, draws)
 
     def work(batch: SampleBatch) -> Tally:
-        states = read_stream(samples, batch)
-        real = real_positions(batch, states[0])
-        sizes = torch.where(real[..., None], states[..., columns].abs(), 0).double().sum(1).mT
-        fit = (0, positions - real.shape[1])  # Pads a short batch, and cuts a long one.
-        return Tally({"sizes": torch.nn.functional.pad(sizes, fit), "count": torch.nn.functional.pad(real.sum(0), fit)})
+        tokens = read_stream(batch)
+        sizes, tally = tokens.stacked()[..., columns].abs().double(), Tally({"tokens": torch.tensor(len(tokens))})
+        for position in tokens.positions[tokens.positions < positions].unique().tolist():
+            here = tokens.positions == position
+            tally.sums["sizes", position] = sizes[:, here].sum(1)
+            tally.sums["count", position] = here.sum()
+        return tally
 
     sums = samples.total(work, "Positions").sums
-    index = pd.MultiIndex.from_product(
-        [stream_points(backend), columns, range(positions)], names=["layer", "dim", "position"]
-    )
-    table = index.to_frame(index=False).assign(
-        control=lambda t: ~t["dim"].isin(dims), magnitude=(sums["sizes"] / sums["count"]).flatten().numpy()
-    )
-    embeddings = pd.DataFrame()
-    if (learnt := backend.position_embeddings()) is not None:
-        size = pd.Series(learnt.square().mean(0).sqrt().numpy())
-        facts = {
-            "size": size,
-            "over_median": size / size.median(),
-            "rank": size.rank(ascending=False, method="min").astype(int),
-        }
-        embeddings = pd.DataFrame(
-            {
-                "dim": size.index,
-                "control": ~size.index.isin(dims),
-                **facts,
-                "largest_at": learnt.abs().argmax(0).numpy(),
-            }
-        )
-        embeddings = embeddings.loc[columns].reset_index(drop=True)
+    check_enough_tokens(float(sums.pop("tokens")), "a profile by position")
+    seen = sorted({position for _, position in sums})
+    means = torch.stack([sums["sizes", position] / sums["count", position] for position in seen], dim=-1)
+    index = pd.MultiIndex.from_product([stream_points(backend), columns, seen], names=["layer", "dim", "position"])
+    table = index.to_frame(index=False)
+    learnt = backend.position_embeddings()
     return PositionProfile(
-        table=table.dropna(ignore_index=True),
-        embeddings=embeddings,
-        provenance=provenance(**samples.facts(), dims=dims),
+        table=table.assign(control=~table["dim"].isin(dims), magnitude=means.flatten().numpy()),
+        embeddings=pd.DataFrame() if learnt is None else _sizes(learnt, dims).loc[columns].reset_index(drop=True),
+        provenance=provenance(
+            **samples.facts(), dims=dims, positions=positions, controls=controls, max_tokens=max_tokens
+        ),
     )
+
+
+def _sizes(learnt: Float[Tensor, "pos d_model"], dims: list[int]) -> pd.DataFrame:
+    size = pd.Series(learnt.square().mean(0).sqrt().numpy())
+    columns = {
+        "dim": size.index,
+        "control": ~size.index.isin(dims),
+        "size": size,
+        "over_median": size / size.median(),
+        "rank": size.rank(ascending=False, method="min").astype(int),
+        "largest_at": learnt.abs().argmax(0).numpy(),
+        "p_value": size.rank(ascending=False, method="max", pct=True),
+    }
+    return pd.DataFrame(columns)

@@ -1,11 +1,9 @@
 """What a model predicts once it has lost its outliers: how frequent the tokens are, and their parts of speech."""
 
-import random
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
@@ -13,20 +11,27 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from mechfourier.core.edit import Indices
-from mechfourier.core.errors import MissingExtraError, import_extra
-from mechfourier.core.options import progress
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import ratio_columns
 from mechfourier.data.counts import Counts
-from mechfourier.engine.legacy import sweep
-from mechfourier.engine.samples import MASKED_SHARE, SampleBatch, Samples
+from mechfourier.engine.dataset import Measures, Observer
+from mechfourier.engine.logits import top_tokens
+from mechfourier.engine.losses import per_sample, units
+from mechfourier.engine.samples import SampleBatch, Samples
+from mechfourier.engine.scoring import Scores
+from mechfourier.evaluation.evidence import Evidence, weigh
+from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
 from mechfourier.outliers.causes.frequency import count_table, coverage_notes
-from mechfourier.outliers.dimensions.zeroing import checked_dims, groups_of, random_dims, removal, removal_points
+from mechfourier.outliers.causes.tagging import Tagger, spacy_tagger, tag_observer
+from mechfourier.outliers.dimensions.trials import RANDOM, Name, Removals, scores_by_row
+from mechfourier.outliers.dimensions.zeroing import checked_dims, removal_points
+from mechfourier.outliers.findings import P_VALUES, p_columns, removal_verdicts
+from mechfourier.outliers.states import FEWEST_TOKENS, check_enough_tokens, count_predictions, sampled
 from mechfourier.plots import charts
+from mechfourier.plots.evidence import beside_draws
 
-Tagger = Callable[[str], Iterable[tuple[int, int, str]]]
-"""From a text to its words, each as (first character, one past its last, tag)."""
+_NO_COUNT = -1
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -34,20 +39,28 @@ class PredictionFrequency(Result):
     """For what is `removed`: the `share` of predictions whose corpus count has each `log10_count`, rounded down.
 
     Attributes:
-        means: The predictions' mean log10 count, its `shift` from the intact model's, and their `coverage`.
+        means: The predictions' mean log10 count, its `shift` from the intact model's, their `coverage`, and the
+            p-values of a shift toward frequent tokens.
+        draws: The `shift` under every draw of each control, after the real one on the same examples.
     """
 
     title = "Frequency of the predicted tokens"
+    glossary: ClassVar = {
+        **P_VALUES,
+        "log10_count": ("number", "The mean log10 of the predicted tokens' counts in the corpus."),
+        "shift": ("change", "Its change from the intact model. Above 0, predictions become more frequent tokens."),
+        "coverage": ("share", "The share of predictions that have a count."),
+    }
 
     means: pd.DataFrame
+    draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
-        rows = self.means.iloc[1:].itertuples()
-        shifts = ", ".join(
-            f"{row.removed} {row.shift:+.2f} ({row.shift_low:+.2f} to {row.shift_high:+.2f})" for row in rows
-        )
-        intact = self.means["log10_count"].iloc[0]
-        return f"The predictions' mean log10 count is {intact:.2f}. Removal shifts it: {shifts}."
+        intact, changed = self.means.iloc[0], self.means.iloc[1:]
+        shifts = ", ".join(_shift_in_words(row) for row in changed.itertuples())
+        names = [f"a rise without {removed}" for removed in changed["removed"].replace("together", "them all")]
+        opening = f"The predictions' mean log10 count is {intact.log10_count:.2f}. Removal shifts it: {shifts}."
+        return " ".join([opening, *removal_verdicts(names, changed, self.draws)])
 
     def overview(self) -> pd.DataFrame:
         return self.means
@@ -58,24 +71,55 @@ class PredictionFrequency(Result):
             "bar", self.table, "log10_count", "share", color="removed", labels=labels, percent=True, title=self.title
         )
 
+    def figures(self) -> list[Figure]:
+        if self.draws.empty:
+            return [self.figure()]
+        real = self.means[~self.means["removed"].isin(["none", RANDOM])]
+        label, title = "shift in the mean log10 count", "The shift in frequency, beside its controls"
+        return [self.figure(), beside_draws(real, self.draws, "removed", "shift", label=label, title=title)]
+
+
+def _shift_in_words(row: Any) -> str:
+    if pd.isna(row.shift):
+        return f"{row.removed} leaves no prediction that has a count"
+    if pd.isna(row.shift_low):
+        return f"{row.removed} {row.shift:+.2f}"
+    return f"{row.removed} {row.shift:+.2f} ({row.shift_low:+.2f} to {row.shift_high:+.2f})"
+
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class PredictionTags(Result):
-    """For what is `removed`: the `share` of predictions with each `tag`, and its `shift` from the intact model's."""
+    """For what is `removed`: the `share` of predictions with each `tag`, and its `shift` from the intact model's.
+
+    Attributes:
+        p_values: For each removal, how often each control makes any tag gain as much as the removal's best one does.
+        draws: That largest `shift` under every draw of each control, after the real one on the same examples.
+    """
 
     title = "Parts of speech of the predicted tokens"
+    glossary: ClassVar = {
+        **P_VALUES,
+        "tag": ("label", "The part of speech that gains most."),
+        "share": ("share", "The share of predictions with this tag."),
+        "shift": ("share", "The change in that share from the intact model, in percentage points."),
+    }
+
+    p_values: pd.DataFrame = field(default_factory=pd.DataFrame)
+    draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
-        return (
-            "Largest gains: "
-            + ", ".join(f"{row.tag} {row.shift:+.1%} without {row.removed}" for row in self.overview().itertuples())
-            + "."
-        )
+        best = self.overview()
+        gains = [f"{row.tag} {row.shift:+.1%} without {row.removed}" for row in best.itertuples() if row.shift > 0]
+        if not gains:
+            return "No removal makes any part of speech more common."
+        names = [f"the gain without {removed}" for removed in best["removed"].replace("together", "them all")]
+        return " ".join([f"Largest gains: {', '.join(gains)}.", *removal_verdicts(names, best, self.draws)])
 
     def overview(self) -> pd.DataFrame:
         """For each removal, the tag that gains most."""
         changed = self.table[self.table["removed"] != "none"]
-        return changed.loc[changed.groupby("removed", sort=False)["shift"].idxmax()]
+        best = changed.loc[changed.groupby("removed", sort=False)["shift"].idxmax()]
+        return best if self.draws.empty else best.merge(self.p_values, on="removed")
 
     def figure(self) -> Figure:
         changed, labels = self.table[self.table["removed"] != "none"], {"shift": "change in the share of predictions"}
@@ -83,34 +127,13 @@ class PredictionTags(Result):
             "bar", changed, "tag", "shift", color="removed", labels=labels, percent=True, title=self.title
         )
 
-
-def _predictions(model: Any, texts: Any, dims: Indices, **options: Any) -> tuple[Samples, dict[str, list[list[int]]]]:
-    """For each removal, each piece's predicted tokens."""
-    backend = backend_of(model)
-    backend.require_head("Predicting tokens", "masked", "causal")
-    dims, points, samples = checked_dims(backend, dims), removal_points(backend), Samples(backend, texts, **options)
-    groups = groups_of(dims) | {"random": random_dims(backend, dims, len(dims), random.Random(samples.seed))}
-
-    def observe(batch: SampleBatch, logits: Tensor) -> list[Any]:
-        return [top.tolist() for top in logits.argmax(-1).split(batch.inputs.scored.sum(1).tolist())]  # type: ignore[union-attr]
-
-    _, total = sweep(samples, [removal(backend, group, points) for group in groups.values()], "Predictions", observe)
-    return samples, dict(zip(["none", *groups], total.items.values(), strict=True))
-
-
-def _shares(tallies: dict[str, list[Counter]], column: str) -> pd.DataFrame:
-    """Each category's share and its shift from the intact model, with intervals over the pieces."""
-    categories = sorted({category for pieces in tallies.values() for tally in pieces for category in tally})
-    counts = {
-        name: torch.tensor([[t[c] for c in categories] for t in pieces]).double() for name, pieces in tallies.items()
-    }
-    rows = [
-        {"removed": name, column: category, **ratio_columns("share", table[:, index], table.sum(1))}
-        | ratio_columns("shift", table[:, index] - counts["none"][:, index], table.sum(1))
-        for name, table in counts.items()
-        for index, category in enumerate(categories)
-    ]
-    return pd.DataFrame(rows)
+    def figures(self) -> list[Figure]:
+        if self.draws.empty:
+            return [self.figure()]
+        real = self.overview().query(f"removed != '{RANDOM}'")
+        label, title = "largest gain of any part of speech", "The largest gain, beside its controls"
+        gains = beside_draws(real, self.draws, "removed", "shift", label=label, title=title, percent=True)
+        return [self.figure(), gains]
 
 
 def prediction_frequency(
@@ -119,6 +142,8 @@ def prediction_frequency(
     dims: Indices,
     counts: Counts,
     *,
+    controls: int = DRAWS,
+    test_each: bool = False,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
@@ -127,31 +152,36 @@ def prediction_frequency(
 
     Tokens with no count fall in the bin -1, and are left out of the means.
     """
-    table = count_table(backend_of(model), counts)
-    samples, predicted = _predictions(model, texts, dims, sample=sample, max_tokens=max_tokens, seed=seed)
-    logs = {name: [table[piece].log10().clamp(min=-1) for piece in pieces] for name, pieces in predicted.items()}
-    totals = {
-        name: torch.stack([torch.stack([x[x > -1].sum(), (x > -1).sum()]) for x in pieces]).T
-        for name, pieces in logs.items()
-    }
-    (intact, intact_count), means = totals["none"], []
-    for name, (total, count) in totals.items():
-        # Each side is scaled by its own count, so that the paired differences sum to the difference of the means.
-        change = total - intact * count.sum() / intact_count.sum()
-        coverage = float(count.sum()) / sum(map(len, logs[name]))
-        means.append(
-            {
-                "removed": name,
-                "log10_count": float(total.sum() / count.sum()),
-                **ratio_columns("shift", change, count),
-                "coverage": coverage,
-            }
-        )
-    bins = {name: [Counter(x.floor().int().tolist()) for x in pieces] for name, pieces in logs.items()}
-    notes = coverage_notes(means[0]["coverage"])  # type: ignore[arg-type]
-    made = provenance(**samples.facts(), dims=dims)
+    count_of = count_table(backend_of(model), counts)
+    removals, samples = _prepare(model, texts, dims, Draws(controls, seed), sample, max_tokens)
+
+    def observe(batch: SampleBatch, logits: Tensor) -> Measures:
+        output, owners = units(logits, batch)
+        count, owners = count_of[top_tokens(output).cpu()], owners.cpu()
+        known = count > 0
+        logs = torch.where(known, count.log10(), 0)
+        bins = torch.where(known, logs.floor(), _NO_COUNT).int()
+        return {
+            "logs": per_sample(logs, owners, batch),
+            "known": per_sample(known.double(), owners, batch),
+            "categories": [Counter(bins[owners == row].tolist()) for row in range(len(batch.rows))],
+        }
+
+    evidence = _weigh(samples, removals, test_each, observe, _shift_of_mean)
+    intact = evidence.intact
+    notes = coverage_notes(float(intact["known"].sum() / intact.count.sum()))
+    means = []
+    for name, draws in _rows(evidence).items():
+        logs, known = (torch.stack([draw[key] for draw in draws]).mean(0) for key in ("logs", "known"))
+        row = {"removed": name.removed, "log10_count": float(logs.sum() / known.sum())}
+        row |= _shift_columns(logs, known, intact) | {"coverage": float(known.sum() / intact.count.sum())}
+        means.append(row | p_columns(evidence.p_values(name)))
     return PredictionFrequency(
-        table=_shares(bins, "log10_count"), means=pd.DataFrame(means), provenance=made, notes=notes
+        table=_shares(evidence, "log10_count"),
+        means=pd.DataFrame(means),
+        draws=_draws(evidence),
+        provenance=provenance(**samples.facts(), dims=removals.dims, controls=controls, max_tokens=max_tokens),
+        notes=notes + evidence.notes(),
     )
 
 
@@ -161,6 +191,8 @@ def prediction_tags(
     dims: Indices,
     *,
     tagger: Tagger | None = None,
+    controls: int = DRAWS,
+    test_each: bool = False,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
@@ -170,39 +202,80 @@ def prediction_tags(
     `tagger` is by default spaCy's small English model. A decoder predicts every token, so every seventh of its
     predictions is put into the text. Other options as in `dim_damage`.
     """
-    tagger = tagger or spacy_tagger()
-    samples, predicted = _predictions(model, texts, dims, sample=sample, max_tokens=max_tokens, seed=seed)
-    tallies: dict[str, list[Counter]] = {name: [] for name in predicted}
-    for row in progress(range(len(samples)), "Tagging"):
-        batch = samples.batch([row])
-        is_causal = samples.objective == "next-token"
-        places = (batch.inputs.scored[0].nonzero()[:, 0] + is_causal).tolist()  # type: ignore[index]
-        for name, pieces in predicted.items():
-            filled = list(zip(places, pieces[row], strict=True))[:: round(1 / MASKED_SHARE) if is_causal else 1]
-            tallies[name].append(Counter(_tags(samples.backend.tokenizer, batch, dict(filled), tagger)))
-    return PredictionTags(table=_shares(tallies, "tag"), provenance=provenance(**samples.facts(), dims=dims))
+    removals, samples = _prepare(model, texts, dims, Draws(controls, seed), sample, max_tokens)
+    evidence = _weigh(samples, removals, test_each, tag_observer(tagger or spacy_tagger()), _largest_gain)
+    p_values = [{"removed": name.removed} | p_columns(evidence.p_values(name)) for name in scores_by_row(evidence)]
+    return PredictionTags(
+        table=_shares(evidence, "tag"),
+        p_values=pd.DataFrame(p_values),
+        draws=_draws(evidence),
+        provenance=provenance(**samples.facts(), dims=removals.dims, controls=controls, max_tokens=max_tokens),
+        notes=evidence.notes(),
+    )
 
 
-def _tags(tokenizer: Any, batch: SampleBatch, filled: dict[int, int], tagger: Tagger) -> list[str]:
-    """The tag of the word in which each predicted token ends."""
-
-    def text_up_to(end: int) -> str:
-        return tokenizer.decode(ids[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False).rstrip()
-
-    ids = [filled.get(place, token) for place, token in enumerate(batch.tokens[0].tolist())]
-    words, tags = list(tagger(text_up_to(len(ids)))), []
-    for place in filled:
-        end = len(text_up_to(place + 1))
-        is_written = bool(tokenizer.decode([ids[place]], skip_special_tokens=True).strip())
-        tags.append(next((tag for start, stop, tag in words if is_written and start < end <= stop), "no word"))
-    return tags
+def _prepare(
+    model: Any, texts: Any, dims: Indices, draws: Draws, sample: int | None, max_tokens: int | None
+) -> tuple[Removals, Samples]:
+    backend = backend_of(model)
+    backend.require_head("Predicting tokens", "masked", "causal")
+    removals = Removals(backend, checked_dims(backend, dims), removal_points(backend), draws)
+    samples = sampled(backend, texts, sample, max_tokens, draws.seed)
+    check_enough_tokens(count_predictions(samples, FEWEST_TOKENS), "a share of predictions", "predictions")
+    return removals, samples
 
 
-@cache
-def spacy_tagger(name: str = "en_core_web_sm") -> Tagger:
-    """Universal part-of-speech tags from a spaCy model."""
-    try:
-        pipeline = import_extra("spacy", "spacy").load(name, exclude=["parser", "ner", "lemmatizer"])
-    except OSError as error:
-        raise MissingExtraError(f"spaCy has no model {name!r}. Run python -m spacy download {name}.") from error
-    return lambda text: [(word.idx, word.idx + len(word), word.pos_) for word in pipeline(text)]
+def _weigh(
+    samples: Samples, removals: Removals, test_each: bool, observe: Observer, effect: Callable[[Scores, Scores], float]
+) -> Evidence:
+    """The evidence, with conditions ranked by `effect` of their scores and the intact model's."""
+    evidence = weigh(samples, removals.usual_rows(test_each=test_each), "Predictions", observe=observe)
+    intact = evidence.intact.take(evidence.rows)
+    return replace(evidence, effect=lambda _name, scores, _rows: effect(scores, intact))
+
+
+def _rows(evidence: Evidence) -> dict[Name, list[Scores]]:
+    return {Name("none"): [evidence.intact]} | scores_by_row(evidence)
+
+
+def _draws(evidence: Evidence) -> pd.DataFrame:
+    return evidence.draws_table(lambda name: {"removed": name.removed}).rename(columns={"effect": "shift"})
+
+
+def _shift_columns(logs: Tensor, known: Tensor, intact: Scores) -> dict[str, float]:
+    """The difference of two means over different numbers of predictions, with its paired interval."""
+    mean, intact_mean = logs.sum() / known.sum(), intact["logs"].sum() / intact["known"].sum()
+    # Each piece's part in the error of each mean. They sum to zero, so the mean of `changes` is the difference itself.
+    error = (logs - mean * known) / known.mean()
+    intact_error = (intact["logs"] - intact_mean * intact["known"]) / intact["known"].mean()
+    return ratio_columns("shift", mean - intact_mean + error - intact_error)
+
+
+def _shift_of_mean(scores: Scores, intact: Scores) -> float:
+    return _shift_columns(scores["logs"], scores["known"], intact)["shift"]
+
+
+def _largest_gain(scores: Scores, intact: Scores) -> float:
+    after, before = sum(scores["categories"], Counter[str]()), sum(intact["categories"], Counter[str]())
+    return max(after[tag] - before[tag] for tag in after) / after.total()
+
+
+def _shares(evidence: Evidence, column: str) -> pd.DataFrame:
+    """Each category's share and its shift from the intact model, with intervals over the pieces."""
+    by_row = _rows(evidence)
+    tallies = [tally for draws in by_row.values() for draw in draws for tally in draw["categories"]]
+    categories = sorted(set().union(*tallies))
+    intact, rows = _counted([evidence.intact], categories), []
+    for name, draws in by_row.items():
+        counts = _counted(draws, categories)
+        for index, category in enumerate(categories):
+            share = ratio_columns("share", counts[:, index], counts.sum(1))
+            shift = ratio_columns("shift", counts[:, index] - intact[:, index], counts.sum(1))
+            rows.append({"removed": name.removed, column: category} | share | shift)
+    return pd.DataFrame(rows)
+
+
+def _counted(draws: Sequence[Scores], categories: Sequence[Hashable]) -> Tensor:
+    """[piece, category]: how many predictions fall in each, as a mean over the draws."""
+    counts = [[[tally[category] for category in categories] for tally in draw["categories"]] for draw in draws]
+    return torch.tensor(counts, dtype=torch.float64).mean(0)

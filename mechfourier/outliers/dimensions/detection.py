@@ -1,180 +1,244 @@
 """Finding outlier dimensions: nominate by gradient, weight and size, then remove the nominees and measure."""
 
-import random
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
-from plotly.graph_objects import Figure
+import torch
 
 from mechfourier.core.edit import Sites
 from mechfourier.core.errors import InputError, check_count
-from mechfourier.core.result import Result, provenance
-from mechfourier.engine.legacy import sweep
+from mechfourier.core.result import provenance
+from mechfourier.core.stats import interval_columns, p_value
+from mechfourier.data.sources import as_data
 from mechfourier.engine.samples import Samples
-from mechfourier.models.backends import backend_of
-from mechfourier.outliers.dimensions.criteria import activation_criteria
-from mechfourier.outliers.dimensions.screen import gradient_screen
-from mechfourier.outliers.dimensions.weights import NormWeights, norm_weights
-from mechfourier.outliers.dimensions.zeroing import random_dims, removal, removal_points
-from mechfourier.plots import dimensions
+from mechfourier.evaluation.evidence import Evidence, Trial
+from mechfourier.interventions.controls import DRAWS, MAX_DRAWS, Draws
+from mechfourier.models.backends import Backend, backend_of
+from mechfourier.outliers.dimensions.damage import damage_columns
+from mechfourier.outliers.dimensions.deciding import CLEARLY, OUTLIER, UNDECIDED, Rises, Rule, further_samples, settle
+from mechfourier.outliers.dimensions.found import Outliers
+from mechfourier.outliers.dimensions.screen import Screen, gradient_screen
+from mechfourier.outliers.dimensions.weights import NormWeights, check_size, norm_weights
+from mechfourier.outliers.dimensions.yardstick import FEWEST_EXAMPLES, Yardstick
+from mechfourier.outliers.dimensions.zeroing import control_dims, drawn_dims, removal, removal_points, sites_of
+from mechfourier.outliers.states import count_predictions, sampled
 
-CLEARLY = 5
-"""An outlier does at least this many times the random dimensions' root-mean-square damage."""
-_BY_WEIGHT, _BY_SIZE = 4, 3
+_BY_GRADIENT, _BY_WEIGHT, _BY_SIZE = 12, 4, 3
+_SAMPLE, _MAX_TOKENS = 32, 64
+_MOST_GROWTH = 8
 _FEWEST_PREDICTIONS = 40
-
-
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Outliers(Result):
-    """Every criterion for every dimension, the most damaging first.
-
-    `damage` is the rise in loss without a dimension, measured for those whose `role` is "candidate" or "control".
-    `screen` is its squared gradient over the median's. `both_rule` and `either_rule` are the weight rules;
-    `emergent`, `massive` and `rogue_share` follow Dettmers et al., Sun et al., and Timkey and van Schijndel.
-
-    Attributes:
-        dims: The outliers, most damaging first. It may be empty.
-        confirmed: False if there was no data, so that `dims` comes from the weight rules alone.
-        together: The damage of the best candidates removed together, beside as many random dimensions.
-        weights: The gains and biases.
-    """
-
-    title = "Outlier dimensions"
-
-    dims: list[int]
-    confirmed: bool
-    together: pd.DataFrame
-    weights: NormWeights
-
-    def summary(self) -> str:
-        if not self.confirmed:
-            return f"Unconfirmed, from the weight rules alone: {self.dims or 'none'}."
-        facts, top = self.provenance, self.table.iloc[0]
-        setting = f"{facts['objective']} loss {facts['intact_loss']:.3g}, threshold +{facts['threshold']:.2g}"
-        if not self.dims:
-            return f"No outlier ({setting}). The most damaging dimension, {top.dim}, adds {top.damage:+.2g}."
-        named = ", ".join(f"{row.dim} ({row.damage:+.2f})" for row in self.table.head(len(self.dims)).itertuples())
-        return f"Outliers, with the rise in loss without each: {named} ({setting})."
-
-    def overview(self) -> pd.DataFrame:
-        """The dimensions that were candidates, or that a weight rule names."""
-        named = self.table["both_rule"] | self.table["either_rule"]
-        shown = self.table[
-            named | self.table["massive"] | (self.table["role"] == "candidate") if self.confirmed else named
-        ]
-        return shown.drop(columns=["role", "both_layers", "either_layers"], errors="ignore")
-
-    def figure(self) -> Figure:
-        if not self.confirmed:
-            return self.weights.figure()
-        title = f"Rise in {self.provenance['objective']} loss when {self.provenance['model']} loses one dimension"
-        return dimensions.damage_bars(self.table, self.provenance["threshold"], title=title)
+_FLOOR_IN_NATS = 0.1
+_FLOOR_OF_VARIANCE = 0.1
+_ROUNDING = 1e-6
 
 
 def find_outliers(
     model: Any,
     data: Any = None,
     *,
-    candidates: int = 12,
-    floor: float = 0.1,
-    sample: int | None = 32,
-    max_tokens: int = 64,
+    candidates: int | None = None,
+    controls: int | None = None,
+    floor: float | None = None,
+    sample: int | None = _SAMPLE,
+    max_sample: int | None = None,
+    max_tokens: int = _MAX_TOKENS,
     norms: Sites | None = None,
     sigma: float = 3.0,
+    pooling: str | None = "auto",
     seed: int = 0,
 ) -> Outliers:
     """Find the few dimensions that a model cannot lose.
 
-    A dimension is an outlier if removing it raises the loss by at least `floor` and by five times what random
-    dimensions do, and if its interval lies above what they do.
+    The threshold is `floor`, or five times the damage of random dimensions if that is more. A candidate is an
+    "outlier" if its damage reaches the threshold and its interval lies above what random dimensions do; it is "not one"
+    if its interval lies below the threshold; otherwise it is "undecided". While an interval holds the threshold, that
+    candidate is removed on more of the data.
 
     Args:
         model: A TransformerLens model with unfolded weights.
         data: Anything that `evaluate` takes but problems. Sixteen short paragraphs are enough. Without data, only
             the weight rules are applied.
-        candidates: How many dimensions the gradient screen nominates, and how many random ones are the control.
-        floor: The least damage that counts, in nats.
-        sample: Use this many pieces of the data, drawn at random. None uses all.
-        max_tokens: Texts are split into pieces of at most this length.
-        norms: As in `zero_dims`.
+        candidates: How many dimensions the gradient screen nominates. By default, 12.
+        controls: How many random dimensions are the control. By default 19, or `candidates` if that is given.
+        floor: The least damage that counts. By default 0.1 nats. A loss in other units has a floor in those: the
+            damage that changes the output by a tenth of its variance.
+        sample: Begin with this many pieces of the data, drawn at random. None uses all.
+        max_sample: The most pieces that a close case is removed on. By default, eight times `sample`.
+        max_tokens: Texts are split into pieces of at most this length. A labelled text is never split.
+        norms: As in `zero_dims`. The weight rules look at the same norms.
         sigma: The weight rules' threshold.
+        pooling: For a model of text with no head, "mean", "first" or "last" pools its tokens into embeddings, and
+            damage is the change in the similarities between texts. None measures the change of the last hidden state.
+            "auto" pools as sentence-transformers does, if that saved the model.
         seed: Fixes the sample, the masks and the controls.
     """
-    check_count("candidates", candidates, 2)
-    backend = backend_of(model)
-    points, weights = removal_points(backend, norms=norms), norm_weights(model, sigma=sigma)
-    by_weight = weights.overview()["dim"].tolist()
+    _check_options(candidates, controls, floor, sample, max_sample)
+    backend, draws = backend_of(model), Draws(controls or candidates or DRAWS, seed)
+    points = removal_points(backend, norms=norms)
+    weights = norm_weights(model, sigma=sigma, norms=sites_of(points))
     if data is None:
-        table = pd.concat([weights.overview(), weights.rules.drop(by_weight)], ignore_index=True)
-        note = "No data was given, so nothing was removed: these are only candidates. Pass some data to test them."
-        unconfirmed: Any = {
-            "confirmed": False,
-            "together": pd.DataFrame(),
-            "provenance": weights.provenance,
-            "notes": [note],
-        }
-        return Outliers(table=table, dims=by_weight, weights=weights, **unconfirmed)
-    samples = Samples(backend, data, sample=sample, max_tokens=max_tokens, seed=seed)
+        options = {"candidates": candidates, "controls": controls, "floor": floor, "max_sample": max_sample}
+        given = {name: value is not None for name, value in options.items()}
+        given |= {"sample": sample != _SAMPLE, "max_tokens": max_tokens != _MAX_TOKENS, "pooling": pooling != "auto"}
+        return _by_weights_alone(weights, [name for name, is_given in given.items() if is_given])
+    data, yardstick = as_data(data, backend.modality), Yardstick.of(backend, pooling)
+    window = None if backend.modality != "text" and max_tokens == _MAX_TOKENS else max_tokens
+    samples = sampled(backend, data, sample, window, seed)
     _check_enough(samples)
 
-    (screen, size), rng = gradient_screen(samples, points), random.Random(seed)
-    ranked = screen.argsort(descending=True)[: min(candidates, backend.d_model // 3)].tolist()
-    nominees = list(dict.fromkeys(ranked + by_weight[:_BY_WEIGHT] + size.topk(_BY_SIZE).indices.tolist()))
-    controls = random_dims(backend, nominees, candidates, rng)
-    groups = {"best two by gradient": ranked[:2], "best by weight": by_weight[:_BY_WEIGHT]}
-    groups = {name: dims for name, dims in groups.items() if len(dims) > 1}
-    groups |= {f"random {len(dims)}": random_dims(backend, nominees, len(dims), rng) for dims in groups.values()}
-    singles = nominees + controls
-    conditions = [removal(backend, dims, points) for dims in [*([dim] for dim in singles), *groups.values()]]
-    losses, _ = sweep(samples, conditions, "Removing dimensions")
-    rows = [losses.row(index) for index in range(1, len(conditions) + 1)]
+    def remove(pieces: Samples, groups: Mapping[Any, Sequence[int]]) -> Evidence:
+        trials = {name: Trial(removal(backend, dims, points)) for name, dims in groups.items()}
+        return yardstick.weigh(pieces, trials, "Removing dimensions")
 
-    measured = pd.DataFrame(rows[: len(singles)], index=singles).drop(columns=["loss", "accuracy"])
-    chance = float(measured.loc[controls, "damage"].pow(2).mean() ** 0.5)
-    threshold = max(floor, CLEARLY * chance)
-    measured["role"] = ["candidate"] * len(nominees) + ["control"] * len(controls)
-    table = weights.rules[["dim"]].join(measured).assign(screen=(screen / screen.median()).numpy())
-    table.insert(1, "outlier", (table["damage"] >= threshold) & (table["damage_low"] > chance))
-    table = table.join(weights.rules.drop(columns="dim")).join(activation_criteria(samples))
-    table = table.sort_values(["outlier", "damage", "screen"], ascending=False, ignore_index=True)
+    def more_data() -> Iterator[Samples]:
+        if sample is not None and len(samples) == sample:
+            most = max_sample or _MOST_GROWTH * sample
+            yield from further_samples(samples, sampled(backend, data, most, window, seed), most)
+
+    screen = gradient_screen(samples, points)
+    ranked = screen.gradient.argsort(descending=True)[: min(candidates or _BY_GRADIENT, backend.d_model // 3)].tolist()
+    by_weight = weights.overview()["dim"].head(_BY_WEIGHT).tolist()
+    nominees = list(dict.fromkeys(ranked + by_weight + screen.size.argsort(descending=True)[:_BY_SIZE].tolist()))
+    if not (others := control_dims(backend, nominees, draws)):
+        raise InputError(f"{backend.name} is only {backend.d_model} wide, which leaves no dimension as a control.")
+    groups = _groups(backend, {"best two by gradient": ranked[:2], "best by weight": by_weight}, nominees, seed)
+    first = remove(samples, {**{dim: [dim] for dim in nominees + others}, **groups})
+
+    floor = _usual_floor(yardstick, screen) if floor is None else floor
+    rule = Rule(floor, chance=float(torch.tensor(_damage(first, others)).square().mean().sqrt()))
+    rises = {dim: Rises.of(first, dim) for dim in nominees}
+    rises = settle(rises, rule, more_data(), lambda pieces, dims: remove(pieces, {dim: [dim] for dim in dims}))
+    table = _table(_measured(first, rises, others, rule), screen, weights)
     together = [
-        {"removed": name, "dims": dims, **row}
-        for (name, dims), row in zip(groups.items(), rows[len(singles) :], strict=True)
+        {"removed": name, "dims": dims, **damage_columns(first.scores[name], first.intact)}
+        for name, dims in groups.items()
     ]
-    facts = {"intact_loss": losses.row(0)["loss"], "threshold": threshold, "floor": floor, "max_tokens": max_tokens}
+    facts = {
+        "intact_loss": first.intact.mean_loss,
+        "threshold": rule.threshold,
+        "floor": floor,
+        "controls": len(others),
+    }
+    facts |= {"max_tokens": window, "max_sample": max_sample, "sigma": sigma, "norms": sites_of(points)}
     return Outliers(
         table=table,
         dims=table["dim"][table["outlier"]].tolist(),
         confirmed=True,
         together=pd.DataFrame(together),
         weights=weights,
-        provenance=provenance(**samples.facts(), **facts, norms=list(dict.fromkeys(point.site for point in points))),
-        notes=samples.notes + _doubts(table, threshold, ranked),
+        provenance=provenance(**yardstick.facts(samples), **facts),
+        notes=samples.notes + _doubts(table, rule, ranked),
+    )
+
+
+def _check_options(
+    candidates: int | None, controls: int | None, floor: float | None, sample: int | None, max_sample: int | None
+) -> None:
+    if candidates is not None:
+        check_count("candidates", candidates, 2, MAX_DRAWS)
+    if controls is not None:
+        check_count("controls", controls, 2, MAX_DRAWS)
+    if floor is not None:
+        check_size("floor", floor)
+    if sample is not None:
+        check_count("sample", sample)
+    if max_sample is not None:
+        if sample is None:
+            raise InputError("max_sample= would have no effect, since sample=None uses all the data from the start.")
+        check_count("max_sample", max_sample, sample)
+
+
+def _by_weights_alone(weights: NormWeights, unused: list[str]) -> Outliers:
+    if unused:
+        raise InputError(f"{unused[0]}= needs data: without it, only the weights are examined. Pass some data.")
+    named = weights.overview()
+    return Outliers(
+        table=pd.concat([named, weights.rules.drop(named.index)], ignore_index=True),
+        dims=named["dim"].tolist(),
+        confirmed=False,
+        together=pd.DataFrame(),
+        weights=weights,
+        provenance=weights.provenance,
+        notes=["No data was given, so nothing was removed: these are only candidates. Pass some data to test them."],
     )
 
 
 def _check_enough(samples: Samples) -> None:
-    if len(samples) < 4:
+    if len(samples) < FEWEST_EXAMPLES:
         raise InputError(
             f"There is too little data: {len(samples)} examples cannot tell damage from chance. "
-            "Give at least 4; sixteen short paragraphs are enough."
+            f"Give at least {FEWEST_EXAMPLES}; sixteen short paragraphs are enough."
         )
     if samples.objective in ("masked-LM", "next-token"):
-        predictions = 0
-        for row in range(len(samples)):
-            if (predictions := predictions + int(samples.batch([row]).inputs.scored.sum())) >= _FEWEST_PREDICTIONS:  # type: ignore[union-attr]
-                return
-        raise InputError(
-            f"There is too little text: it gives {predictions} predictions to score, and an answer needs "
-            f"{_FEWEST_PREDICTIONS}. Sixteen short paragraphs are enough."
-        )
+        predictions = count_predictions(samples, _FEWEST_PREDICTIONS)
+        if predictions < _FEWEST_PREDICTIONS:
+            raise InputError(
+                f"There is too little text: it gives {predictions} predictions to score, and an answer needs "
+                f"{_FEWEST_PREDICTIONS}. Sixteen short paragraphs are enough."
+            )
 
 
-def _doubts(table: pd.DataFrame, threshold: float, ranked: list[int]) -> list[str]:
+def _groups(backend: Backend, best: dict[str, list[int]], nominees: list[int], seed: int) -> dict[str, list[int]]:
+    """The best candidates as sets, and one random set of each size."""
+    groups = {name: dims for name, dims in best.items() if len(dims) > 1}
+    for size in dict.fromkeys(map(len, list(groups.values()))):
+        (groups[f"random {size}"],) = drawn_dims(backend, nominees, size, Draws(1, seed))
+    return groups
+
+
+def _usual_floor(yardstick: Yardstick, screen: Screen) -> float:
+    if screen.variance is None:
+        return _FLOOR_IN_NATS
+    if yardstick.pooling is not None:
+        return _FLOOR_OF_VARIANCE / 2  # Standardised values that correlate by r differ by 2 (1 - r), squared.
+    if screen.variance < _ROUNDING**2:
+        raise InputError("Every example has the same score, so damage has no scale. Give varied data, or a floor=.")
+    return _FLOOR_OF_VARIANCE * screen.variance
+
+
+def _damage(evidence: Evidence, dims: Sequence[int]) -> list[float]:
+    return [evidence.scores[dim].mean_loss - evidence.intact.mean_loss for dim in dims]
+
+
+def _measured(first: Evidence, candidates: dict[int, Rises], controls: list[int], rule: Rule) -> pd.DataFrame:
+    """A row for each dimension that was removed. A p-value is of the first sample, which the controls share."""
+    chance, rows = _damage(first, controls), {}
+    for (dim, rises), damage in zip(candidates.items(), _damage(first, list(candidates)), strict=True):
+        rows[dim] = interval_columns("damage", *rises.damage) | {
+            "role": "candidate",
+            "verdict": rule.verdict(rises),
+            "pieces": len(rises.total),
+            "p_value": p_value(damage, chance, _ROUNDING),
+        }
+    for dim in controls:
+        rises = Rises.of(first, dim)
+        rows[dim] = interval_columns("damage", *rises.damage) | {"role": "control", "pieces": len(rises.total)}
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def _table(measured: pd.DataFrame, screen: Screen, weights: NormWeights) -> pd.DataFrame:
+    table = weights.rules[["dim"]].join(measured).assign(screen=(screen.gradient / screen.gradient.median()).numpy())
+    table["verdict"] = table["verdict"].fillna("")
+    table.insert(1, "outlier", table["verdict"] == OUTLIER)
+    table = table.join(weights.rules.drop(columns="dim")).join(screen.criteria)
+    return table.sort_values(["outlier", "damage", "screen"], ascending=False, ignore_index=True)
+
+
+def _doubts(table: pd.DataFrame, rule: Rule, ranked: list[int]) -> list[str]:
     notes = []
-    if unsure := table["dim"][~table["outlier"] & (table["damage"] >= threshold)].tolist():
-        notes.append(f"{unsure} pass the threshold, but their intervals are too wide to tell. A larger sample= would.")
+    if undecided := table["dim"][table["verdict"] == UNDECIDED].tolist():
+        notes.append(
+            f"The intervals of {undecided} are too wide to tell. More data or a larger max_sample= may decide."
+        )
+    if marginal := table["dim"][table["outlier"] & (table["damage_low"] < rule.threshold)].tolist():
+        notes.append(f"The intervals of {marginal} reach below the threshold, so other data may not confirm them.")
     if 3 * table["outlier"][table["dim"].isin(ranked)].sum() > 2 * len(ranked):
         notes.append("Most candidates are outliers, so there may be more. Raise candidates= to look further.")
+    worst = table[table["role"] == "control"].iloc[0]
+    if worst.damage >= rule.floor and CLEARLY * rule.chance > rule.floor:
+        notes.append(
+            f"The random dimension {worst.dim} itself adds {worst.damage:+.2g}, which raises the threshold. "
+            "Milder outliers may lie below it."
+        )
     return notes

@@ -1,7 +1,9 @@
 """The published rules that look for outliers in the norms' weights alone."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from numbers import Real
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
@@ -9,10 +11,20 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from mechfourier.core.edit import Sites
+from mechfourier.core.errors import InputError
+from mechfourier.core.reading import Glossary
 from mechfourier.core.result import Result, provenance
 from mechfourier.models.backends import backend_of
-from mechfourier.outliers.dimensions.zeroing import removal_points
+from mechfourier.outliers.dimensions.zeroing import by_layer, removal_points, sites_of
 from mechfourier.plots import dimensions
+
+WEIGHT_RULES: Glossary = {
+    "both_layers": ("count", "In how many layers both its gain and its bias lie far from the others."),
+    "both_rule": ("label", "Whether gain and bias both lie far out in at least half the layers (Kovaleva et al.)."),
+    "either_layers": ("count", "In how many layers its gain or its bias lies far from the others."),
+    "either_rule": ("label", "Whether gain or bias lies far out in more than three layers (Puccetti et al.)."),
+}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -24,6 +36,7 @@ class NormWeights(Result):
     """
 
     title = "Gains and biases"
+    glossary: ClassVar = WEIGHT_RULES
 
     rules: pd.DataFrame
 
@@ -36,9 +49,8 @@ class NormWeights(Result):
 
     def overview(self) -> pd.DataFrame:
         """The dimensions that pass either rule."""
-        return self.rules.query("both_rule or either_rule").sort_values(
-            ["both_layers", "either_layers"], ascending=False
-        )
+        passing = self.rules.query("both_rule or either_rule")
+        return passing.sort_values(["both_layers", "either_layers"], ascending=False)
 
     def figure(self) -> Figure:
         return dimensions.weight_map(self.table, self.overview()["dim"].head(6).tolist(), title=self.title)
@@ -49,16 +61,30 @@ def deviations(weights: Float[Tensor, "layer d_model"]) -> Float[Tensor, "layer 
     return ((weights - weights.mean(1, keepdim=True)) / weights.std(1, keepdim=True)).nan_to_num(0)
 
 
-def norm_weights(model: Any, *, sigma: float = 3.0) -> NormWeights:
+def check_size(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise InputError(f"{name}={value!r} must be a finite number of 0 or more.")
+
+
+def norm_weights(model: Any, *, sigma: float = 3.0, norms: Sites | None = None) -> NormWeights:
     """Apply both weight rules.
 
     Kovaleva et al. want gain and bias beyond `sigma` in at least half the layers; Puccetti et al.'s code wants either
-    in more than three. A norm with no bias can pass only the second.
+    in more than three. A norm with no bias can pass only the second. `norms` is as in `zero_dims`, and each block is
+    judged by the last of them.
     """
+    check_size("sigma", sigma)
     backend = backend_of(model)
-    last_norm = {point.layer: point for point in removal_points(backend, backend.layers())}
-    norms = [backend.norm(point) for point in last_norm.values()]
-    gain, bias = torch.stack([norm.gain for norm in norms]), torch.stack([norm.bias for norm in norms])
+    points = removal_points(backend, norms=norms)
+    in_blocks = [point for point in points if point.layer is not None]
+    last_norm = {layer: max(own) for layer, own in by_layer(backend, in_blocks or points).items()}
+    found = [backend.norm(point) for point in last_norm.values()]
+    gain, bias = torch.stack([norm.gain for norm in found]), torch.stack([norm.bias for norm in found])
+    for layer, weights in zip(last_norm, gain + bias, strict=True):
+        if not weights.isfinite().all():
+            raise InputError(
+                f"{backend.name} has a gain or bias that is not finite (NaN or infinity) in layer {layer}."
+            )
     columns = {"gain": gain, "bias": bias, "gain_sigmas": deviations(gain), "bias_sigmas": deviations(bias)}
     odd_gain, odd_bias = columns["gain_sigmas"].abs() > sigma, columns["bias_sigmas"].abs() > sigma
     both, either = (odd_gain & odd_bias).sum(0).numpy(), (odd_gain | odd_bias).sum(0).numpy()
@@ -67,7 +93,7 @@ def norm_weights(model: Any, *, sigma: float = 3.0) -> NormWeights:
     return NormWeights(
         table=table.assign(**{name: values.flatten().numpy() for name, values in columns.items()}),
         rules=dims.assign(
-            both_layers=both, both_rule=2 * both >= backend.n_layers, either_layers=either, either_rule=either > 3
+            both_layers=both, both_rule=2 * both >= len(last_norm), either_layers=either, either_rule=either > 3
         ),
-        provenance=provenance(model=backend.name, sigma=sigma),
+        provenance=provenance(model=backend.name, sigma=sigma, norms=sites_of(list(last_norm.values()))),
     )

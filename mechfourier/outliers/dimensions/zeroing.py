@@ -1,5 +1,6 @@
 """Interventions on single dimensions of the norms' outputs."""
 
+import copy
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,19 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import NORM_SITES, Edit, Indices, Point, Sites, as_indices, as_sites, check_below
+from mechfourier.core.edit import (
+    NORM_SITES,
+    OUTSIDE_BLOCKS,
+    Edit,
+    Indices,
+    Point,
+    Sites,
+    as_indices,
+    as_sites,
+    check_below,
+)
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.fingerprint import fingerprint
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.tally import Tally
-from mechfourier.interventions.controls import Controls, Draws
+from mechfourier.interventions.controls import Controls, Draws, pushes
 from mechfourier.interventions.intervention import Intervention, abridged
 from mechfourier.models.backends import Backend
 from mechfourier.models.record import suspended
-from mechfourier.outliers.states import read_states, real_positions
+from mechfourier.outliers.states import read_tokens
 
-RANDOM_DIMS = 10
-"""How many controls an analysis takes where they cost no extra pass."""
 METHODS = ("zero", "mean", "clamp")
 Change = Callable[[Tensor, Point], Tensor]
 """What every dimension would become. Only the chosen ones do."""
@@ -31,7 +40,7 @@ Change = Callable[[Tensor, Point], Tensor]
 class DimEdit(Intervention):
     """Changes some dimensions after the norms' gain and bias. `zero_dims` and its kin build these.
 
-    Its control does the same to as many random dimensions.
+    Its controls do the same to as many random dimensions, and push each vector as far in a random direction.
     """
 
     dims: tuple[int, ...]
@@ -49,14 +58,16 @@ class DimEdit(Intervention):
         dims = f"dims {abridged(self.dims)}"
         if self._method == "mean":
             return f"mean {dims} over #{fingerprint(self._argument)}"
-        return f"zero {dims}" if self._method == "zero" else f"clamp at {self._argument} {dims}"
+        if self._method == "clamp":
+            return f"clamp at {self._argument} {dims}"
+        return f"zero {dims}"
 
     def _points(self, backend: Backend) -> tuple[Point, ...]:
         return removal_points(backend, self.layers, self.sites or None)
 
     def _bind(self, backend: Backend) -> Edit:
         check_below("dims", self.dims, backend.d_model)
-        change: Change = _zero
+        change: Change = zeroed
         if self._method == "mean":
             change = change_for("mean", Samples(backend, self._argument, scored=False), self._points(backend))
         elif self._method == "clamp":
@@ -64,10 +75,10 @@ class DimEdit(Intervention):
         return self._edit(backend, only(self.dims, backend.d_model, change))
 
     def _controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
-        rest = sorted(set(range(backend.d_model)) - set(self.dims))
-        groups = draws.subsets(("dims", self.dims), rest, min(len(self.dims), len(rest)))
+        groups = drawn_dims(backend, self.dims, len(self.dims), draws)
         functions = [only(dims, backend.d_model, bound.function.change) for dims in groups]
-        return {"dims": [replace(bound, function=function, label="random dimensions") for function in functions]}
+        others = [replace(bound, function=function, label="random dimensions") for function in functions]
+        return {"dims": others, "push": pushes(bound, draws)}
 
 
 def zero_dims(dims: Indices, *, layers: Indices | None = None, norms: Sites | None = None) -> DimEdit:
@@ -95,7 +106,7 @@ def clamp_dims(dims: Indices, limit: float, *, layers: Indices | None = None, no
     return DimEdit("clamp", dims, layers, norms, limit)
 
 
-def _zero(x: Tensor, _point: Point) -> Tensor:
+def zeroed(x: Tensor, _point: Point) -> Tensor:
     return x.new_zeros(())
 
 
@@ -112,47 +123,71 @@ class _Only:
         return torch.where(self.chosen.to(x.device), self.change(x, point), x)
 
 
-def only(dims: Iterable[int], width: int, change: Change = _zero) -> _Only:
+def only(dims: Iterable[int], width: int, change: Change = zeroed) -> _Only:
     """An edit's function that makes a change to these dimensions alone."""
     chosen = torch.zeros(width, dtype=torch.bool)
     chosen[list(dims)] = True
     return _Only(chosen, change)
 
 
-def removal(backend: Backend, dims: Iterable[int], points: Sequence[Point], change: Change = _zero) -> list[Edit]:
+def removal(backend: Backend, dims: Iterable[int], points: Sequence[Point], change: Change = zeroed) -> list[Edit]:
     """The condition in which these dimensions are changed at these points."""
     return [Edit(tuple(points), only(dims, backend.d_model, change), "all")]
 
 
 def removal_points(backend: Backend, layers: Indices | None = None, norms: Sites | None = None) -> tuple[Point, ...]:
+    """Where dimensions are removed, with the defaults that `zero_dims` describes."""
     backend.require_unfolded("Work on outlier dimensions")
     present = backend.norm_sites()
-    if norms is None:
-        pre_norm = ("ln1", "ln2", "ln_final") if layers is None else ("ln1", "ln2")
-        norms = ["ln2"] if backend.post_norm else [site for site in pre_norm if site in present]
-    for site in as_sites(norms, NORM_SITES):
+    if not present:
+        raise InputError(f"{backend.name} has no norms, and dimensions are removed from the norms' outputs.")
+    if norms is not None:
+        sites = as_sites(norms, NORM_SITES, "norms")
+    elif backend.post_norm:
+        sites = ("ln2",)
+    else:
+        usual = ("ln1", "ln2", "ln_final") if layers is None else ("ln1", "ln2")
+        sites = tuple(site for site in usual if site in present)
+    for site in sites:
         check_choice("norms", site, present)
-    return backend.points(as_sites(norms, NORM_SITES), layers)
+    if layers is not None and set(sites) <= set(OUTSIDE_BLOCKS):
+        raise InputError(f"layers= would have no effect, since {' and '.join(sites)} is in no layer. Leave it out.")
+    return backend.points(sites, layers)
+
+
+def sites_of(points: Sequence[Point]) -> list[str]:
+    return list(dict.fromkeys(point.site for point in points))
+
+
+def by_layer(backend: Backend, points: Sequence[Point]) -> dict[int, list[Point]]:
+    """The points of each layer. A final norm counts as the layer after the last."""
+    grouped: dict[int, list[Point]] = {}
+    for point in points:
+        grouped.setdefault(backend.depth(point), []).append(point)
+    return dict(sorted(grouped.items()))
 
 
 def change_for(method: str, samples: Samples, points: Sequence[Point]) -> Change:
     """Zeroing, the mean on these samples, or clipping to the range that the median dimension has on them."""
     check_choice("method", method, METHODS)
     if method == "zero":
-        return _zero
+        return zeroed
 
     def work(batch: SampleBatch) -> Tally:
-        unmasked = batch.inputs if batch.tokens is None else replace(batch.inputs, main=batch.tokens)
-        batch.inputs = unmasked
-        states = read_states(samples, batch, points)
-        real = {point: x[real_positions(batch, x)] for point, x in states.items()}
-        sums = {point: x.double().sum(0) for point, x in real.items()} | {"count": torch.tensor(len(real[points[0]]))}
-        return Tally(sums, {point: x.abs().amax(0) for point, x in real.items()})
+        tokens = read_tokens(batch, points)
+        tally = Tally({"count": torch.tensor(len(tokens))})
+        for point, x in tokens.states.items():
+            tally.sums[point] = x.double().sum(0)
+            tally.maxima[point] = x.abs().amax(0)
+        return tally
 
+    unmasked = copy.copy(samples)
+    unmasked.scored = False
     with suspended(samples.backend):
-        total = samples.total(work, "Norm outputs")
+        total = unmasked.total(work, "Norm outputs")
     if method == "mean":
-        return lambda x, point: (total.sums[point] / total.sums["count"]).to(x)
+        means = {point: total.sums[point] / total.sums["count"] for point in points}
+        return lambda x, point: means[point].to(x)
     limits = {point: float(largest.median()) for point, largest in total.maxima.items()}
     return lambda x, point: x.clamp(-limits[point], limits[point])
 
@@ -165,11 +200,19 @@ def checked_dims(backend: Backend, dims: Indices) -> list[int]:
     return chosen
 
 
+def drawn_dims(backend: Backend, real: Sequence[int], size: int, draws: Draws) -> list[list[int]]:
+    """Different random sets of `size` dimensions, with none of `real` in them if enough others exist."""
+    key, others = ("dims", tuple(real), size), sorted(set(range(backend.d_model)) - set(real))
+    if len(others) < size:
+        return draws.subsets(key, range(backend.d_model), size, real)
+    return draws.subsets(key, others, size)
+
+
+def control_dims(backend: Backend, real: Sequence[int], draws: Draws) -> list[int]:
+    """One other dimension for each draw."""
+    return [dim for (dim,) in drawn_dims(backend, real, 1, draws) if dim not in real]
+
+
 def random_dims(backend: Backend, avoid: Iterable[int], count: int, rng: random.Random) -> list[int]:
     rest = sorted(set(range(backend.d_model)) - set(avoid))
     return rng.sample(rest, min(count, len(rest)))
-
-
-def groups_of(dims: list[int]) -> dict[str, list[int]]:
-    """Each dimension alone, then all together."""
-    return {str(dim): [dim] for dim in dims} | ({"together": dims} if len(dims) > 1 else {})
