@@ -63,17 +63,23 @@ def randomise(model, seed=0):
 
 def plain(family, head=None, tokenizer=None, seed=0, **changes):
     """A Hugging Face model of three layers, and its tokenizer."""
-    is_encoder = family in (*ENCODERS, "xlm-roberta")
+    if family == "t5":
+        return t5(**changes)
+    is_encoder = family in (*ENCODERS, "xlm-roberta", "modernbert")
     tokenizer = tokenizer or (encoder_tokenizer() if is_encoder else decoder_tokenizer())
     settings = {"vocab_size": len(tokenizer), "hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 4}
     settings |= {"intermediate_size": 96, "max_position_embeddings": 130, "bos_token_id": 0, "eos_token_id": 0}
     settings |= {"pad_token_id": 1} if is_encoder else {"pad_token_id": None}
-    if family in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "mistral", "granite"):
+    if family in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "mistral", "granite", "mixtral"):
         settings |= {"num_key_value_heads": 2, "head_dim": 16}
     settings |= {
         "gptj": {"rotary_dim": 8},
         "gemma2": {"final_logit_softcapping": 3.0},
         "distilbert": {"hidden_dim": 96},
+        "opt": {"ffn_dim": 96},
+        "mixtral": {"num_local_experts": 4},
+        "qwen3_moe": {"num_key_value_heads": 2, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+        "modernbert": {"cls_token_id": 0, "sep_token_id": 2, "local_attention": 16},
         "esm": {"position_embedding_type": "rotary", "mask_token_id": 4, "emb_layer_norm_before": False},
     }.get(family, {})
     config = transformers.AutoConfig.for_model(family, **(settings | changes))
@@ -81,6 +87,16 @@ def plain(family, head=None, tokenizer=None, seed=0, **changes):
         transformers, "AutoModel" + (head if head is not None else "ForMaskedLM" if is_encoder else "ForCausalLM")
     )
     return randomise(kind.from_config(config, attn_implementation="eager"), seed), tokenizer
+
+
+def t5(**changes):
+    """A whole encoder-decoder, and a tokenizer that closes each text and opens none."""
+    tokenizer = decoder_tokenizer()
+    closing = processors.TemplateProcessing(single="$A <end>", special_tokens=[("<end>", 0)])
+    tokenizer.backend_tokenizer.post_processor = closing
+    sizes = {"d_model": WIDTH, "d_kv": 8, "d_ff": 96, "num_layers": 3, "num_decoder_layers": 1, "num_heads": 4}
+    config = transformers.T5Config(vocab_size=len(tokenizer), **sizes, **changes)
+    return randomise(transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager")), tokenizer
 
 
 @cache
@@ -119,6 +135,23 @@ def vit(head="ForImageClassification", **changes):
     config = transformers.ViTConfig(image_size=16, patch_size=4, **sizes, **changes)
     model = getattr(transformers, "AutoModel" + head).from_config(config)
     return randomise(model), transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+
+
+def dinov2(**changes):
+    """Its processor gives smaller images than its config names, as the published ones do."""
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 4, "mlp_ratio": 2}
+    model = transformers.Dinov2Model(transformers.Dinov2Config(image_size=24, patch_size=4, **sizes, **changes))
+    return randomise(model), transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+
+
+def whisper():
+    """A whole encoder-decoder that takes one second of sound as 50 positions."""
+    sizes = {"d_model": WIDTH, "encoder_layers": 3, "encoder_attention_heads": 4, "encoder_ffn_dim": 96}
+    decoder = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 8, "vocab_size": 8}
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
+    config = transformers.WhisperConfig(num_mel_bins=8, max_source_positions=50, **sizes, **decoder, **tokens)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
+    return randomise(transformers.WhisperForConditionalGeneration(config)), extractor
 
 
 def wav2vec2(folder, **changes):
@@ -186,6 +219,34 @@ def planted_outlier(head, dim=17, layer=1):
             bias[dim] = 12
             model.classifier.weight[0] = 6 * change / change.square().sum()
             model.classifier.bias[0] = 4 - model.classifier.weight[0] @ pooled
+    return model, tokenizer
+
+
+def planted_super_weight(row=17, column=5):
+    """A decoder whose first token gets a massive value from one weight of layer 1, and whose later layers need it.
+
+    Only the BOS token's embedding has dimension 3, and only that makes the neuron fire. The massive value then makes
+    dimension 3 small after the norm. Without it, a head of layer 2 carries that dimension into all the logits.
+    """
+    model, tokenizer = plain("llama", tokenizer=decoder_tokenizer(bos=True), tie_word_embeddings=False)
+    blocks, head = model.model.layers, model.lm_head.weight
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, [3, row]] = 0
+        model.model.embed_tokens.weight[0, 3] = 20
+        for block in blocks:
+            block.self_attn.o_proj.weight[[3, row]] = 0
+            block.mlp.down_proj.weight[[3, row]] *= 0.01
+        for matrix in (blocks[1].mlp.gate_proj, blocks[1].mlp.up_proj):
+            matrix.weight[column] = 0
+            matrix.weight[column, 3] = 5
+        blocks[1].mlp.down_proj.weight[:, column] = 0
+        blocks[1].mlp.down_proj.weight[row, column] = 3
+        attention = blocks[2].self_attn
+        attention.v_proj.weight[0] = attention.q_proj.weight[:16] = 0
+        attention.v_proj.weight[0, 3] = 10
+        attention.o_proj.weight[9, 0] = 1
+        head[:, 9] = 0
+        head[tokenizer.convert_tokens_to_ids("~"), 9] = 2
     return model, tokenizer
 
 

@@ -4,6 +4,7 @@ import random
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -36,7 +37,7 @@ class SampleBatch(Batch):
         inputs: The pass.
         targets: A token for each scored position, a label for each sample, or a transcript's tokens. None if unknown.
         tokens: For text, the token ids before any masking.
-        real: For text, the positions that are not padding.
+        real: The positions that are not padding. None where nothing is padded, as in an image.
         ordinary: For text, the positions that are neither padding nor a special token.
     """
 
@@ -50,6 +51,8 @@ class SampleBatch(Batch):
         self.ordinary: Any = None
         if self.backend.modality == "text":
             inputs = self._text_inputs(samples, [samples.pieces[row] for row in rows])
+        elif self.backend.modality == "audio":
+            inputs = self._audio_inputs(samples, sources[0])
         else:
             inputs = Pass(samples.media(sources))
         self.inputs = replace(inputs, shortcuts=plan.trims, examples=torch.tensor(sources))
@@ -60,6 +63,12 @@ class SampleBatch(Batch):
 
     def track(self, condition: Condition) -> Track:
         return self._track
+
+    def _audio_inputs(self, samples: "Samples", source: int) -> Pass:
+        main, self.real = samples.clip(source)
+        if self.real is None:
+            return Pass(main)
+        return Pass(main, layout=Layout.of_mask(self.real, example=torch.tensor([[source]])), scored=self.real)
 
     def _text_inputs(self, samples: "Samples", pieces: list[Piece]) -> Pass:
         self.tokens, mask = pad([piece.ids.tolist() for piece in pieces], samples.padding_id)
@@ -153,8 +162,13 @@ class Samples(Dataset[SampleBatch]):
         if self.pieces:
             return len(self.pieces[row].ids)
         if self.backend.modality == "image":
-            return 1 + (self.backend.config.image_size // self.backend.config.patch_size) ** 2
+            return self._image_length
         return token_budget(self.backend)  # Wav2Vec2 normalises over time, so each clip runs alone, with no padding.
+
+    @cached_property
+    def _image_length(self) -> int:
+        height, width = self.media(self.origin[:1]).shape[2:]  # The processor decides, whatever the config says.
+        return 1 + height * width // self.backend.config.patch_size**2
 
     def batch(self, rows: list[int], plan: Plan = _PLAIN, positions: Positions | None = None) -> SampleBatch:
         return SampleBatch(self, rows, plan, positions or self.usual_positions)
@@ -202,9 +216,23 @@ class Samples(Dataset[SampleBatch]):
         """The pixels of some of the images, or the samples of one clip."""
         if self.backend.modality == "image":
             return self.processor([self._data.load(source) for source in sources], return_tensors="pt")["pixel_values"]
+        return self.clip(sources[0])[0]
+
+    def clip(self, source: int) -> tuple[Tensor, Tensor | None]:
+        """One clip as the model takes it. If that pads it to a fixed length, also the positions that the clip fills."""
         extractor = getattr(self.processor, "feature_extractor", self.processor)
-        clip = self._data.load(sources[0], extractor.sampling_rate)
-        return extractor(clip, sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_values"]
+        rate = extractor.sampling_rate
+        sound = self._data.load(source, rate)
+        features = extractor(sound, sampling_rate=rate, return_tensors="pt")
+        if "input_values" in features:
+            return features["input_values"], None
+        if len(sound) > extractor.n_samples:  # Whisper's extractor would cut it short.
+            raise InputError(
+                f"Clip {source} lasts {len(sound) / rate:.1f} s, but {self.backend.name} takes "
+                f"{extractor.n_samples / rate:g} s at most. Split it."
+            )
+        positions = self.backend.config.max_source_positions
+        return features["input_features"], torch.arange(positions)[None] * extractor.n_samples < len(sound) * positions
 
     def _objective(self) -> str:
         head, has_labels = self.backend.head, self.labels is not None

@@ -10,6 +10,7 @@ from mechfourier.core.errors import InputError, check_count
 from mechfourier.data.labelled import Labelled
 from mechfourier.data.tokenizing import bos_id, check_in_vocabulary
 from mechfourier.models.backends import Backend
+from mechfourier.models.tokenization import appends_eos
 
 DEFAULT_WINDOW = 512
 
@@ -49,7 +50,8 @@ class Cutter:
         self.special = set(tokenizer.all_special_ids)
         if backend.head == "causal" or tokenizer.cls_token_id is None:
             self._opening = [bos_id(tokenizer)] if backend.prepends_bos else []
-            self._closing = []
+            # T5's tokenizer closes each text, though it opens none.
+            self._closing = [tokenizer.eos_token_id] if backend.head == "none" and appends_eos(tokenizer) else []
         else:
             self.special.discard(tokenizer.unk_token_id)  # A decoder's is its end token too, but here it is a word.
             self._opening = [tokenizer.cls_token_id]

@@ -12,6 +12,7 @@ from mechfourier.models import hub
 from mechfourier.models.backends import head_of
 from mechfourier.models.copying import shallow_copy
 from mechfourier.models.families import Family, context_length, family_of, is_registered, unknown_family
+from mechfourier.models.family_check import check_family
 from mechfourier.models.hooked import HookedModel
 from mechfourier.models.reference import Reference
 from mechfourier.models.tokenization import appends_eos
@@ -37,6 +38,8 @@ def with_hooks(
     plain.config.architectures = [type(plain).__name__]
     plain.config.return_dict = True
     family, failure = family_of(plain.config), None
+    if family is not None and is_registered(plain.config) and reference.output.isfinite().all():
+        check_family(plain, family, reference.input_for(plain))
     try:
         converted = _converted(shallow_copy(plain), tokenizer)
         if converted is not None:
@@ -79,7 +82,9 @@ def _given_up(plain: PreTrainedModel, failure: Exception) -> str:
 
 def _converted(plain: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> HookedRootModule | None:
     """The model in TransformerLens's own class, or None if TransformerLens does not claim to support it."""
-    head = head_of(plain)
+    head, family = head_of(plain), family_of(plain.config)
+    if head == "causal" and family is not None and family.post_norm:
+        return None  # In OPT-350m, a hook on a Bridge's ln2 would hand the next block the wrong shape.
     if metadata.version("transformer-lens").startswith("3."):
         is_supported = head == "causal" and not hasattr(plain, "hf_device_map")
         converted = _hooked_transformer(plain) if is_supported else None

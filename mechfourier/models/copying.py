@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from mechfourier.core.errors import InputError
+from mechfourier.models.families import is_encoder_only
 
 
 def unwrapped(module: nn.Module) -> PreTrainedModel:
@@ -66,6 +67,11 @@ def cast(model: PreTrainedModel, dtype: torch.dtype) -> None:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, buffer)
     model.config.dtype = dtype
+
+
+def encoder_part(model: PreTrainedModel) -> PreTrainedModel:
+    """The encoder of a model such as T5, on the same modules. Any other model is returned as it is."""
+    return model.get_encoder() if is_encoder_only(model.config) else model
 
 
 def text_part(model: PreTrainedModel) -> PreTrainedModel:

@@ -14,10 +14,10 @@ class Family:
     Attributes:
         blocks: The list of blocks, from the base model.
         norms: In a block, the norm that goes with attention, then any that goes with the MLP.
-        attention: In a block, the module that returns (output, attention pattern).
+        attention: In a block, the module that returns a tuple with the attention pattern in it.
         attn_proj: In a block, attention's output projection.
-        mlp_proj: In a block, the MLP's output projection.
-        write_norms: In a block, norms that rescale attention's and the MLP's output before it is added.
+        mlp_proj: In a block, the MLP's output projection, or the whole of a mixture of experts.
+        write_norms: In a block, norms or scales that act on attention's and the MLP's output before it is added.
         final_norm: From the base model, the norm after the last block.
         embedding_norm: From the base model, the norm before the first block.
         position_embeddings: From the base model, the learnt position embeddings.
@@ -25,6 +25,9 @@ class Family:
         gain_offset: The norms multiply by one plus their weight, as in Gemma.
         positions_skip_padding: Position numbers start after the padding token's id, as in RoBERTa.
         packs: Position ids and a 4D mask alone decide what a token sees, so prompts can share a prefix.
+        pattern_index: Where the pattern stands in the tuple that `attention` returns.
+        experts: The MLP is a mixture of experts, and so has no one set of neurons.
+        encoder_only: The model is an encoder-decoder, of which the encoder is loaded. The paths start from that.
     """
 
     blocks: str
@@ -40,6 +43,9 @@ class Family:
     gain_offset: bool = False
     positions_skip_padding: bool = False
     packs: bool = False
+    pattern_index: int = 1
+    experts: bool = False
+    encoder_only: bool = False
 
 
 _LLAMA = Family(
@@ -57,6 +63,8 @@ _GEMMA2 = replace(
     write_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
     gain_offset=True,
 )
+_OLMO2_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
+_MIXTURE = replace(_LLAMA, mlp_proj="mlp", experts=True)
 _BERT = Family(
     blocks="encoder.layer",
     norms=("attention.output.LayerNorm", "output.LayerNorm"),
@@ -81,6 +89,34 @@ def _wav2vec2(config: Any) -> Family:
     if config.do_stable_layer_norm:
         return replace(family, final_norm="encoder.layer_norm")
     return replace(family, embedding_norm="encoder.layer_norm", post_norm=True)
+
+
+def _opt(config: Any) -> Family:
+    has_final_norm = config.do_layer_norm_before and not config._remove_final_layer_norm
+    return Family(
+        blocks="decoder.layers",
+        norms=("self_attn_layer_norm", "final_layer_norm"),
+        attention="self_attn",
+        attn_proj="self_attn.out_proj",
+        mlp_proj="fc2",
+        final_norm="decoder.final_layer_norm" if has_final_norm else None,
+        position_embeddings="decoder.embed_positions",
+        post_norm=not config.do_layer_norm_before,
+        packs=True,
+    )
+
+
+def _dinov2(config: Any) -> Family:
+    # Its position embeddings are resampled to each image's size, so no row of them belongs to one position.
+    return Family(
+        blocks="encoder.layer",
+        norms=("norm1", "norm2"),
+        attention="attention",
+        attn_proj="attention.o_proj",
+        mlp_proj="mlp.down_proj" if config.use_swiglu_ffn else "mlp.fc2",
+        write_norms=("layer_scale1", "layer_scale2"),
+        final_norm="layernorm",
+    )
 
 
 _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
@@ -125,6 +161,10 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
     "gemma": replace(_LLAMA, gain_offset=True),
     "gemma2": _GEMMA2,
     "gemma3_text": _GEMMA2,
+    "opt": _opt,
+    "olmo2": replace(_LLAMA, norms=_OLMO2_NORMS, write_norms=_OLMO2_NORMS),
+    "mixtral": _MIXTURE,
+    "qwen3_moe": _MIXTURE,
     "bert": _BERT,
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
@@ -144,6 +184,25 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         position_embeddings=None,
         post_norm=False,
     ),
+    "modernbert": Family(
+        blocks="layers",
+        norms=("attn_norm", "mlp_norm"),
+        attention="attn",
+        attn_proj="attn.Wo",
+        mlp_proj="mlp.Wo",
+        final_norm="final_norm",
+        embedding_norm="embeddings.norm",
+    ),
+    "t5": Family(
+        blocks="block",
+        norms=("layer.0.layer_norm", "layer.1.layer_norm"),
+        attention="layer.0.SelfAttention",
+        attn_proj="layer.0.SelfAttention.o",
+        mlp_proj="layer.1.DenseReluDense.wo",
+        final_norm="final_layer_norm",
+        pattern_index=2,
+        encoder_only=True,
+    ),
     "vit": Family(
         blocks="layers",
         norms=("layernorm_before", "layernorm_after"),
@@ -153,7 +212,18 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         final_norm="layernorm",
         position_embeddings="embeddings.position_embeddings",
     ),
+    "dinov2": _dinov2,
     "wav2vec2": _wav2vec2,
+    "whisper": Family(
+        blocks="layers",
+        norms=("self_attn_layer_norm", "final_layer_norm"),
+        attention="self_attn",
+        attn_proj="self_attn.out_proj",
+        mlp_proj="fc2",
+        final_norm="layer_norm",
+        position_embeddings="embed_positions",
+        encoder_only=True,
+    ),
 }
 _REGISTERED: dict[str, Family] = {}
 
@@ -161,7 +231,7 @@ _REGISTERED: dict[str, Family] = {}
 def register_family(model_type: str, family: Family) -> None:
     """Teach mechfourier an architecture, named by its Hugging Face `config.model_type`.
 
-    Register it before `mf.load`, which then hooks the modules that `family` names.
+    Register it before `mf.load`, which checks on a trial input that the modules do what `family` says, and hooks them.
     """
     if not isinstance(family, Family) or isinstance(family.norms, str) or len(family.norms) not in (1, 2):
         raise InputError("register_family takes an mf.Family whose norms= is a tuple of one or two module paths.")
@@ -177,6 +247,11 @@ def family_of(config: Any) -> Family | None:
     return row(config) if callable(row) else row
 
 
+def is_encoder_only(config: Any) -> bool:
+    family = family_of(config)
+    return family is not None and family.encoder_only
+
+
 def unknown_family(config: Any) -> InputError:
     return InputError(
         f"mechfourier does not know where a {config.model_type!r} model keeps its norms and blocks. "
@@ -188,7 +263,9 @@ def context_length(config: Any) -> int:
     """The most tokens that a model takes."""
     family = family_of(config)
     length = getattr(config, "max_position_embeddings", None) or 2048
-    return length - config.pad_token_id - 1 if family and family.positions_skip_padding else length
+    if family is not None and family.positions_skip_padding:
+        return length - config.pad_token_id - 1
+    return length
 
 
 def shares_prefixes(config: Any, length: int) -> bool:

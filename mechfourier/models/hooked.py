@@ -9,7 +9,7 @@ from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from mechfourier.core.errors import InputError
-from mechfourier.models.families import Family, context_length
+from mechfourier.models.families import Family, context_length, is_encoder_only
 from mechfourier.models.reference import main_output
 
 _ALIASES = {
@@ -44,6 +44,7 @@ class HookedModel(HookedRootModule):
             default_prepend_bos=False,
         )
         self.blocks = nn.ModuleList(nn.Module() for _ in blocks)
+        self._rows = 1  # How many sequences the running block was given.
         if model.main_input_name == "input_ids":
             self._after(model.get_input_embeddings(), "hook_embed")
             if (unembedding := model.get_output_embeddings()) is not None:
@@ -56,17 +57,14 @@ class HookedModel(HookedRootModule):
         self.setup()
         for layer in range(len(blocks)):
             for alias, name in _ALIASES.items():
-                self.mod_dict[f"blocks.{layer}.{alias}"] = self.mod_dict[f"blocks.{layer}.{name}"]
+                if f"blocks.{layer}.{name}" in self.mod_dict:
+                    self.mod_dict[f"blocks.{layer}.{alias}"] = self.mod_dict[f"blocks.{layer}.{name}"]
 
     def forward(self, input: Any = None, *, return_type: str | None = "logits", **inputs: Any) -> Tensor | None:
         if return_type not in ("logits", None):
             raise InputError(f"This model returns logits, not {return_type!r}. Use mf.evaluate for a loss.")
         if isinstance(input, str | list):
-            texts, is_decoder = [input] if isinstance(input, str) else input, self.tokenizer.cls_token is None
-            if is_decoder and self.cfg.default_prepend_bos:
-                texts = [self.tokenizer.bos_token + text for text in texts]
-            encoded = self.tokenizer(texts, add_special_tokens=not is_decoder, padding=True, return_tensors="pt")
-            inputs = dict(encoded.to(self.original_model.device)) | inputs
+            inputs = self._encoded([input] if isinstance(input, str) else input) | inputs
         elif input is not None:
             inputs[self.original_model.main_input_name] = input
         mask = inputs.get("attention_mask")
@@ -75,31 +73,46 @@ class HookedModel(HookedRootModule):
         output = self.original_model(**inputs)
         return None if return_type is None else main_output(output)
 
+    def _encoded(self, texts: list[str]) -> dict[str, Tensor]:
+        is_decoder = self.tokenizer.cls_token is None and not is_encoder_only(self.original_model.config)
+        if is_decoder and self.cfg.default_prepend_bos:
+            texts = [self.tokenizer.bos_token + text for text in texts]
+        encoded = self.tokenizer(texts, add_special_tokens=not is_decoder, padding=True, return_tensors="pt")
+        return dict(encoded.to(self.original_model.device))
+
     def _wire_block(self, block: nn.Module, family: Family, prefix: str) -> None:
         attn_proj, mlp_proj = find_module(block, family.attn_proj), find_module(block, family.mlp_proj)
         self._before(block, prefix + "hook_resid_pre")
         self._before(attn_proj, prefix + "attn.hook_z", lambda z: z.unflatten(-1, (self.cfg.n_heads, -1)))
         self._after(attn_proj, prefix + "attn.o.hook_out")
-        self._before(mlp_proj, prefix + "mlp.hook_post")
+        if not family.experts:
+            self._before(mlp_proj, prefix + "mlp.hook_post")
+            self._after(mlp_proj, prefix + "mlp.out.hook_out")
+        for name, path in zip(("ln1", "ln2"), family.norms, strict=False):
+            if not isinstance(norm := find_module(block, path), nn.Identity):  # ModernBERT's first block has no ln1.
+                self._after(norm, f"{prefix}{name}.hook_out")
         writers = [find_module(block, path) for path in family.write_norms or (family.attn_proj, family.mlp_proj)]
         self._after(writers[0], prefix + "hook_attn_out")
         self._after(writers[1], prefix + "hook_mlp_out")
-        for name, path in zip(("ln1", "ln2"), family.norms, strict=False):
-            self._after(find_module(block, path), f"{prefix}{name}.hook_out")
         self._after(block, prefix + "hook_resid_post")
         pattern = self._new_point(prefix + "attn.hook_pattern")
 
         def show_pattern(_module: nn.Module, _args: Any, output: Any) -> None:
-            if isinstance(output, tuple) and output[1] is not None and pattern(output[1]) is not output[1]:
+            used = output[family.pattern_index] if isinstance(output, tuple) else None
+            if used is not None and pattern(used) is not used:
                 raise InputError(f"{pattern.name} is read-only on this model: attention has already used the pattern.")
 
         find_module(block, family.attention).register_forward_hook(show_pattern)
 
     def _after(self, module: nn.Module, name: str) -> None:
         point = self._new_point(name)
-        module.register_forward_hook(
-            lambda _module, _args, out: (point(out[0]), *out[1:]) if isinstance(out, tuple) else point(out)
-        )
+
+        def hook(_module: nn.Module, _args: Any, output: Any) -> Any:
+            if isinstance(output, tuple):
+                return point(output[0]), *output[1:]
+            return point(self._by_sequence(output)).reshape(output.shape)
+
+        module.register_forward_hook(hook)
 
     def _before(self, module: nn.Module, name: str, view: Callable[[Tensor], Tensor] = lambda x: x) -> None:
         point = self._new_point(name)
@@ -107,9 +120,15 @@ class HookedModel(HookedRootModule):
         def hook(_module: nn.Module, args: Any, kwargs: Any) -> Any:
             if not args:
                 return args, kwargs | {"hidden_states": point(kwargs["hidden_states"])}
-            return (point(view(args[0])).reshape(args[0].shape), *args[1:]), kwargs
+            shown = self._by_sequence(args[0])
+            self._rows = len(shown)
+            return (point(view(shown)).reshape(args[0].shape), *args[1:]), kwargs
 
         module.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def _by_sequence(self, x: Tensor) -> Tensor:
+        """An activation as [batch, pos, ...]. OPT's MLP runs on all the tokens in one row."""
+        return x.unflatten(0, (self._rows, -1)) if x.ndim == 2 else x
 
     def _new_point(self, name: str) -> HookPoint:
         *path, last = name.split(".")

@@ -20,6 +20,7 @@ from mechfourier.models import copying, hub
 from mechfourier.models.adapters import Adapter
 from mechfourier.models.conversion import with_hooks
 from mechfourier.models.devices import check_device, default_device
+from mechfourier.models.families import is_encoder_only
 from mechfourier.models.merging import merged
 from mechfourier.models.reference import Reference
 from mechfourier.models.tokenization import settle_bos, settle_padding
@@ -82,7 +83,7 @@ def load(
             name = given.config.name_or_path or type(given).__name__
             source = hub.Source(given.config.name_or_path, hub.locate_adapter(adapter), revision)
             plain, reference = _from_memory(given, source.adapter, precision, device)
-        plain = copying.text_part(plain)
+        plain = copying.text_part(copying.encoder_part(plain))
 
         preprocessor = _preprocessor(tokenizer, source, plain.main_input_name, trust_remote_code)
         if plain.main_input_name == "input_ids":
@@ -97,6 +98,8 @@ def load(
     if not reference.output.isfinite().all():
         warn(f"{name} gives NaN or infinity on a trial input, so the loaded model could not be checked against it.")
     hooked.cfg.default_prepend_bos = bool(prepend_bos)
+    if is_encoder_only(plain.config):
+        name = f"the encoder of {name}"
     hooked.cfg.model_name = name if adapter is None else f"{name} + {adapter}"
     return hooked
 
@@ -124,9 +127,10 @@ def _checked_model(model: object, device_map: object) -> PreTrainedModel:
 
 
 def _check_config(config: PretrainedConfig) -> None:
-    if config.is_encoder_decoder:
+    if config.is_encoder_decoder and not is_encoder_only(config):
         raise InputError(
-            f"A {config.model_type} model is an encoder-decoder, and mechfourier reads one residual stream."
+            f"A {config.model_type} model is an encoder-decoder, and mechfourier reads one residual stream. "
+            "To study its encoder, register a family with encoder_only=True."
         )
 
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from mechfourier.core.errors import InputError
 from mechfourier.models import hub
+from mechfourier.models.copying import encoder_part
 from mechfourier.models.precision import agree
 
 _TOKENS = 12
@@ -32,6 +33,7 @@ class Reference:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Reference":
         """Run a Hugging Face or PEFT model in eval mode, uncompiled, and leave it in the mode that it had."""
+        model = encoder_part(model)
         modes = {module: module.training for module in model.modules()}
         try:
             for module in modes:

@@ -22,6 +22,8 @@ from tests import tiny
 pytestmark = pytest.mark.both_versions
 DECODERS = [*tiny.DECODERS, "mistral", "phi3", "gemma3_text"]
 ENCODERS = [*tiny.ENCODERS, "xlm-roberta"]
+# tests/models/test_families.py holds these to the plain path, in one short sweep each.
+IN_ONE_SWEEP = ["opt", "olmo2", "mixtral", "qwen3_moe", "modernbert", "t5", "dinov2", "whisper"]
 
 
 def both_ways(function):
@@ -113,7 +115,7 @@ def test_skipping_layers_changes_no_answer_on_images_and_audio(kind, tmp_path):
 
 
 def test_every_listed_family_is_compared():
-    assert set(families._BUILT_IN) == {*DECODERS, *ENCODERS, "vit", "wav2vec2"}
+    assert set(families._BUILT_IN) == {*DECODERS, *ENCODERS, *IN_ONE_SWEEP, "vit", "wav2vec2"}
 
 
 def test_answers_of_several_tokens_still_skip_layers():

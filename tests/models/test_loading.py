@@ -282,15 +282,15 @@ def test_a_model_of_images_or_sounds_is_checked_too(modality, tmp_path):
         mf.load(plain, tokenizer=processor)
 
 
-def test_a_registered_family_keeps_transformer_lens_unless_it_names_other_modules(monkeypatch):
+def test_a_registered_family_keeps_transformer_lens_and_a_wrong_one_is_refused(monkeypatch):
     monkeypatch.setattr(families, "_REGISTERED", {})
     plain, tokenizer = tiny.plain("gpt2")
     paths = {"blocks": "h", "norms": ("ln_1", "ln_2"), "attention": "attn", "attn_proj": "attn.c_proj"}
     mf.register_family("gpt2", mf.Family(mlp_proj="mlp.c_proj", final_norm="ln_f", **paths))
     assert type(mf.load(plain, tokenizer=tokenizer)).__name__ != "HookedModel"
     mf.register_family("gpt2", mf.Family(mlp_proj="mlp.c_fc", **paths))
-    with pytest.warns(UserWarning, match="hook_mlp_out is not the output of the module that you registered"):
-        assert type(mf.load(plain, tokenizer=tokenizer)).__name__ == "HookedModel"
+    with pytest.raises(mf.InputError, match="do not add up"):
+        mf.load(plain, tokenizer=tokenizer)
 
 
 def test_a_multimodal_model_gives_its_text_part():

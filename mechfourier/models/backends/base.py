@@ -30,6 +30,7 @@ HOOK_NAMES = {
     "resid": ("hook_resid_post",),
     "head": ("attn.o.hook_in", "attn.hook_z"),
     "neuron": ("mlp.out.hook_in", "mlp.hook_post"),
+    "mlp_proj": ("mlp.out.hook_out",),  # Before any norm or scale that follows the matrix.
     "pattern": ("attn.hook_pattern",),
     **{site: (f"{site}.hook_out",) for site in NORM_SITES},
 }
@@ -155,7 +156,9 @@ class Backend(ABC):
 
     def points(self, sites: Iterable[str], layers: Indices | None = None) -> tuple[Point, ...]:
         chosen = self.layers(layers)
-        return tuple(Point(site, layer) for site in sites for layer in ([None] if site in OUTSIDE_BLOCKS else chosen))
+        wanted = [Point(site, layer) for site in sites for layer in ([None] if site in OUTSIDE_BLOCKS else chosen)]
+        # A norm that one layer lacks is passed over, unless that leaves nothing: `tap` then refuses it.
+        return tuple([point for point in wanted if not self._lacks(point)] or wanted)
 
     @property
     def last_residual(self) -> Point:
@@ -281,6 +284,10 @@ class Backend(ABC):
     def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
         """The matrix through which a layer's "head" or "neuron" site writes."""
 
+    def projection_name(self, layer: int) -> str:
+        """What the model calls the output matrix of a layer's MLP."""
+        return f"blocks.{layer}.mlp.W_out"
+
     def position_embeddings(self) -> Float[Tensor, "pos d_model"] | None:
         """The learnt embedding of each position from the first, if the model has them."""
         return self.model.W_pos.detach().cpu().float() if hasattr(self.model, "pos_embed") else None
@@ -313,6 +320,10 @@ class Backend(ABC):
     @cached_property
     def _unfused_gelus(self) -> list[tuple[nn.Module, str]]:
         return []
+
+    def _lacks(self, point: Point) -> bool:
+        """Whether this layer has no norm where the others do."""
+        return False
 
     def _hook_names(self, site: str) -> tuple[str, ...]:
         return HOOK_NAMES[site]

@@ -40,9 +40,12 @@ class Bridge(AroundHuggingFace):
         return self.norm(Point("ln_final")) if hasattr(self.model, "ln_final") else None
 
     def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
+        self.require_site(point.site)
         return _projection(self.blocks[point.layer or 0], point.site)
 
     def _hook_names(self, site: str) -> tuple[str, ...]:
+        if self._follows_write(site):
+            return (f"{site}_post.hook_out",)
         if site == "ln_final" and self.modality == "audio":
             return ("ln_final.hook_out", "embed_ln.hook_out")  # Its name for Wav2Vec2's outer norm, wherever that is.
         return super()._hook_names(site)
@@ -50,7 +53,13 @@ class Bridge(AroundHuggingFace):
     def _norm_module(self, point: Point) -> nn.Module:
         if point.layer is None and self.modality == "audio":
             return self.model.embed_ln
+        if self._follows_write(point.site):
+            return getattr(self.blocks[point.layer or 0], f"{point.site}_post")
         return super()._norm_module(point)
+
+    def _follows_write(self, site: str) -> bool:
+        """Whether this is one of a block's only norms, and acts on a module's output, as in OLMo 2."""
+        return site in ("ln1", "ln2") and self._family is not None and self._family.norms == self._family.write_norms
 
 
 class NativeBridge(Backend):

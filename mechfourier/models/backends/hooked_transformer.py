@@ -24,6 +24,8 @@ class HookedTransformer(Backend):
         return str(self.model.cfg.normalization_type).endswith("Pre")
 
     def tap(self, point: Point) -> nn.Module:
+        if point.site == "mlp_proj":
+            return self.blocks[point.layer or 0].mlp
         if point.site not in NORM_SITES:
             return super().tap(point)
         self.require_site(point.site)

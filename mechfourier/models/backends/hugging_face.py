@@ -9,6 +9,7 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from mechfourier.core.edit import Point
+from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import HOOK_NAMES, Backend, Watched, unwrapped, weight_of
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
@@ -25,7 +26,7 @@ _HEADS = {
     "ImageClassification": "classifier",
     "CTC": "ctc",
 }
-_MODALITIES = {"input_ids": "text", "pixel_values": "image", "input_values": "audio"}
+_MODALITIES = {"input_ids": "text", "pixel_values": "image", "input_values": "audio", "input_features": "audio"}
 
 
 def head_of(model: Any) -> str:
@@ -93,6 +94,14 @@ class AroundHuggingFace(Backend):
     def writers(self) -> tuple[str, ...]:
         return ("attn", "mlp")
 
+    def require_site(self, site: str) -> None:
+        super().require_site(site)
+        if site == "neuron" and self._family is not None and self._family.experts:
+            raise InputError(
+                f"{self.name} is a mixture of experts, so its layers have no one set of neurons and no one output "
+                "matrix. The site 'mlp' is what the experts write together."
+            )
+
     def norm_sites(self) -> tuple[str, ...]:
         outer = {"ln_final": self.family.final_norm, "embed_ln": self.family.embedding_norm}
         return (*("ln1", "ln2")[: len(self.family.norms)], *(site for site, path in outer.items() if path))
@@ -105,6 +114,12 @@ class AroundHuggingFace(Backend):
 
     def linear_layers(self) -> list[LinearLayer]:
         return module_layers(self._inner, self.blocks)
+
+    def projection_name(self, layer: int) -> str:
+        if self._family is None:
+            return super().projection_name(layer)
+        prefix = "" if self._inner.base_model is self._inner else f"{self._inner.base_model_prefix}."
+        return f"{prefix}{self.family.blocks}.{layer}.{self.family.mlp_proj}"
 
     def position_embeddings(self) -> Float[Tensor, "pos d_model"] | None:
         if not (path := self.family.position_embeddings):
@@ -154,8 +169,13 @@ class HookedHuggingFace(AroundHuggingFace):
         return self._inner.get_output_embeddings()
 
     def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
+        self.require_site(point.site)
         path = self.family.attn_proj if point.site == "head" else self.family.mlp_proj
         return written_matrix(find_module(self.blocks[point.layer or 0], path))
+
+    def _lacks(self, point: Point) -> bool:
+        is_block_norm = point.site in ("ln1", "ln2")[: len(self.family.norms)]
+        return is_block_norm and isinstance(self._norm_module(point), nn.Identity)
 
     def _norm_module(self, point: Point) -> nn.Module:
         if point.layer is not None:
