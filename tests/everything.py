@@ -2,6 +2,8 @@
 
 import warnings
 
+from PIL import Image
+
 import mechfourier as mf
 from mechfourier.training import FineTuning
 from tests import tiny
@@ -23,6 +25,11 @@ def one_of_each(folder):
     tokenizer.save_pretrained(folder / "bert")
     toy = tiny.toy()
     toy.cfg.model_name = HOSTILE
+    plain, tokenizer = tiny.planted_super_weight()
+    massive = mf.load(plain, tokenizer=tokenizer)
+    plain, processor = tiny.vit()
+    vit = mf.load(plain, tokenizer=processor)
+    massive.cfg.model_name = vit.cfg.model_name = HOSTILE
     quick = FineTuning(epochs=1)
     with warnings.catch_warnings(action="ignore"), mf.options(progress=False):
         reports = [
@@ -36,6 +43,10 @@ def one_of_each(folder):
             mf.spectrum(model, model.W_E[:3]),
             mf.evaluate(tiny.loaded("bert"), tiny.texts(3)),
             mf.find_outliers(tiny.loaded("bert")),
+            mf.outliers.massive_activations(massive, tiny.texts(4), controls=2),
+            mf.outliers.attention_sinks(massive, tiny.texts(2)),
+            mf.outliers.super_weights(massive, tiny.texts(4), candidates=2, controls=2),
+            mf.outliers.high_norm_patches(vit, [Image.new("RGB", (16, 16), "red")]),
             mf.outliers.quantization_damage(model, tiny.texts(2), bits=3, max_spared=1, candidates=2, controls=2),
             mf.fourier.compare({HOSTILE: model, "other": tiny.loaded("gpt2")}, problems[:8]),
             mf.outlier_overlap(model, problems[:8], [1, 5], periods=[5]),

@@ -23,6 +23,10 @@ from mechfourier.outliers.dimensions.found import Outliers
 from mechfourier.outliers.dimensions.layers import LayerDamage, layer_damage
 from mechfourier.outliers.dimensions.weights import NormWeights, norm_weights
 from mechfourier.outliers.dimensions.zeroing import clamp_dims, mean_dims, zero_dims
+from mechfourier.outliers.massive.activations import MassiveActivations, massive_activations
+from mechfourier.outliers.massive.patches import HighNormPatches, high_norm_patches
+from mechfourier.outliers.massive.sinks import AttentionSinks, attention_sinks
+from mechfourier.outliers.massive.weights import SuperWeights, super_weights
 from mechfourier.outliers.quantization.channels import ChannelRanges, channel_ranges
 from mechfourier.outliers.quantization.damage import quantization_damage
 from mechfourier.outliers.quantization.result import QuantizationDamage
@@ -31,27 +35,34 @@ __all__ = [
     "Anisotropy",
     "AttentionCorrelation",
     "AttentionMaps",
+    "AttentionSinks",
     "ChannelRanges",
     "Damage",
     "FrequencyCorrelation",
     "FrequencyGeometry",
+    "HighNormPatches",
     "LayerDamage",
+    "MassiveActivations",
     "NormWeights",
     "Outliers",
     "PositionProfile",
     "PredictionFrequency",
     "PredictionTags",
     "QuantizationDamage",
+    "SuperWeights",
     "anisotropy",
     "attention_correlation",
     "attention_maps",
+    "attention_sinks",
     "channel_ranges",
     "clamp_dims",
     "dim_damage",
     "find_outliers",
     "frequency_correlation",
     "frequency_geometry",
+    "high_norm_patches",
     "layer_damage",
+    "massive_activations",
     "mean_dims",
     "norm_weights",
     "position_profile",
@@ -59,5 +70,6 @@ __all__ = [
     "prediction_tags",
     "quantization_damage",
     "spacy_tagger",
+    "super_weights",
     "zero_dims",
 ]

@@ -11,6 +11,7 @@ _CONTROLS = {
     "components": ("random components", COLOURS[4], "square"),
     "push": ("a random push of the same length", COLOURS[2], "triangle-up"),
     "units": ("random heads or neurons", "#777777", "circle"),
+    "largest entries": ("the largest other entries", COLOURS[4], "square"),
     "dims": ("random dimensions", "#777777", "circle"),
 }
 _ROW_HEIGHT, _TALLEST = 46, 1600

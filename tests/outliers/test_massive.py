@@ -1,0 +1,234 @@
+"""Massive activations, sinks, super weights and high-norm patches, against plain Hugging Face and planted signals."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import mechfourier as mf
+from mechfourier.models.backends import backend_of
+from mechfourier.models.families import family_of
+from mechfourier.models.hooked import find_module
+from mechfourier.models.hooks import attached
+from mechfourier.outliers.massive.removal import Entry, without_weights
+from mechfourier.outliers.massive.survey import kurtosis
+from tests import tiny
+
+TEXTS = [text[: 90 + 4 * row] for row, text in enumerate(tiny.texts(6))]
+WHOLE = {"max_tokens": 128}
+
+
+@pytest.fixture(scope="module")
+def planted():
+    plain, tokenizer = tiny.planted_super_weight()
+    return plain, mf.load(plain, tokenizer=tokenizer)
+
+
+@pytest.fixture(scope="module")
+def found(planted):
+    return mf.outliers.massive_activations(planted[1], TEXTS, **WHOLE)
+
+
+def token_ids(model):
+    return [model.tokenizer(text, return_tensors="pt")["input_ids"] for text in TEXTS]
+
+
+@torch.no_grad()
+def plain_loss(plain, rows):
+    return sum(float(plain(ids, labels=ids).loss) * (ids.shape[1] - 1) for ids in rows) / sum(
+        ids.shape[1] - 1 for ids in rows
+    )
+
+
+@torch.no_grad()
+def plain_stream(plain, ids):
+    states = []
+    handles = [block.register_forward_hook(lambda _m, _a, x: states.append(x[0])) for block in plain.model.layers]
+    plain(ids)
+    for handle in handles:
+        handle.remove()
+    return torch.stack(states)
+
+
+def first_value_zeroed(plain):
+    def zero(_module, _args, x):
+        x[:, 0, 17] = 0
+
+    return plain.model.layers[1].register_forward_hook(zero)
+
+
+def test_the_massive_values_are_those_that_the_rule_gives_text_by_text(planted, found):
+    plain, model = planted
+    wanted = {}
+    for example, ids in enumerate(token_ids(model)):
+        for layer, x in enumerate(plain_stream(plain, ids)):
+            for position, dim in ((x.abs() > 100) & (x.abs() > 1000 * x.abs().median())).nonzero().tolist():
+                wanted[example, layer, dim, position] = float(x[position, dim])
+    assert found.table.set_index(["example", "layer", "dim", "position"])["value"].to_dict() == pytest.approx(wanted)
+    assert found.dims == [17]
+    assert set(found.table["token"]) == {"<end>"}
+    assert found.sources[["layer", "dim", "pieces"]].to_numpy().tolist() == [[1, 17, len(TEXTS)]]
+
+
+def test_kurtosis_follows_its_definition_with_and_without_the_massive_tokens(planted, found):
+    streams = [plain_stream(planted[0], ids) for ids in token_ids(planted[1])]
+    for column, start in (("kurtosis", 0), ("kurtosis_without", 1)):
+        sizes = torch.cat([x[:, start:] for x in streams], dim=1).double().square().mean(1).sqrt()
+        wanted = sizes.pow(4).mean(1) / sizes.square().mean(1).square()
+        assert found.layers[column].to_numpy() == pytest.approx(wanted.numpy(), rel=1e-4)
+    assert kurtosis(torch.stack([torch.ones(8), torch.eye(8)[0]])).tolist() == [1, 8]
+
+
+def test_a_planted_bias_is_needed_and_its_mean_serves(planted, found):
+    plain, model = planted
+    with first_value_zeroed(plain):
+        wanted = plain_loss(plain, token_ids(model))
+    intact, zero, mean = found.tests["loss"]
+    assert [intact, zero, mean] == pytest.approx([plain_loss(plain, token_ids(model)), wanted, intact], abs=1e-4)
+    assert "constant bias" in found.summary()
+    assert len(found.draws.query("control == 'push'")) == 19
+    with mf.patched(model, found.zeroed()):
+        assert mf.evaluate(model, TEXTS).loss == pytest.approx(wanted, abs=1e-4)
+
+
+def test_each_half_of_the_texts_gets_the_mean_of_the_other():
+    plain, tokenizer = tiny.plain("llama", tie_word_embeddings=False)
+    ids = tokenizer.convert_tokens_to_ids(["@", "#"])
+    plain.model.embed_tokens.weight.data[ids, 17] = torch.tensor([4000.0, -4000.0])
+    texts = ["@#"[row % 2] + text for row, text in enumerate(TEXTS)]
+    result = mf.outliers.massive_activations(mf.load(plain, tokenizer=tokenizer), texts, controls=0, **WHOLE)
+
+    def flip(_module, _args, x):
+        x[:, 0, 17] *= -1
+
+    with plain.model.layers[0].register_forward_hook(flip):
+        wanted = plain_loss(plain, [tokenizer(text, return_tensors="pt")["input_ids"] for text in texts])
+    intact, _, at_mean = result.tests["loss"]
+    assert at_mean == pytest.approx(wanted, abs=1e-4)
+    assert abs(at_mean - intact) > 1e-3
+
+
+def test_the_sink_rate_is_that_of_plain_hugging_face_with_and_without_the_massive_values(planted):
+    plain, model = planted
+    result = mf.outliers.attention_sinks(model, TEXTS, threshold=0.13, max_tokens=24)
+
+    @torch.no_grad()
+    def to_first():
+        patterns = [plain(ids[:, :24], output_attentions=True).attentions for ids in token_ids(model)]
+        return torch.stack([torch.cat(own)[..., 0].mean(-1) for own in patterns])
+
+    intact = to_first()
+    with first_value_zeroed(plain):
+        without = to_first()
+    assert 0 < result.rate < 1
+    assert result.rate == pytest.approx(float((intact > 0.13).double().mean()))
+    assert result.rate_without == pytest.approx(float((without > 0.13).double().mean()))
+    for column, wanted in (("attention", intact), ("to_massive", intact), ("attention_without", without)):
+        assert result.table[column].to_numpy() == pytest.approx(wanted.mean(0).flatten().numpy(), abs=1e-5)
+    assert result.table["attention"][8] == pytest.approx(result.even, abs=1e-3)  # That head has no queries.
+
+
+def test_padding_and_short_texts_do_not_reach_the_sink_rate():
+    model = tiny.loaded("bert")
+    with pytest.warns(mf.MechFourierWarning, match="1 texts of fewer than 16"):
+        together = mf.outliers.attention_sinks(model, [*TEXTS, "The end."])
+    alone = [mf.outliers.attention_sinks(model, [text]).table["attention"] for text in TEXTS]
+    assert together.table["attention"].to_numpy() == pytest.approx(np.mean(alone, axis=0), abs=1e-6)
+    with pytest.raises(mf.InputError, match="No text has 16 tokens"):
+        mf.outliers.attention_sinks(model, ["The end."])
+
+
+@pytest.mark.both_versions
+def test_a_planted_super_weight_is_found_and_no_weight_is_changed(planted):
+    plain, model = planted
+    before = copy.deepcopy(model.state_dict())
+    result = mf.outliers.super_weights(model, TEXTS, candidates=3, **WHOLE)
+    assert result.weights == [(1, 17, 5)]
+    best, edited = result.table.iloc[0], copy.deepcopy(plain)
+    edited.model.layers[1].mlp.down_proj.weight.data[17, 5] = 0
+    assert best["loss"] == pytest.approx(plain_loss(edited, token_ids(model)), abs=1e-3)
+    assert [best["p_value"], best["share"], best["weight"]] == pytest.approx([0.05, 1, 3], abs=1e-3)
+    assert result.draws["control"].value_counts().to_dict() == {"random entries": 19, "largest entries": 19, "real": 1}
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert mf.evaluate(model, TEXTS).provenance["active"] == []
+
+
+def test_without_controls_no_weight_is_confirmed(planted):
+    result = mf.outliers.super_weights(planted[1], TEXTS, candidates=1, controls=0, **WHOLE)
+    assert result.table["damage"][0] > 0.1
+    assert result.weights == []
+    assert "No controls were drawn" in result.summary()
+
+
+def test_a_massive_value_that_nothing_reads_is_harmless_and_has_no_super_weight():
+    plain, tokenizer = tiny.planted_super_weight()
+    plain.model.layers[2].self_attn.o_proj.weight.data[9, 0] = 0
+    plain.model.layers[2].self_attn.v_proj.weight.data[0] = 0
+    model = mf.load(plain, tokenizer=tokenizer)
+    assert "does not need them" in mf.outliers.massive_activations(model, TEXTS, **WHOLE).summary()
+    result = mf.outliers.super_weights(model, TEXTS, candidates=1, **WHOLE)
+    assert (result.table["column"][0], result.weights) == (5, [])
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gemma2", "opt", "olmo2", "bert", "modernbert"])
+def test_removing_weights_equals_zeroing_them_in_plain_hugging_face(family):
+    plain, model = tiny.pair(family)
+    edited, row, tokens = copy.deepcopy(plain), family_of(plain.config), torch.arange(7, 19).reshape(2, 6)
+    matrix = find_module(edited.base_model, f"{row.blocks}.1.{row.mlp_proj}").weight.data
+    entries, backend = [Entry(4, 9), Entry(4, 70), Entry(30, 9)], backend_of(model)
+    for entry in entries:
+        (matrix.T if family == "gpt2" else matrix)[entry] = 0
+    assert not torch.allclose(edited(tokens).logits, plain(tokens).logits, atol=1e-4)
+    with attached(backend, without_weights(backend, 1, entries)):
+        torch.testing.assert_close(model(tokens), edited(tokens).logits, atol=2e-5, rtol=1e-4)
+    if hasattr(model, "original_model"):
+        assert edited.get_submodule(backend.projection_name(1)).weight.data_ptr() == matrix.data_ptr()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_a_random_model_gives_none_throughout(family):
+    model = tiny.loaded(family)
+    massive, sinks = mf.outliers.massive_activations(model, TEXTS), mf.outliers.attention_sinks(model, TEXTS)
+    weights = mf.outliers.super_weights(model, TEXTS)
+    assert (massive.dims, sinks.rate, sinks.rate_without, weights.weights) == ([], 0, None, [])
+    assert massive.table.empty
+    assert all("none" in result.summary() for result in (massive, sinks, weights))
+    with pytest.raises(mf.InputError, match="none to set to zero"):
+        massive.zeroed()
+
+
+def test_a_planted_patch_is_found_where_it_lies_and_a_random_model_has_none():
+    plain, processor = tiny.vit()
+    rng = np.random.default_rng(0)
+    images = [Image.fromarray(rng.integers(0, 256, (16, 16, 3), dtype=np.uint8)) for _ in range(3)]
+    assert mf.outliers.high_norm_patches(mf.load(plain, tokenizer=processor), images).table.empty
+    plain.vit.embeddings.position_embeddings.data[0, 1 + 4 * 2 + 3, 7] = 5000
+    model = mf.load(plain, tokenizer=processor)
+    result = mf.outliers.high_norm_patches(model, images)
+    assert result.table[["example", "row", "column"]].to_numpy().tolist() == [[image, 2, 3] for image in range(3)]
+    assert np.array_equal(result.pictures[0], images[result.examples[0]])
+    box = result.figure().data[1]
+    assert (np.nanmin(box.x), np.nanmax(box.x), np.nanmin(box.y), np.nanmax(box.y)) == (11.5, 15.5, 7.5, 11.5)
+    massive = mf.outliers.massive_activations(model, images, controls=0)
+    assert (massive.dims, set(massive.table["position"])) == ([7], {12})
+
+
+@pytest.mark.parametrize(
+    ("analysis", "options", "message"),
+    [
+        ("massive_activations", {"ratio": 1}, "at least 10"),
+        ("massive_activations", {"size": float("nan")}, "at least 0"),
+        ("massive_activations", {"controls": 10**9}, "too large"),
+        ("attention_sinks", {"threshold": 30}, "between 0 and 1"),
+        ("attention_sinks", {"max_tokens": 8}, "at least 16"),
+        ("super_weights", {"candidates": 10**6}, "too large"),
+        ("super_weights", {"floor": "high"}, "must be a number"),
+        ("high_norm_patches", {}, "model of images"),
+    ],
+)
+def test_bad_options_are_explained(analysis, options, message):
+    with pytest.raises(mf.InputError, match=message):
+        getattr(mf.outliers, analysis)(tiny.loaded("gpt2"), TEXTS, **options)
