@@ -34,8 +34,10 @@ TaskData = Annotated[
     Path | None,
     typer.Option(help="GLUE's folder; or, without --task, a folder with train and test tables or image folders."),
 ]
-TrainSize = Annotated[int | None, typer.Option(min=1, help="Fine-tune on a sample of this size.")]
-EvalSize = Annotated[int | None, typer.Option(min=1, help="Score on a sample of this size.")]
+TrainSize = Annotated[
+    int | None, typer.Option(min=1, help="Fine-tune on a sample of this size, the same for any seed.")
+]
+EvalSize = Annotated[int | None, typer.Option(min=1, help="Score on a sample of this size, the same for any seed.")]
 Tuning = Annotated[list[str] | None, typer.Option("--tune", help="Change a fine-tuning setting, such as epochs=1.")]
 Steps = Annotated[int | None, typer.Option(help="Optimizer steps.")]
 
@@ -61,8 +63,10 @@ def _tasks(
 
 
 def _one_task(
-    name: str | None, folder: Path | None, train_size: int | None, eval_size: int | None
+    name: str | None, folder: Path | None, train_size: int | None, eval_size: int | None, tune: list[str] | None
 ) -> "LabelledTask | None":
+    if name is None and folder is None and (train_size or eval_size or tune):
+        raise mf.InputError("--tune, --train-size and --eval-size are for fine-tuning, which needs --task or --data.")
     tasks = _tasks(name, folder, train_size, eval_size)
     if len(tasks) > 1:
         raise mf.InputError("This command fine-tunes on one task. Give --task one name.")
@@ -94,13 +98,15 @@ def train(
     device: Device = None,
     seed: Seed = 0,
     force: Force = False,
-    seeds: Annotated[int, typer.Option(min=1, help="Runs of each preset, with seeds counting up from --seed.")] = 1,
+    seeds: Annotated[int, typer.Option(min=1, max=1000, help="Runs of each preset, with seeds from --seed up.")] = 1,
 ) -> None:
     """Train a language model on arithmetic."""
     from mechfourier.training.recipes import GROKKING, make_recipe
     from mechfourier.training.runs import Run
 
     changes = parse_settings(settings, model=model, regime=regime, steps=steps, seed=seed)
+    if "task" in changes and (task is not None or problem_file is not None):
+        raise mf.InputError("--set task= would be overruled by --task or --problems. Give only one of them.")
     if preset == GROKKING:
         if template or max_operand is not None or problem_file or seeds > 1:
             raise mf.InputError("The grokking preset takes no --template, --max-operand, --problems or --seeds.")
@@ -153,7 +159,7 @@ def finetune(
     task: GlueTasks = None,
     data: TaskData = None,
     dims: Dims = None,
-    seeds: Annotated[int, typer.Option(min=1, help="How many runs, with seeds counting up from --seed.")] = 5,
+    seeds: Annotated[int, typer.Option(min=1, max=1000, help="How many runs, with seeds counting up from --seed.")] = 5,
     by_layer: Annotated[bool, typer.Option("--by-layer", help="Also remove from one layer at a time.")] = False,
     remove_before: Annotated[bool, typer.Option("--remove-before", help="Also fine-tune without them.")] = False,
     train_size: TrainSize = None,
@@ -206,7 +212,7 @@ def pretrain(
         out,
         preset=preset,
         schemes=listed(schemes) or [],
-        task=_one_task(task, data, train_size, eval_size),
+        task=_one_task(task, data, train_size, eval_size, tune),
         finetuning=_finetuning(tune),
         device=device,
         force=force,
@@ -242,7 +248,7 @@ def emergence(
         out,
         revisions=listed(revisions),
         dims=whole_numbers("--dims", dims),
-        task=_one_task(task, data, train_size, eval_size),
+        task=_one_task(task, data, train_size, eval_size, tune),
         finetuning=_finetuning(tune),
         seeds=seed,
         tokenizer=tokenizer,

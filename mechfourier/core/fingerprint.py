@@ -10,6 +10,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -33,6 +34,8 @@ def _parts(value: Any, depth: int) -> Iterator[str | bytes]:
         yield repr(value.tolist()) if value.dtype.hasobject else value.tobytes()
     elif isinstance(value, Tensor):
         yield from _tensor_parts(value)
+    elif hasattr(type(value), "__array_interface__") or isinstance(value, pd.DataFrame | pd.Series):  # Images too.
+        yield from _parts(np.asarray(value), depth)
     elif isinstance(value, nn.Module):
         for weight in value.parameters():
             yield from _tensor_parts(weight, most=1024)
@@ -52,6 +55,10 @@ def _contents(value: Any) -> list[Any]:
     if isinstance(value, FunctionType):
         names = _names_in(value.__code__)
         used = [value.__globals__[name] for name in names if name in value.__globals__]
+        # Another module's function goes by its name, or this would read through a whole library.
+        used = [
+            x.__name__ if isinstance(x, FunctionType) and x.__globals__ is not value.__globals__ else x for x in used
+        ]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, *_closed_over(value), *used]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, *value.co_consts]

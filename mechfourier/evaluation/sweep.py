@@ -59,7 +59,7 @@ class Sweep(Result):
         worst = rest.iloc[0]
         return (
             f"{verdict(dict(zip(rest['condition'].map(str), rest['p_value'], strict=True)))} The loss is "
-            f"{intact.loss:.3g} intact, and changes most, by {worst.damage:+.3g}, under {worst.condition!r}."
+            f"{intact.loss:.3g} intact, and is highest, at {worst.loss:.3g}, under {worst.condition!r}."
         )
 
     def overview(self) -> pd.DataFrame:

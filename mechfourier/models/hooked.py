@@ -134,7 +134,7 @@ class HookedModel(HookedRootModule):
         *path, last = name.split(".")
         parent: nn.Module = self
         for step in path:
-            if step not in parent._modules:
+            if step not in dict(parent.named_children()):
                 parent.add_module(step, nn.Module())
             parent = parent.get_submodule(step)
         parent.add_module(last, point := HookPoint())

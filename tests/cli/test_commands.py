@@ -102,6 +102,8 @@ def test_the_training_commands(run, tmp_path):
         ("train --out x --set rank", "name=value"),
         ("train --out x --model absent/ --steps 5 --set steps=9", "given twice"),
         ("finetune tiny-bert --out x --task WNLI", "not known"),
+        ("pretrain texts.txt --out x --tune epochs=1", "needs --task or --data"),
+        ("train --out x --task addition --set task=subtraction", "overruled"),
     ],
 )
 def test_bad_input_is_one_line_and_exit_code_2(run, line, message):

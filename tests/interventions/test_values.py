@@ -4,8 +4,10 @@ import pickle
 from dataclasses import FrozenInstanceError
 from functools import partial
 
+import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 import mechfourier as mf
 from tests import tiny
@@ -159,3 +161,9 @@ def test_gradient_checkpointing_gives_the_right_gradient_or_a_message(make, reen
     torch.testing.assert_close(push.grad, wanted)
     with pytest.raises(mf.MechFourierError, match="inside the `with"):
         loss.backward()
+
+
+def test_patches_from_different_images_or_tables_have_different_labels():
+    images = [[Image.new("RGB", (4, 4), colour)] for colour in ("red", "blue")]
+    tables = [pd.DataFrame({"text": [text]}) for text in ("a", "b")]
+    assert len({repr(mf.patch_from(source)) for source in images + tables + images}) == 4
