@@ -6,7 +6,7 @@ from PIL import Image
 
 import mechfourier as mf
 from mechfourier.training import FineTuning
-from tests import tiny
+from tests import planted_adder, tiny
 from tests.fourier.planted import with_few_draws
 from tests.training.test_pretraining import CORPUS, settings
 from tests.training.test_removal import easy_task
@@ -30,6 +30,9 @@ def one_of_each(folder):
     plain, processor = tiny.vit()
     vit = mf.load(plain, tokenizer=processor)
     massive.cfg.model_name = vit.cfg.model_name = HOSTILE
+    adder, task = planted_adder.digit_adder(), planted_adder.task()
+    planes = mf.fourier.fit_planes(adder, task.train[:200].at_digit(0))
+    fresh = task.test[:16].at_digit(0)
     quick = FineTuning(epochs=1)
     with warnings.catch_warnings(action="ignore"), mf.options(progress=False):
         reports = [
@@ -38,6 +41,12 @@ def one_of_each(folder):
         ]
         others = [
             mf.fourier_lens(model, problems[:2], keep_coefficients=True),
+            planes,
+            mf.fourier.plane_effects(adder, planes, fresh, controls=2),
+            mf.fourier.period_effects(adder, planes, fresh, controls=2),
+            mf.fourier.plane_writers(adder, planes, task.validation[:16].at_digit(0), fresh, controls=2),
+            mf.fourier.lens_agreement(adder, planes),
+            mf.fourier.find_prompt(planted_adder.memoriser()),
             mf.fourier.fit_helix(tiny.loaded("gpt2"), values=range(20)),
             mf.sweep(model, problems[:6], {HOSTILE: mf.remove_periods(5), "other": mf.zero_dims(3)}, controls=2),
             mf.spectrum(model, model.W_E[:3]),

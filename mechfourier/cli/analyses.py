@@ -38,14 +38,16 @@ ProblemFile = Annotated[Path | None, typer.Option("--problems", help="Your own: 
 MaxOperand = Annotated[int | None, typer.Option(min=4, help="Operands run from 0 to this. By default 260.")]
 
 
-def task_from(name: str, templates: list[str] | None, max_operand: int | None) -> "Task":
+def task_from(name: str, templates: list[str] | None, max_operand: int | None, min_operand: int = 0) -> "Task":
     from mechfourier.data.tasks import named_task
 
     options: dict[str, Any] = {}
     if templates:
         options["templates"] = templates
     if max_operand is not None:
-        options["operands"] = range(max_operand + 1)
+        options["operands"] = range(min_operand, max_operand + 1)
+    elif min_operand:
+        raise mf.InputError("--min-operand needs --max-operand too.")
     return named_task(name, **options)
 
 
@@ -56,12 +58,17 @@ def own_problems(path: Path, *task_options: object) -> "Problems":
 
 
 def _split(problems: "Problems", shots: int, limit: int, seed: int) -> list["Problems"]:
-    """Up to `limit` problems to test and as many to validate on, after `shots` solved examples that are in neither."""
+    """Up to `limit` problems to test, as many to validate on and the rest to fit on, after `shots` solved examples."""
     if shots >= len(problems):
         raise mf.InputError(f"--shots {shots} would use up all {len(problems)} problems as examples. Ask for fewer.")
     order = random.Random(seed).sample(range(len(problems)), len(problems))
     examples, rest = problems[order[:shots]], order[shots:]
-    return [problems[sorted(rows)].with_examples(examples) for rows in (rest[:limit], rest[limit : 2 * limit])]
+    parts = sorted(rest[:limit]), sorted(rest[limit : 2 * limit]), rest[2 * limit :]
+    return [problems[rows].with_examples(examples) for rows in parts]
+
+
+def _splits_of(task: "Task", limit: int) -> list["Problems"]:
+    return [task.test[:limit], task.validation[:limit], task.train]
 
 
 def demo(out: Out = None, as_json: AsJson = False, device: Device = None, seed: Seed = 0, force: Force = False) -> None:
@@ -90,10 +97,11 @@ def fourier(
     model: Model,
     task: TaskName = None,
     template: Templates = None,
+    min_operand: Annotated[int, typer.Option(min=0, help="With --max-operand, operands start from this.")] = 0,
     max_operand: MaxOperand = None,
     problem_file: ProblemFile = None,
     limit: Annotated[int, typer.Option(min=1, help="Use at most this many problems.")] = _LIMIT,
-    shots: Annotated[int, typer.Option(min=0, help="Solved examples before each prompt.")] = 0,
+    shots: Annotated[int | None, typer.Option(min=0, help="Solved examples before each prompt.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Use the tokenizer's chat template.")] = False,
     only: Only = None,
     adapter: Annotated[str | None, typer.Option(help="A PEFT adapter to merge in.")] = None,
@@ -106,7 +114,11 @@ def fourier(
     seed: Seed = 0,
     force: Force = False,
 ) -> None:
-    """Run every Fourier analysis that applies to a model."""
+    """Run every Fourier analysis that applies to a model.
+
+    Unless you say which problems to use, it first finds a prompt and a range of operands in which the model can add.
+    """
+    from mechfourier.models.backends import backend_of
     from mechfourier.suites.fourier import ANALYSES, plan
     from mechfourier.suites.runner import check_used
 
@@ -115,33 +127,42 @@ def fourier(
     shaping_problems = {
         "--task": task,
         "--template": template,
+        "--min-operand": min_operand,
         "--max-operand": max_operand,
         "--problems": problem_file,
-        "--limit": limit != _LIMIT,
         "--shots": shots,
         "--chat": chat,
     }
-    for flag, is_given in shaping_problems.items():
+    for flag, is_given in (shaping_problems | {"--limit": limit != _LIMIT}).items():
         if is_given:
             check_used(ANALYSES, names, "problems", flag)
 
     if problem_file is None:
-        made = task_from(task or "addition", template, max_operand).few_shot(shots, seed=seed)
-        problems, validation = made.test[:limit], made.validation[:limit]
+        made = task_from(task or "addition", template, max_operand, min_operand)
+        splits = _splits_of(made.few_shot(shots or 0, seed=seed), limit)
     else:
-        problems, validation = _split(own_problems(problem_file, task, template, max_operand), shots, limit, seed)
+        splits = _split(own_problems(problem_file, task, template, min_operand, max_operand), shots or 0, limit, seed)
     if chat:
-        problems, validation = problems.as_chat(), validation.as_chat()
+        splits = [problems.as_chat() for problems in splits]
+
+    loaded, search = mf.load(model, adapter=adapter, device=device, dtype=dtype), {}
+    is_left_open = shots is None and not any(shaping_problems.values())
+    needs_problems = any("problems" in ANALYSES[name].takes for name in names)
+    if is_left_open and needs_problems and backend_of(loaded).head == "causal":
+        search["prompt"] = mf.fourier.find_prompt(loaded, numbers=numbers, seed=seed)
+        splits = _splits_of(search["prompt"].task(), limit)
+    test, validation, train = splits
     results = mf.analyse_fourier(
-        mf.load(model, adapter=adapter, device=device, dtype=dtype),
-        problems,
+        loaded,
+        test,
         validation=validation or None,
+        train=train or None,
         only=listed(only),
         convention=convention,
         numbers=numbers,
         seed=seed,
     )
-    deliver(results, target, as_json)
+    deliver(mf.Report({**search, **results}, title=results.title, skipped=results.skipped), target, as_json)
 
 
 def outliers(

@@ -16,10 +16,17 @@ from mechfourier.fourier.hidden.embeddings import (
 )
 from mechfourier.fourier.hidden.helix import HelixFit, fit_helix
 from mechfourier.fourier.hidden.operands import OperandSpectrum, operand_spectrum
+from mechfourier.fourier.hidden.planes.agreement import LensAgreement, lens_agreement
+from mechfourier.fourier.hidden.planes.effects import PlaneEffects, plane_effects
+from mechfourier.fourier.hidden.planes.fitting import fit_planes
+from mechfourier.fourier.hidden.planes.periods import PeriodEffects, period_effects
+from mechfourier.fourier.hidden.planes.result import Planes
+from mechfourier.fourier.hidden.planes.writers import PlaneWriters, plane_writers
 from mechfourier.fourier.hidden.probes import Probes, probe_residues
 from mechfourier.fourier.modular.analysis import ModularAnalysis, modular_analysis, modular_problems
 from mechfourier.fourier.modular.grids import OperandGrid, operand_grid
 from mechfourier.fourier.modular.progress import ModularProgress, modular_progress
+from mechfourier.fourier.prompt_search import PromptSearch, find_prompt
 from mechfourier.fourier.readout.attribution import Attribution, attribute
 from mechfourier.fourier.readout.comparison import Comparison, compare
 from mechfourier.fourier.readout.heads import HeadLens, head_lens
@@ -42,14 +49,20 @@ __all__ = [
     "HeadLens",
     "HelixFit",
     "LayerAccuracy",
+    "LensAgreement",
     "MinimalPeriods",
     "ModularAnalysis",
     "ModularProgress",
     "NumberLogits",
     "OperandGrid",
     "OperandSpectrum",
+    "PeriodEffects",
     "PeriodNeurons",
+    "PlaneEffects",
+    "PlaneWriters",
+    "Planes",
     "Probes",
+    "PromptSearch",
     "Reconstruction",
     "SinglePassAnalysis",
     "Spectrum",
@@ -64,10 +77,13 @@ __all__ = [
     "embedding_clusters",
     "embedding_spectrum",
     "error_analysis",
+    "find_prompt",
     "fit_helix",
+    "fit_planes",
     "fourier_lens",
     "head_lens",
     "high_pass",
+    "lens_agreement",
     "low_pass",
     "minimal_periods",
     "modular_analysis",
@@ -76,7 +92,10 @@ __all__ = [
     "number_logits",
     "operand_grid",
     "operand_spectrum",
+    "period_effects",
     "period_neurons",
+    "plane_effects",
+    "plane_writers",
     "probe_residues",
     "reconstruct",
     "remove_periods",

@@ -17,6 +17,7 @@ from mechfourier.interventions.patching import patched
 from mechfourier.models.backends import backend_of
 from mechfourier.report import Report
 from mechfourier.suites import runner
+from mechfourier.suites.planes import PlaneStudy
 from mechfourier.suites.runner import Analysis
 
 _EXACT_ONLY = 'This analysis has only the exact convention, so its components are not those of convention="paper".'
@@ -34,6 +35,7 @@ class Study:
     seed: int
     by_digit: bool
     by_name: bool
+    train: Problems | None = None
 
     @cached_property
     def lens(self) -> fourier.FourierLens:
@@ -44,9 +46,25 @@ class Study:
     def solved(self) -> Problems:
         """The problems, for an analysis that makes sense only if the model can do them."""
         self._require_single_tokens()
-        if not self.by_name and self.lens.accuracy < COMPETENT:
-            raise InputError(f"The model is right on only {self.lens.accuracy:.1%}, so there is no mechanism to test.")
+        self._require_competence()
         return self.problems
+
+    def next_token(self) -> Problems:
+        """The same, for an analysis that can read the units digit where the answer is written digit by digit."""
+        self._require_competence()
+        return self._as_one_token(self.problems)
+
+    def next_token_validation(self) -> Problems | None:
+        return None if self.validation is None else self._as_one_token(self.validation)
+
+    @cached_property
+    def units(self) -> PlaneStudy:
+        """The planes before the units digit, or before the whole answer if that is one token."""
+        return self._planes_at(0 if self.by_digit else None)
+
+    @cached_property
+    def tens(self) -> PlaneStudy:
+        return self._planes_at(1)
 
     def one_problem(self) -> Problems:
         self._require_single_tokens()
@@ -61,6 +79,17 @@ class Study:
         problems = self.solved()
         with patched(self.model, band_filter(sites=site, numbers=self.numbers, convention=self.convention)):
             return fourier.error_analysis(self.model, problems, numbers=self.numbers)
+
+    def _planes_at(self, digit: int | None) -> PlaneStudy:
+        self._require_competence()
+        return PlaneStudy(self.model, self.train, self.validation, self.problems, digit, self.numbers, self.seed)
+
+    def _as_one_token(self, problems: Problems) -> Problems:
+        return problems.at_digit(0) if self.by_digit else problems
+
+    def _require_competence(self) -> None:
+        if not self.by_name and self.lens.accuracy < COMPETENT:
+            raise InputError(f"The model is right on only {self.lens.accuracy:.1%}, so there is no mechanism to test.")
 
     def _require_single_tokens(self) -> None:
         if self.by_digit:
@@ -83,9 +112,23 @@ def _exact_only(run: Callable[[Study], Result], takes: tuple[str, ...] = _SCORES
     return Analysis(noted, takes)
 
 
+_PLANES: dict[str, Analysis[Study]] = {
+    "planes": Analysis(lambda s: s.units.planes, ("problems",)),
+    "plane_effects": Analysis(lambda s: s.units.effects, ("problems",)),
+    "period_effects": Analysis(lambda s: s.units.periods(), ("problems",)),
+    "plane_writers": Analysis(lambda s: s.units.writers(), ("problems",)),
+    "lens_agreement": Analysis(lambda s: s.units.agreement(), ("problems",)),
+    "tens_planes": Analysis(lambda s: s.tens.planes, ("problems",)),
+    "tens_plane_effects": Analysis(lambda s: s.tens.effects, ("problems",)),
+    "tens_period_effects": Analysis(lambda s: s.tens.periods(), ("problems",)),
+    "tens_plane_writers": Analysis(lambda s: s.tens.writers(), ("problems",)),
+}
+"""These take the place of the filters where numbers are written digit by digit. Elsewhere they are run by name."""
+
 ANALYSES: dict[str, Analysis[Study]] = {
     "tokenizer": Analysis(lambda s: fourier.audit_tokenizer(s.model)),
     "score": Analysis(lambda s: evaluate(s.model, s.problems, numbers=s.numbers), _SCORES),
+    **_PLANES,
     "lens": Analysis(lambda s: s.lens, _EITHER_CONVENTION),
     "accuracy_by_layer": Analysis(lambda s: s.lens.by_layer, _EITHER_CONVENTION),
     "number_logits": Analysis(
@@ -96,7 +139,7 @@ ANALYSES: dict[str, Analysis[Study]] = {
         lambda s: fourier.reconstruct(s.model, s.one_problem(), numbers=s.numbers, convention=s.convention),
         _EITHER_CONVENTION,
     ),
-    "attribution": _exact_only(lambda s: fourier.attribute(s.model, s.solved(), numbers=s.numbers)),
+    "attribution": _exact_only(lambda s: fourier.attribute(s.model, s.next_token(), numbers=s.numbers)),
     "ablation": Analysis(
         lambda s: fourier.ablate(s.model, s.solved(), numbers=s.numbers, convention=s.convention, seed=s.seed),
         _EITHER_CONVENTION,
@@ -116,10 +159,10 @@ ANALYSES: dict[str, Analysis[Study]] = {
     "steering": _exact_only(
         lambda s: fourier.steering_test(s.model, s.solved(), validation=s.validation, numbers=s.numbers, seed=s.seed)
     ),
-    "heads": _exact_only(lambda s: fourier.head_lens(s.model, s.solved(), numbers=s.numbers)),
+    "heads": _exact_only(lambda s: fourier.head_lens(s.model, s.next_token(), numbers=s.numbers)),
     "neurons": _exact_only(
         lambda s: fourier.period_neurons(
-            s.model, s.solved(), 2, validation=s.validation, numbers=s.numbers, seed=s.seed
+            s.model, s.next_token(), 2, validation=s.next_token_validation(), numbers=s.numbers, seed=s.seed
         )
     ),
     "embeddings": _exact_only(lambda s: fourier.embedding_spectrum(s.model, numbers=s.numbers), ("numbers",)),
@@ -146,6 +189,7 @@ def analyse_fourier(
     problems: Problems,
     *,
     validation: Problems | None = None,
+    train: Problems | None = None,
     only: Iterable[str] | None = None,
     convention: str = "exact",
     numbers: Numbers = None,
@@ -153,12 +197,16 @@ def analyse_fourier(
 ) -> Report:
     """The Fourier analyses that apply to this model, and why the others do not.
 
+    Where numbers are single tokens they are the lens and the filters. Where numbers are written digit by digit, fitted
+    planes take the filters' place. `mf.fourier.find_prompt` finds problems that an untuned model can do.
+
     A `convention` or `numbers` that would reach none of the chosen analyses is refused.
 
     Args:
         model: A TransformerLens model.
         problems: What to read and score. A few hundred are enough.
         validation: Other problems, for choosing the periods and the neurons to test, and for the modules' means.
+        train: Other problems again, of which up to 700 fit the planes. Without them, `validation` does.
         only: Run just these, by their names in the report.
         convention: "exact" or "paper", for the lens, the ablation, the errors under a filter and the analyses of one
             prompt. The others have only the exact convention: they keep to it from start to end, and say so in a note.
@@ -177,6 +225,10 @@ def analyse_fourier(
         )
     if backend.head == "causal":
         ProblemSet(backend, problems, numbers)  # So that bad problems are an error, and not twenty skipped analyses.
-    study = Study(model, problems, validation, convention, numbers, seed, by_digit, by_name=only is not None)
+    study = Study(
+        model, problems, validation, convention, numbers, seed, by_digit, by_name=only is not None, train=train
+    )
+    if only is None and not by_digit:
+        names = [name for name in names if name not in _PLANES]
     chosen = {name: ANALYSES[name] for name in names}
     return runner.run(f"Fourier features in {backend.name}", chosen, study, by_name=study.by_name)

@@ -53,9 +53,9 @@ class TokenizerAudit(Result):
         if self.single_tokens >= _FEWEST_FOR_THE_LENS:
             sentences.append("Use mf.fourier_lens and the filters.")
         elif self.by_digit:
-            sentences.append("Use mf.fourier.operand_spectrum or mf.fourier.digit_lens.")
+            sentences.append("Use problems.at_digit, with mf.fourier.fit_planes or the lens.")
         else:
-            sentences.append("Use mf.fourier.operand_spectrum.")
+            sentences.append("Use mf.fourier.fit_planes or mf.fourier.operand_spectrum.")
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:

@@ -18,8 +18,10 @@ PENALTY = 0.01
 """The ridge penalty, as a share of the mean eigenvalue of XᵀX."""
 _ROUNDING = 1e-6  # States have single precision at best.
 
+Periods = float | Iterable[float]
 
-def as_periods(given: float | Iterable[float]) -> tuple[float, ...]:
+
+def as_periods(given: Periods) -> tuple[float, ...]:
     """One period or several, without repeats."""
     periods = as_list("periods", given)
     is_valid = all(isinstance(period, Real) and 2 <= float(period) < math.inf for period in periods)

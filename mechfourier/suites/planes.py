@@ -1,0 +1,62 @@
+"""The analyses of fitted planes, for one part of the answer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from mechfourier import fourier
+from mechfourier.core.errors import InputError
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers
+
+_DIGIT_PERIODS = (2, 2.5, 10 / 3, 5, 10)
+_MOST_FITTED = 700
+
+
+@dataclass(frozen=True)
+class PlaneStudy:
+    """The planes of the answer before one of its digits, or with `digit=None` before the whole of it."""
+
+    model: Any
+    train: Problems | None
+    validation: Problems | None
+    test: Problems
+    digit: int | None
+    numbers: Numbers
+    seed: int
+
+    @cached_property
+    def planes(self) -> fourier.Planes:
+        """A digit's periods are those that repeat with it. Those of a whole answer are found."""
+        periods = None if self.digit is None else [period * 10**self.digit for period in _DIGIT_PERIODS]
+        problems = max(self.train or (), self.validation or (), key=len)
+        if not isinstance(problems, Problems):
+            raise InputError("This needs training problems to fit the planes on, beside the test problems.")
+        fitted = self._asked(problems[:_MOST_FITTED])
+        return fourier.fit_planes(self.model, fitted, periods=periods, numbers=self.numbers, seed=self.seed)
+
+    @cached_property
+    def effects(self) -> fourier.PlaneEffects:
+        return fourier.plane_effects(self.model, self.planes, self._test, numbers=self.numbers, seed=self.seed)
+
+    def periods(self) -> fourier.PeriodEffects:
+        return fourier.period_effects(self.model, self.planes, self._test, numbers=self.numbers, seed=self.seed)
+
+    def writers(self) -> fourier.PlaneWriters:
+        """In the first layer that uses the planes, if any does."""
+        if self.validation is None:
+            raise InputError("This needs validation problems beside the test problems.")
+        validation, layer = self._asked(self.validation), self.effects.used_from
+        return fourier.plane_writers(
+            self.model, self.planes, validation, self._test, layer=layer, numbers=self.numbers, seed=self.seed
+        )
+
+    def agreement(self) -> fourier.LensAgreement:
+        return fourier.lens_agreement(self.model, self.planes, numbers=self.numbers, seed=self.seed)
+
+    @cached_property
+    def _test(self) -> Problems:
+        return self._asked(self.test)
+
+    def _asked(self, problems: Problems) -> Problems:
+        return problems if self.digit is None else problems.at_digit(self.digit)
