@@ -35,13 +35,13 @@ def copied(part):
     return slice(part.start + COPIED, part.stop + COPIED)
 
 
-def _blank(numbers, width):
+def _blank(numbers, width, *others):
     """A GPT-2 of zeros, its tokenizer, and the ids of the questions and of the numbers."""
     questions, numerals = [TEMPLATE.format(a=a, b=b) for a, b in PAIRS], [str(n) for n in range(numbers)]
-    pieces = dict.fromkeys(["<end>", *string.printable, *numerals, *questions])
+    pieces = dict.fromkeys(["<end>", *string.printable, *numerals, *questions, *others])
     vocabulary = {piece: place for place, piece in enumerate(pieces)}
     core = Tokenizer(models.WordPiece(vocabulary, unk_token="<end>", continuing_subword_prefix=""))
-    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d+ \+ \d+ =|\d+|.|\n"), "isolated")
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d+ \+ \d+ =| 0|\d+|.|\n"), "isolated")
     core.decoder = decoders.Fuse()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<end>", eos_token="<end>")
     options = {"hidden_size": width, "activation_function": "relu", "tie_word_embeddings": False}
@@ -54,7 +54,7 @@ def _blank(numbers, width):
 @cache
 def memoriser():
     """Its numbers are single tokens. It can add only in this template, and only operands from 10 to 49."""
-    model, tokenizer, questions, numerals = _blank(100, 16)
+    model, tokenizer, questions, numerals = _blank(100, 16, " 0")  # So that prompts need not end in a space.
     model.transformer.wte.weight[questions, :8] = waves([a + b for a, b in PAIRS], [3, 5, 10, 100])
     model.transformer.wte.weight[:, 8:] = -model.transformer.wte.weight[:, :8]
     model.lm_head.weight[numerals, :8] = waves(range(100), [3, 5, 10, 100])
@@ -92,6 +92,7 @@ def digit_adder_parts():
         mlp.c_fc.bias[neurons], mlp.c_proj.weight[neurons, OUTPUT] = -10, both_signs.T
     mlp.c_proj.weight[:, -3] = -mlp.c_proj.weight.sum(1)
     model.lm_head.weight[digits, OUTPUT] = 2 * waves(range(10))
+    model.lm_head.weight[0, _IS_DIGIT] = -5  # So that no text leaves all the logits at zero.
     return model, tokenizer
 
 

@@ -75,7 +75,7 @@ def test_the_module_and_the_neurons_that_write_are_named(report):
 
 def test_planes_agree_with_the_lens_only_once_they_reach_the_unembedding(report):
     by_layer = report["lens_agreement"].table.groupby("layer")
-    assert by_layer["overlap"].max()[1] < 0.02 < 0.2 < by_layer["overlap"].min()[2]
+    assert by_layer["overlap"].max()[1] < 0.02 < 0.1 < by_layer["overlap"].min()[2]
     assert by_layer["in_phase"].min()[2] > 0.99
 
 

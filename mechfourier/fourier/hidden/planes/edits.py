@@ -58,12 +58,12 @@ class OnPlanes(Intervention):
                 f"These planes were fitted in a model {width} wide, but {backend.name} is {backend.d_model} wide. "
                 "Fit planes to this model."
             )
-        return self._edit(backend, self._function(self.maps))
+        return self._edit(backend, self._applying(self.maps))
 
     def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
         return {"push": pushes(bound, draws)}
 
-    def _function(self, maps: Mapping[Point, LowRankMap]) -> _ByPoint:
+    def _applying(self, maps: Mapping[Point, LowRankMap]) -> _ByPoint:
         return _ByPoint({point: Applied(linear, self.centres) for point, linear in maps.items()})
 
 
@@ -73,6 +73,6 @@ class PlaneRemoval(OnPlanes):
 
     def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
         by_draw = zip(*(random_removals(linear, draws) for linear in self.maps.values()), strict=True)
-        functions = [self._function(dict(zip(self.maps, removals, strict=True))) for removals in by_draw]
+        functions = [self._applying(dict(zip(self.maps, removals, strict=True))) for removals in by_draw]
         directions = [replace(bound, function=function, label="random directions") for function in functions]
         return {"directions": directions, "push": pushes(bound, draws)}
