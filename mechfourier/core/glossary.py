@@ -24,6 +24,7 @@ _OURS: Glossary = {
     "component": ("label", "The wave's index: how many times it repeats across the number space."),
     "control": ("label", "Whether the row is a random control."),
     "damage": ("change", "The rise in loss over the intact model, in nats, on the same data."),
+    "frequency": ("label", "How many times the wave repeats round the circle of residues."),
     "loss": ("number", "The mean cross-entropy, in nats. Lower is better."),
     "modulus": ("label", "Numbers are compared by their remainder after division by this."),
     "outlier": ("verdict", "Whether removal raises the loss past the threshold, and clearly more than by chance."),
@@ -37,7 +38,10 @@ _BY_CLASS: dict[str, Glossary] = {
         "logit": ("change", "What it adds to the answer's logit."),
         "margin": ("change", "What it adds to the answer's logit beyond what it adds to the mean number's."),
     },
-    "Comparison": {"peak_periods": ("label", "The periods that stand out in the model's lens.")},
+    "Comparison": {
+        "peak_periods": ("label", "The periods that stand out in the model's lens."),
+        "key_frequencies": ("label", "The frequencies with over 1% of the power in the model's last residual."),
+    },
     "Emergence": {
         "checkpoint": ("label", "The checkpoint's name."),
         "outliers": ("label", "The checkpoint's own outlier dimensions."),
@@ -84,6 +88,7 @@ _BY_CLASS: dict[str, Glossary] = {
         "metric": ("number", "The value of your own metric."),
     },
     "Spectra": {
+        "share": ("share", "The wave's share of its spectrum's power."),
         "magnitude": ("number", "The wave's amplitude, averaged over what was read."),
         "excess": ("ratio", "The magnitude over the background that is expected at this period."),
         "p_value": ("p_value", "How often chance alone would give such a peak anywhere in these spectra."),

@@ -39,6 +39,11 @@ class NumberLine:
 
     def __init__(self, spelling: Spelling, convention: str = "exact") -> None:
         check_choice("convention", convention, CONVENTIONS)
+        if spelling.ids and convention != "exact":
+            raise InputError(
+                f"convention={convention!r} closes the circle one number early, which puts every frequency of a model "
+                "without a tokenizer between the bins. Leave it out."
+            )
         self.convention, self.spelling = convention, spelling
         self.size, self.notes = len(spelling.values), list[str]()
         if convention == "exact" and not spelling.given and not spelling.circular:

@@ -11,15 +11,21 @@ from torch import Tensor
 
 from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
+from mechfourier.fourier.modular.measures import KEY_SHARE
 from mechfourier.fourier.peaks import find_peaks
 from mechfourier.fourier.significance import background_test, excess, readout_p_values
 from mechfourier.fourier.space import NumberSpace
 from mechfourier.fourier.transform import periods_of, phases, transform
 
+_MOST_NAMED = 8
+
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Spectra(Result):
     """Spectra, one after another in `table`, with a row for each component.
+
+    For a model without a tokenizer, the table also gives each component as a `frequency` round the circle of residues,
+    with its `share` of that spectrum's power.
 
     Attributes:
         cycle: The longest period.
@@ -34,6 +40,11 @@ class Spectra(Result):
     power: Float[Tensor, "spectrum component"]
     coherence: Float[Tensor, "spectrum component"]
     readout_rows: Float[Tensor, "component 2 width"] | None = None
+
+    @property
+    def by_frequency(self) -> bool:
+        """Whether the numbers are a circle of residues, whose waves go by their frequency."""
+        return "frequency" in self.table
 
     def peaks(self, *, level: float = 0.05) -> pd.DataFrame:
         """One row for each peak, strongest first.
@@ -58,21 +69,43 @@ class Spectra(Result):
         table = self.table.assign(p_value=p_values.ravel()).iloc[list(found)]
         for name, kind in (("period", float), ("base_period", float), ("harmonic", int)):
             table[name] = np.array([getattr(peak, name) for peak in found.values()], dtype=kind)
-        first = [*self.keys, "period", "magnitude", "excess", "p_value", "base_period", "harmonic", "component"]
+        wave = ["frequency", "share"] if self.by_frequency else ["period"]
+        first = [*self.keys, *wave, "magnitude", "excess", "p_value", "base_period", "harmonic", "component"]
         table = table[first + [name for name in table if name not in first]]
         return table.sort_values("excess", ascending=False, kind="stable").reset_index(drop=True)
 
     def overview(self) -> pd.DataFrame:
         """Each peak component where it is strongest."""
-        return self.peaks().drop_duplicates("component")
+        return self._shown(self.peaks().drop_duplicates("component"))
+
+    def _shown(self, peaks: pd.DataFrame) -> pd.DataFrame:
+        """Round a circle every frequency is a multiple of any other, so harmonics say nothing there."""
+        return peaks.drop(columns=["base_period", "harmonic"]) if self.by_frequency else peaks
 
     def _peak_sentence(self) -> str:
-        best = self.overview()
+        best = self.peaks().drop_duplicates("component") if self.by_frequency else self.overview()
         if best.empty:
             return "No component stands out from its null."
-        named = ", ".join(f"{row.period:.4g} ({row.excess:.1f}×)" for row in best.head(8).itertuples())
-        more = f" and {len(best) - 8} more" if len(best) > 8 else ""
-        return f"Peaks at periods {named}{more}."
+        column, plural = ("frequency", "frequencies") if self.by_frequency else ("period", "periods")
+        named = [f"{wave:.4g} ({excess:.1f}×)" for wave, excess in zip(best[column], best["excess"], strict=True)]
+        return f"Peaks at {plural} {_first_few(named)}."
+
+
+def power_sentence(spectrum: pd.DataFrame, whose: str) -> str:
+    """Where one spectrum over residues has its power.
+
+    A modular model's readout learns the frequencies that its layers write, so its strongest need not be peaks over it.
+    """
+    strong = spectrum[spectrum["share"] > KEY_SHARE].sort_values("share", ascending=False)
+    if strong.empty:
+        return f"No frequency has over {KEY_SHARE:.0%} of {whose} power."
+    named = [f"{row.frequency} ({row.share:.0%})" for row in strong.itertuples()]
+    return f"Over {KEY_SHARE:.0%} of {whose} power is in frequencies {_first_few(named)}."
+
+
+def _first_few(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def sums_of(coefficients: Complex[Tensor, "row spectrum component"]) -> dict[str, Tensor]:
@@ -124,9 +157,17 @@ def _tracking_columns(sums: dict[str, Tensor], periods: Tensor) -> dict[str, Ten
     }
 
 
-def _table(labels: pd.DataFrame, periods: Tensor, columns: dict[str, Tensor]) -> pd.DataFrame:
+def _fields(
+    labels: pd.DataFrame, columns: dict[str, Tensor], power: Tensor, coherence: Tensor, cycle: int, residues: bool
+) -> dict[str, Any]:
+    periods = periods_of(cycle)
     components = pd.DataFrame({"component": np.arange(1, len(periods) + 1), "period": periods.numpy()})
-    return labels.merge(components, how="cross").assign(**{k: v.flatten().numpy() for k, v in columns.items()})
+    if residues:
+        components.insert(0, "frequency", components["component"])
+        columns = {"share": (power / power.sum(-1, keepdim=True)).nan_to_num(), **columns}
+        coherence = torch.zeros_like(coherence)  # No wave round a circle lies between two bins.
+    table = labels.merge(components, how="cross").assign(**{k: v.flatten().numpy() for k, v in columns.items()})
+    return {"table": table, "cycle": cycle, "power": power, "coherence": coherence}
 
 
 def readout_fields(labels: pd.DataFrame, sums: dict[str, Tensor], space: NumberSpace) -> dict[str, Any]:
@@ -138,11 +179,13 @@ def readout_fields(labels: pd.DataFrame, sums: dict[str, Tensor], space: NumberS
     columns = {"magnitude": magnitude, "excess": excess(magnitude, rows)}
     if "inside" in sums:
         columns |= _tracking_columns(sums, space.periods)
-    moments = {name: sums[name] / sums["count"] for name in ("power", "coherence")}
-    return {"table": _table(labels, space.periods, columns), "cycle": space.cycle, "readout_rows": rows, **moments}
+    power, coherence = (sums[name] / sums["count"] for name in ("power", "coherence"))
+    return _fields(labels, columns, power, coherence, space.cycle, space.spelling.ids) | {"readout_rows": rows}
 
 
-def background_fields(labels: pd.DataFrame, signals: list[Float[Tensor, "number width"]]) -> dict[str, Any]:
+def background_fields(
+    labels: pd.DataFrame, signals: list[Float[Tensor, "number width"]], *, residues: bool = False
+) -> dict[str, Any]:
     """The fields of spectra of vectors over the numbers. Magnitude is the root mean square over their dimensions."""
     cycle, parts = len(signals[0]), []
     for signal in signals:
@@ -152,4 +195,4 @@ def background_fields(labels: pd.DataFrame, signals: list[Float[Tensor, "number 
         parts[-1] += background_test(coefficients, cycle)
     power, coherence, over, p_values = map(torch.stack, zip(*parts, strict=True))
     columns = {"magnitude": power.sqrt(), "excess": over, "p_value": (p_values * len(signals)).clamp(max=1)}
-    return {"table": _table(labels, periods_of(cycle), columns), "cycle": cycle, "power": power, "coherence": coherence}
+    return _fields(labels, columns, power, coherence, cycle, residues)

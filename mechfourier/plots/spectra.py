@@ -1,9 +1,10 @@
-"""Charts along an axis of periods.
+"""Charts along an axis of periods, or of frequencies where a table has those.
 
 A period's place is the square root of its frequency. By frequency itself, every period above 50 would crowd into the
 first 4% of the axis; by its logarithm, the bin of period 2 would be thinner than a pixel.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from itertools import cycle
 from typing import Any
@@ -20,59 +21,107 @@ SITE_NAMES = {"attn": "attention", "mlp": "MLP", "resid": "residual stream"}
 _TICKS = (2, 2.5, 3, 4, 5, 10, 20, 50, 100)
 _TICK_GAP, _LABEL_GAP = 0.04, 0.035
 """How far apart two labels must lie on the axis, which is about 0.7 long."""
-_DETAILS = ["period", "magnitude", "excess"]
-_HOVER = (
-    "period %{customdata[0]:.4g}<br>magnitude %{customdata[1]:.3g}<br>"
-    "%{customdata[2]:.1f} times the background<extra></extra>"
-)
 
 
-def _place(periods: Any) -> np.ndarray:
-    return np.asarray(periods, dtype=float) ** -0.5
+class _Axis(ABC):
+    """Where the waves of a table's rows lie, and what they are called."""
+
+    column: str
+    label_gap: float
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        self.waves = table[self.column]
+        self.details = [self.column, "magnitude", "excess"]
+        self.hover = (
+            f"{self.column} %{{customdata[0]:.4g}}<br>magnitude %{{customdata[1]:.3g}}<br>"
+            "%{customdata[2]:.1f} times the background<extra></extra>"
+        )
+
+    @abstractmethod
+    def place(self, waves: Any) -> np.ndarray: ...
+
+    @abstractmethod
+    def bin_edges(self) -> np.ndarray:
+        """Where each component's bin starts, and where the last ends. Component k covers k - ½ to k + ½."""
+
+    @abstractmethod
+    def layout(self) -> dict[str, Any]:
+        """The axis's range and ticks."""
+
+    def label(self, figure: go.Figure, rows: int) -> None:
+        figure.update_xaxes(self.layout(), zeroline=False).update_xaxes(title_text=self.column, row=rows)
+
+    def apart(self, waves: Iterable[float], gap: float) -> list[float]:
+        """Those waves whose labels do not run into that of an earlier one."""
+        kept: list[float] = []
+        for wave in waves:
+            if all(abs(self.place(wave) - self.place(other)) > gap for other in kept):
+                kept.append(wave)
+        return kept
+
+    def named(self, peaks: pd.DataFrame) -> pd.Series:
+        """The strongest peaks that there is room to name."""
+        strongest = peaks.sort_values("excess", ascending=False)[self.column].drop_duplicates()
+        return strongest[strongest.isin(self.apart(strongest, self.label_gap))]
 
 
-def _bin_edges(periods: pd.Series) -> np.ndarray:
-    """Where each component's bin starts, and where the last ends. Component k covers k - ½ to k + ½."""
-    return np.sqrt((np.arange(periods.nunique() + 1) + 0.5) / periods.max())
+class _Periods(_Axis):
+    column, label_gap = "period", _LABEL_GAP
+
+    def place(self, waves: Any) -> np.ndarray:
+        return np.asarray(waves, dtype=float) ** -0.5
+
+    def bin_edges(self) -> np.ndarray:
+        return np.sqrt((np.arange(self.waves.nunique() + 1) + 0.5) / self.waves.max())
+
+    def layout(self) -> dict[str, Any]:
+        periods, longest = self.waves, self.waves.max()
+        wanted = [tick for tick in _TICKS if tick < longest] if periods.nunique() > 12 else sorted(periods.unique())
+        ticks = sorted(self.apart([longest, *wanted], _TICK_GAP))
+        first_edge, last_edge = np.sqrt([0.5 / longest, 1 / periods.min() + 0.5 / longest])
+        labels = {"tickvals": self.place(ticks).tolist(), "ticktext": [_wave_text(tick) for tick in ticks]}
+        return {**labels, "tickangle": 0, "range": [first_edge, last_edge + 0.01]}
 
 
-def _period_text(period: float) -> str:
-    return f"{period:.0f}" if period >= 100 else f"{period:.3g}"
+class _Frequencies(_Axis):
+    column = "frequency"
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        super().__init__(table)
+        self.label_gap = self.waves.max() / 40
+
+    def place(self, waves: Any) -> np.ndarray:
+        return np.asarray(waves, dtype=float)
+
+    def bin_edges(self) -> np.ndarray:
+        return np.arange(self.waves.max() + 1) + 0.5
+
+    def layout(self) -> dict[str, Any]:
+        return {"range": [0.5, self.waves.max() + 0.5], "dtick": 1 if self.waves.max() <= 30 else None, "tickangle": 0}
 
 
-def _apart(periods: Iterable[float], gap: float) -> list[float]:
-    """Those periods whose labels do not run into that of an earlier one."""
-    kept: list[float] = []
-    for period in periods:
-        if all(abs(_place(period) - _place(other)) > gap for other in kept):
-            kept.append(period)
-    return kept
+def _axis_of(table: pd.DataFrame) -> _Axis:
+    has_frequencies = "frequency" in table and table["frequency"].notna().all()
+    return _Frequencies(table) if has_frequencies else _Periods(table)
 
 
-def _named_peaks(peaks: pd.DataFrame) -> pd.DataFrame:
-    """The strongest peaks that there is room to name."""
-    strongest = peaks.sort_values("excess", ascending=False).drop_duplicates("period")
-    return strongest[strongest["period"].isin(_apart(strongest["period"], _LABEL_GAP))]
+def axis_name(table: pd.DataFrame) -> str:
+    """What this table's waves go by: "period" or "frequency"."""
+    return _axis_of(table).column
 
 
-def _label_by_period(figure: go.Figure, rows: int, periods: pd.Series) -> None:
-    longest = periods.max()
-    wanted = [tick for tick in _TICKS if tick < longest] if periods.nunique() > 12 else sorted(periods.unique())
-    ticks = sorted(_apart([longest, *wanted], _TICK_GAP))
-    first_edge, last_edge = np.sqrt([0.5 / longest, 1 / periods.min() + 0.5 / longest])
-    figure.update_xaxes(tickvals=_place(ticks).tolist(), ticktext=[_period_text(tick) for tick in ticks], tickangle=0)
-    figure.update_xaxes(range=[first_edge, last_edge + 0.01], zeroline=False)
-    figure.update_xaxes(title_text="period", row=rows)
+def _wave_text(wave: float) -> str:
+    return f"{wave:.0f}" if wave >= 100 else f"{wave:.3g}"
 
 
 def spectrum_map(table: pd.DataFrame, peaks: pd.DataFrame, *, value: str, title: str, rows: str = "layer") -> go.Figure:
     """A heat map of `rows` by period for each site, with its peaks ringed and their periods named."""
-    sites = list(table["site"].unique())
+    sites, axis = list(table["site"].unique()), _axis_of(table)
     figure = make_subplots(len(sites), 1, shared_xaxes=True, vertical_spacing=0.16 / len(sites))
     for panel, site in enumerate(sites, 1):
         _add_map(figure, panel, table[table["site"] == site], peaks[peaks["site"] == site], value, rows)
         figure.update_yaxes(title_text=f"{SITE_NAMES.get(site, site)}<br>{rows}", row=panel)
-    _label_by_period(figure, len(sites), table["period"])
+    axis.label(figure, len(sites))
     lowest = 1.0 if value == "excess" else 0.0
     bar = {"title": {"text": value, "side": "right"}, "thickness": 14}
     colours = {"colorscale": SEQUENTIAL, "colorbar": bar, "cmin": lowest, "cmax": float(table[value].max())}
@@ -82,22 +131,22 @@ def spectrum_map(table: pd.DataFrame, peaks: pd.DataFrame, *, value: str, title:
 
 
 def _add_map(figure: go.Figure, panel: int, table: pd.DataFrame, peaks: pd.DataFrame, value: str, rows: str) -> None:
-    names = list(table[rows].unique())
+    names, axis = list(table[rows].unique()), _axis_of(table)
     heights = np.arange(len(names))
-    grid = table[[value, *_DETAILS]].to_numpy(np.float32).reshape(len(names), -1, 4)
-    hover = f"{rows} %{{y}}, {_HOVER}"
+    grid = table[[value, *axis.details]].to_numpy(np.float32).reshape(len(names), -1, 4)
+    hover = f"{rows} %{{y}}, {axis.hover}"
     heat = go.Heatmap(
         z=grid[..., 0],
-        x=_bin_edges(table["period"]),
+        x=axis.bin_edges(),
         y=heights,
         customdata=grid[..., 1:],
         coloraxis="coloraxis",
         hovertemplate=hover,
     )
     rings = go.Scatter(
-        x=_place(peaks["period"]),
+        x=axis.place(peaks[axis.column]),
         y=peaks[rows].map(names.index),
-        customdata=peaks[_DETAILS],
+        customdata=peaks[axis.details],
         mode="markers",
         marker={"symbol": "circle-open", "size": 10 if len(names) <= 24 else 6, "color": COLOURS[1]},
         hovertemplate=f"peak in {hover}",
@@ -105,9 +154,9 @@ def _add_map(figure: go.Figure, panel: int, table: pd.DataFrame, peaks: pd.DataF
     )
     figure.add_traces([heat, rings], rows=panel, cols=1)
     top = len(names) - 0.5
-    for period in _named_peaks(peaks)["period"]:
-        label = {"text": _period_text(period), "font": {"color": COLOURS[1], "size": 12}, "showarrow": False}
-        figure.add_annotation(label, x=float(_place(period)), y=top, yshift=9, row=panel, col=1)
+    for wave in axis.named(peaks):
+        label = {"text": _wave_text(wave), "font": {"color": COLOURS[1], "size": 12}, "showarrow": False}
+        figure.add_annotation(label, x=float(axis.place(wave)), y=top, yshift=9, row=panel, col=1)
     most_ticks = 6 if rows == "layer" else 14
     step = max(1, len(names) // most_ticks)
     ticks = {"tickvals": heights[::step].tolist(), "ticktext": [literal(str(name)) for name in names[::step]]}
@@ -124,14 +173,14 @@ def spectrum_lines(
     figure = make_subplots(
         len(panels), 1, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.22 / len(panels)
     )
-    groups = []
+    groups, axis = [], _axis_of(table)
     for step in steps:
         step_table, step_peaks = _where(table, slider, step), _where(peaks, slider, step)
         for row, (name, colour) in enumerate(zip(panels, cycle(COLOURS)), 1):
-            traces = _lines(_where(step_table, panel, name), _where(step_peaks, panel, name), colour, row == 1)
+            traces = _lines(axis, _where(step_table, panel, name), _where(step_peaks, panel, name), colour, row == 1)
             figure.add_traces(traces, rows=row, cols=1)
             groups += [step] * len(traces)
-    _label_by_period(figure, len(panels), table["period"])
+    axis.label(figure, len(panels))
     figure.update_yaxes(title_text="magnitude", rangemode="tozero").update_annotations(font_size=13)
     styled(figure, title, 170 + 170 * len(panels))
     return add_slider(figure, groups, slider) if slider else figure
@@ -141,9 +190,9 @@ def _where(table: pd.DataFrame, column: str | None, wanted: object) -> pd.DataFr
     return table[table[column] == wanted] if column else table
 
 
-def _lines(table: pd.DataFrame, peaks: pd.DataFrame, colour: str, in_legend: bool) -> list[go.Scatter]:
+def _lines(axis: _Axis, table: pd.DataFrame, peaks: pd.DataFrame, colour: str, in_legend: bool) -> list[go.Scatter]:
     """One spectrum's background, the spectrum itself, and its peaks."""
-    places, named = _place(table["period"]), _named_peaks(peaks).index
+    places, named = axis.place(table[axis.column]), axis.named(peaks).index
     background = go.Scatter(
         x=places,
         y=table["magnitude"] / table["excess"],
@@ -157,22 +206,22 @@ def _lines(table: pd.DataFrame, peaks: pd.DataFrame, colour: str, in_legend: boo
     spectrum = go.Scatter(
         x=places,
         y=table["magnitude"],
-        customdata=table[_DETAILS],
+        customdata=table[axis.details],
         mode="lines",
         line={"color": colour, "width": 1.5},
-        hovertemplate=_HOVER,
+        hovertemplate=axis.hover,
         showlegend=False,
     )
     marks = go.Scatter(
-        x=_place(peaks["period"]),
+        x=axis.place(peaks[axis.column]),
         y=peaks["magnitude"],
-        customdata=peaks[_DETAILS],
+        customdata=peaks[axis.details],
         mode="markers+text",
         marker={"color": colour, "size": 6},
-        text=[_period_text(period) if row in named else "" for row, period in peaks["period"].items()],
+        text=[_wave_text(wave) if row in named else "" for row, wave in peaks[axis.column].items()],
         textposition="top center",
         cliponaxis=False,
-        hovertemplate=_HOVER,
+        hovertemplate=axis.hover,
         showlegend=False,
     )
     return [background, spectrum, marks]

@@ -34,7 +34,7 @@ class EmbeddingSpectrum(Spectra):
         return f"Over {self.cycle} numbers. {self._peak_sentence()}"
 
     def overview(self) -> pd.DataFrame:
-        return self.peaks().drop_duplicates(["model", "component"]).sort_values("model", kind="stable")
+        return self._shown(self.peaks().drop_duplicates(["model", "component"]).sort_values("model", kind="stable"))
 
     def figure(self) -> Figure:
         def panels(table: pd.DataFrame) -> pd.DataFrame:
@@ -82,6 +82,9 @@ def embedding_spectrum(models: Any, *, numbers: Numbers = None) -> EmbeddingSpec
     backends = _by_name(models)
     lines = {name: NumberLine(settled(backend, numbers)) for name, backend in backends.items()}
     size, start = min(line.size for line in lines.values()), next(iter(lines.values())).start
+    residues = any(line.spelling.ids for line in lines.values())
+    if residues and len({(line.size, line.spelling.ids) for line in lines.values()}) > 1:
+        raise InputError("These models do not share one circle of residues. Take their spectra one at a time.")
     signals, tied, notes = {}, [], []
     for name, backend in backends.items():
         ids = lines[name].spelling.token_ids[:size]
@@ -93,7 +96,9 @@ def embedding_spectrum(models: Any, *, numbers: Numbers = None) -> EmbeddingSpec
     if size < _FEWEST_FOR_A_BACKGROUND:
         notes.append(f"With only {size} numbers, there are too few components to fit a background and test a peak.")
     return EmbeddingSpectrum(
-        **background_fields(pd.DataFrame(signals.keys(), columns=["model", "site"]), list(signals.values())),
+        **background_fields(
+            pd.DataFrame(signals.keys(), columns=["model", "site"]), list(signals.values()), residues=residues
+        ),
         provenance=provenance(model=list(backends), tied=tied, numbers=[start, start + size - 1]),
         notes=notes,
     )
@@ -133,6 +138,11 @@ def embedding_clusters(
     backend = backend_of(model)
     if site == "unembedding":
         backend.require_head("An unembedding", "causal", "masked")
+    if not backend.has_tokenizer:
+        raise InputError(
+            f"The clusters are set against magnitude and last digits, which the residues of {backend.name} do not "
+            "have. mf.fourier.modular_analysis draws their embeddings as circles."
+        )
     line = NumberLine(settled(backend, numbers))
     if line.size <= clusters:
         raise InputError(f"{line.size} numbers are too few for {clusters} clusters. Pass a smaller clusters=.")

@@ -49,6 +49,11 @@ class OperandSpectrum(Spectra):
 def sweep_prompts(backend: Backend, template: str, values: range) -> list[list[int]]:
     """The template's tokens for each value of `{a}`."""
     backend.require_head("Sweeping an operand", "causal")
+    if not backend.has_tokenizer:
+        raise InputError(
+            f"This fills in a template, but {backend.name} has no tokenizer. mf.fourier.operand_grid reads its states "
+            "over the operands, and mf.fourier.modular_analysis its frequencies."
+        )
     check_template(template, "a")
     is_run = isinstance(values, range) and values.step == 1
     if not is_run or not _FEWEST_VALUES <= values.stop - values.start <= _MOST_VALUES:

@@ -21,7 +21,7 @@ class Comparison(Result):
     """For each `model`, `site` and component, the lens's row from the layer where its excess is largest.
 
     Attributes:
-        scores: Each model's accuracy and peak periods.
+        scores: Each model's accuracy and peak periods, or without a tokenizer its key frequencies.
         peak_table: Each model's peaks, each where it is strongest.
     """
 
@@ -39,9 +39,10 @@ class Comparison(Result):
     def figure(self) -> Figure:
         names = {row.model: f"{row.model} ({row.accuracy:.0%} right)" for row in self.scores.itertuples()}
         table, peaks = (part.assign(model=part["model"].map(names)) for part in (self.table, self.peak_table))
-        title = "Each period in the layer where it is strongest"
+        title = f"Each {spectra.axis_name(table)} in the layer where it is strongest"
         if len(names) > _MOST_PANELS and table.groupby("model").size().nunique() == 1:
-            return spectra.spectrum_map(table, peaks, value="excess", title=title, rows="model")
+            value = "magnitude" if "frequency" in table else "excess"
+            return spectra.spectrum_map(table, peaks, value=value, title=title, rows="model")
         return spectra.spectrum_lines(table, peaks, panel="model", slider="site", title=title)
 
 
@@ -64,8 +65,11 @@ def compare(
         strongest = lens.table.loc[lens.table.groupby(["site", "component"])["excess"].idxmax()]
         tables.append(strongest.assign(model=entry.label))
         peaks.append(lens.peaks().drop_duplicates(["site", "component"]).assign(model=entry.label))
-        periods = ", ".join(f"{period:.4g}" for period in lens.overview()["period"])
-        scores.append({"model": entry.label, "accuracy": lens.accuracy, "peak_periods": periods})
+        if lens.by_frequency:
+            waves = {"key_frequencies": ", ".join(map(str, lens.overview()["frequency"]))}
+        else:
+            waves = {"peak_periods": ", ".join(f"{period:.4g}" for period in lens.overview()["period"])}
+        scores.append({"model": entry.label, "accuracy": lens.accuracy, **waves})
         notes += lens.notes
     return Comparison(
         table=pd.concat(tables, ignore_index=True),

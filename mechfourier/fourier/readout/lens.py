@@ -18,9 +18,10 @@ from mechfourier.data.spelling import Numbers
 from mechfourier.engine.batch import Reading
 from mechfourier.engine.prompts import PromptBatch
 from mechfourier.engine.tally import Tally
+from mechfourier.fourier.modular.measures import KEY_SHARE
 from mechfourier.fourier.readout.selection import Selection, one_token_answers
 from mechfourier.fourier.space import NumberSpace
-from mechfourier.fourier.spectra import Spectra, readout_fields, sums_of, tracking_sums
+from mechfourier.fourier.spectra import Spectra, power_sentence, readout_fields, sums_of, tracking_sums
 from mechfourier.fourier.transform import transform
 from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.readout import check_stream, whole_stream
@@ -89,12 +90,33 @@ class FourierLens(Spectra):
     def summary(self) -> str:
         judged = self.provenance.get("judged", len(self.problems))
         sample = f" of a sample of {judged}" if judged < len(self.problems) else ""
-        return f"{len(self.problems):,} problems, {self.accuracy:.1%}{sample} answered rightly. {self._peak_sentence()}"
+        opening = f"{len(self.problems):,} problems, {self.accuracy:.1%}{sample} answered rightly."
+        if not self.by_frequency:
+            return f"{opening} {self._peak_sentence()}"
+        power = power_sentence(self._last_residual(), "the last residual's")
+        return f"{opening} {power} Against the readout's own spectrum: {self._peak_sentence()}"
 
-    def figure(self, *, value: str = "excess") -> Figure:
-        """Layers by frequency, coloured by "excess", "magnitude", "varying" or "tracking", with the peaks ringed."""
+    def overview(self) -> pd.DataFrame:
+        """Each peak where it is strongest. Over residues, the last residual's frequencies with over 1% of its power."""
+        if not self.by_frequency:
+            return super().overview()
+        strong = self._last_residual().query(f"share > {KEY_SHARE}").sort_values("share", ascending=False)
+        return strong.drop(columns=["component", "period"])
+
+    def _last_residual(self) -> pd.DataFrame:
+        return self.table.tail(self.power.shape[1])
+
+    def figure(self, *, value: str | None = None) -> Figure:
+        """Layers by frequency, with the peaks ringed.
+
+        Args:
+            value: What the colours show: "excess", "magnitude", "constant", "varying" or "tracking". By default it is
+                the excess, or over residues the magnitude.
+        """
+        if value is None:
+            value = "magnitude" if self.by_frequency else "excess"
         check_choice("value", value, ("excess", "magnitude", "constant", "varying", "tracking"))
-        title = f"What each layer of {self.provenance['model']} writes about the numbers, by period"
+        title = f"What each layer of {self.provenance['model']} writes about the numbers, by {spectra.axis_name(self.table)}"
         return spectra.spectrum_map(self.table, self.peaks(), value=value, title=title)
 
     def figures(self) -> list[Figure]:
@@ -133,7 +155,10 @@ def digit_lens(model: Any, problems: Problems, *, place: int = 0, keep_coefficie
 
     `place` counts from the units (0) to the left. The digits before it are the right ones, given to the model.
     """
-    backend, at_digit = backend_of(model), problems.at_digit(place)
+    backend = backend_of(model)
+    if not backend.has_tokenizer:
+        raise InputError(f"{backend.name} has no tokenizer, so its answers have no digits. Use mf.fourier_lens.")
+    at_digit = problems.at_digit(place)
     space, chosen = (
         NumberSpace(backend, [str(digit) for digit in range(10)]),
         one_token_answers(backend, at_digit, None),

@@ -102,6 +102,8 @@ def reconstruct(
     magnitude, order = coefficients.abs().topk(min(top, len(coefficients)))
     largest, periods = waves(coefficients, space.size, convention)[order], space.periods[order].numpy()
     table = pd.DataFrame({"k": range(1, len(order) + 1), "component": order.numpy() + 1, "period": periods})
+    if space.spelling.ids:
+        table.insert(1, "frequency", table["component"])
     table["band"] = np.where(periods <= cutoff_period * (1 + 1e-9), "high", "low")
     table["magnitude"] = magnitude.numpy()
     table["prediction"] = largest.cumsum(0).argmax(1).numpy() + space.start

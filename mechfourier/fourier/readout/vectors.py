@@ -13,7 +13,7 @@ from mechfourier.core.errors import InputError
 from mechfourier.core.result import provenance
 from mechfourier.data.spelling import Numbers
 from mechfourier.fourier.space import NumberSpace
-from mechfourier.fourier.spectra import Spectra, readout_fields, sums_of
+from mechfourier.fourier.spectra import Spectra, power_sentence, readout_fields, sums_of
 from mechfourier.fourier.transform import transform
 from mechfourier.models.backends import backend_of
 from mechfourier.models.precision import widened
@@ -35,7 +35,10 @@ class Spectrum(Spectra):
         return self.coefficients.abs()
 
     def summary(self) -> str:
-        return f"{self.coefficients[..., 0].numel():,} vectors. {self._peak_sentence()}"
+        opening = f"{self.coefficients[..., 0].numel():,} vectors."
+        if self.by_frequency:
+            opening += f" {power_sentence(self.table, 'their')} Against the readout's own spectrum:"
+        return f"{opening} {self._peak_sentence()}"
 
     def figure(self) -> Figure:
         return spectrum_lines(self.table, self.peaks(), title=self.title)
