@@ -27,7 +27,7 @@ from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
 
 _ROUNDING = 1e-5
-_MEASURES = {"share": "share of the period's directions", "kept": "amplitude kept after zeroing"}
+_MEASURES = {"share": "share of the wave's directions", "kept": "amplitude kept after zeroing"}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -60,7 +60,7 @@ class Overlap(Result):
     def summary(self) -> str:
         means, (intact, without, _) = self.table.mean(), self.scores["accuracy"]
         opening = (
-            f"Dimensions {self.provenance['dims']} hold {means['share']:.2%} of these periods' directions (random ones "
+            f"Dimensions {self.provenance['dims']} hold {means['share']:.2%} of these waves' directions (random ones "
             f"{means['control_share']:.2%}). Zeroing them keeps {means['kept']:.0%} of the amplitude, and accuracy "
             f"goes from {intact:.1%} to {without:.1%}."
         )
@@ -71,7 +71,8 @@ class Overlap(Result):
         return f"{opening} {verdict(findings, beats='random dimensions')}"
 
     def overview(self) -> pd.DataFrame:
-        return shown(self.table, ["period", "share", "control_share", "kept", "control_kept", "p_value"])
+        wave = "frequency" if "frequency" in self.table else "period"
+        return shown(self.table, [wave, "share", "control_share", "kept", "control_kept", "p_value"])
 
     def figure(self) -> Figure:
         """The amplitude that each period keeps, in front of the random draws."""
@@ -141,7 +142,7 @@ def outlier_overlap(
     """
     backend, draws = backend_of(model), Draws(controls, seed)
     check_control_examples(control_examples)
-    dims, space = checked_dims(backend, dims), NumberSpace(backend, numbers)
+    dims, space = checked_dims(backend, dims), NumberSpace(backend, numbers, problems=problems)
     if not (rest := sorted(set(range(backend.d_model)) - set(dims))):
         raise InputError("dims= holds every dimension, so none is left to compare with.")
     groups = [dims, *draws.subsets("dims", rest, min(len(dims), len(rest)))]
@@ -164,7 +165,7 @@ def outlier_overlap(
     rows, drawn = [], []
     for wave, frequency in enumerate(choice.frequencies):
         own = pd.DataFrame({"share": shares[:, wave].numpy(), "kept": kept[:, wave].numpy()})
-        row = {"period": period_of(space, frequency), "share": own["share"][0]}
+        row = {**space.frequency_column(frequency), "period": period_of(space, frequency), "share": own["share"][0]}
         row["control_share"] = (1 - row["share"]) * min(len(dims), len(rest)) / len(rest)  # The exact mean.
         rows.append(row | ratio_columns("kept", after[:, wave], before[:, wave]) | _control_columns(own))
         labels = {"control": ["real", *("dims" for _ in random)], "draw": [0, *range(len(random))]}

@@ -209,6 +209,19 @@ class Problems:
         device = next(model.parameters()).device
         return Batch(tokens.to(device), mask.to(device), answer_ids.to(device), found.answers, found.prompts)
 
+    def _first_sign(self) -> int | None:
+        """The least token, such as "=", that stands at one place in every row and is above all other ids and answers.
+
+        Where the operands' places are unknown, two others must vary, or an operand could be taken for such a sign.
+        """
+        if not self.tokens or len({len(row) for row in self.tokens}) > 1:
+            return None
+        columns, operands = [set(column) for column in zip(*self.tokens, strict=True)], vars(self)["_operand_positions"]
+        varying = [place for place, column in enumerate(columns) if len(column) > 1 or place in (operands or ())]
+        largest = max([*self.answers, *(max(columns[place]) for place in varying)])
+        signs = [max(column) for column in columns if max(column) > largest]
+        return min(signs) if signs and len(varying) >= 2 else None
+
     def _where(self, row: int) -> str:
         return self.origins[row] if self.origins else f"The problem in row {row}, counting from 0,"
 

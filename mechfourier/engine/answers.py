@@ -57,7 +57,14 @@ class ProblemSet(Prompts):
         if decode and not self._whole_numbers:
             raise InputError("decode=True reads on until a number ends, but these problems ask for a single token.")
         self._always_decode = self._whole_numbers and (decode or found.spelling.by_digit)
-        self._number_of = cache(self._read)
+        self._number_of, self._first_sign = cache(self._read), cache(problems._first_sign)
+
+    def check_numbers(self, spelling: Spelling | None) -> None:
+        if spelling is not None and spelling.ids and not spelling.given and self._first_sign() in spelling.values:
+            raise InputError(
+                f"A filter takes all {len(spelling.values)} logits as the circle, but the token {self._first_sign()} "
+                f"is in every prompt and is never an answer. Give the filter numbers={self._first_sign()}."
+            )
 
     def fingerprint(self) -> object:
         return super().fingerprint(), self.answer_ids

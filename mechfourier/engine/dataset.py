@@ -13,6 +13,7 @@ from torch import Tensor
 from mechfourier.core.edit import Condition, Positions, edits_in
 from mechfourier.core.errors import InputError, warn
 from mechfourier.core.options import progress
+from mechfourier.data.spelling import Spelling
 from mechfourier.engine.batch import Batch, Name
 from mechfourier.engine.check import Check, ShortcutError
 from mechfourier.engine.processes import failing_together, from_every_process, is_shared, my_batches, require_same_work
@@ -88,6 +89,9 @@ class Dataset(ABC, Generic[OwnBatch]):
         """Each row's length, if rows may share their prefixes."""
         return ()
 
+    def check_numbers(self, spelling: Spelling | None) -> None:
+        """Refuse the number space of a filter, if it cannot be that of this data."""
+
     def total(
         self,
         work: Callable[[OwnBatch], Tally],
@@ -125,6 +129,7 @@ class Dataset(ABC, Generic[OwnBatch]):
     def _check_examples(self, conditions: Sequence[Condition]) -> None:
         for edit in (*active_edits(self.backend), *(edit for condition in conditions for edit in edits_in(condition))):
             check_examples(edit, self.size)
+            self.check_numbers(edit.numbers)
             if edit.examples is not None and len(set(self.origin)) < len(self):
                 raise InputError(f"{edit.label} goes example by example, but some texts are split. Raise max_tokens=.")
 

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from mechfourier.core.edit import Indices, as_indices, as_list
 from mechfourier.core.errors import InputError, check_choice
+from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, Spelling
 from mechfourier.fourier.transform import CONVENTIONS, component_rows, cycle_of, periods_of
 from mechfourier.models.backends import Backend
 from mechfourier.models.readout import readout
-from mechfourier.models.record import settled
+from mechfourier.models.record import circle_for, settled
 
 CUTOFF_PERIOD = 10.4
 _MOST_TRIMMED, _MOST_TRIMMED_UNSAID = 0.02, 0.002
@@ -66,6 +67,14 @@ class NumberLine:
             "leading_space": bool(self.spelling.lead),
             "circular": self.spelling.circular,
         }
+
+    def frequency_column(self, frequency: float) -> dict[str, float]:
+        """What a table's row says of a wave besides its period: round a circle of residues, its frequency."""
+        return {"frequency": frequency} if self.spelling.ids else {}
+
+    def shortest(self, errors: Tensor) -> Tensor:
+        """Errors as they are on a line, and the shorter way round a circle of residues."""
+        return wrapped(errors, self.cycle) if self.spelling.ids else errors
 
     def band(self, which: str, cutoff_period: float) -> list[int]:
         """The "high" components, whose period is at most the cutoff, or the "low" ones."""
@@ -136,6 +145,10 @@ class NumberLine:
         )
 
 
+def wrapped(errors: Tensor, cycle: int) -> Tensor:
+    return (errors + cycle // 2) % cycle - cycle // 2
+
+
 def bins_among(frequencies: Frequencies) -> list[int]:
     return [k for k in frequencies if isinstance(k, int)]
 
@@ -176,13 +189,22 @@ def _trimmed(run: int) -> tuple[int, list[str]]:
 
 
 class NumberSpace(NumberLine):
-    """A number line with the readout that takes a model's vectors onto it."""
+    """A number line with the readout that takes a model's vectors onto it.
+
+    Given the `problems` of a model without a tokenizer, the circle stops short of a sign that they all hold.
+    """
 
     def __init__(
-        self, backend: Backend, numbers: Numbers = None, convention: str = "exact", *, probe: bool = True
+        self,
+        backend: Backend,
+        numbers: Numbers = None,
+        convention: str = "exact",
+        *,
+        probe: bool = True,
+        problems: Problems | None = None,
     ) -> None:
         backend.require_head("Reading the residual stream as logits", "causal")
-        super().__init__(settled(backend, numbers), convention)
+        super().__init__(settled(backend, circle_for(backend, problems, numbers)), convention)
         if convention == "paper":
             backend.require_unfolded('convention="paper"')
         self.readout = readout(backend, self.spelling.token_ids, probe=probe)

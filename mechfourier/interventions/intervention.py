@@ -119,7 +119,7 @@ class Intervention:
         return f"{getattr(function, '__name__', type(function).__name__)} #{fingerprint(function)}"
 
     def _points(self, backend: Backend) -> tuple[Point, ...]:
-        return backend.points(self.sites, self.layers)
+        return backend.points(present(backend, self.sites), self.layers)
 
     def _bind(self, backend: Backend) -> Change:
         """Check the intervention against a model, and build what it needs from the model's weights."""
@@ -203,3 +203,8 @@ def _layout_of(backend: Backend, attention_mask: Tensor | None, problems: Proble
         return torch.tensor([[prompts.index_of(name, row)] for row in range(len(prompts))])
 
     return Layout.of_mask(pad(prompts.rows, 0)[1] if attention_mask is None else attention_mask, operands=operands)
+
+
+def present(backend: Backend, sites: tuple[str, ...]) -> tuple[str, ...]:
+    """The usual sites stand for every module, which in a model with attention only is just that."""
+    return backend.writers() if sites == MODULES else sites

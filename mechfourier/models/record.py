@@ -12,6 +12,7 @@ from torch import nn
 
 from mechfourier.core.edit import Change, Edit, edits_in
 from mechfourier.core.errors import InputError
+from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, Spelling, find_spelling, spell_ids
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.torch_internals import added_hook_ids, without_added_hooks
@@ -125,6 +126,14 @@ def model_facts(backend: Backend) -> dict[str, Any]:
     if has_foreign_hooks(backend):
         active.append("other hooks")
     return {"model": backend.name, "dtype": backend.dtype, "prepend_bos": backend.prepends_bos, "active": active}
+
+
+def circle_for(backend: Backend, problems: object, numbers: Numbers) -> Numbers:
+    """The number space to ask for: a model without a tokenizer may have a logit for "=", which is no residue."""
+    if numbers is not None or backend.has_tokenizer or not isinstance(problems, Problems) or settled(backend).given:
+        return numbers
+    sign = problems._first_sign()
+    return sign if sign is not None and sign < backend.n_logits else None
 
 
 def settled(backend: Backend, numbers: Numbers = None, others: tuple[Edit, ...] = ()) -> Spelling:

@@ -108,15 +108,16 @@ def histogram(table: pd.DataFrame, column: str, *, title: str) -> go.Figure:
     return styled(px.histogram(table[[column]], x=column, template=TEMPLATE), title).update_yaxes(title="examples")
 
 
-def error_histogram(table: pd.DataFrame, *, title: str) -> go.Figure:
-    """Counts of each whole-number `error`, with multiples of ten set apart."""
+def error_histogram(table: pd.DataFrame, *, title: str, tens: bool = True) -> go.Figure:
+    """Counts of each whole-number `error`, with multiples of ten set apart if `tens`."""
     counts = table["error"].dropna().value_counts().sort_index()
     errors, figure = counts.index.to_numpy(), go.Figure()
-    kinds = np.select([errors == 0, errors % 10 == 0], ["right", "off by a multiple of 10"], "off by another amount")
+    other = "off by another amount" if tens else "wrong"
+    kinds = np.select([errors == 0, (errors % 10 == 0) & tens], ["right", "off by a multiple of 10"], other)
     for kind, colour in (
         ("right", CONTROL),
         ("off by a multiple of 10", COLOURS[1]),
-        ("off by another amount", COLOURS[0]),
+        (other, COLOURS[0]),
     ):
         part = counts[kinds == kind]
         outline = {"color": colour, "line": {"color": colour, "width": 1}}

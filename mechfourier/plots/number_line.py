@@ -45,6 +45,8 @@ def wave_sum(table: pd.DataFrame, waves: np.ndarray, start: int, marked: int, *,
     for row, (band, legend) in enumerate((("low", "legend"), ("high", "legend2")), 1):
         for place, colour in zip(np.flatnonzero(table["band"] == band), cycle(COLOURS)):
             name = f"period {table['period'].iloc[place]:.4g}"
+            if "frequency" in table:
+                name = f"frequency {table['frequency'].iloc[place]}"
             line = go.Scatter(x=numbers, y=waves[place], name=name, legend=legend, hovertemplate=_HOVER)
             figure.add_trace(line.update(mode="lines", line={"color": colour, "width": 1.5}), row=row, col=1)
     groups: list[int | None] = [None] * len(figure.data)

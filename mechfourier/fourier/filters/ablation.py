@@ -28,7 +28,7 @@ from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.interventions.directions import map_of
 from mechfourier.interventions.intervention import MODULES
 from mechfourier.models.backends import Backend, backend_of
-from mechfourier.models.record import settled
+from mechfourier.models.record import circle_for, settled
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
 
@@ -139,7 +139,8 @@ def ablate(
     """
     backend, draws = backend_of(model), Draws(controls, seed)
     check_control_examples(control_examples)
-    named = _named_filters(filters, layers, positions, cutoff_period, convention)
+    numbers = circle_for(backend, problems, numbers)
+    named = _named_filters(backend, filters, layers, positions, cutoff_period, convention)
     chosen = dict(enumerate(each for _, each in named))
     spaces = _spaces(backend, chosen, numbers)
     edits = {row: each._bind_in(backend, spaces[row]) for row, each in chosen.items()}
@@ -171,12 +172,15 @@ def ablate(
         seed=seed,
     )
     notes = list(dict.fromkeys(note for space in spaces.values() for note in space.notes))
+    if filters is None and spaces[0].spelling.ids:
+        notes.append(f"The low band is the frequencies up to {spaces[0].band('low', cutoff_period)[-1]}.")
     notes += circle_notes(spaces[0].spelling, dataset)
     notes += notes_on(dataset, evidence.intact) + evidence.notes()
     return Ablation(table=pd.DataFrame(rows), draws=evidence.draws_table(labels), provenance=made, notes=notes)
 
 
 def _named_filters(
+    backend: Backend,
     filters: Mapping[str, Filter] | None,
     layers: Indices | None,
     positions: str | Indices,
@@ -184,10 +188,11 @@ def _named_filters(
     convention: str,
 ) -> list[tuple[str, Filter]]:
     if filters is None:
+        places = (MODULES, *MODULES) if "mlp" in backend.writers() else backend.writers()
         return [
             (band, make(sites=at, layers=layers, positions=positions, cutoff_period=cutoff, convention=convention))
             for band, make in (("low", high_pass), ("high", low_pass))
-            for at in (MODULES, *MODULES)
+            for at in places
         ]
     if layers is not None or (as_positions(positions), cutoff, convention) != ("last", CUTOFF_PERIOD, "exact"):
         raise InputError(

@@ -7,7 +7,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from mechfourier.core.edit import Indices, Sites, as_indices, as_list
-from mechfourier.core.errors import InputError
+from mechfourier.core.errors import InputError, check_count
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.fourier.filters.filter import Filter, Steering
@@ -58,8 +58,9 @@ def high_pass(
 
 
 def single_pass(
-    period: float,
+    period: float | None = None,
     *,
+    component: int | None = None,
     sites: Sites = MODULES,
     layers: Indices | None = None,
     positions: str | Indices = "last",
@@ -67,9 +68,17 @@ def single_pass(
     numbers: Numbers = None,
     keep_mean: Problems | None = None,
 ) -> Filter:
-    """Remove every component but one. Options as in `low_pass`."""
-    _check_number("period", period)
-    return Filter(f"single-pass {period}", _AllBut(period), sites, layers, positions, convention, numbers, keep_mean)
+    """Remove every wave but one, given by its `period` or as a `component`, which is a modular model's frequency.
+
+    Options as in `low_pass`."""
+    if component is None:
+        _check_number("period", period)
+    elif period is None:
+        check_count("component", component)
+    else:
+        raise InputError("single_pass keeps one wave. Give its period or its component, not both.")
+    label = f"single-pass {period}" if component is None else f"single-pass component {component}"
+    return Filter(label, _AllBut(period, component), sites, layers, positions, convention, numbers, keep_mean)
 
 
 def remove_periods(
@@ -145,10 +154,11 @@ class _Band:
 
 @dataclass(frozen=True)
 class _AllBut:
-    period: float
+    period: float | None
+    component: int | None
 
     def __call__(self, space: NumberSpace) -> list[int]:
-        return space.choose(components=sorted(set(space.components) - set(space.choose(self.period))))
+        return space.choose(components=sorted(set(space.components) - set(space.choose(self.period, self.component))))
 
 
 @dataclass(frozen=True)

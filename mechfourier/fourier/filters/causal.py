@@ -37,7 +37,7 @@ from mechfourier.fourier.space import NumberSpace, Periods, period_of, wave_name
 from mechfourier.fourier.splits import set_aside
 from mechfourier.interventions.controls import DRAWS, Draws, pushes
 from mechfourier.interventions.directions import Applied, random_removals
-from mechfourier.interventions.intervention import MODULES
+from mechfourier.interventions.intervention import MODULES, present
 from mechfourier.models.backends import backend_of
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
@@ -87,11 +87,15 @@ class CausalMap(Result):
     def overview(self) -> pd.DataFrame:
         """The rows that remove a period everywhere."""
         table = self.table[self.table["site"] == "all"].sort_values("damage", ascending=False)
-        names = ["period", "component", "control", "accuracy", "loss", "damage", "leakage"]
+        names = ["frequency"] if "frequency" in table else ["period", "component"]
+        names += ["control", "accuracy", "loss", "damage", "leakage"]
         if not self.provenance.get("circular"):
             names += [f"accuracy_mod_{modulus}" for modulus in _MODULI]
-        mapped = self.table["component"][self.table["site"] != "all"]  # The other controls would crowd the table.
-        return columns.shown(table[table["component"].isin(mapped)], [*names, "p_value"])
+        return columns.shown(table[table["component"].isin(self._mapped())], [*names, "p_value"])
+
+    def _mapped(self) -> pd.Series:
+        """The components that were removed module by module. The other controls would crowd a table or a figure."""
+        return self.table["component"][self.table["site"] != "all"]
 
     def figure(self) -> Figure:
         table = self._named(self.table[self.table["site"] != "all"]).replace({"site": SITE_NAMES})
@@ -107,7 +111,7 @@ class CausalMap(Result):
     def residue_figure(self) -> Figure:
         """Where the errors fall when a period is removed everywhere."""
         table = self.residues[self.residues["site"] == "all"]
-        table = self._named(table[table["component"].isin(self.overview()["component"])])
+        table = self._named(table[table["component"].isin(self._mapped())])
         labels = {"residue": f"error modulo {self.provenance['modulus']}", "share": "share of errors"}
         return charts.heatmaps(table, "residue", "wave", "share", labels=labels, title="Errors without each wave")
 
@@ -187,7 +191,7 @@ def causal_map(
     validation: Problems | None = None,
     sites: Sites = MODULES,
     layers: Indices | None = None,
-    modulus: int = 10,
+    modulus: int | None = None,
     numbers: Numbers = None,
     controls: int = DRAWS,
     control_examples: int | None = CONTROL_EXAMPLES,
@@ -206,17 +210,21 @@ def causal_map(
             set aside for that, and is not scored.
         sites: One or several of "attn", "mlp" and "resid".
         layers: The layers to act in. By default, all.
-        modulus: The errors are sorted by their residue modulo this.
+        modulus: The errors are sorted by their residue modulo this. By default 10, or the size of a circle of residues.
         numbers: The number space, as in `fourier_lens`.
         controls: How many draws each control gets. Each random component has a row for its removal everywhere, and
             the first two are mapped module by module as well.
         control_examples: The draws are scored on this many evenly spaced problems, at least 64. None uses all.
         seed: Fixes the controls, and which problems are set aside.
     """
-    check_count("modulus", modulus, 2, _MAX_MODULUS)
+    if modulus is not None:
+        check_count("modulus", modulus, 2, _MAX_MODULUS)
     check_control_examples(control_examples)
     backend, draws = backend_of(model), Draws(controls, seed)
-    space, points = NumberSpace(backend, numbers), backend.points(as_sites(sites), layers)
+    space = NumberSpace(backend, numbers, problems=problems)
+    points = backend.points(present(backend, as_sites(sites)), layers)
+    if modulus is None:
+        modulus = space.cycle if space.spelling.ids else 10
     choice = choose_waves(backend, space, problems, periods, components, validation, seed)
     held = _held(space, choice, hold)
     removals = _Removals(space, choice.frequencies, held, points, draws)
@@ -226,14 +234,16 @@ def causal_map(
         tests.append(_test_worst_module(choice.problems, evidence, removals, control_examples, seed))
 
     def labels(row: _Row, **more: bool) -> dict[str, Any]:
-        return {"period": period_of(space, row.frequency), "component": row.frequency, **more, **row.point._asdict()}
+        wave = {"period": period_of(space, row.frequency), "component": row.frequency}
+        return space.frequency_column(row.frequency) | wave | more | row.point._asdict()
 
     leakage = {k: maps.leakage(space, [k], linear) for k, linear in removals.maps.items()}
+    moduli = [m for m in _MODULI if not space.spelling.ids or space.cycle % m == 0]
     rows, residues = [], []
     for row, scores in evidence.scores.items():
         label = labels(row, control=row.frequency not in removals.real)
-        error = errors_of(choice.problems, scores)
-        modular = {f"accuracy_mod_{m}": float((error % m == 0).double().mean()) for m in _MODULI}
+        error = space.shortest(errors_of(choice.problems, scores))
+        modular = {f"accuracy_mod_{m}": float((error % m == 0).double().mean()) for m in moduli}
         tested = columns.control_columns(tests[-1] if row in tests[-1].scores else evidence, row)
         rows.append(label | evidence.row(row) | modular | {"leakage": leakage[row.frequency]} | tested)
         counts = torch.bincount((error[error.isfinite() & (error != 0)] % modulus).long(), minlength=modulus).double()

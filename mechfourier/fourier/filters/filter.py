@@ -21,6 +21,7 @@ from mechfourier.fourier.space import Frequencies, NumberSpace
 from mechfourier.fourier.transform import CONVENTIONS
 from mechfourier.interventions.controls import Controls, Draws, pushes
 from mechfourier.interventions.directions import OnDirections, means_of, with_map
+from mechfourier.interventions.intervention import present
 from mechfourier.models.backends import Backend, backend_of
 
 Chooser = Callable[[NumberSpace], Frequencies]
@@ -85,7 +86,9 @@ class Filter(OnDirections):
         space = self._space(backend)
         if problems is not None:
             points, means = self._checked_points(backend), means_of(self._bind_in(backend, space))
-            states = read_activations(ProblemSet(backend, problems, space.spelling), points, self.positions)
+            dataset = ProblemSet(backend, problems, space.spelling)
+            dataset.check_numbers(space.spelling)
+            states = read_activations(dataset, points, self.positions)
             vectors = torch.cat([states[point].double() - (means[point] if means else 0) for point in points])
         return maps.leakage(space, self._choose(space), self._checked_map(space), vectors)
 
@@ -171,4 +174,6 @@ class Steering(Filter):
 
 def steering_points(backend: Backend, sites: tuple[str, ...], layers: Indices | None) -> tuple[Point, ...]:
     # The residual carries a turn onward, so turning it in every layer would move the answer once for each.
-    return backend.points(sites, backend.n_layers - 1 if layers is None and "resid" in sites else layers)
+    return backend.points(
+        present(backend, sites), backend.n_layers - 1 if layers is None and "resid" in sites else layers
+    )

@@ -1,5 +1,6 @@
 """What the wrong answers look like."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,7 +19,9 @@ from mechfourier.engine.answers import ProblemSet
 from mechfourier.engine.scoring import INTACT, errors_of, notes_on, score
 from mechfourier.evaluation.verdicts import verdict
 from mechfourier.fourier.filters.chance import against_shuffling, multiple_of
+from mechfourier.fourier.space import wrapped
 from mechfourier.models.backends import backend_of
+from mechfourier.models.record import circle_for, settled
 from mechfourier.plots import charts
 
 _NEAR = 6
@@ -34,6 +37,7 @@ class ErrorAnalysis(Result):
 
     Attributes:
         errors: Each problem's answer, prediction and error. They are NaN where the prediction was not a number.
+            Round a circle of residues, the error goes the shorter way.
         by_residue: Accuracy by the answer's residue.
     """
 
@@ -57,8 +61,9 @@ class ErrorAnalysis(Result):
         if wrong.empty:
             return counts
         predicted, targets = (torch.tensor(wrong[name].to_numpy(float)) for name in ("prediction", "answer"))
-        kinds = {f"off by a multiple of {modulus}": multiple_of(modulus) for modulus in self.table["modulus"]}
-        kinds[f"off by less than {_NEAR}"] = lambda error: error.abs() < _NEAR
+        circle = self.provenance.get("circle")
+        kinds = {f"off by a multiple of {m}": multiple_of(m) for m in self.table["modulus"] if m != circle}
+        kinds[f"off by less than {_NEAR}"] = lambda error: (wrapped(error, circle) if circle else error).abs() < _NEAR
         findings = {}
         for name, holds in kinds.items():
             share = holds(predicted - targets).double().mean()
@@ -67,7 +72,8 @@ class ErrorAnalysis(Result):
 
     def figure(self) -> Figure:
         active = "; ".join(label.strip("<>") for label in self.provenance["active"])
-        return charts.error_histogram(self.errors, title=f"Errors under {active}" if active else "Errors")
+        title = f"Errors under {active}" if active else "Errors"
+        return charts.error_histogram(self.errors, title=title, tens="circle" not in self.provenance)
 
     def figures(self) -> list[Figure]:
         return [self.figure(), self.residue_figure()]
@@ -80,24 +86,27 @@ class ErrorAnalysis(Result):
 
 
 def error_analysis(
-    model: Any, problems: Problems, *, moduli: Sequence[int] = (2, 5, 10), numbers: Numbers = None
+    model: Any, problems: Problems, *, moduli: Sequence[int] | None = None, numbers: Numbers = None
 ) -> ErrorAnalysis:
     """Prediction minus answer, under whatever `patched` has made active.
 
     Args:
         model: A TransformerLens decoder.
         problems: What to score. After `at_digit`, the answer is that digit.
-        moduli: Errors and answers are sorted by their residue modulo each of these.
+        moduli: Errors and answers are sorted by their residue modulo each of these: by default 2, 5 and 10. Round a
+            circle of residues they must divide its size, and are by default all that do.
         numbers: The number space whose spelling the answers use. By default, the active filters' own.
     """
-    moduli = as_indices("moduli", moduli)
-    if not 1 <= len(moduli) <= _MAX_MODULI:
-        raise InputError(f"moduli= holds {len(moduli):,} values, but takes from 1 to {_MAX_MODULI:,}.")
-    for modulus in moduli:
-        check_count("moduli", modulus, 2, _MAX_MODULUS)
-    dataset = ProblemSet(backend_of(model), problems, numbers)
+    backend = backend_of(model)
+    spelling = settled(backend, circle_for(backend, problems, numbers))
+    circle = len(spelling.values) if spelling.ids else None
+    moduli, dataset = _checked_moduli(moduli, circle), ProblemSet(backend, problems, spelling)
     scores, facts = score(dataset, {INTACT: ()}, "Errors")[INTACT], dataset.facts()
     predicted, targets, error = scores["predicted"], torch.tensor(dataset.targets), errors_of(dataset, scores)
+    if circle is not None:
+        is_residue = (predicted >= spelling.values.start) & (predicted < spelling.values.stop)
+        predicted, error = predicted.where(is_residue, math.nan), wrapped(error, circle).where(is_residue, math.nan)
+        facts["circle"] = circle
     wrong = error.isfinite() & (error != 0)
     table, by_residue = [], []
     for modulus in moduli:
@@ -116,3 +125,16 @@ def error_analysis(
         provenance=provenance(**facts),
         notes=notes_on(dataset, scores, competence=not facts["active"]),
     )
+
+
+def _checked_moduli(given: Sequence[int] | None, circle: int | None) -> Sequence[int]:
+    if given is None:
+        return (2, 5, 10) if circle is None else [m for m in range(2, circle + 1) if circle % m == 0]
+    moduli = as_indices("moduli", given)
+    if not 1 <= len(moduli) <= _MAX_MODULI:
+        raise InputError(f"moduli= holds {len(moduli):,} values, but takes from 1 to {_MAX_MODULI:,}.")
+    for modulus in moduli:
+        check_count("moduli", modulus, 2, _MAX_MODULUS)
+        if circle is not None and circle % modulus:
+            raise InputError(f"moduli= holds {modulus}, but only divisors of {circle} give residues round this circle.")
+    return moduli

@@ -9,7 +9,7 @@ import torch
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, Edit
+from mechfourier.core.edit import Condition, Edit, Indices
 from mechfourier.core.errors import InputError
 from mechfourier.core.projection import LowRankMap
 from mechfourier.core.result import Result, provenance
@@ -22,12 +22,11 @@ from mechfourier.engine.states import mean_states
 from mechfourier.evaluation.verdicts import verdict
 from mechfourier.fourier.filters import maps
 from mechfourier.fourier.filters.chance import against_shuffling, multiple_of
-from mechfourier.fourier.filters.choice import notes_in
+from mechfourier.fourier.filters.choice import MOST_FOLLOWED, notes_in, tracked_in
 from mechfourier.fourier.readout.final import final_logits
 from mechfourier.fourier.space import NumberSpace, Periods, wave_name
 from mechfourier.fourier.transform import band_limited
 from mechfourier.interventions.directions import Applied
-from mechfourier.interventions.intervention import MODULES
 from mechfourier.models.backends import backend_of
 from mechfourier.models.record import suspended
 from mechfourier.plots import charts
@@ -76,21 +75,21 @@ class SinglePassAnalysis(Result):
         return " ".join(sentences)
 
     def figure(self) -> Figure:
-        chance = self.table.drop_duplicates("period")[["period", "chance"]].rename(columns={"chance": "accuracy"})
+        wave = "frequency" if "frequency" in self.table else "period"
+        chance = self.table.drop_duplicates(wave)[[wave, "chance"]].rename(columns={"chance": "accuracy"})
         table = pd.concat([self.table, chance.assign(where="random guess")])
-        labels = {"accuracy": "accuracy modulo the period", "period": "period kept"}
-        table["period"] = table["period"].map("{:g}".format)
-        return charts.chart(
-            "bar", table, "period", "accuracy", color="where", labels=labels, percent=True, title=self.title
-        )
+        labels, title = {"accuracy": "accuracy modulo the wave's repeat", wave: f"{wave} kept"}, f"One {wave} at a time"
+        table[wave] = table[wave].map("{:g}".format)
+        return charts.chart("bar", table, wave, "accuracy", color="where", labels=labels, percent=True, title=title)
 
     def figures(self) -> list[Figure]:
         return [self.figure(), self.error_figure()]
 
     def error_figure(self, *, where: str = _FINAL_LOGITS) -> Figure:
         """The spread of the errors with only the longest period kept."""
-        title = f"Errors with only period {self.table['period'].max():g} kept in {where}"
-        return charts.error_histogram(self.errors[self.errors["where"] == where], title=title)
+        title = f"Errors with only {wave_name(self.provenance, self.table['period'].max())} kept in {where}"
+        errors = self.errors[self.errors["where"] == where]
+        return charts.error_histogram(errors, title=title, tens="frequency" not in self.table)
 
 
 def single_pass_analysis(
@@ -98,6 +97,7 @@ def single_pass_analysis(
     problems: Problems,
     *,
     periods: Periods | None = None,
+    components: Indices | None = None,
     mean_from: Problems | None = None,
     numbers: Numbers = None,
 ) -> SinglePassAnalysis:
@@ -106,14 +106,14 @@ def single_pass_analysis(
     Args:
         model: A TransformerLens decoder.
         problems: What to score.
-        periods: By default 2, 5, 10 (those that fall on bins) and the longest.
+        periods: By default 2, 5, 10 (those that fall on bins) and the longest. Round a circle of residues, they
+            are the waves that track the answer on the problems that give the means.
+        components: Waves to keep by index, which for a modular model is their frequency.
         mean_from: Other problems, for the modules' means. By default every fourth problem is set aside for that.
         numbers: The number space, as in `fourier_lens`.
     """
     backend = backend_of(model)
-    space, notes = NumberSpace(backend, numbers), []
-    usual = [period for period in (2, 5, 10, space.cycle) if space.cycle % period == 0]
-    components = space.choose(usual if periods is None else periods)
+    space, notes = NumberSpace(backend, numbers, problems=problems), []
     scored = ProblemSet(backend, problems, space.spelling)
     if mean_from is not None:
         averaged = ProblemSet(backend, mean_from, space.spelling)
@@ -122,6 +122,9 @@ def single_pass_analysis(
     else:
         rows = range(len(scored))
         averaged, scored = scored.take(rows[::4]), scored.take([row for row in rows if row % 4])
+    components = (
+        _usual(space, averaged) if periods is None and components is None else space.choose(periods, components)
+    )
     try:
         filters = {kept: maps.removal(space, maps.other_than(space.components, [kept])) for kept in components}
     except InputError as refusal:
@@ -135,9 +138,10 @@ def single_pass_analysis(
     targets, table, errors = torch.tensor(scored.targets), [], []
     for (kept, where), predicted in sorted(predictions.items(), key=lambda item: -item[0][0]):
         modulus = space.cycle // math.gcd(space.cycle, kept)
-        table.append({"period": space.cycle / kept, "where": where, **_modulo(modulus, predicted, targets)})
+        error, labels = space.shortest(predicted - targets), {"period": space.cycle / kept, "where": where}
+        table.append(space.frequency_column(kept) | labels | _modulo(modulus, predicted, targets, error))
         if kept == min(components):
-            errors.append(pd.DataFrame({"where": where, "error": (predicted - targets).numpy()}))
+            errors.append(pd.DataFrame({"where": where, "error": error.numpy()}))
     facts = scored.facts() | space.facts() | {"examples": len(scored), "mean_from": len(averaged)}
     return SinglePassAnalysis(
         table=pd.DataFrame(table),
@@ -147,10 +151,18 @@ def single_pass_analysis(
     )
 
 
+def _usual(space: NumberSpace, problems: ProblemSet) -> list[int]:
+    if not space.spelling.ids:
+        return space.choose([period for period in (2, 5, 10, space.cycle) if space.cycle % period == 0])
+    if not (tracked := tracked_in(space, problems)):
+        raise InputError("No wave in the logits tracks the answer, so there is no frequency to keep. Give components=.")
+    return tracked[:MOST_FOLLOWED]
+
+
 def _in_every_module(filters: dict[int, LowRankMap], averaged: ProblemSet) -> dict[Any, Condition]:
     if not filters:
         return {}
-    points, conditions = averaged.backend.points(MODULES), dict[Any, Condition]()
+    points, conditions = averaged.backend.points(averaged.backend.writers()), dict[Any, Condition]()
     with suspended(averaged.backend):
         means = mean_states(averaged, points)
     for kept, linear in filters.items():
@@ -159,8 +171,8 @@ def _in_every_module(filters: dict[int, LowRankMap], averaged: ProblemSet) -> di
     return conditions
 
 
-def _modulo(modulus: int, predicted: Tensor, targets: Tensor) -> dict[str, float]:
-    error, holds = predicted - targets, multiple_of(modulus)
+def _modulo(modulus: int, predicted: Tensor, targets: Tensor, error: Tensor) -> dict[str, float]:
+    holds = multiple_of(modulus)
     numeric = pd.Series(error.numpy()).dropna()
     return {
         "modulus": modulus,

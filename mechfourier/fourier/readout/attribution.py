@@ -53,7 +53,7 @@ class Attribution(Result):
 def attribute(model: Any, problems: Problems, *, numbers: Numbers = None) -> Attribution:
     """Split the right answer's logit, before any soft cap, among the layers' attention and MLP outputs."""
     backend = backend_of(model)
-    space = NumberSpace(backend, numbers)
+    space = NumberSpace(backend, numbers, problems=problems)
     chosen = one_token_answers(backend, problems, space.spelling)
     ids, which = chosen.answer_ids.unique(return_inverse=True)
     answers = readout(backend, ids.tolist())

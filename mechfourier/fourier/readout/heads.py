@@ -57,7 +57,7 @@ def head_lens(model: Any, problems: Problems, *, layers: Indices | None = None, 
         numbers: The number space, as in `fourier_lens`.
     """
     backend = backend_of(model)
-    space = NumberSpace(backend, numbers)
+    space = NumberSpace(backend, numbers, problems=problems)
     chosen = one_token_answers(backend, problems, space.spelling)
     require_linear_writers(backend, "head")
     points, last = backend.points(["head"], layers), backend.last_residual

@@ -116,7 +116,8 @@ class FourierLens(Spectra):
         if value is None:
             value = "magnitude" if self.by_frequency else "excess"
         check_choice("value", value, ("excess", "magnitude", "constant", "varying", "tracking"))
-        title = f"What each layer of {self.provenance['model']} writes about the numbers, by {spectra.axis_name(self.table)}"
+        name, axis = self.provenance["model"], spectra.axis_name(self.table)
+        title = f"What each layer of {name} writes about the numbers, by {axis}"
         return spectra.spectrum_map(self.table, self.peaks(), value=value, title=title)
 
     def figures(self) -> list[Figure]:
@@ -146,7 +147,7 @@ def fourier_lens(
         keep_coefficients: Keep every problem's complex coefficients.
     """
     backend = backend_of(model)
-    space = NumberSpace(backend, numbers, convention, probe=False)
+    space = NumberSpace(backend, numbers, convention, probe=False, problems=problems)
     return _lens(backend, space, one_token_answers(backend, problems, space.spelling), keep_coefficients)
 
 

@@ -81,7 +81,8 @@ class MinimalPeriods(Result):
         return f"{opening}. {verdict(findings, beats='as many random waves')}"
 
     def overview(self) -> pd.DataFrame:
-        names = ["period", "component", "validation_accuracy", "accuracy", "accuracy_low", "accuracy_high"]
+        names = ["frequency"] if "frequency" in self.table else ["period", "component"]
+        names += ["validation_accuracy", "accuracy", "accuracy_low", "accuracy_high"]
         return self.table.filter([*names, "excluded_accuracy", "control_accuracy", "p_value"])
 
     def figure(self) -> Figure:
@@ -90,8 +91,9 @@ class MinimalPeriods(Result):
         table = charts.series(self.table.assign(added=added), names, "accuracy")
         wave = "frequency" if self.provenance.get("circular") else "period"
         labels = {"added": f"{wave} added", "accuracy": "test accuracy among the numbers"}
+        title = "Smallest set of frequencies" if wave == "frequency" else self.title
         figure = charts.chart(
-            "line", table, "added", "accuracy", color="series", labels=labels, percent=True, title=self.title
+            "line", table, "added", "accuracy", color="series", labels=labels, percent=True, title=title
         )
         if not self.draws.empty:
             draws, marker = self.draws.query("control != 'real'"), {"color": CONTROL, "size": 5, "opacity": 0.5}
@@ -147,7 +149,7 @@ def minimal_periods(
     if not isinstance(keep, Real) or not 0 < keep <= 1:
         raise InputError(f"keep={keep!r} must be above 0 and at most 1.")
     backend, draws = backend_of(model), Draws(controls, seed)
-    space = NumberSpace(backend, numbers)
+    space = NumberSpace(backend, numbers, problems=validation)
     choosing, scored = (one_token_answers(backend, part, space.spelling) for part in (validation, test))
     known, held_out = _Logits.of(space, choosing), _Logits.of(space, scored)
     chosen, full = smallest_set(known.logits, known.places, keep), held_out.scores(space.components)
@@ -156,7 +158,8 @@ def minimal_periods(
         kept, scores = chosen[:size], held_out.scores(chosen[:size])
         groups = [kept, *draws.subsets(("kept", size), space.components, size, kept)]
         measures = pd.DataFrame([held_out.with_and_without(group) for group in groups])
-        row = {"period": space.cycle / k, "component": k, "validation_accuracy": known.scores(kept).accuracy}
+        row = space.frequency_column(k) | {"period": space.cycle / k, "component": k}
+        row["validation_accuracy"] = known.scores(kept).accuracy
         rows.append(row | scores.columns() | _control_columns(measures) | scores.change_columns(full))
         labels = {"control": ["real", *("components" for _ in groups[1:])], "draw": [0, *range(len(groups) - 1)]}
         drawn.append(pd.DataFrame({"size": size, **labels, **measures}))

@@ -95,8 +95,9 @@ class PeriodNeurons(Result):
 def period_neurons(
     model: Any,
     problems: Problems,
-    period: float,
+    period: float | None = None,
     *,
+    component: int | None = None,
     top: int = 20,
     validation: Problems | None = None,
     layers: Indices | None = None,
@@ -111,6 +112,7 @@ def period_neurons(
         model: A TransformerLens decoder.
         problems: What to read and to score. Those whose answer is several tokens are left out, with a note.
         period: The period, on a bin or between two.
+        component: The wave by its index instead, which for a modular model is its frequency.
         top: How many neurons to zero.
         validation: Other problems, on which those neurons are chosen. Without them, half of `problems` choose, and
             the other half score the removal.
@@ -123,10 +125,10 @@ def period_neurons(
     check_count("top", top, 1, MAX_INDICES)
     check_control_examples(control_examples)
     backend, draws = backend_of(model), Draws(controls, seed)
-    space = NumberSpace(backend, numbers)
-    frequency, *more = space.frequencies(period)
+    space = NumberSpace(backend, numbers, problems=problems)
+    frequency, *more = space.frequencies(period, component)
     if more:
-        raise InputError(f"period={period!r} lists several. Neurons are ranked for one period at a time.")
+        raise InputError("This lists several waves. Neurons are ranked for one period at a time, or one component.")
     require_linear_writers(backend, "neuron")
     points, chosen = backend.points(["neuron"], layers), one_token_answers(backend, problems, space.spelling)
     others = None if validation is None else one_token_answers(backend, validation, space.spelling).prompts

@@ -23,7 +23,7 @@ from mechfourier.fourier.readout.selection import readout_notes
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
 from mechfourier.fourier.transform import transform, waves
 from mechfourier.models.backends import Backend, backend_of
-from mechfourier.models.record import model_facts
+from mechfourier.models.record import circle_for, model_facts
 from mechfourier.plots import number_line
 
 
@@ -116,7 +116,8 @@ def reconstruct(
 def _read(
     backend: Backend, prompt: str | Problems, convention: str, numbers: Numbers
 ) -> tuple[NumberSpace, Tensor, dict]:
-    space, points = NumberSpace(backend, numbers, convention), stream_points(backend)
+    space = NumberSpace(backend, circle_for(backend, prompt, numbers), convention)
+    points = stream_points(backend)
     problem = Problems([prompt], [space.start]) if isinstance(prompt, str) else prompt
     found = ProblemSet(backend, problem, space.spelling)
     if len(problem) != 1:
