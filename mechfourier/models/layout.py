@@ -111,11 +111,12 @@ class Pass:
         """The layout, or that of activations like `x` with no padding."""
         if self.layout is not None:
             return self.layout
-        example = None if self.examples is None else self.examples[:, None]
-        return Layout.of_mask(torch.ones(len(self.main), x.shape[1]), example=example)
+        if self.examples is None:
+            return Layout.of_mask(torch.ones(len(self.main), x.shape[1]))
+        return Layout.of_mask(torch.ones(len(self.examples), x.shape[1]), example=self.examples[:, None])
 
     def repeated(self, copies: int) -> "Pass":
-        """The batch several times over. The layout still describes one copy."""
+        """The batch several times over. The layout and the examples still describe one copy."""
         if copies == 1:
             return self
 
@@ -123,9 +124,7 @@ class Pass:
             return torch.cat([value] * copies) if isinstance(value, Tensor) else value
 
         options = {name: repeat(value) for name, value in self.options.items()}
-        return replace(
-            self, main=repeat(self.main), options=options, scored=repeat(self.scored), examples=repeat(self.examples)
-        )
+        return replace(self, main=repeat(self.main), options=options, scored=repeat(self.scored))
 
 
 def mask_from_padding(tokens: Int[Tensor, "batch pos"], pad_id: int | None, keeps_bos: bool) -> Tensor:
