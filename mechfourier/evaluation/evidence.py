@@ -41,9 +41,13 @@ def trial_of(backend: Backend, interventions: Sequence[Intervention], draws: Dra
     In each draw every one of them is replaced: by its own control of that kind, or else by its last kind.
     """
     changes = _bound_in_turn(backend, interventions)
+    if not draws.count:
+        return Trial(changes)
+    # Two removals of different directions need different random ones, or the control would remove half as many.
+    actions = [each._describe() for each in interventions]
     made: list[Controls] = [
-        each._controls(backend, change, draws) if draws.count else {}
-        for each, change in zip(interventions, changes, strict=True)
+        each._controls(backend, change, draws.apart(actions.index(action)))
+        for each, change, action in zip(interventions, changes, actions, strict=True)
     ]
     controls = {}
     for kind in dict.fromkeys(kind for own in made for kind in own):

@@ -45,6 +45,12 @@ class Draws:
     def seed_for(self, *key: Hashable) -> int:
         return int.from_bytes(hashlib.sha256(repr((int(self.seed), key)).encode()).digest()[:7])
 
+    def apart(self, number: int) -> "Draws":
+        """Draws that are independent of these, and of those with any other number. Number 0 gives these themselves."""
+        if number == 0:
+            return self
+        return self.once(("apart", number), lambda: [Draws(self.count, self.seed_for("apart", number))])[0]
+
     def each(self, key: Hashable, make: Callable[[torch.Generator], Value]) -> list[Value]:
         """One value for each draw. They are made once for each key."""
         seeds = (self.seed_for(key, number) for number in range(self.count))
