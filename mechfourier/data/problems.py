@@ -1,12 +1,14 @@
 """Prompts with whole-number answers."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from reprlib import repr as brief
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -74,7 +76,7 @@ class Problems:
         digit: int | None = None,
         tokens: list[list[int]] | None = None,
     ) -> None:
-        if isinstance(prompts, str) or not isinstance(answers, Iterable):
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable) or not isinstance(answers, Iterable):
             raise InputError("Problems takes a list of prompts and a list of answers, even for one problem.")
         prompts = list(prompts)
         answers = [_whole("answer", answer, row) for row, answer in enumerate(answers)]
@@ -121,7 +123,7 @@ class Problems:
             first, second = _pair(operand_positions, 0)
             if not all(0 <= place < len(ids) for place in (first, second) for ids in rows):
                 raise InputError(f"operand_positions={operand_positions} must lie inside every row of tokens.")
-            operands = [(ids[first], ids[second]) for ids in rows]
+            operands, operand_positions = [(ids[first], ids[second]) for ids in rows], (first, second)
         problems = cls([" ".join(map(str, ids)) for ids in rows], answers, tokens=rows, operands=operands)
         return problems._with(_operand_positions=operand_positions)
 
@@ -148,8 +150,8 @@ class Problems:
         if isinstance(index, slice):
             rows = range(len(self))[index]
         else:
-            chosen = torch.as_tensor(index)
-            rows = torch.arange(len(self))[chosen if chosen.numel() else chosen.long()].flatten().tolist()
+            chosen = np.asarray(index.tolist() if hasattr(index, "tolist") else index)
+            rows = np.arange(len(self))[chosen if chosen.size else chosen.astype(int)].flatten().tolist()
         columns = {name: vars(self)[name] for name in _COLUMNS if vars(self)[name]}
         return self._with(**{name: [values[row] for row in rows] for name, values in columns.items()})
 
@@ -250,7 +252,7 @@ def _padding_id(model: Any) -> int:
 
 
 def _whole(name: str, given: Any, row: int) -> int:
-    value = given.item() if hasattr(given, "item") else given
+    value = given.item() if hasattr(given, "item") and math.prod(given.shape) == 1 else given
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or abs(value) > MAX_ANSWER:  # type: ignore[operator]
         raise InputError(f"Problem {row} has the {name} {brief(given)}. An {name} must be a whole number up to 2**53.")
     return int(value)  # type: ignore[call-overload]

@@ -191,7 +191,8 @@ def _spell_words(tokenizer: Any, words: tuple[str, ...], separate_space: bool) -
     if len(set(ids)) < max(len(ids), 2):
         raise InputError("numbers= must list at least two tokens, and none of them twice.")
     if words[0].strip().isdecimal():  # Numerals in a row are numbers, in the spelling that was asked for.
-        lead, values = " " * words[0].startswith(" "), range(int(words[0]), int(words[0]) + len(words))
+        lead = " " if words[0].startswith(" ") else ""
+        values = range(int(words[0]), int(words[0]) + len(words))
         if words == tuple(f"{lead}{n}" for n in values):
             return Spelling(values, tuple(ids), lead, separate_space, given=True)
     return Spelling(range(len(words)), tuple(ids), words=words, given=True)

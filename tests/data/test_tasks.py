@@ -1,6 +1,9 @@
 import re
 
+import numpy as np
+import pandas as pd
 import pytest
+import torch
 
 import mechfourier as mf
 from tests import tiny
@@ -84,3 +87,11 @@ def test_problems_behave_as_a_sequence():
 def test_bad_input_is_explained(make, message):
     with pytest.raises(mf.InputError, match=message):
         make()
+
+
+def test_problems_are_picked_by_any_array_of_rows():
+    problems = mf.Problems(["a", "b", "c"], [0, 1, 2])
+    for rows in (np.arange(3)[:0:-1], pd.Series([2, 1], index=[7, 8]), torch.tensor([2, 1]), (-1, 1)):
+        assert problems[rows].answers == [2, 1]
+    assert problems[torch.tensor([True, False, True])].answers == [0, 2]
+    assert len(problems[[]]) == 0
