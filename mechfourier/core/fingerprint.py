@@ -28,16 +28,18 @@ def fingerprint(value: Any) -> str:
 
 def _parts(value: Any, depth: int) -> Iterator[str | bytes]:
     yield type(value).__name__
-    if value is None or isinstance(value, Number | str | bytes | range | slice | np.generic | PurePath):
+    if value is None or isinstance(value, Number | str | bytes | range | slice | np.generic | PurePath | torch.dtype):
         yield repr(value)
     elif isinstance(value, np.ndarray):
+        yield f"{value.shape} {value.dtype}"
         yield repr(value.tolist()) if value.dtype.hasobject else value.tobytes()
     elif isinstance(value, Tensor):
         yield from _tensor_parts(value)
     elif hasattr(type(value), "__array_interface__") or isinstance(value, pd.DataFrame | pd.Series):  # Images too.
         yield from _parts(np.asarray(value), depth)
     elif isinstance(value, nn.Module):
-        for weight in value.parameters():
+        yield from (type(module).__name__ + module.extra_repr() for module in value.modules())
+        for weight in (*value.parameters(), *value.buffers()):
             yield from _tensor_parts(weight, most=1024)
     elif depth:
         for inner in _contents(value):
