@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -64,6 +64,14 @@ class _Wanted:
     logits: bool | Tensor
 
 
+class _Shortcuts(NamedTuple):
+    """How a condition was run: how its pass was packed, and whether it followed another copy or joined late."""
+
+    packing: str
+    stacked: bool = False
+    late: bool = False
+
+
 class Batch(ABC):
     """Some of a dataset's examples. It may be run any number of times.
 
@@ -112,21 +120,17 @@ class Batch(ABC):
         if intact or any(entry.layer > len(track.recorded) for entry in entries.values()):
             with recording(self.backend, track.recorded) if self.plan.resumes else nullcontext():
                 (reading,) = self._run_stack(track, {None: ()}, [Entry()], wanted)
-            self._hold_to_plain((track.packing, False, False), (), wanted, reading)
+            self._hold_to_plain(_Shortcuts(track.packing), (), wanted, reading)
             yield from ((name, reading) for name in intact)
         for names in self._groups(track, changed, entries):
             readings = self._run_stack(track, {n: changed[n] for n in names}, [entries[n] for n in names], wanted)
             for copy, (name, reading) in enumerate(zip(names, readings, strict=True)):
                 if copy > 0 or len(names) == 1:  # Later copies have more ways to go wrong.
-                    self._hold_to_plain(
-                        (track.packing, copy > 0, entries[name].layer > 0), changed[name], wanted, reading
-                    )
+                    shortcuts = _Shortcuts(track.packing, stacked=copy > 0, late=entries[name].layer > 0)
+                    self._hold_to_plain(shortcuts, changed[name], wanted, reading)
             yield from zip(names, readings, strict=True)
 
-    def _hold_to_plain(
-        self, shortcuts: tuple[str, bool, bool], condition: Condition, wanted: _Wanted, reading: Reading
-    ) -> None:
-        """`shortcuts` says how the pass was packed, whether the condition was stacked, and whether it joined late."""
+    def _hold_to_plain(self, shortcuts: _Shortcuts, condition: Condition, wanted: _Wanted, reading: Reading) -> None:
         if self.check is None or not any(shortcuts) or not self.check.is_due(shortcuts, condition):
             return
         deepest = sorted(wanted.points, key=self.backend.depth)[-1:]
@@ -170,7 +174,6 @@ class Batch(ABC):
         backend, one, copies = self.backend, track.inputs, len(conditions)
         stack = Stack(backend, one, list(conditions.values()), entries, track.recorded)
         states: dict[Point, Tensor] = {}
-
         layout: Layout | None = None
 
         def keep(point: Point, x: Tensor) -> None:

@@ -56,8 +56,8 @@ class Dataset(ABC, Generic[OwnBatch]):
         """Some of the rows. They still belong to the same examples."""
         part = copy.copy(self)
         for name in self._columns:
-            values = getattr(self, name)
-            setattr(part, name, values and [values[row] for row in rows])
+            if values := getattr(self, name):
+                setattr(part, name, [values[row] for row in rows])
         return part
 
     def facts(self) -> dict[str, Any]:
@@ -151,7 +151,11 @@ class Dataset(ABC, Generic[OwnBatch]):
                     try:
                         part = work(batch)
                     except ShortcutError:
-                        warn("The shortcuts changed the output, so the inputs are run plainly, which is slower.")
+                        warn(
+                            "The shortcuts changed the output, so the inputs are run plainly, which is slower. The "
+                            "usual cause is an intervention whose function is random, or mixes the vectors of a "
+                            "batch. Its result then depends on how the batches fall."
+                        )
                         plan = Plan()
                         most = min(most, min(map(len, self.batches(plan)[:-1]), default=most))
                     except (RuntimeError, MemoryError) as error:

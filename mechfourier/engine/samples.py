@@ -78,7 +78,8 @@ class SampleBatch(Batch):
         second = real & (torch.arange(mask.shape[1]) >= torch.tensor([[piece.first_segment] for piece in pieces]))
         if second.any():
             options["token_type_ids"] = second.long()
-        main, scored = self.tokens, None if self.backend.head == "classifier" else real
+        main = self.tokens
+        scored = None if self.backend.head == "classifier" else real
         if samples.scored and samples.objective == "masked-LM":
             scored = torch.stack([_masks(samples.seed, *pair) for pair in zip(pieces, self.ordinary, strict=True)])
             main, self.targets = main.masked_fill(scored, self.backend.tokenizer.mask_token_id), main[scored]
@@ -136,7 +137,9 @@ class Samples(Dataset[SampleBatch]):
         self.pieces: list[Piece] = []
         if backend.modality == "text":
             cutter = Cutter(backend, max_tokens, self.objective if scored else None)
-            self.pieces = cutter.pieces(self._data, sample, seed, whole=self.labels is not None)
+            # A classifier's states must be read on a pair as it is scored: in one piece, with both its segments.
+            has_pairs = backend.head == "classifier" and getattr(self._data, "pairs", None) is not None
+            self.pieces = cutter.pieces(self._data, sample, seed, whole=has_pairs or self.labels is not None)
             self.origin = [piece.example for piece in self.pieces]
             self.special = torch.tensor(sorted(cutter.special), dtype=torch.long)
         elif sample is not None and sample < self.size:
@@ -193,6 +196,13 @@ class Samples(Dataset[SampleBatch]):
                 key: value.cpu().double() for key, value in measure(self, batch, reading.logits, reference).items()
             }
             yield name, {**measures, **(observe(batch, reading.logits) if observe else {})}
+
+    @property
+    def is_bidirectional(self) -> bool:
+        """Whether the model is an encoder, in which the last position is no more telling than any other."""
+        if self.backend.modality != "text":
+            return True
+        return self.backend.head != "causal" and self.backend.tokenizer.cls_token_id is not None
 
     @property
     def padding_id(self) -> int:

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechfourier.core.edit import Condition
-from mechfourier.core.errors import warn
+from mechfourier.core.edit import Condition, Edit
+from mechfourier.core.errors import InputError, warn
 from mechfourier.core.stats import interval_columns, paired_rate_interval, rate_interval, ratio_columns
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
@@ -84,6 +85,11 @@ def dataset_for(
     backend: Backend, data: Any, *, numbers: Numbers = None, decode: bool = False, **options: Any
 ) -> Dataset:
     """Whatever a user passed as data. The other options are those of `Samples`."""
+    if backend.modality == "text" and _holds_numbers(data):
+        raise InputError(
+            f"The data is an array of numbers, but {backend.name} takes texts or problems. "
+            "For token ids, use mf.Problems.from_tokens(tokens, answers)."
+        )
     if not isinstance(data, Problems | Task):
         if numbers is not None or decode:
             warn("numbers= and decode= say how to read answers. The data is not problems, so they are not used.")
@@ -92,6 +98,10 @@ def dataset_for(
         if options.get(name) is not None:
             warn(f"{name}= is for texts, images and audio, and is not used. To run fewer problems, slice them.")
     return ProblemSet(backend, data, numbers, decode=decode)  # type: ignore[arg-type]
+
+
+def _holds_numbers(data: Any) -> bool:
+    return isinstance(data, Tensor) or (isinstance(data, np.ndarray) and np.issubdtype(data.dtype, np.number))
 
 
 def score(
@@ -119,6 +129,20 @@ def score(
 def errors_of(problems: ProblemSet, scores: Scores) -> Float[Tensor, " row"]:
     """Prediction less target. It is NaN where the prediction is no number."""
     return scores["predicted"] - torch.tensor(problems.targets, dtype=torch.float64)
+
+
+def position_notes(dataset: Dataset, edits: Sequence[Edit]) -> list[str]:
+    """Warns where the default position, which suits a prompt, would pass for an intervention that does no harm."""
+    if not isinstance(dataset, Samples):
+        return []
+    positions = {edit.positions for edit in edits}
+    if dataset.objective == "next-token" and positions & {"last", (-1,)}:
+        reason = "A text's last token predicts nothing that is scored, so an intervention there has no effect."
+    elif "last" in positions and dataset.is_bidirectional:
+        reason = "In an encoder, positions='last' is only the closing token, or the last patch or frame."
+    else:
+        return []
+    return [warn(f"{reason} Give positions='all' to reach the others.")]
 
 
 def notes_on(dataset: Dataset, intact: Scores, *, competence: bool = True) -> list[str]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
+from reprlib import repr as brief
 from typing import Any
 
 import pandas as pd
@@ -12,11 +14,13 @@ from mechfourier.core.edit import OUTSIDE_BLOCKS, Point, Positions
 from mechfourier.core.errors import InputError
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
+from mechfourier.data.tasks import Task
 from mechfourier.engine.batch import Batch
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.scoring import dataset_for
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends import Backend
+from mechfourier.models.layout import Layout
 
 _PLACES = "places"
 
@@ -44,9 +48,14 @@ class Activations(Mapping[Any, Tensor]):
 
     def __getitem__(self, key: Any) -> Tensor:
         site, layer = key if isinstance(key, tuple) and len(key) == 2 else (key, None)
-        if (point := Point(site, None if site in OUTSIDE_BLOCKS else layer)) not in self._states:
-            raise _NotReadError(f"{key!r} was not read. These are {self._listing()}.")
-        return self._states[point]
+        if isinstance(site, str) and (site in OUTSIDE_BLOCKS or isinstance(layer, Integral)):
+            point = Point(site, None if site in OUTSIDE_BLOCKS else layer)
+            if point in self._states:
+                return self._states[point]
+        example = ", ".join(repr(part) for part in next(iter(self)) if part is not None)
+        raise _NotReadError(
+            f"{brief(key)} was not read. These are {self._listing()}. Ask for one at a time, as in acts[{example}]."
+        )
 
     def __iter__(self) -> Iterator[Point]:
         return iter(self._states)
@@ -71,7 +80,7 @@ def readable(
     backend: Backend, data: Any, *, numbers: Numbers = None, max_tokens: int | None = None, **options: Any
 ) -> Dataset:
     """Data to read activations on. Texts are left unmasked, and whole if they fit the model's context."""
-    if isinstance(data, Problems):
+    if isinstance(data, Problems | Task):
         return dataset_for(backend, data, numbers=numbers, max_tokens=max_tokens, **options)
     return dataset_for(backend, data, max_tokens=max_tokens or max(backend.context, 4), scored=False, **options)
 
@@ -93,6 +102,7 @@ def read_activations(dataset: Dataset, points: Sequence[Point], positions: Posit
 
     def work(batch: Batch) -> Tally:
         reading = batch.run(points=points, logits=False)
+        assert reading.layout is not None
         states, places = reading.states, _places(batch, reading.layout)
         counts = [len(own) for own in places]
         items: dict[Any, list[Any]] = {point: list(x.cpu().split(counts)) for point, x in states.items()}
@@ -114,11 +124,13 @@ def read_activations(dataset: Dataset, points: Sequence[Point], positions: Posit
     return Activations(index, positions, dataset.facts(), states, owners, dataset.size)
 
 
-def _places(batch: Batch, layout: Any) -> list[list[tuple[int, int]]]:
+def _places(batch: Batch, layout: Layout) -> list[list[tuple[int, int]]]:
     """For each row of a batch, the (position, slot) of each vector that was read."""
     chosen = layout.select(batch.positions)
     pairs = list(zip(layout.index[chosen].tolist(), layout.slots(batch.positions)[chosen].tolist(), strict=True))
-    if batch.track(()).inputs.examples is not None:  # Each row of the pass is one of the batch.
+    if (
+        layout.example is None or batch.track(()).inputs.examples is not None
+    ):  # Each row of the pass is one of the batch.
         counts = chosen.sum(1)
     else:
         counts = layout.example.expand_as(chosen)[chosen].unique_consecutive(return_counts=True)[1]

@@ -42,5 +42,7 @@ def activations(
     dataset = readable(backend, data, numbers=numbers, max_tokens=max_tokens)
     if where != "all" and len(set(dataset.origin)) < len(dataset):
         warn("Some texts are split into pieces, and the positions are read in each piece. See `index['piece']`.")
+    if (blank := dataset.size - len(set(dataset.origin))) > 0:
+        warn(f"{blank:,} texts have no tokens, and so no rows. `index['example']` says which text each row is from.")
     found = read_activations(dataset, points, where)
     return replace(found, provenance=provenance(**found.provenance))

@@ -17,9 +17,10 @@ from mechfourier.engine.dataset import Measures
 from mechfourier.engine.logits import top_tokens
 from mechfourier.engine.losses import units
 from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.scoring import INTACT, Scores, dataset_for, errors_of, notes_on, score
+from mechfourier.engine.scoring import INTACT, Scores, dataset_for, errors_of, notes_on, position_notes, score
 from mechfourier.evaluation.metrics import Metric, metric_observer
 from mechfourier.models.backends import backend_of
+from mechfourier.models.record import active_edits
 from mechfourier.plots import charts
 
 
@@ -95,6 +96,7 @@ def evaluate(
         backend_of(model), data, numbers=numbers, decode=decode, max_tokens=max_tokens, seed=seed, against_bare=True
     )
     measure, facts = metric_observer(dataset, metric), dataset.facts()
+    notes = position_notes(dataset, active_edits(dataset.backend))
 
     def observe(batch: Any, logits: Tensor) -> Measures:
         measures = measure(batch, logits) if measure else {}
@@ -122,7 +124,7 @@ def evaluate(
         predictions=predictions,
         metric=None if metric is None else float(scores["metric"].sum() / scores.count.sum()),
         provenance=provenance(**facts),
-        notes=notes_on(dataset, by_row, competence=not facts["active"]),
+        notes=notes_on(dataset, by_row, competence=not facts["active"]) + notes,
     )
 
 

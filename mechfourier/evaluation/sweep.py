@@ -8,13 +8,14 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from mechfourier.core.edit import edits_in
-from mechfourier.core.errors import InputError, warn
+from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import ratio_columns
 from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
+from mechfourier.data.spelling import Numbers, Spelling
 from mechfourier.engine.dataset import Dataset, Observer
-from mechfourier.engine.scoring import INTACT, dataset_for, notes_on, score
+from mechfourier.engine.losses import UNLABELLED
+from mechfourier.engine.scoring import INTACT, Scores, dataset_for, notes_on, position_notes, score
 from mechfourier.evaluation.evidence import (
     CONTROL_EXAMPLES,
     Evidence,
@@ -26,9 +27,9 @@ from mechfourier.evaluation.metrics import Metric, metric_observer
 from mechfourier.evaluation.verdicts import verdict
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.interventions.intervention import Intervention
-from mechfourier.interventions.patching import check_hook, patched
+from mechfourier.interventions.patching import check_hook, patched, steps_in
 from mechfourier.models.backends import backend_of
-from mechfourier.models.record import settled
+from mechfourier.models.record import active_edits, settled, writing_numbers
 from mechfourier.plots.evidence import beside_draws
 
 
@@ -37,7 +38,8 @@ class Sweep(Result):
     """One row for each `condition`, "intact" first: its `accuracy` and `loss`, and their paired changes.
 
     `p_value` is the largest over the condition's controls. `control` names that hardest one, and `control_loss` and
-    `control_accuracy` are the mean of its draws, with their range.
+    `control_accuracy` are the mean of its draws, with their range. Draws are scored on a subset of the examples, so
+    compare them with the rows "real" of `draws`.
 
     Attributes:
         draws: Every draw of every control, each after its real condition on the same examples.
@@ -65,9 +67,9 @@ class Sweep(Result):
     def overview(self) -> pd.DataFrame:
         """The table without the ranges of the draws, which the figure shows, and without any empty column."""
         shown = self.table.drop(columns=[name for name in self.table if name.endswith(("_min", "_max"))])
-        return (
-            shown if len(self.draws) else shown.drop(columns=["control", "control_accuracy", "control_loss", "p_value"])
-        )
+        if len(self.draws):
+            return shown
+        return shown.drop(columns=["control", "control_accuracy", "control_loss", "p_value"])
 
     def figure(self) -> Figure:
         return beside_draws(
@@ -102,7 +104,8 @@ def sweep(
             condition does, so survey many conditions with 0, and test the few that stand out on other data.
         control_examples: The draws are scored on this many evenly spaced examples, at least 64. None uses all.
         metric: A function as in `evaluate`. Its mean and its paired change become columns.
-        numbers: For problems, the number space whose spelling the answers use. By default, the filters' own.
+        numbers: For problems, the number space of the answers and of every filter that names none. By default, the
+            filters' own.
         sample: For texts, images and audio, use this many pieces, drawn at random.
         max_tokens: Texts are split into pieces of at most this length, as in `evaluate`.
         seed: Fixes the controls, the sample and the masks.
@@ -111,19 +114,26 @@ def sweep(
     check_control_examples(control_examples)
     steps = _listed(model, conditions)
     hooked = [name for name, own in steps.items() if not all(isinstance(step, Intervention) for step in own)]
-    trials = {name: trial_of(backend, own, draws) for name, own in steps.items() if name not in hooked}
-    edits = tuple(edit for trial in trials.values() for edit in edits_in(trial.condition))
+    given = settled(backend, numbers) if numbers is not None and isinstance(data, Problems) else None
+    with writing_numbers(backend, given):
+        bound = {
+            name: trial_of(backend, _interventions(own), Draws(0) if name in hooked else draws)
+            for name, own in steps.items()
+        }
+    trials = {name: trial for name, trial in bound.items() if name not in hooked}
+    edits = tuple(edit for trial in bound.values() for edit in edits_in(trial.condition))
     if isinstance(data, Problems):
-        numbers = settled(backend, numbers, edits)
+        numbers = settled(backend, given, edits)
     dataset = dataset_for(backend, data, numbers=numbers, sample=sample, max_tokens=max_tokens, seed=seed)
+    if hooked and dataset.objective in UNLABELLED:
+        raise InputError("Without labels, a sweep compares interventions only. Score ordinary hooks with mf.evaluate.")
     observe, facts = metric_observer(dataset, metric), dataset.facts()
+    notes = position_notes(dataset, [*active_edits(backend), *edits])
     evidence = weigh(dataset, trials, "Sweep", control_examples=control_examples, observe=observe)
     for name in hooked:
-        evidence.scores[name], evidence.draws[name] = _score_hooked(dataset, steps[name], observe), {}
+        evidence.scores[name], evidence.draws[name] = _score_hooked(dataset, steps[name], given, observe), {}
     table = pd.DataFrame([_row(evidence, name, metric) for name in (INTACT, *steps)])
-    notes = notes_on(dataset, evidence.intact, competence=not facts["active"]) + evidence.notes()
-    if dataset.objective == "next-token" and any(edit.positions == "last" for edit in edits):
-        notes.append(warn("A text's last token predicts nothing that is scored. Give these positions='all'."))
+    notes += notes_on(dataset, evidence.intact, competence=not facts["active"]) + evidence.notes()
     described = {str(name): [_label(step) for step in own] for name, own in steps.items()}
     facts |= {
         "objective": dataset.objective,
@@ -141,20 +151,20 @@ def _listed(model: Any, conditions: Any) -> dict[Any, list[Any]]:
         raise InputError("conditions= must map names to interventions, such as {'no parity': mf.remove_periods(2)}.")
     if INTACT in conditions:
         raise InputError(f"The condition {INTACT!r} is always the first row. Leave it out, or give yours another name.")
-    steps = {name: given if isinstance(given, list) else [given] for name, given in conditions.items()}
-    for name, own in steps.items():
-        if len(own) == 1 and isinstance(own[0], tuple) and all(isinstance(step, Intervention) for step in own[0]):
-            steps[name] = list(own[0])
-        for step in steps[name]:
+    steps = {name: steps_in(given) for name, given in conditions.items()}
+    for own in steps.values():
+        for step in own:
             if not isinstance(step, Intervention):
                 check_hook(model, step, "sweep")
     return steps
 
 
-def _score_hooked(dataset: Dataset, steps: list[Any], observe: Observer | None) -> Any:
-    if dataset.objective in ("divergence", "distance"):
-        raise InputError("Without labels, a sweep compares interventions only. Score ordinary hooks with mf.evaluate.")
-    with patched(dataset.backend.model, steps):
+def _interventions(steps: list[Any]) -> list[Intervention]:
+    return [step for step in steps if isinstance(step, Intervention)]
+
+
+def _score_hooked(dataset: Dataset, steps: list[Any], numbers: Spelling | None, observe: Observer | None) -> Scores:
+    with writing_numbers(dataset.backend, numbers), patched(dataset.backend.model, steps):
         return score(dataset, {INTACT: ()}, "Sweep", observe)[INTACT]
 
 

@@ -1,9 +1,10 @@
 """Interventions on some directions of the hidden vectors: `mf.remove_directions`, and what filters share with it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -12,13 +13,14 @@ from mechfourier.core.edit import SITES, Edit, Indices, Point, Sites, as_sites
 from mechfourier.core.errors import InputError
 from mechfourier.core.fingerprint import fingerprint
 from mechfourier.core.projection import LowRankMap, null_projection, random_projection
+from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.engine.states import mean_states, readable
 from mechfourier.interventions.controls import Controls, Draws, pushes
-from mechfourier.interventions.intervention import MODULES, Intervention, OnUnits, unit_axis
+from mechfourier.interventions.intervention import MODULES, Intervention, OnUnits, data_label, kept_data, unit_axis
 from mechfourier.models.backends import Backend
 from mechfourier.models.precision import widened
-from mechfourier.models.record import suspended
+from mechfourier.models.record import settled, suspended
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,10 @@ class Applied:
     def __call__(self, x: Tensor, point: Point) -> Tensor:
         x = widened(x)
         if x.shape[-1] != self.linear.width:
-            raise InputError(f"The directions are {self.linear.width} wide, but {point.site!r} is {x.shape[-1]} wide.")
+            raise InputError(
+                f"The directions are {self.linear.width} wide, but {point.site!r} is {x.shape[-1]} wide. "
+                "Give one direction in each row, and transpose a matrix that has them as columns."
+            )
         if self.means is None:
             return self._like(x)(x)
         mean = self.means[point].to(x)
@@ -68,9 +73,7 @@ class LearntProjection:
 
 def with_map(edit: Edit, linear: LowRankMap, label: str) -> Edit:
     """An edit made by `OnDirections`, with another map at the same places and around the same means."""
-    applied = replace(_applied(edit), linear=linear)
-    function = replace(edit.function, function=applied) if isinstance(edit.function, OnUnits) else applied
-    return replace(edit, function=function, label=label)
+    return replace(with_function(edit, replace(_applied(edit), linear=linear)), label=label)
 
 
 def map_of(edit: Edit) -> "LowRankMap | LearntProjection":
@@ -82,9 +85,21 @@ def means_of(edit: Edit) -> Mapping[Point, Tensor] | None:
 
 
 def _applied(edit: Edit) -> Applied:
-    applied = edit.function.function if isinstance(edit.function, OnUnits) else edit.function
+    applied = function_of(edit)
     assert isinstance(applied, Applied)
     return applied
+
+
+def with_function(edit: Edit, function: Callable[..., Tensor]) -> Edit:
+    """The edit with another function, on the same heads or neurons if it has any."""
+    if isinstance(edit.function, OnUnits):
+        function = replace(edit.function, function=function)
+    return replace(edit, function=function)
+
+
+def function_of(edit: Edit) -> Callable[..., Tensor]:
+    """What an edit does to the vectors, or to the heads or neurons, that it acts on."""
+    return edit.function.function if isinstance(edit.function, OnUnits) else edit.function
 
 
 def random_removals(like: "LowRankMap | LearntProjection", draws: Draws) -> list[LowRankMap]:
@@ -120,15 +135,16 @@ class OnDirections(Intervention):
     def _edit_for(self, backend: Backend, linear: LowRankMap | LearntProjection, numbers: Numbers = None) -> Edit:
         means = None
         if self.keep_mean is not None:
+            spelling = settled(backend, numbers) if isinstance(self.keep_mean, Problems) else None
             with suspended(backend):
-                dataset = readable(backend, self.keep_mean, numbers=numbers)
+                dataset = readable(backend, self.keep_mean, numbers=spelling)
                 means = mean_states(dataset, self._checked_points(backend), self.positions)
             if self.units is not None:
                 means = {p: x.index_select(unit_axis(p), torch.tensor(self.units)) for p, x in means.items()}
         return self._edit(backend, Applied(linear, means), numbers=numbers)
 
     def _mean_label(self) -> list[str]:
-        return [] if self.keep_mean is None else [f"keep_mean=#{fingerprint(self.keep_mean)}"]
+        return [] if self.keep_mean is None else [f"keep_mean=#{data_label(self.keep_mean)}"]
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -148,7 +164,7 @@ class Removal(OnDirections):
     ) -> None:
         if isinstance(keep_mean, bool):
             raise InputError("keep_mean= takes the data to average over, such as some other problems or texts.")
-        self._set(directions=as_directions("directions", directions), keep_mean=keep_mean)
+        self._set(directions=as_directions("directions", directions), keep_mean=kept_data("keep_mean", keep_mean))
         self._place(as_sites(sites, SITES), layers, positions, units)
 
     def _describe(self) -> str:
@@ -162,8 +178,7 @@ class Removal(OnDirections):
 def as_directions(name: str, given: Any) -> Tensor:
     """One direction or several as a tensor of our own. One that is being trained stays the user's."""
     try:
-        several_tensors = isinstance(given, list | tuple) and given and isinstance(given[0], Tensor)
-        directions = torch.stack(list(given)) if several_tensors else torch.as_tensor(given)
+        directions = _as_tensor(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name}= takes a [k, width] tensor, not {type(given).__name__}.") from error
     if directions.ndim not in (1, 2) or not directions.numel() or directions.is_complex():
@@ -171,6 +186,14 @@ def as_directions(name: str, given: Any) -> Tensor:
     if not directions.isfinite().all() or not directions.any():
         raise InputError(f"{name}= must be finite, and not all zero.")
     return directions if directions.requires_grad else directions.cpu().double().clone()
+
+
+def _as_tensor(given: Any) -> Tensor:
+    if isinstance(given, Tensor):
+        return given
+    if isinstance(given, list | tuple) and given and isinstance(given[0], Tensor):
+        return torch.stack(list(given))
+    return torch.from_numpy(np.array(given))  # A copy, since torch takes no array that runs backwards.
 
 
 def removal_of(directions: Tensor) -> LowRankMap | LearntProjection:

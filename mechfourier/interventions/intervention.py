@@ -1,6 +1,8 @@
 """`mf.Intervention`: a function of hidden vectors, and where to apply it."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -33,6 +35,7 @@ from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.backends.base import Hook
 from mechfourier.models.hooks import apply_edit, check_same_shape, unpadded
 from mechfourier.models.layout import Layout
+from mechfourier.models.record import record_of
 
 MODULES = ("attn", "mlp")
 
@@ -68,8 +71,7 @@ class Intervention:
         positions: str | Indices = "last",
         units: Indices | None = None,
     ) -> None:
-        if not callable(function):
-            raise InputError(f"An Intervention takes a function of tensors, not {type(function).__name__}.")
+        _check_function(function)
         self._set(_function=function)
         self._place(as_sites(sites, SITES), layers, positions, units)
 
@@ -82,7 +84,8 @@ class Intervention:
 
         Args:
             model: The model that they will run on.
-            attention_mask: The mask of the batch that they will run on. Without it, no row may be padded.
+            attention_mask: The mask of the batch that they will run on. Without it, no row of your own call may be
+                padded.
             problems: The problems that the batch holds, as `problems.encode(model)` lays them out. They take the
                 place of the mask, and say where the positions "a" and "b" are.
         """
@@ -92,8 +95,13 @@ class Intervention:
             raise InputError(f"{self!r} changes the model's own layers, which no hook can. Use mf.patched.")
         layout = None if edit.everywhere else _layout_of(backend, attention_mask, problems)
 
+        def layout_for(x: Tensor) -> Layout:
+            if (running := record_of(model).running) is not None:  # An analysis makes its own batches.
+                return running.layout_for(x)
+            return layout or unpadded(x)
+
         def edited(point: Point, x: Tensor, hook: Any = None) -> Tensor:
-            return apply_edit(edit, point, lambda x: layout or unpadded(x), x)
+            return apply_edit(edit, point, layout_for, x)
 
         return [backend.exported(point, partial(edited, point)) for point in edit.points]
 
@@ -192,6 +200,31 @@ def moved(edit: Edit, units: Mapping[Point, tuple[int, ...]]) -> Edit:
 def abridged(values: tuple[Any, ...]) -> str:
     """A list for a label: whole if it is short, and otherwise its length and fingerprint."""
     return str(list(values)) if len(values) <= 16 else f"[{len(values):,} values #{fingerprint(values)}]"
+
+
+def kept_data(name: str, data: Any) -> Any:
+    """Data that an intervention holds on to, and may run many times."""
+    if isinstance(data, Mapping) or hasattr(data, "cache_dict"):
+        raise InputError(f"{name}= takes problems, texts or images to run the model on, not {type(data).__name__}.")
+    return list(data) if isinstance(data, list | Iterator) else data
+
+
+def data_label(data: Any) -> str:
+    """Problems that read alike still differ if their operands do."""
+    return fingerprint([data, data.operands] if isinstance(data, Problems) else data)
+
+
+def _check_function(function: Any) -> None:
+    if not callable(function):
+        raise InputError(f"An Intervention takes a function of tensors, not {type(function).__name__}.")
+    try:
+        with suppress(ValueError):  # Built-in functions have no signature.
+            inspect.signature(function, follow_wrapped=False).bind(None)
+    except TypeError as error:
+        raise InputError(
+            f"An Intervention's function is given the tensor alone, which this one cannot take: {error}. "
+            "A hook of (activation, hook) goes straight to mf.patched or mf.sweep, as a (name, function) pair."
+        ) from None
 
 
 def _layout_of(backend: Backend, attention_mask: Tensor | None, problems: Problems | None) -> Layout | None:

@@ -10,10 +10,20 @@ from torch import Tensor
 from mechfourier.core.edit import SITES, Edit, Indices, Owners, Point, Sites, as_sites, listed_positions
 from mechfourier.core.errors import InputError
 from mechfourier.core.fingerprint import fingerprint
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Spelling
 from mechfourier.engine.states import Activations, read_activations, readable
 from mechfourier.interventions.controls import Controls, Draws, pushes
-from mechfourier.interventions.directions import Applied, OnDirections, as_directions, random_removals, removal_of
-from mechfourier.interventions.intervention import MODULES, Intervention, OnUnits, unit_axis
+from mechfourier.interventions.directions import (
+    Applied,
+    OnDirections,
+    as_directions,
+    function_of,
+    random_removals,
+    removal_of,
+    with_function,
+)
+from mechfourier.interventions.intervention import MODULES, Intervention, data_label, kept_data, unit_axis
 from mechfourier.models.backends import Backend
 from mechfourier.models.precision import widened
 from mechfourier.models.record import settled, suspended
@@ -65,11 +75,11 @@ class Patch(Intervention):
             raise InputError(f"within= takes a filter or some directions, and {within!r} has no directions.")
         if within is not None and not isinstance(within, OnDirections):
             within = as_directions("within", within)
-        self._set(source=list(source) if isinstance(source, list) else source, within=within)
+        self._set(source=source if isinstance(source, Activations) else kept_data("source", source), within=within)
         self._place(as_sites(sites, SITES), layers, positions, units)
 
     def _describe(self) -> str:
-        label = f"patch from #{fingerprint(self.source)}"
+        label = f"patch from #{data_label(self.source)}"
         if isinstance(self.within, OnDirections):
             return f"{label} within ({self.within._describe()})"
         return label if self.within is None else f"{label} within #{fingerprint(self.within)}"
@@ -80,7 +90,9 @@ class Patch(Intervention):
             outside = Applied(self.within._removal(backend))
         elif self.within is not None:
             outside = Applied(removal_of(self.within))
-        source = self._source_states(backend, points)
+        # A filter's number space is the patch's too, so that the source and the scores are spelled as it is.
+        numbers = settled(backend, self.within.numbers) if hasattr(self.within, "numbers") else None
+        source = self._source_states(backend, points, numbers)
         states = {point: source[point] for point in points}
         if self.units is not None:
             states = {p: x.index_select(unit_axis(p), torch.tensor(self.units)) for p, x in states.items()}
@@ -88,19 +100,21 @@ class Patch(Intervention):
         rows = torch.full([source._examples, int(slots.max()) + 2], -1)
         rows[examples, slots] = torch.arange(len(slots))
         lengths = tuple((rows >= 0).sum(1).tolist()) if self.positions == "all" else None
-        return self._edit(backend, _Swap(states, rows, outside), examples=len(rows), lengths=lengths)
+        return self._edit(backend, _Swap(states, rows, outside), numbers=numbers, examples=len(rows), lengths=lengths)
 
     def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
-        swap: Any = bound.function
-        if isinstance(swap, OnUnits) or swap.outside is None:
+        swap = function_of(bound)
+        assert isinstance(swap, _Swap)
+        if swap.outside is None:
             return {"push": pushes(bound, draws)}
         swaps = [replace(swap, outside=Applied(linear)) for linear in random_removals(swap.outside.linear, draws)]
-        return {"directions": [replace(bound, function=other) for other in swaps], "push": pushes(bound, draws)}
+        return {"directions": [with_function(bound, other) for other in swaps], "push": pushes(bound, draws)}
 
-    def _source_states(self, backend: Backend, points: tuple[Point, ...]) -> Activations:
+    def _source_states(self, backend: Backend, points: tuple[Point, ...], numbers: Spelling | None) -> Activations:
         source = self.source
         if not isinstance(source, Activations):
-            numbers = settled(backend, getattr(self.within, "numbers", None)) if backend.head == "causal" else None
+            if isinstance(source, Problems):
+                numbers = settled(backend, numbers)
             with suspended(backend):
                 source = read_activations(readable(backend, source, numbers=numbers), points, self.positions)
         ours, theirs = listed_positions(self.positions), listed_positions(source.positions)
@@ -131,14 +145,15 @@ def patch_from(
     Its control is a random push of the same length, and with `within` also as many random directions.
 
     Args:
-        source: As many other problems, texts or images, which the intact model is run on. It may also be the result of
-            `mf.activations`, read at as many positions, which need not be the same ones.
+        source: As many other problems, texts or images, which the intact model is run on. Its texts are not masked.
+            It may also be the result of `mf.activations`, read at as many positions, which need not be the same ones.
         sites: Where to patch, as in `Intervention`.
         layers: The layers to patch. By default, all.
         positions: The tokens to patch, found in each row of the source and of the data by itself. "all" needs rows of
             equal length. Tokens that are generated after a prompt are not patched.
         units: At the site "head" or "neuron", the ones to patch. By default, all.
         within: Patch only the part that lies in some directions: a `[k, width]` tensor, or a filter such as
-            `mf.remove_periods([2, 5])`, for the directions that it removes.
+            `mf.remove_periods([2, 5])`, for the directions that it removes. The filter's own sites, layers and
+            positions play no part.
     """
     return Patch(source, sites, layers, positions, units, within)

@@ -40,7 +40,7 @@ def patched(model: Any, *interventions: Intervention | Hook | list[Any]) -> Iter
     both. While a block is open, other threads may not analyse the same model.
     """
     backend = backend_of(model)
-    steps = [item for given in interventions for item in (given if isinstance(given, list) else [given])]
+    steps = [step for given in interventions for step in steps_in(given)]
     for step in steps:
         if not isinstance(step, Intervention):
             check_hook(model, step, "patched")
@@ -58,6 +58,12 @@ def patched(model: Any, *interventions: Intervention | Hook | list[Any]) -> Iter
                 is_watching = True
             stack.enter_context(attached(backend, [change]))
         yield model
+
+
+def steps_in(given: Any) -> list[Any]:
+    """One intervention or hook, or several, as a list. A hook is a tuple too, but holds no intervention."""
+    is_several = isinstance(given, tuple) and (not given or any(isinstance(step, Intervention) for step in given))
+    return list(given) if is_several or isinstance(given, list) else [given]
 
 
 def check_hook(model: Any, hook: Any, taker: str) -> None:

@@ -57,6 +57,8 @@ def _examples(edit: Edit, layout: Layout, chosen: Tensor) -> Tensor:
     examples, lengths = (
         values.expand_as(layout.index)[:, -chosen.shape[1] :][chosen] for values in (examples, layout.length)
     )
+    if edit.examples is not None and examples.max() >= edit.examples:  # An exported hook, on more rows than it has.
+        check_examples(edit, int(examples.max()) + 1)
     if edit.lengths is not None and (differs := torch.tensor(edit.lengths)[examples] != lengths).any():
         row = int(examples[differs][0])
         raise InputError(

@@ -29,6 +29,7 @@ class Record:
         running: The pass that we are running.
         seen: The layout of the latest pass that the user started.
         open_blocks: How many `patched` blocks are open.
+        numbers: The number space that the user gave the call that is running.
     """
 
     changes: list[Change] = field(default_factory=list)
@@ -36,7 +37,8 @@ class Record:
     running: Pass | None = None
     seen: Layout | None = None
     open_blocks: int = 0
-    lock: Any = field(default_factory=threading.RLock)
+    numbers: Spelling | None = None
+    lock: "threading.RLock" = field(default_factory=threading.RLock)
 
 
 _RECORDS: WeakKeyDictionary[nn.Module, Record] = WeakKeyDictionary()
@@ -136,11 +138,21 @@ def circle_for(backend: Backend, problems: object, numbers: Numbers) -> Numbers:
     return sign if sign is not None and sign < backend.n_logits else None
 
 
+@contextmanager
+def writing_numbers(backend: Backend, spelling: Spelling | None) -> Iterator[None]:
+    """Give this number space to whatever is bound meanwhile and names none of its own."""
+    with claimed(backend) as record, setting(record, numbers=spelling):
+        yield
+
+
 def settled(backend: Backend, numbers: Numbers = None, others: tuple[Edit, ...] = ()) -> Spelling:
     """A call's one number space: the one asked for, else that of the active filters and `others`, else the default.
 
     Every step of the call is then handed this one object.
     """
+    if numbers is None:
+        with claimed(backend) as record:
+            numbers = record.numbers
     if numbers is None:
         built_for = [edit.numbers for edit in (*active_edits(backend), *others) if edit.numbers is not None]
         numbers = next((spelling for spelling in built_for if spelling.given), None)

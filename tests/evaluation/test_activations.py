@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 import mechfourier as mf
+from mechfourier.data.labelled import Labelled
 from tests import tiny
 
 pytestmark = pytest.mark.both_versions
@@ -113,3 +114,27 @@ def test_what_was_not_read_is_explained():
     assert ("resid", 0) not in acts
     with pytest.raises(mf.InputError, match=r"layers \[1\]"):
         acts["resid", 0]
+
+
+def test_a_classifier_is_read_on_a_pair_with_both_its_segments():
+    plain, tokenizer = tiny.plain("bert", "ForSequenceClassification", num_labels=2)
+    pairs = Labelled(["total of 3"], [1], ["sum of 4"])
+    found = mf.activations(mf.load(plain, tokenizer=tokenizer), pairs, layers=2, positions="all")["resid", 2]
+    wanted = plain.bert(**tokenizer("total of 3", "sum of 4", return_tensors="pt")).last_hidden_state[0]
+    torch.testing.assert_close(found, wanted, atol=1e-5, rtol=0)
+
+
+def test_texts_that_give_no_row_are_pointed_out():
+    with pytest.warns(mf.MechFourierWarning, match="2 texts have no tokens"):
+        found = mf.activations(tiny.loaded("gpt2"), ["", "Total of 3", " "])
+    assert found.index["example"].tolist() == [1]
+
+
+def test_a_key_or_data_of_the_wrong_kind_is_shown_the_right_one():
+    model = tiny.loaded("gpt2")
+    found = mf.activations(model, tiny.problems(2), layers=1)
+    for key in ("resid", ("resid", [1]), ["resid", 1]):
+        with pytest.raises(mf.InputError, match=r"as in acts\['resid', 1\]"):
+            found[key]
+    with pytest.raises(mf.InputError, match="from_tokens"):
+        mf.activations(model, torch.tensor([[1, 2, 3]]))

@@ -235,3 +235,12 @@ def test_the_top_token_is_found_in_a_vocabulary_of_any_size():
         logits = torch.randn(40, size, generator=torch.Generator().manual_seed(size)).round(decimals=1)
         logits[0, -1] = logits[1, 0] = 9
         assert torch.equal(top_tokens(logits), logits.argmax(-1))
+
+
+@pytest.mark.parametrize(("family", "message"), [("gpt2", "has no effect"), ("bert", "only the closing token")])
+def test_an_intervention_on_the_last_token_of_texts_is_pointed_out(family, message):
+    model = tiny.loaded(family)
+    with mf.patched(model, mf.Intervention(torch.neg)), pytest.warns(mf.MechFourierWarning, match=message):
+        assert message in mf.evaluate(model, tiny.texts(2)).notes[0]
+    with mf.patched(model, mf.Intervention(torch.neg, positions="all")):
+        assert mf.evaluate(model, tiny.texts(2)).notes == []

@@ -8,6 +8,8 @@ from scipy import stats
 from torch.nn.functional import cross_entropy
 
 import mechfourier as mf
+from mechfourier.evaluation.evidence import trial_of
+from mechfourier.interventions.controls import Draws
 from mechfourier.models.backends import backend_of
 from tests import tiny
 from tests.evaluation.test_activations import token_rows
@@ -230,3 +232,51 @@ def test_a_metric_gets_its_paired_change():
 def test_bad_input_is_explained(conditions, options, message):
     with pytest.raises(mf.InputError, match=message):
         mf.sweep(tiny.loaded("gpt2"), tiny.problems(6), conditions, **options)
+
+
+def test_conditions_that_join_late_run_on_images_under_an_active_edit():
+    plain, processor = tiny.vit()
+    model, rng = mf.load(plain, tokenizer=processor), np.random.default_rng(0)
+    images = [Image.fromarray(rng.integers(0, 256, (16, 16, 3), dtype=np.uint8)) for _ in range(3)]
+    conditions = {layer: mf.Intervention(torch.neg, sites="mlp", layers=layer, positions=0) for layer in range(3)}
+    with mf.patched(model, mf.patch_from(images[::-1], sites="attn", layers=0, positions=0)):
+        stacked = mf.sweep(model, images, conditions, controls=0).table["loss"]
+        with mf.options(fast=False):
+            apart = mf.sweep(model, images, conditions, controls=0).table["loss"]
+    assert stacked[1:].min() > 1e-5
+    assert stacked.tolist() == pytest.approx(apart.tolist(), abs=1e-6)
+
+
+def test_the_control_of_two_removals_takes_out_as_many_directions_as_they_do():
+    def rank_of_control(*directions):
+        cuts = [mf.remove_directions(own, sites="resid", layers=1) for own in directions]
+        (draw,) = trial_of(backend_of(tiny.loaded("gpt2")), cuts, Draws(1)).controls["directions"]
+        kept = torch.eye(tiny.WIDTH, dtype=torch.float64)
+        for edit in draw:
+            kept = edit.function(kept, edit.points[0])
+        return int(torch.linalg.matrix_rank(torch.eye(tiny.WIDTH) - kept, atol=1e-6))
+
+    assert rank_of_control(DIRECTIONS[:2], DIRECTIONS[2:4]) == 4
+    assert rank_of_control(DIRECTIONS[:2], DIRECTIONS[:2]) == 2
+
+
+def test_a_patch_of_some_directions_in_a_head_is_set_against_random_directions():
+    swap = mf.patch_from(tiny.problems(8)[4:], sites="head", layers=1, units=[2], within=DIRECTIONS[:, :16])
+    draws = mf.sweep(tiny.loaded("gpt2"), tiny.problems(4), {"swap": swap}, controls=2).draws
+    assert draws["control"].tolist() == ["real", "directions", "directions", "push", "push"]
+    assert draws["loss"].nunique() == 5
+
+
+def test_the_number_space_reaches_the_filters_and_the_scores():
+    model, problems = tiny.loaded("gpt2"), mf.addition(operands=range(10)).train[:8]
+    spaced, idle = [f" {n}" for n in range(20)], ("blocks.0.hook_mlp_out", lambda x, hook: x)
+
+    def losses(condition, **options):
+        return mf.sweep(model, problems, {"it": condition}, controls=0, **options).table["loss"].tolist()
+
+    own = mf.remove_periods(2, numbers=spaced)
+    wanted = pytest.approx(losses(own), abs=1e-6)
+    assert losses(mf.remove_periods(2), numbers=spaced) == wanted
+    assert losses([mf.remove_periods(2), idle], numbers=spaced) == wanted
+    assert losses([own, idle]) == wanted
+    assert losses(mf.patch_from(problems, within=own)) == pytest.approx([losses(own)[0]] * 2, abs=1e-6)

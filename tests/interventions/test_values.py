@@ -167,3 +167,32 @@ def test_patches_from_different_images_or_tables_have_different_labels():
     images = [[Image.new("RGB", (4, 4), colour)] for colour in ("red", "blue")]
     tables = [pd.DataFrame({"text": [text]}) for text in ("a", "b")]
     assert len({repr(mf.patch_from(source)) for source in images + tables + images}) == 4
+
+
+def test_functions_that_differ_only_in_a_setting_have_different_labels():
+    def rounding_to(dtype):
+        return lambda x: x.to(dtype).float()
+
+    functions = [rounding_to(torch.float16), rounding_to(torch.bfloat16), *(torch.nn.Hardtanh(-n, n) for n in (1, 2))]
+    sources = [mf.Problems(["1 + 2 ="], [3], operands=[pair]) for pair in ((1, 2), (2, 1))]
+    assert len({*map(repr, map(mf.Intervention, functions)), *map(repr, map(mf.patch_from, sources))}) == 6
+
+
+def test_directions_and_data_are_taken_in_the_forms_that_users_have():
+    model, problems = tiny.loaded("gpt2"), tiny.problems(3)
+    rows = torch.randn(2, tiny.WIDTH, generator=torch.Generator().manual_seed(0))
+    assert mf.remove_directions(rows.numpy()[::-1]) == mf.remove_directions(rows.flip(0))
+    assert mf.patch_from(iter(["Total"])) == mf.patch_from(["Total"])
+    with pytest.raises(mf.InputError, match="not ActivationCache"):
+        mf.patch_from(model.run_with_cache("Total")[1])
+    with pytest.raises(mf.InputError, match="not Activations"):
+        mf.remove_directions(rows, keep_mean=mf.activations(model, problems))
+    with pytest.raises(mf.InputError, match="the tensor alone"):
+        mf.Intervention(lambda x, hook: x)
+
+
+def test_exported_hooks_find_each_prompts_end_in_an_analysis():
+    model, problems, flip = tiny.loaded("gpt2"), tiny.problems(12), mf.Intervention(torch.neg)
+    assert not problems.encode(model).attention_mask.all()
+    table = mf.sweep(model, problems, {"itself": flip, "hooks": flip.hooks(model)}, controls=0).table
+    assert table["loss"][2] == pytest.approx(table["loss"][1], abs=1e-6)
