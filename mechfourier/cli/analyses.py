@@ -119,7 +119,7 @@ def fourier(
     Unless you say which problems to use, it first finds a prompt and a range of operands in which the model can add.
     """
     from mechfourier.models.backends import backend_of
-    from mechfourier.suites.fourier import ANALYSES, plan
+    from mechfourier.suites.fourier import ANALYSES, check_tokenizer, plan
     from mechfourier.suites.runner import check_used
 
     target = destination(out, "fourier", force)
@@ -146,6 +146,7 @@ def fourier(
         splits = [problems.as_chat() for problems in splits]
 
     loaded, search = mf.load(model, adapter=adapter, device=device, dtype=dtype), {}
+    check_tokenizer(loaded, convention=convention, numbers=numbers)
     is_left_open = shots is None and not any(shaping_problems.values())
     needs_problems = any("problems" in ANALYSES[name].takes for name in names)
     if is_left_open and needs_problems and backend_of(loaded).head == "causal":

@@ -184,6 +184,15 @@ def plan(only: Iterable[str] | None, *, convention: str, numbers: Numbers) -> li
     return names
 
 
+def check_tokenizer(model: Any, *, convention: str, numbers: Numbers) -> None:
+    """Refuse options that this model's tokenizer does not allow."""
+    if find_spelling(backend_of(model).tokenizer, numbers).by_digit and convention != "exact":
+        raise InputError(
+            f"convention={convention!r} needs numbers that are single tokens, and this tokenizer writes digit by "
+            "digit. Leave it out."
+        )
+
+
 def analyse_fourier(
     model: Any,
     problems: Problems,
@@ -217,12 +226,8 @@ def analyse_fourier(
     names = plan(only, convention=convention, numbers=numbers)
     check_count("seed", seed, 0)
     backend = backend_of(model)
+    check_tokenizer(model, convention=convention, numbers=numbers)
     by_digit = find_spelling(backend.tokenizer, numbers).by_digit
-    if by_digit and convention != "exact":
-        raise InputError(
-            f"convention={convention!r} needs numbers that are single tokens, and this tokenizer writes digit by "
-            "digit. Leave it out."
-        )
     if backend.head == "causal":
         ProblemSet(backend, problems, numbers)  # So that bad problems are an error, and not twenty skipped analyses.
     study = Study(

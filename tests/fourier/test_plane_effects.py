@@ -31,7 +31,7 @@ def test_the_sum_is_used_and_the_planted_difference_is_only_readable(report):
     used = effects.table.iloc[1]
     assert (effects.used_from, used.moved, used.p_value, used.removal_p_value) == (1, 1, 0.05, 0.05)
     assert used.control_moved < 0.05
-    assert "the decoy, a - b, are readable from layer 1, and not used" in effects.summary()
+    assert "the decoy (a - b) are readable from layer 1, and not used" in effects.summary()
 
 
 def test_the_tens_digit_has_its_own_story(report):
@@ -131,3 +131,13 @@ def test_a_digit_tokenizer_gets_planes_unasked_and_its_writers_on_the_digit():
     assert "digit by digit" in report.skipped["ablation"]
     top = report["attribution"].table.sort_values("margin").iloc[-1]
     assert (top.site, top.layer) == ("mlp", 2)
+
+
+@pytest.mark.real
+def test_turning_the_planes_moves_smollm2s_units_digit_and_turning_the_decoys_does_not():
+    model = mf.load("HuggingFaceTB/SmolLM2-360M", device="cpu")
+    examples = mf.Problems(["23 + 45 =", "37 + 15 =", "12 + 29 =", "46 + 38 ="], [68, 52, 41, 84])
+    train, test = (part.with_examples(examples).at_digit(0) for part in (TASK.train[:130], TASK.test[:16]))
+    planes = fourier.fit_planes(model, train, periods=PERIODS, layers=30)
+    answer, decoy = fourier.plane_effects(model, planes, test, shifts=3, controls=0).table["moved"]
+    assert answer > 0.8 > 0.2 > decoy

@@ -13,7 +13,7 @@ from PIL import Image
 
 import mechfourier as mf
 from mechfourier.models.families import family_of
-from tests import tiny
+from tests import planted_adder, tiny
 from tests.fourier.planted import with_few_draws
 from tests.pretend_gpus import PretendGpus
 
@@ -67,6 +67,18 @@ def interventions(load, _folder):
     return results
 
 
+def fitted_planes(load, _folder):
+    model, task = loaded(load, *planted_adder.digit_adder_parts()), planted_adder.task()
+    train, test = task.train[:100].at_digit(0), task.test[:12].at_digit(0)
+    planes = mf.fourier.fit_planes(model, train, periods=planted_adder.PERIODS, layers=2, decoy=None, controls=1)
+    return [
+        planes,
+        mf.fourier.plane_effects(model, planes, test, shifts=1, controls=1),
+        mf.fourier.period_effects(model, planes, test, controls=1),
+        mf.fourier.plane_writers(model, planes, train[:12], test, controls=1),
+    ]
+
+
 def outlier_analyses(family, load, _folder):
     report = mf.analyse_outliers(loaded(load, *tiny.plain(family)), tiny.texts(), dims=[3, 9])
     assert report.skipped.keys() <= {"predicted_tags"}
@@ -91,6 +103,7 @@ def other_heads(load, folder):
 WORK = {
     "fourier": fourier_analyses,
     "interventions": interventions,
+    "planes": fitted_planes,
     "encoder": partial(outlier_analyses, "bert"),
     "decoder": partial(outlier_analyses, "llama"),
     "other heads": other_heads,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import pandas as pd
@@ -80,7 +81,8 @@ class PlaneEffects(Result):
         sentences, p_values = [], {}
         for quantity, own in self.table.groupby("quantity", sort=False):
             is_real = quantity == self.provenance["of"]
-            sentences.append(_sentence(self.provenance["subject"] if is_real else f"the decoy, {quantity},", own))
+            subject = self.provenance["subject"] if is_real else f"the decoy ({quantity})"
+            sentences.append(f"The planes of {subject} are {_finding(own)}.")
             for row in own[own["removal_p_value"].notna()].itertuples():
                 place = f"in layer {row.layer}" if is_real else f"the decoy in layer {row.layer}"
                 p_values[f"turning {place}"] = row.p_value
@@ -96,22 +98,19 @@ class PlaneEffects(Result):
         return plots.effects_by_layer(self.table, self.draws, self.provenance["accuracy"], title=title)
 
 
-def _sentence(subject: str, own: pd.DataFrame) -> str:
-    opening = f"The planes of {subject.rstrip(',')}{',' if ',' in subject else ''} are"
+def _finding(own: pd.DataFrame) -> str:
     readable, moving = own[own["readable"]], own[own["moved"] >= USED]
     reading = f"readable from layer {readable['layer'].min()}" if len(readable) else "not readable"
     if own["moved"].isna().all():
-        return f"{opening} {reading}, and no shift could test them."
+        return f"{reading}, and no shift could test them"
     if moving.empty:
         most = own["moved"].max()
-        return (
-            f"{opening} {reading}, and not used: turning them moves at most {most:.0%} of the predictions by the shift."
-        )
+        return f"{reading}, and not used: turning them moves at most {most:.0%} of the predictions by the shift"
     first = moving.iloc[0]
     effect = f"Turning them moves {first.moved:.0%} of the predictions by the shift in layer {first.layer}"
     if len(before := own[own["layer"] < first.layer]):
         effect += f", and at most {before['moved'].max():.0%} before it"
-    return f"{opening} {reading}. {effect}."
+    return f"{reading}. {effect}"
 
 
 class _Test(NamedTuple):
@@ -168,7 +167,7 @@ def plane_effects(
     edits = {test: edit for subject in subjects.values() for test, edit in subject.edits(experiment.layers).items()}
     scores, controlled = experiment.survey(edits), {}
     for subject in subjects.values():
-        chosen = experiment.controlled_layers(lambda layer, rows, own=subject: own.moved_share(scores, layer, rows))  # type: ignore[misc]
+        chosen = experiment.controlled_layers(partial(subject.moved_share, scores))
         if subject is not real:  # A decoy that does nothing has nothing to prove.
             chosen = [layer for layer in chosen if subject.moved_share(scores, layer, experiment.ranked) >= USED]
         controlled |= subject.edits(chosen)

@@ -205,7 +205,7 @@ class Planes(Result):
         if self.digit is None:
             return name
         place = {0: "the units digit", 1: "the tens digit"}.get(self.digit, f"digit {self.digit}")
-        return f"{name}, before {place}"
+        return f"{name} before {place}"
 
     def _point(self, layer: int) -> Point:
         return Point(self.site, None if self.site in OUTSIDE_BLOCKS else layer)
