@@ -90,8 +90,10 @@ class PlaneEffects(Result):
         return " ".join([*sentences, verdict(p_values), f"Intact, {self.provenance['accuracy']:.0%} are right."])
 
     def overview(self) -> pd.DataFrame:
-        """The table without the changes in loss."""
-        return self.table[[name for name in self.table if not name.startswith(("damage", "accuracy_change"))]]
+        """The table without the paired changes, and without `readable`, which the verdict covers."""
+        return self.table[
+            [name for name in self.table if not name.startswith(("damage", "accuracy_change", "readable"))]
+        ]
 
     def figure(self) -> Figure:
         title = f"Reading, turning and removing the planes of {self.provenance['subject']}"

@@ -62,7 +62,9 @@ class PlaneWriters(Result):
         for row in self.overview().drop_duplicates("period").head(6).itertuples():
             place = "" if row.site == "embed" else f" in layer {row.layer}"
             largest.append(f"period {row.period:.4g} by {_SITE_NAMES[row.site]}{place} ({row.share:.0%})")
-        sentences = [f"In layer {facts['layer']}, the planes of {facts['of']} are written most: {', '.join(largest)}."]
+        sentences = [
+            f"In layer {facts['layer']}, the planes of {facts['subject']} are written most: {', '.join(largest)}."
+        ]
         if len(self.removal):
             intact, without = self.removal.iloc[0], self.removal.iloc[1]
             sentences.append(
