@@ -32,6 +32,14 @@ def test_the_map_points_at_the_planted_module_and_residues():
     assert found.residues.query("period == 60 and site == 'all' and residue == 0")["share"].item() == 1
 
 
+def test_only_the_given_sites_and_layers_are_mapped():
+    model, problems = tiny.loaded("gpt2"), tiny.problems(6)
+    table = fourier.causal_map(model, problems, periods=5, sites="resid", layers=1, controls=0).table
+    assert table["site"].tolist() == ["all", "resid"]
+    with mf.patched(model, mf.remove_periods(5, sites="resid", layers=1)):
+        assert table["loss"].tolist() == pytest.approx([mf.evaluate(model, problems).loss] * 2, abs=1e-5)
+
+
 def test_the_worst_module_is_tested_on_problems_that_did_not_pick_it():
     model, problems = tiny.loaded("gpt2"), tiny.problems(2)
     found = fourier.causal_map(model, problems, periods=5, hold=[], controls=1)

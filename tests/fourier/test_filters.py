@@ -72,6 +72,12 @@ def test_gradients_flow_through_a_filter():
     assert (blur.basis(model).T @ gradient).norm() < 1e-4 * gradient.norm()
 
 
+def test_a_period_at_the_cutoff_is_high():
+    model = tiny.loaded("gpt2")
+    assert mf.low_pass(cutoff_period=10).components(model) == list(range(4, 21))
+    assert mf.high_pass(cutoff_period=10).components(model) == [1, 2, 3]
+
+
 def test_a_filter_follows_changed_weights():
     plain, tokenizer = tiny.plain("gpt2")
     model, blur = mf.load(plain, tokenizer=tokenizer), mf.high_pass()

@@ -69,3 +69,9 @@ def test_a_last_digit_is_not_passed_off_as_a_finding():
 def test_what_is_past_a_limit_is_refused(analysis, options):
     with pytest.raises(mf.InputError, match=next(iter(options))):
         analysis(tiny.loaded("gpt2"), **options)
+
+
+def test_a_helix_explains_nothing_of_random_embeddings_that_it_has_not_seen():
+    # Seventeen features would explain about half of the 40 states that they were fitted to.
+    found = fourier.fit_helix(tiny.loaded("gpt2"), values=range(40), periods=range(3, 11), layers=0, controls=0)
+    assert found.table.set_index("fit")["r2"]["helix"] < 0

@@ -48,6 +48,13 @@ def test_without_the_long_periods_errors_are_multiples_of_ten(planted):
     assert "0% off by less than 6" in failed
 
 
+def test_a_right_answer_is_no_multiple_of_anything(planted):
+    model, problems = planted
+    answers = [answer + off for answer, off in zip(problems.answers, [0, 0, 0, 0, 10, 2, 1, 5], strict=False)]
+    table = fourier.error_analysis(model, mf.Problems(problems.prompts[:8], answers)).table
+    assert table[["multiples", "accuracy"]].to_numpy().tolist() == [[2 / 4, 6 / 8], [2 / 4, 6 / 8], [1 / 4, 5 / 8]]
+
+
 def test_the_smallest_set_drops_periods_that_are_not_needed():
     model, problems = copier(2, 4, 5, 8)
     found = fourier.minimal_periods(model, problems[::2], problems[1::2])

@@ -23,6 +23,15 @@ def test_steering_moves_the_answer_from_the_layer_that_writes_it():
     assert found.draws.query("control != 'real'").groupby("layer", dropna=False).size().tolist() == [2 * 2 * 19] * 2
 
 
+def test_the_mean_is_kept_where_that_is_asked():
+    model, problems = copier(*PERIODS)
+    # The mean of one problem is that problem's state, so there is no deviation left to turn.
+    options = {"shifts": [3], "periods": PERIODS, "controls": 0}
+    for keep_mean, moved in ((None, 1), (problems[7], 0)):
+        found = fourier.steering_test(model, problems[[7, 7]], keep_mean=keep_mean, **options)
+        assert found.table[["moved", "stayed"]].to_numpy().tolist() == [[moved, 1 - moved]]
+
+
 def test_a_layer_that_does_not_hold_the_waves_is_said_to_fail():
     model, problems = copier(*PERIODS)
     found = fourier.steering_test(model, problems[:12], shifts=1, periods=PERIODS, layers=0)

@@ -68,6 +68,15 @@ def test_attention_correlation(whole, any_batch_size):
         assert row.pearson == pytest.approx(wanted, abs=1e-4)
 
 
+def test_a_decoders_token_receives_attention_only_from_those_that_can_see_it():
+    (plain, model), text = tiny.pair("gpt2"), tiny.texts(1)[0]
+    output = plain(torch.tensor([model.tokenizer.encode(text)]), output_attentions=True, output_hidden_states=True)
+    pattern, sizes = output.attentions[1][0].mean(0).detach(), output.hidden_states[2][0, :, 3].abs().detach()
+    received = [float(pattern[key:, key].mean()) for key in range(len(pattern))]
+    found = outliers.attention_correlation(model, [text], 3, controls=0).by_layer.query("layer == 1 and special_tokens")
+    assert found["pearson"].item() == pytest.approx(stats.pearsonr(sizes, received)[0], abs=1e-4)
+
+
 def test_attention_maps(whole):
     (plain, model), text = tiny.pair("bert"), "The ferry leaves at seven."
     found = outliers.attention_maps(model, text, DIMS, layer=2)
