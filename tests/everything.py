@@ -55,6 +55,7 @@ def one_of_each(folder):
             mf.outliers.massive_activations(massive, tiny.texts(4), controls=2),
             mf.outliers.attention_sinks(massive, tiny.texts(2)),
             mf.outliers.super_weights(massive, tiny.texts(4), candidates=2, controls=2),
+            mf.outliers.massive_dims(massive, tiny.texts(4), controls=2),
             mf.outliers.high_norm_patches(vit, [Image.new("RGB", (16, 16), "red")]),
             mf.outliers.quantization_damage(model, tiny.texts(2), bits=3, max_spared=1, candidates=2, controls=2),
             mf.fourier.compare({HOSTILE: model, "other": tiny.loaded("gpt2")}, problems[:8]),

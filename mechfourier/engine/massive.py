@@ -1,7 +1,7 @@
 """Which values of the residual stream are massive (Sun et al. 2024), and which tokens hold them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from mechfourier.core.errors import InputError
 from mechfourier.engine.batch import Batch
+from mechfourier.engine.dataset import Dataset
+from mechfourier.engine.tally import Tally
+from mechfourier.models.layout import Layout
 
 SIZE, RATIO = 100.0, 1000.0
 
@@ -33,17 +36,43 @@ class MassiveRule:
         return stream.abs() > self.limits(median_sizes(stream))[:, None, None]
 
 
+def massive_tokens(stream: Float[Tensor, "layer pos d_model"]) -> Bool[Tensor, " pos"]:
+    """The tokens of one sequence that hold a massive value in any layer, by the usual rule."""
+    return MassiveRule().values(stream).any(2).any(0)
+
+
 def median_sizes(stream: Float[Tensor, "layer pos d_model"]) -> Float[Tensor, " layer"]:
     return stream.abs().flatten(1).median(1).values
 
 
 def streams(batch: Batch) -> list[Float[Tensor, "layer pos d_model"]]:
     """For each row of a batch that reads all positions, the residual after every block, without padding."""
+    return _read(batch)[1]
+
+
+def without_massive(batch: Batch) -> Layout:
+    """The layout of a batch that reads all positions, with its massive tokens marked as padding."""
+    layout, sequences = _read(batch)
+    real = layout.select("all")
+    is_massive = torch.zeros_like(real).masked_scatter(real, torch.cat([massive_tokens(own) for own in sequences]))
+    return replace(layout, index=layout.index.masked_fill(is_massive, -1))
+
+
+def massive_positions(dataset: Dataset) -> list[set[int]]:
+    """For each row, the positions of its massive tokens."""
+
+    def work(batch: Batch) -> Tally:
+        return Tally(items={"rows": [set(massive_tokens(own).nonzero()[:, 0].tolist()) for own in streams(batch)]})
+
+    return dataset.total(work, "Massive tokens", positions="all").items["rows"]
+
+
+def _read(batch: Batch) -> tuple[Layout, list[Tensor]]:
     points = batch.backend.points(["resid"])
     reading = batch.run(points=points, logits=False)
     assert reading.layout is not None
     lengths = reading.layout.select("all").sum(1).tolist()
-    return list(torch.stack([reading.states[point].cpu() for point in points]).split(lengths, dim=1))
+    return reading.layout, list(torch.stack([reading.states[point].cpu() for point in points]).split(lengths, dim=1))
 
 
 def check_at_least(name: str, value: object, least: float) -> None:

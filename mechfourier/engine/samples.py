@@ -49,6 +49,7 @@ class SampleBatch(Batch):
         self.tokens: Any = None
         self.real: Any = None
         self.ordinary: Any = None
+        self.skips_massive = samples.skips_massive
         if self.backend.modality == "text":
             inputs = self._text_inputs(samples, [samples.pieces[row] for row in rows])
         elif self.backend.modality == "audio":
@@ -111,9 +112,11 @@ class Samples(Dataset[SampleBatch]):
 
     Attributes:
         objective: "masked-LM", "next-token", "label", "regression", "CTC", "divergence" or "distance".
+        skips_massive: Statistics over tokens leave out those that hold a massive value.
     """
 
     usual_positions = "all"
+    skips_massive = False
     _columns = ("origin", "pieces")
 
     def __init__(
@@ -147,6 +150,8 @@ class Samples(Dataset[SampleBatch]):
 
     def facts(self) -> dict[str, Any]:
         facts = super().facts() | {"pieces_used": len(self), "seed": self.seed}
+        if self.skips_massive:
+            facts["skip_massive"] = True
         return facts | {"objective": self.objective} if self.scored else facts
 
     def token_rows(self) -> list[list[int]] | None:

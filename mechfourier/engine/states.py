@@ -97,8 +97,10 @@ def mean_states(dataset: Dataset, points: Sequence[Point], positions: Positions 
     return {point: sums[point] / sums["count"] for point in points}
 
 
-def read_activations(dataset: Dataset, points: Sequence[Point], positions: Positions) -> Activations:
-    """Every row's activations at these positions."""
+def read_activations(
+    dataset: Dataset, points: Sequence[Point], positions: Positions, skipped: Sequence[set[int]] | None = None
+) -> Activations:
+    """Every row's activations at these positions, but for any that `skipped` lists for that row."""
 
     def work(batch: Batch) -> Tally:
         reading = batch.run(points=points, logits=False)
@@ -106,6 +108,12 @@ def read_activations(dataset: Dataset, points: Sequence[Point], positions: Posit
         states, places = reading.states, _places(batch, reading.layout)
         counts = [len(own) for own in places]
         items: dict[Any, list[Any]] = {point: list(x.cpu().split(counts)) for point, x in states.items()}
+        if skipped is not None:
+            for line, row in enumerate(batch.rows):
+                kept = [index for index, (position, _) in enumerate(places[line]) if position not in skipped[row]]
+                places[line] = [places[line][index] for index in kept]
+                for own in items.values():
+                    own[line] = own[line][kept]
         return Tally(items=items | {_PLACES: places})
 
     items = dataset.total(work, "Activations", positions=positions).items

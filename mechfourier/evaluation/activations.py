@@ -8,6 +8,7 @@ from mechfourier.core.errors import InputError, warn
 from mechfourier.core.result import provenance
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
+from mechfourier.engine.massive import massive_positions
 from mechfourier.engine.states import Activations, read_activations, readable
 from mechfourier.models.backends import backend_of
 
@@ -21,6 +22,7 @@ def activations(
     positions: str | Indices = "last",
     numbers: Numbers = None,
     max_tokens: int | None = None,
+    skip_massive: bool = False,
 ) -> Activations:
     """Read activations in batches, under whatever `patched` has made active. Padding is never among them.
 
@@ -32,6 +34,7 @@ def activations(
         positions: "last", "all", "a", "b", or indices among each example's real tokens.
         numbers: For problems, the number space whose spelling their prompts use.
         max_tokens: Texts are split into pieces of at most this length. By default, the model's context.
+        skip_massive: Leave out each token that holds a massive value in any layer. It costs one more whole pass.
     """
     backend, where = backend_of(model), as_positions(positions)
     points = backend.points(as_sites(sites, SITES), layers)
@@ -44,5 +47,5 @@ def activations(
         warn("Some texts are split into pieces, and the positions are read in each piece. See `index['piece']`.")
     if (blank := dataset.size - len(set(dataset.origin))) > 0:
         warn(f"{blank:,} texts have no tokens, and so no rows. `index['example']` says which text each row is from.")
-    found = read_activations(dataset, points, where)
-    return replace(found, provenance=provenance(**found.provenance))
+    found = read_activations(dataset, points, where, massive_positions(dataset) if skip_massive else None)
+    return replace(found, provenance=provenance(**found.provenance, skip_massive=skip_massive))

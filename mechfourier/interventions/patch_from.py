@@ -117,6 +117,8 @@ class Patch(Intervention):
                 numbers = settled(backend, numbers)
             with suspended(backend):
                 source = read_activations(readable(backend, source, numbers=numbers), points, self.positions)
+        if source.provenance.get("skip_massive"):
+            raise InputError("The source lacks its massive tokens, so its rows do not pair. Read it with them.")
         ours, theirs = listed_positions(self.positions), listed_positions(source.positions)
         if len(ours) != len(theirs) or (ours == ("all",)) != (theirs == ("all",)):
             raise InputError(

@@ -24,6 +24,7 @@ from mechfourier.outliers.dimensions.layers import LayerDamage, layer_damage
 from mechfourier.outliers.dimensions.weights import NormWeights, norm_weights
 from mechfourier.outliers.dimensions.zeroing import clamp_dims, mean_dims, zero_dims
 from mechfourier.outliers.massive.activations import MassiveActivations, massive_activations
+from mechfourier.outliers.massive.comparison import MassiveDims, massive_dims
 from mechfourier.outliers.massive.patches import HighNormPatches, high_norm_patches
 from mechfourier.outliers.massive.sinks import AttentionSinks, attention_sinks
 from mechfourier.outliers.massive.weights import SuperWeights, super_weights
@@ -43,6 +44,7 @@ __all__ = [
     "HighNormPatches",
     "LayerDamage",
     "MassiveActivations",
+    "MassiveDims",
     "NormWeights",
     "Outliers",
     "PositionProfile",
@@ -63,6 +65,7 @@ __all__ = [
     "high_norm_patches",
     "layer_damage",
     "massive_activations",
+    "massive_dims",
     "mean_dims",
     "norm_weights",
     "position_profile",

@@ -11,6 +11,7 @@ from torch import Tensor
 from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError
 from mechfourier.core.reading import Glossary
+from mechfourier.engine.massive import massive_tokens
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.models.backends import Backend
 from mechfourier.models.layout import Layout
@@ -51,7 +52,10 @@ class Tokens:
 
 
 def counted_tokens(batch: SampleBatch, layout: Layout, states: Mapping[Point, Tensor]) -> Tokens:
-    """The tokens that enter a statistic: all but padding. `states` have one row for each of the layout's vectors."""
+    """The tokens that enter a statistic: all but padding, and massive tokens if the data skips those.
+
+    `states` have one row for each of the layout's vectors. To tell the massive tokens, they must hold every "resid".
+    """
     real = layout.select("all")
     owners, positions = real.nonzero()[:, 0], layout.index[real]
     if batch.backend.modality == "text":
@@ -60,7 +64,11 @@ def counted_tokens(batch: SampleBatch, layout: Layout, states: Mapping[Point, Te
         ordinary, ids = positions > 0, torch.zeros_like(positions)
     else:
         ordinary, ids = torch.ones_like(positions, dtype=torch.bool), torch.zeros_like(positions)
-    return Tokens({point: x.cpu() for point, x in states.items()}, owners, positions, ordinary, ids)
+    tokens = Tokens({point: x.cpu() for point, x in states.items()}, owners, positions, ordinary, ids)
+    if not batch.skips_massive:
+        return tokens
+    stream = torch.stack([tokens.states[point] for point in batch.backend.points(["resid"])])
+    return tokens.where(~torch.cat([massive_tokens(own) for own in stream.split(real.sum(1).tolist(), dim=1)]))
 
 
 def read_tokens(batch: SampleBatch, points: Sequence[Point]) -> Tokens:
@@ -81,12 +89,21 @@ def read_stream(batch: SampleBatch) -> Tokens:
 
 
 def sampled(
-    backend: Backend, data: Any, sample: int | None, max_tokens: int | None, seed: int, *, scored: bool = True
+    backend: Backend,
+    data: Any,
+    sample: int | None,
+    max_tokens: int | None,
+    seed: int,
+    *,
+    scored: bool = True,
+    skip_massive: bool = False,
 ) -> Samples:
     """The data of one analysis, from the options that they all share."""
     if max_tokens is not None and backend.modality != "text":
         raise InputError(f"max_tokens= is for text, but {backend.name} takes {backend.modality}. Leave it out.")
-    return Samples(backend, data, sample=sample, max_tokens=max_tokens, seed=seed, scored=scored)
+    samples = Samples(backend, data, sample=sample, max_tokens=max_tokens, seed=seed, scored=scored)
+    samples.skips_massive = skip_massive
+    return samples
 
 
 def check_enough_tokens(count: float, purpose: str, kind: str = "tokens") -> None:

@@ -232,3 +232,53 @@ def test_a_planted_patch_is_found_where_it_lies_and_a_random_model_has_none():
 def test_bad_options_are_explained(analysis, options, message):
     with pytest.raises(mf.InputError, match=message):
         getattr(mf.outliers, analysis)(tiny.loaded("gpt2"), TEXTS, **options)
+
+
+def test_activations_can_leave_out_the_massive_tokens(planted):
+    for data in (TEXTS, tiny.problems(6)):
+        every = mf.activations(planted[1], data, layers=0, positions="all")
+        kept = mf.activations(planted[1], data, layers=0, positions="all", skip_massive=True)
+        is_later = (every.index["position"] > 0).to_numpy(copy=True)
+        assert kept.index.equals(every.index[is_later].reset_index(drop=True))
+        assert torch.equal(kept["resid", 0], every["resid", 0][is_later])
+    assert mf.activations(planted[1], TEXTS, positions=0, skip_massive=True).index.empty
+    with pytest.raises(mf.InputError, match="lacks its massive tokens"):
+        mf.sweep(planted[1], data, {"swap": mf.patch_from(kept, sites="resid", layers=0, positions="all")})
+
+
+def test_statistics_over_tokens_can_leave_out_the_massive_tokens(planted):
+    (plain, model), options = planted, {"controls": 0, "skip_massive": True}
+    later = torch.cat([plain_stream(plain, ids)[:, 1:] for ids in token_ids(model)], dim=1)
+    cosines = torch.cosine_similarity(later[2, :, None], later[2], dim=-1)
+    wanted = (cosines.sum() - cosines.trace()) / (len(cosines) * (len(cosines) - 1))
+    assert mf.outliers.anisotropy(model, TEXTS, 17, **options).table["anisotropy"][3] == pytest.approx(wanted, abs=1e-5)
+    assert mf.outliers.position_profile(model, TEXTS, 17, **options).table["position"].min() == 1
+    # The only special token is the massive one, so with it gone the two kinds of row are the same.
+    counts = mf.count_tokens(model, tiny.texts())
+    for result in (
+        mf.outliers.frequency_correlation(model, TEXTS, 17, counts, **options),
+        mf.outliers.attention_correlation(model, TEXTS, 17, **options),
+    ):
+        with_special, without = (rows["pearson"].to_numpy() for _, rows in result.table.groupby("special_tokens"))
+        assert with_special == pytest.approx(without, nan_ok=True)
+        assert result.provenance["skip_massive"]
+    name = "model.layers.2.self_attn.q_proj"
+    inputs = plain.model.layers[2].input_layernorm(later[1]).abs().amax(0)
+    torch.testing.assert_close(mf.outliers.channel_ranges(model, TEXTS, skip_massive=True).maxima[name], inputs)
+    assert mf.outliers.channel_ranges(model, TEXTS).maxima[name][17] > 5 * inputs[17]
+
+
+def test_a_correlation_with_frequency_that_one_massive_token_makes_is_seen_through():
+    plain, tokenizer = tiny.plain("llama", tie_word_embeddings=False)
+    plain.model.embed_tokens.weight.data[tokenizer.convert_tokens_to_ids("@"), 17] = 4000
+    model, texts = mf.load(plain, tokenizer=tokenizer), ["@" + text for text in TEXTS]
+    counts = mf.count_tokens(model, [*texts, "@" * 5000])
+    result = mf.outliers.massive_dims(model, texts, counts, **WHOLE)
+    row = result.table.set_index("dim").loc[17]
+    assert (row["massive"], row["p_value"]) == (True, 0.05)
+    assert row["pearson"] > 0.99
+    assert abs(row["pearson_without"]) < 0.5
+    wanted = mf.outliers.dim_damage(model, texts, 17, controls=0).table["damage"][1]
+    assert row["damage"] == pytest.approx(wanted, abs=1e-5)
+    with pytest.raises(mf.InputError, match="no massive activation"):
+        mf.outliers.massive_dims(tiny.loaded("gpt2"), TEXTS)

@@ -223,17 +223,19 @@ def attention_correlation(
     dims: Indices,
     *,
     controls: int = DRAWS,
+    skip_massive: bool = False,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> AttentionCorrelation:
     """Correlate `abs(hidden[dim])` with the attention received, by layer and head.
 
-    `controls` is the number of random dimensions. The other options are as in `dim_damage`.
+    `controls` is the number of random dimensions.
+    `skip_massive` leaves out the tokens that hold a massive value. The other options are as in `dim_damage`.
     """
     backend, draws = backend_of(model), Draws(controls, seed)
     dims = checked_dims(backend, dims)
-    samples = sampled(backend, data, sample, max_tokens, seed, scored=False)
+    samples = sampled(backend, data, sample, max_tokens, seed, scored=False, skip_massive=skip_massive)
     columns, all_heads = dims + control_dims(backend, dims, draws), backend.n_heads
     with spooling(backend) as spool:
 

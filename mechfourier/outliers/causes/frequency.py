@@ -99,17 +99,19 @@ def frequency_correlation(
     counts: Counts,
     *,
     controls: int = DRAWS,
+    skip_massive: bool = False,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> FrequencyCorrelation:
     """Correlate `abs(hidden[dim])` with the token's corpus count, layer by layer.
 
-    `controls` is the number of random dimensions. The other options are as in `dim_damage`.
+    `controls` is the number of random dimensions.
+    `skip_massive` leaves out the tokens that hold a massive value. The other options are as in `dim_damage`.
     """
     backend, draws = backend_of(model), Draws(controls, seed)
     dims, count_of, points = checked_dims(backend, dims), count_table(backend, counts), stream_points(backend)
-    samples = sampled(backend, texts, sample, max_tokens, seed, scored=False)
+    samples = sampled(backend, texts, sample, max_tokens, seed, scored=False, skip_massive=skip_massive)
     columns = dims + control_dims(backend, dims, draws)
     with spooling(backend) as spool:
 

@@ -119,17 +119,19 @@ def anisotropy(
     dims: Indices,
     *,
     controls: int = DRAWS,
+    skip_massive: bool = False,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> Anisotropy:
     """The mean cosine between tokens by layer, and each dimension's share of it.
 
-    `controls` is the number of random sets of dimensions. The other options are as in `dim_damage`.
+    `controls` is the number of random sets of dimensions.
+    `skip_massive` leaves out the tokens that hold a massive value. The other options are as in `dim_damage`.
     """
     backend, draws = backend_of(model), Draws(controls, seed)
     dims, layers = checked_dims(backend, dims), list(stream_points(backend))
-    samples = sampled(backend, data, sample, max_tokens, seed, scored=False)
+    samples = sampled(backend, data, sample, max_tokens, seed, scored=False, skip_massive=skip_massive)
     left_out = [[], dims, *drawn_dims(backend, dims, len(dims), draws)]
     kept = torch.ones(len(left_out), backend.d_model, dtype=torch.bool)
     for row, group in zip(kept, left_out, strict=True):

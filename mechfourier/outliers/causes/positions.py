@@ -78,18 +78,20 @@ def position_profile(
     *,
     positions: int = 64,
     controls: int = DRAWS,
+    skip_massive: bool = False,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> PositionProfile:
     """The dimensions' size in the position embeddings, and at each of the first `positions` of the hidden states.
 
-    `controls` is the number of random dimensions. The other options are as in `dim_damage`.
+    `controls` is the number of random dimensions.
+    `skip_massive` leaves out the tokens that hold a massive value. The other options are as in `dim_damage`.
     """
     check_count("positions", positions, 1, MAX_INDICES)
     backend, draws = backend_of(model), Draws(controls, seed)
     dims = checked_dims(backend, dims)
-    samples = sampled(backend, data, sample, max_tokens, seed, scored=False)
+    samples = sampled(backend, data, sample, max_tokens, seed, scored=False, skip_massive=skip_massive)
     columns = dims + control_dims(backend, dims, draws)
 
     def work(batch: SampleBatch) -> Tally:

@@ -64,6 +64,7 @@ def frequency_geometry(
     counts: Counts,
     *,
     controls: int = DRAWS,
+    skip_massive: bool = False,
     sample: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
@@ -71,11 +72,12 @@ def frequency_geometry(
     """How the dimensions set rare tokens apart from frequent ones.
 
     The frequent tokens make up the commonest third of the counted corpus, and the rare ones its rarest third.
-    `controls` is the number of random dimensions. The other options are as in `dim_damage`.
+    `controls` is the number of random dimensions.
+    `skip_massive` leaves out the tokens that hold a massive value. The other options are as in `dim_damage`.
     """
     backend, draws = backend_of(model), Draws(controls, seed)
     dims, count_of = checked_dims(backend, dims), count_table(backend, counts)
-    samples = sampled(backend, texts, sample, max_tokens, seed, scored=False)
+    samples = sampled(backend, texts, sample, max_tokens, seed, scored=False, skip_massive=skip_massive)
     rare_up_to, frequent_from = _thirds(count_of)
 
     def work(batch: SampleBatch) -> Tally:

@@ -104,7 +104,7 @@ class MassiveActivations(Result):
             return f"{zeroing}. {controls}"
         meaning = {
             "harmless": "they are a constant bias that the model needs",
-            "harmful": "the model needs them, and no constant can stand in for them",
+            "harmful": "the model needs them, and one constant for each dimension is not enough",
             "undecided": "the model needs them, but the data is too little to tell whether they are constant",
         }[tests.loc[MEAN, "effect"]]
         return f"{zeroing}; at their mean on other data it is {tests.loc[MEAN, 'loss']:.3f}: {meaning}. {controls}"

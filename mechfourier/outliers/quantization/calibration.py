@@ -11,6 +11,7 @@ from torch import Tensor
 from mechfourier.core.errors import InputError
 from mechfourier.engine.batch import Batch
 from mechfourier.engine.dataset import Dataset
+from mechfourier.engine.massive import without_massive
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends.linear import LinearLayer, Multiply, Product
 from mechfourier.models.forward import forward, read
@@ -26,16 +27,25 @@ View = Callable[[str, Tensor], Tensor]
 
 
 def input_maxima(
-    dataset: Dataset, products: Mapping[str, Product], description: str, *, head: bool, view: View | None = None
+    dataset: Dataset,
+    products: Mapping[str, Product],
+    description: str,
+    *,
+    head: bool,
+    view: View | None = None,
+    skip_massive: bool = False,
 ) -> Maxima:
     """The maxima over every token but padding, for each product that runs. Without `head`, only the blocks run."""
     backend = dataset.backend
 
     def work(batch: Batch) -> Tally:
         tally, inputs = Tally(), batch.track(()).inputs
+        layout = without_massive(batch) if skip_massive else inputs.layout
 
         def note(name: str, x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
-            vectors = widened(_without_padding(x, inputs.layout))
+            vectors = widened(_without_padding(x, layout))
+            if not len(vectors):
+                vectors = vectors.new_zeros(1, vectors.shape[1])
             largest = (vectors if view is None else view(name, vectors)).abs().amax(0)
             tally.maxima[name] = torch.maximum(largest, tally.maxima.get(name, largest))
             skips_logits = products[name].unembeds and inputs.shortcuts

@@ -64,13 +64,20 @@ class ChannelRanges(Result):
 
 
 def channel_ranges(
-    model: Any, data: Any, *, sample: int | None = None, max_tokens: int | None = None, seed: int = 0
+    model: Any,
+    data: Any,
+    *,
+    skip_massive: bool = False,
+    sample: int | None = None,
+    max_tokens: int | None = None,
+    seed: int = 0,
 ) -> ChannelRanges:
     """Each channel's largest magnitude at the input of every linear layer, the head included.
 
     Args:
         model: A TransformerLens model with unfolded weights.
         data: Texts, images or audio.
+        skip_massive: Leave out the tokens that hold a massive value, to see how much of the range is theirs.
         sample: Use this many pieces of the data, drawn at random.
         max_tokens: Texts are split into pieces of at most this length.
         seed: Fixes the sample.
@@ -78,7 +85,7 @@ def channel_ranges(
     backend = backend_of(model)
     backend.require_unfolded("Measuring the linear layers' inputs")
     samples = Samples(backend, data, sample=sample, max_tokens=max_tokens, seed=seed, scored=False)
-    maxima = input_maxima(samples, backend.linear_inputs(), "Channel ranges", head=True)
+    maxima = input_maxima(samples, backend.linear_inputs(), "Channel ranges", head=True, skip_massive=skip_massive)
     maxima = {name: values.float() for name, values in maxima.items()}
     table = pd.DataFrame(
         {
@@ -90,4 +97,6 @@ def channel_ranges(
         for name, values in maxima.items()
     )
     table["ratio"] = table["largest"] / table["median"]
-    return ChannelRanges(table=table, maxima=maxima, provenance=provenance(**samples.facts()))
+    return ChannelRanges(
+        table=table, maxima=maxima, provenance=provenance(**samples.facts(), skip_massive=skip_massive)
+    )
