@@ -104,3 +104,29 @@ def test_every_dimension_that_is_given_is_followed_by_layer(bert):
 def test_an_analysis_asked_for_alone_does_not_wait_for_the_search_for_outliers(bert):
     too_few_to_search = tiny.texts(1)
     assert list(mf.analyse_outliers(bert, too_few_to_search, only="channels")) == ["channels"]
+
+
+def test_a_whole_report_opens_with_what_to_do_about_a_planted_super_weight():
+    plain, tokenizer = tiny.planted_super_weight()
+    report = mf.analyse_outliers(mf.load(plain, tokenizer=tokenizer), mf.sample_texts()[:4], sample=6, max_tokens=32)
+    assert list(report)[:6] == ["verdict", "outliers", "massive", "sinks", "super_weights", "quantization"]
+    assert "massive_dims" in report
+    advice = report["verdict"].summary()
+    assert "Never prune or clip [17, 5] of model.layers.1.mlp.down_proj." in advice
+    assert "keep their values in dimension 17" in advice
+    assert "bundled" in report["verdict"].notes[0]
+
+
+def test_without_data_only_the_weights_are_examined_and_only_a_language_gets_our_texts(bert):
+    from mechfourier.suites.outliers import own_texts
+
+    assert not mf.analyse_outliers(bert)["outliers"].confirmed
+    assert own_texts(bert) == mf.sample_texts()[:16]
+    model, processor = tiny.vit()
+    assert own_texts(mf.load(model, tokenizer=processor)) is None
+
+
+def test_the_experts_of_a_mixture_stay_out_of_the_reports_quantisation():
+    report = mf.analyse_outliers(tiny.loaded("mixtral"), tiny.texts(2), only="quantization", sample=2)
+    assert all("self_attn" in name for name in report["quantization"].table["module"])
+    assert "were not rounded" in report["quantization"].notes[-1]

@@ -169,12 +169,16 @@ def fourier(
 def outliers(
     model: Model,
     data: Annotated[
-        Path | None, typer.Option(help="Texts, a labelled table, FASTA, or a folder of images or audio.")
+        Path | None,
+        typer.Option(help="Texts, a labelled table, FASTA, or a folder of images or audio. By default, bundled texts."),
     ] = None,
     counts: Annotated[
         list[Path] | None, typer.Option(help="Token counts. Repeat to add. By default, --data's.")
     ] = None,
     corpus: Annotated[Path | None, typer.Option(help="Count tokens in this corpus, of any size.")] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="That of --data, --counts and --corpus, if not UTF-8, UTF-16 or Windows-1252.")
+    ] = None,
     dims: Dims = None,
     only: Only = None,
     sample: Annotated[int, typer.Option(min=1, help="Pieces of the data to use.")] = 32,
@@ -186,13 +190,15 @@ def outliers(
     seed: Seed = 0,
     force: Force = False,
 ) -> None:
-    """Find a model's outlier dimensions: how much they matter, where, and what they track."""
-    from mechfourier.suites.outliers import plan
+    """Find a model's outlier dimensions, massive activations and super weights, and what breaks in int8."""
+    from mechfourier.data.sources import as_data
+    from mechfourier.models.backends import backend_of
+    from mechfourier.suites.outliers import own_texts, plan
 
     target, chosen = destination(out, "outliers", force), whole_numbers("--dims", dims)
     plan(
         listed(only),
-        has_data=data is not None,
+        has_data=True,  # Only the model can tell whether the bundled texts will serve.
         has_dims=chosen is not None,
         has_counts=bool(counts or corpus),
         sample=sample,
@@ -201,13 +207,16 @@ def outliers(
     for path in (data, corpus):
         if path is not None and not path.expanduser().exists():
             raise mf.InputError(f"There is no file or folder at {path}.")
-    tables = [mf.read_counts(path) for path in counts or ()]
+    if encoding is not None and not (data or counts or corpus):
+        raise mf.InputError("--encoding is that of --data, --counts and --corpus, but none is given. Leave it out.")
+    tables = [mf.read_counts(path, encoding=encoding) for path in counts or ()]
     loaded = mf.load(model, device=device, dtype=dtype)
+    examples = own_texts(loaded) if data is None else as_data(data, backend_of(loaded).modality, encoding)
     if corpus is not None:
-        tables.append(mf.count_tokens(loaded, corpus))
+        tables.append(mf.count_tokens(loaded, corpus, encoding=encoding))
     results = mf.analyse_outliers(
         loaded,
-        data,
+        examples,
         dims=chosen,
         counts=reduce(operator.add, tables) if tables else None,
         only=listed(only),

@@ -21,15 +21,18 @@ Data = list[str] | Labelled | Images | Audio
 _KINDS: dict[str, tuple[type[Data], ...]] = {"text": (list, Labelled), "image": (Images,), "audio": (Audio,)}
 
 
-def as_data(data: object, modality: str) -> Data:
-    """Data for a model of this modality, from our own types, a `Path`, a `datasets` object, a DataFrame or a list."""
+def as_data(data: object, modality: str, encoding: str | None = None) -> Data:
+    """Data for a model of this modality, from our own types, a `Path`, a `datasets` object, a DataFrame or a list.
+
+    `encoding` is that of the files at a path.
+    """
     if modality not in _KINDS:
         raise InputError("This model takes neither text, images nor raw audio.")
     if isinstance(data, str):
         raise InputError(f"{brief(data)} is one string. Pass a list of texts, or a pathlib.Path to read a file.")
     if isinstance(data, Mapping):
         raise InputError(f"The data has the splits {brief(list(data))}. Pass one of them.")
-    converted = _converted(data, modality)
+    converted = _converted(data, modality, encoding)
     if not isinstance(converted, _KINDS[modality]):
         raise InputError(f"This model takes {modality}, but the data is {type(converted).__name__}.")
     if not len(converted):
@@ -37,9 +40,9 @@ def as_data(data: object, modality: str) -> Data:
     return converted
 
 
-def _converted(data: object, modality: str) -> object:
+def _converted(data: object, modality: str, encoding: str | None) -> object:
     if isinstance(data, os.PathLike):
-        return _from_path(data, modality)
+        return _from_path(data, modality, encoding)
     if isinstance(data, pd.DataFrame):
         return _from_table(data)
     if hasattr(data, "column_names"):
@@ -53,18 +56,18 @@ def _converted(data: object, modality: str) -> object:
     return _checked_texts(list(data))
 
 
-def _from_path(path: PathLike, modality: str) -> Data:
+def _from_path(path: PathLike, modality: str, encoding: str | None) -> Data:
     if modality == "image":
-        return read_images(path)
+        return read_images(path, encoding=encoding)
     if modality == "audio":
-        return read_audio(path)
+        return read_audio(path, encoding=encoding)
     if format_of(path) in TABLE_SUFFIXES and not os.path.isdir(path):  # noqa: PTH112 (Path raises for a long name)
-        return _from_table(path)
-    return read_texts(path)
+        return _from_table(path, encoding)
+    return read_texts(path, encoding=encoding)
 
 
-def _from_table(source: PathLike | pd.DataFrame) -> Data:
-    table = read_table(source, {"text": TEXT_COLUMNS}, {"label": LABEL_COLUMNS, **SECOND_TEXTS})
+def _from_table(source: PathLike | pd.DataFrame, encoding: str | None = None) -> Data:
+    table = read_table(source, {"text": TEXT_COLUMNS}, {"label": LABEL_COLUMNS, **SECOND_TEXTS}, encoding=encoding)
     if "label" in table:
         return labelled_from(table)
     return _joined(*texts_and_pairs(table))

@@ -1,5 +1,6 @@
 """Which few dimensions a model cannot live without."""
 
+from mechfourier.outliers.advice import OutlierVerdict
 from mechfourier.outliers.causes.attention import (
     AttentionCorrelation,
     AttentionMaps,
@@ -46,6 +47,7 @@ __all__ = [
     "MassiveActivations",
     "MassiveDims",
     "NormWeights",
+    "OutlierVerdict",
     "Outliers",
     "PositionProfile",
     "PredictionFrequency",

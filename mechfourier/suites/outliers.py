@@ -1,9 +1,11 @@
-"""Every analysis of outlier dimensions that applies to a model."""
+"""Every analysis of outliers that applies to a model."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+
+import pandas as pd
 
 from mechfourier import outliers
 from mechfourier.core.edit import Indices
@@ -11,7 +13,10 @@ from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result
 from mechfourier.data.counts import Counts, count_tokens
 from mechfourier.data.sources import as_data
-from mechfourier.models.backends import backend_of
+from mechfourier.data.texts import sample_texts
+from mechfourier.models.backends import Backend, backend_of
+from mechfourier.models.record import model_facts
+from mechfourier.outliers.advice import outlier_verdict
 from mechfourier.outliers.dimensions.zeroing import checked_dims
 from mechfourier.report import Report
 from mechfourier.suites import runner
@@ -22,6 +27,9 @@ _FOLLOWED_DIMS, _FOLLOWED_BY_LAYER = 4, 2
 _EXAMPLE_LENGTH = 150
 _SMALLEST_LANGUAGE = 100
 """A vocabulary smaller than this is an alphabet, say of amino acids, and has no parts of speech."""
+_DEEPEST_BY_LAYER = 24
+"""Removing dimensions layer by layer costs the square of the depth, so a deeper model gets it only on request."""
+_OWN_TEXTS = 16
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,10 @@ class Study:
     @cached_property
     def found(self) -> outliers.Outliers:
         return self.on_sample(outliers.find_outliers)
+
+    @cached_property
+    def massive(self) -> outliers.MassiveActivations:
+        return self.on_sample(outliers.massive_activations)
 
     def dims(self, most: int = _FOLLOWED_DIMS) -> list[int]:
         """All the dimensions that were given, or else the `most` worst outliers."""
@@ -79,18 +91,48 @@ _ON_SAMPLE = ("sample", "max_tokens")
 _ON_DIMS = (*_ON_SAMPLE, "dims")
 
 
-def _of_dims(analysis: Callable[..., Result], **options: object) -> Analysis[Study]:
-    return Analysis(lambda s: s.on_sample(analysis, s.dims(), **options), _ON_DIMS)
+def _of_dims(analysis: Callable[..., Result]) -> Analysis[Study]:
+    return Analysis(lambda s: s.on_sample(analysis, s.dims()), _ON_DIMS)
 
 
 def _of_dims_and_counts(analysis: Callable[..., Result]) -> Analysis[Study]:
     return Analysis(lambda s: s.on_sample(analysis, s.dims(), s.counts), (*_ON_DIMS, "counts"))
 
 
+def _damage(study: Study) -> outliers.Damage:
+    """Zeroing beside its controls, after the two milder removals, which get one random set and no verdict."""
+    zero = study.on_sample(outliers.dim_damage, study.dims(), test_each=False)
+    milder = study.on_sample(outliers.dim_damage, study.dims(), methods=("mean", "clamp"), controls=1, test_each=False)
+    scores = milder.table[["method", "removed", "loss", "accuracy", "damage", "damage_low", "damage_high"]]
+    return replace(zero, table=pd.concat([scores, zero.table.iloc[1:]], ignore_index=True))
+
+
+def _quantization(study: Study) -> outliers.QuantizationDamage:
+    experts = [layer.name for layer in backend_of(study.model).linear_layers() if not layer.products]
+    result = study.on_sample(outliers.quantization_damage, keep=experts)
+    if not experts:
+        return result
+    note = f"{len(experts)} modules, such as {experts[-1]}, are no plain linear layers and were not rounded."
+    return replace(result, notes=[*result.notes, note])
+
+
+def _massive_dims(study: Study) -> outliers.MassiveDims:
+    counts = study.counts if study.modality == "text" else None
+    return study.on_sample(outliers.massive_dims, counts, outliers=study.found)
+
+
 ANALYSES: dict[str, Analysis[Study]] = {
     "outliers": Analysis(lambda s: s.found, _ON_SAMPLE),
+    "massive": Analysis(lambda s: s.massive, _ON_SAMPLE),
+    "sinks": Analysis(lambda s: s.on_sample(outliers.attention_sinks), _ON_SAMPLE),
+    "super_weights": Analysis(lambda s: s.on_sample(outliers.super_weights), _ON_SAMPLE),
+    "patches": Analysis(
+        lambda s: outliers.high_norm_patches(s.model, s.data, sample=s.sample, seed=s.seed), ["sample"]
+    ),
+    "quantization": Analysis(_quantization, _ON_SAMPLE),
+    "massive_dims": Analysis(_massive_dims, (*_ON_SAMPLE, "counts")),
     "weights": Analysis(lambda s: outliers.norm_weights(s.model)),
-    "damage": _of_dims(outliers.dim_damage, methods=("mean", "clamp", "zero"), test_each=False),
+    "damage": Analysis(_damage, _ON_DIMS),
     "layer_damage": Analysis(lambda s: s.on_sample(outliers.layer_damage, s.dims(_FOLLOWED_BY_LAYER)), _ON_DIMS),
     "channels": Analysis(lambda s: s.on_sample(outliers.channel_ranges), _ON_SAMPLE),
     "frequency": _of_dims_and_counts(outliers.frequency_correlation),
@@ -144,13 +186,15 @@ def analyse_outliers(
     max_tokens: int = _MAX_TOKENS,
     seed: int = 0,
 ) -> Report:
-    """Whether a model has outlier dimensions, how much they matter, where, and what they track.
+    """A model's outliers: which values, written by which weights, feeding which sinks, costing what in int8.
 
+    A whole report on data opens with a "verdict", which says what to do about them.
     Any of `dims`, `counts`, `sample` and `max_tokens` is refused if it would reach none of the chosen analyses.
 
     Args:
         model: A TransformerLens model with unfolded weights.
-        data: Texts, labelled examples, images or audio. Without it, only the weights are examined.
+        data: Texts, labelled examples, images or audio. Without it, only the weights are examined. With no texts of
+            your own, pass `mf.sample_texts()`.
         dims: The dimensions to follow up. By default, the four most damaging outliers, and layer by layer the top two.
         counts: Token counts. By default, those of all of `data`.
         only: Run just these, by their names in the report.
@@ -176,9 +220,36 @@ def analyse_outliers(
     if data is not None:
         data = as_data(data, backend.modality)
     study = Study(model, backend.modality, data, given_dims, counts, sample, max_tokens, seed)
-    if only is None:
-        _ = study.found  # So that bad data is an error, and not a dozen skipped analyses.
-        if data is not None and backend.modality == "text" and len(backend.tokenizer) < _SMALLEST_LANGUAGE:
-            names.remove("predicted_tags")
-    chosen = {name: ANALYSES[name] for name in names}
-    return runner.run(f"Outlier dimensions in {backend.name}", chosen, study, by_name=only is not None)
+    title = f"Outliers in {backend.name}"
+    if only is not None or data is None:
+        return runner.run(title, {name: ANALYSES[name] for name in names}, study, by_name=True)
+    return _whole_report(title, backend, study)
+
+
+def own_texts(model: Any) -> list[str] | None:
+    """Texts for a user who gives no data, if the model reads a language."""
+    return sample_texts()[:_OWN_TEXTS] if _reads_language(backend_of(model)) else None
+
+
+def _reads_language(backend: Backend) -> bool:
+    return backend.modality == "text" and len(backend.tokenizer) >= _SMALLEST_LANGUAGE
+
+
+def _whole_report(title: str, backend: Backend, study: Study) -> Report:
+    _ = study.found  # So that bad data is an error, and not a dozen skipped analyses.
+    applies = {
+        "patches": backend.modality == "image",
+        "massive_dims": bool(study.massive.dims),
+        "predicted_tags": backend.modality != "text" or _reads_language(backend),
+    }
+    chosen, skipped = {name: analysis for name, analysis in ANALYSES.items() if applies.get(name, True)}, {}
+    if backend.n_layers > _DEEPEST_BY_LAYER and study.given_dims is None:
+        del chosen["layer_damage"]
+        skipped["layer_damage"] = (
+            f"With {backend.n_layers} layers it is slow. Ask for it with only= (--only), or choose dims= (--dims)."
+        )
+    report, notes = runner.run(title, chosen, study, by_name=False), []
+    if isinstance(study.data, list) and set(study.data) <= set(sample_texts()):
+        notes.append("The data is a few bundled English paragraphs. Give texts like your own (--data) before you act.")
+    verdict = outlier_verdict(report, report.skipped, notes, **model_facts(backend), seed=study.seed)
+    return Report({"verdict": verdict, **report}, title=title, skipped=report.skipped | skipped)

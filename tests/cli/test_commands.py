@@ -69,8 +69,21 @@ def test_an_earlier_run_is_replaced_only_by_force_and_other_files_never(run, tmp
 def test_outliers_says_none_and_why_it_stops_there(run, tmp_path):
     code, out, _ = run("outliers tiny-bert --data texts.txt --sample 8")
     assert (code, "No outlier" in out, "Not run, damage" in out) == (0, True, True)
-    assert "Unconfirmed" in run("outliers tiny-bert")[1]
+    assert out.startswith("\nVerdict\nNothing that was found on this data calls for special care.")
+    assert "Massive activations: none" in run("outliers tiny-bert --only massive")[1]
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["outliers", "outliers-2"]
+
+
+def test_outliers_reads_its_files_in_the_encoding_given(run, tmp_path):
+    tables = []
+    for encoding in ("utf-8", "cp037"):
+        (tmp_path / "own.txt").write_text("\n".join(tiny.texts(4)), encoding=encoding)
+        (tmp_path / "own.csv").write_text("token,count\nthe,500\n", encoding=encoding)
+        files = f"--data own.txt --corpus own.txt --counts own.csv --encoding {encoding}"
+        code, out, _ = run(f"outliers tiny-bert {files} --dims 3 --only frequency --json")
+        assert code == 0
+        tables.append(json.loads(out)["results"]["frequency"]["table"])
+    assert tables[0] == tables[1]
 
 
 def test_the_training_commands(run, tmp_path):
@@ -126,9 +139,7 @@ def test_bad_input_is_one_line_and_exit_code_2(run, line, message):
         ("outliers . --data missing.txt", "no file or folder"),
         ("outliers . --data texts.txt --corpus missing.txt", "no file or folder"),
         ("outliers . --data texts.txt --dims ,", "whole numbers"),
-        ("outliers . --dims 3", "--data"),
-        ("outliers . --corpus texts.txt", "--data"),
-        ("outliers . --sample 8", "--data"),
+        ("outliers . --encoding cp1251", "none is given"),
         ("outliers . --out folder.html --force", "Cannot write"),
     ],
 )
