@@ -250,7 +250,7 @@ def test_statistics_over_tokens_can_leave_out_the_massive_tokens(planted):
     (plain, model), options = planted, {"controls": 0, "skip_massive": True}
     later = torch.cat([plain_stream(plain, ids)[:, 1:] for ids in token_ids(model)], dim=1)
     cosines = torch.cosine_similarity(later[2, :, None], later[2], dim=-1)
-    wanted = (cosines.sum() - cosines.trace()) / (len(cosines) * (len(cosines) - 1))
+    wanted = float(cosines.sum() - cosines.trace()) / (len(cosines) * (len(cosines) - 1))
     assert mf.outliers.anisotropy(model, TEXTS, 17, **options).table["anisotropy"][3] == pytest.approx(wanted, abs=1e-5)
     assert mf.outliers.position_profile(model, TEXTS, 17, **options).table["position"].min() == 1
     # The only special token is the massive one, so with it gone the two kinds of row are the same.
@@ -282,3 +282,31 @@ def test_a_correlation_with_frequency_that_one_massive_token_makes_is_seen_throu
     assert row["damage"] == pytest.approx(wanted, abs=1e-5)
     with pytest.raises(mf.InputError, match="no massive activation"):
         mf.outliers.massive_dims(tiny.loaded("gpt2"), TEXTS)
+
+
+def reference_texts(model, shared):
+    """The first 64 tokens of the first eight long lines of WikiText-2's test split."""
+    lines = (shared / "data/wikitext2/test.raw.txt").read_text(encoding="utf-8").splitlines()
+    long = [line.strip() for line in lines if len(line) > 500][:8]
+    rows = [model.tokenizer.encode(line)[:64] for line in long]
+    return model.tokenizer.batch_decode(rows, clean_up_tokenization_spaces=False)
+
+
+@pytest.mark.real
+def test_gpt2_has_a_massive_value_that_it_does_not_need(shared):
+    model = mf.load("openai-community/gpt2", device="cpu")
+    result = mf.outliers.massive_activations(model, reference_texts(model, shared))
+    assert (result.dims, set(result.table["position"]), set(result.table["layer"])) == ([447], {0}, set(range(2, 11)))
+    assert result.tests["loss"][:2].tolist() == pytest.approx([4.390, 4.383], abs=0.01)
+    assert "does not need them" in result.summary()
+
+
+@pytest.mark.real
+def test_two_weights_of_smollm2_write_the_value_that_feeds_its_sinks(shared):
+    model = mf.load("HuggingFaceTB/SmolLM2-135M", device="cpu")
+    texts = reference_texts(model, shared)
+    sinks = mf.outliers.attention_sinks(model, texts)
+    assert [sinks.rate, sinks.rate_without] == pytest.approx([0.629, 0.402], abs=0.002)
+    table = mf.outliers.super_weights(model, texts, candidates=2, controls=0).table
+    assert table[["layer", "row", "column"]].to_numpy().tolist() == [[11, 507, 1229], [11, 507, 1487]]
+    assert table["loss"].tolist() + table["share"].tolist() == pytest.approx([4.81, 4.03, 0.72, 0.28], abs=0.01)
