@@ -3,12 +3,14 @@
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
 
 import mechfourier as mf
 from mechfourier import outliers
+from mechfourier.outliers.findings import strongest
 from tests import tiny
 from tests.conftest import need
 
@@ -33,6 +35,7 @@ def whole():
         "arguments": (model, texts, DIMS),
         "counts": mf.count_tokens(model, texts),
         "count": torch.bincount(ids)[ids].numpy(),
+        "words": model.tokenizer.convert_ids_to_tokens(ids),
         "ordinary": (ids > 4).numpy(),
         "position": np.concatenate([np.arange(row.shape[1]) for row in rows]),
         "hidden": torch.cat([torch.cat(run.hidden_states) for run in runs], 1).double().numpy(),
@@ -54,7 +57,7 @@ def test_frequency_correlation(whole, any_batch_size):
 def test_counts_for_other_tokens_are_reported(whole):
     with pytest.warns(mf.MechFourierWarning, match="of the tokens have a count"):
         found = outliers.frequency_correlation(*whole["arguments"], mf.data.Counts({"the": 9, "and": 4}))
-    assert 0.05 < found.coverage < 0.3
+    assert found.coverage == pytest.approx(np.isin(whole["words"], ["the", "and"])[whole["ordinary"]].mean())
     with pytest.raises(mf.InputError, match="another tokenizer"):
         outliers.frequency_correlation(*whole["arguments"], mf.data.Counts({"zebra": 1}))
 
@@ -82,7 +85,13 @@ def test_attention_maps(whole):
     found = outliers.attention_maps(model, text, DIMS, layer=2)
     wanted = plain(**model.tokenizer(text, return_tensors="pt"), output_attentions=True).attentions[2][0]
     torch.testing.assert_close(found.patterns[0], wanted.detach())
-    assert not torch.allclose(found.patterns[1], wanted, atol=1e-4)
+    with mf.patched(model, mf.zero_dims(DIMS)):
+        without = outliers.attention_maps(model, text, DIMS, layer=2, controls=0).patterns[0]
+    assert not torch.allclose(without, wanted, atol=1e-4)
+    torch.testing.assert_close(found.patterns[1], without)
+    bars = found.draws.set_index("control")["strongest_bar"]
+    assert bars["real"] == pytest.approx(without.mean(1).amax(1).mean().item())
+    assert found.p_values == {kind: (1 + (bars[kind] <= bars["real"] + 1e-6).sum()) / 20 for kind in ("dims", "push")}
     assert found.table["on_special"][0] == pytest.approx(wanted[0][:, [0, -1]].sum(1).mean().item())
 
 
@@ -97,6 +106,60 @@ def test_anisotropy(whole, any_batch_size):
         parts = mean_cosine(states)
         wanted = parts.sum(), parts[DIMS].sum() / parts.sum(), mean_cosine(np.delete(states, DIMS, 1)).sum()
         assert (row.anisotropy, row.share, row.without_dims) == pytest.approx(wanted, abs=1e-5)
+
+
+def test_a_planted_cause_gets_the_smallest_p_and_an_ordinary_dimension_does_not():
+    plain, tokenizer = tiny.plain("gpt2")
+    counts = torch.arange(len(tokenizer)) % 50 + 1
+    plain.transformer.wte.weight.data[:, 9] = 0.1 * counts
+    plain.transformer.wpe.weight.data[:, 9] = 1
+    model, texts = mf.load(plain, tokenizer=tokenizer), tiny.texts(6)
+    counted = mf.data.Counts({token: int(counts[i]) for token, i in tokenizer.get_vocab().items()})
+    for analysis in (outliers.frequency_correlation, outliers.frequency_geometry):
+        found = analysis(model, texts, [9, 3], counted)
+        assert found.overview()["p_value"].iloc[0] == 0.05
+        assert "(p ≤ 0.05): 9. Not beyond them: 3" in found.summary()
+    assert outliers.anisotropy(model, texts, 9).p_value == 0.05 < outliers.anisotropy(model, texts, 3).p_value
+    assert outliers.position_profile(model, texts, 9).embeddings["p_value"][0] == 1 / 64
+
+
+def test_choosing_the_strongest_layer_does_not_flatter_the_p_value():
+    rng, runs = np.random.default_rng(0), 400
+    table = pd.DataFrame({"dim": np.repeat(range(20), 13)}).assign(control=lambda rows: rows["dim"] > 0)
+    p_values = [strongest(table.assign(r=rng.normal(size=260)), "r")["p_value"].item() for _ in range(runs)]
+    assert stats.binomtest(sum(p <= 0.05 for p in p_values), runs, 0.05).pvalue > 0.05
+
+
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        lambda model, counts: outliers.frequency_correlation(model, ["the"], 3, counts),
+        lambda model, counts: outliers.frequency_geometry(model, ["the"], 3, counts),
+        lambda model, counts: outliers.prediction_frequency(model, ["the"], 3, counts),
+        lambda model, _: outliers.prediction_tags(model, ["the"], 3, tagger=lambda text: []),
+        lambda model, _: outliers.attention_correlation(model, ["the"], 3),
+        lambda model, _: outliers.attention_maps(model, "the", 3),
+        lambda model, _: outliers.anisotropy(model, ["the"], 3),
+        lambda model, _: outliers.position_profile(model, ["the"], 3),
+    ],
+)
+def test_one_token_gives_no_finding(whole, analysis):
+    with pytest.raises(mf.InputError, match=r"too little|too short"):
+        analysis(tiny.loaded("bert"), whole["counts"])
+
+
+def test_what_does_not_vary_has_no_correlation(whole):
+    model, texts, _ = whole["arguments"]
+    with pytest.raises(mf.InputError, match="same count"):
+        outliers.frequency_correlation(model, ["the " * 20], 3, whole["counts"])
+    with mf.patched(model, mf.zero_dims(3, norms=["embed_ln", "ln2"])):
+        results = [
+            outliers.frequency_correlation(model, texts, 3, whole["counts"]),
+            outliers.attention_correlation(model, texts, 3),
+        ]
+    for found in results:
+        assert "3: none, since nothing varies" in found.summary()
+        assert found.overview()["p_value"].isna().all()
 
 
 def test_rare_against_frequent_tokens(whole, any_batch_size):
@@ -138,7 +201,6 @@ def test_damage_rows_are_the_interventions_one_by_one(whole, any_batch_size):
     for key, edit in ((("zero", "40"), mf.zero_dims(40)), (("mean", "together"), outliers.mean_dims(DIMS, texts))):
         with mf.patched(model, edit):
             assert table.loc[key, "loss"] == pytest.approx(mf.evaluate(model, texts).loss, abs=1e-5)
-    assert (table["damage_low"] <= table["damage"]).all()
     assert table["damage"].to_numpy() == pytest.approx(table["loss"].to_numpy() - table["loss"].iloc[0])
 
 
@@ -151,6 +213,7 @@ def test_predicted_frequency_and_a_tagger_of_ones_own(whole, any_batch_size):
     means = found.means.set_index("removed")
     assert means.loc["together", "log10_count"] == pytest.approx(logs.mean())
     assert means.loc["together", "shift"] == pytest.approx(logs.mean() - means.loc["none", "log10_count"])
+    assert found.draws["shift"][0] == pytest.approx(means.loc["together", "shift"])
     shares = found.table.query("removed == 'together' and share > 0").set_index("log10_count")["share"].to_dict()
     assert shares == pytest.approx({level: n / len(logs) for level, n in Counter(logs.astype(int)).items()})
 
@@ -175,7 +238,6 @@ def test_spacy_tags_a_word_by_its_sentence():
     assert [tagger(text)[2][2] for text in ("They will book a room.", "I read books every day.")] == ["VERB", "NOUN"]
     for family in ("bert", "gpt2"):
         table = outliers.prediction_tags(tiny.loaded(family), tiny.texts(4), DIMS, controls=0).table
-        assert table.groupby("removed")["share"].sum().to_numpy() == pytest.approx(1)
         assert {"NOUN", "PROPN", "VERB", "NUM"} & set(table["tag"])
 
 

@@ -8,6 +8,7 @@ import mechfourier as mf
 from mechfourier.engine.samples import Samples
 from mechfourier.models import families
 from mechfourier.models.backends import backend_of
+from mechfourier.outliers.dimensions.deciding import Rises, Rule, further_samples
 from mechfourier.outliers.dimensions.screen import gradient_screen
 from mechfourier.outliers.dimensions.zeroing import removal_points
 from tests import tiny
@@ -21,10 +22,11 @@ def test_a_planted_outlier_is_found_in_the_layer_where_it_was_planted(case):
     if case == "labels":
         data = mf.data.Labelled(data, mf.evaluate(model, data).predictions)
     found = mf.find_outliers(model, data)
+    assert found.table.loc[0, ["dim", "verdict", "p_value"]].tolist() == [17, "outlier", 0.05]
     assert found.dims[0] == 17
     assert found.table["damage"][0] > 3 * found.table["damage"][1]
     assert found.provenance["objective"] == {"labels": "label", "no labels": "divergence", "no head": "distance"}[case]
-    by_layer = mf.outliers.layer_damage(model, data, 17).table.query("removed == '17'")
+    by_layer = mf.outliers.layer_damage(model, data, 17, controls=0).table
     assert (by_layer["damage"] > 0.01).tolist() == [False, True, False]
 
 
@@ -32,9 +34,10 @@ def test_a_planted_outlier_is_found_in_the_layer_where_it_was_planted(case):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "roberta", "esm"])
 def test_a_random_model_has_no_outlier(family):
     with torch.no_grad():
-        found = mf.find_outliers(tiny.loaded(family), tiny.texts())
-    assert found.dims == []
-    assert found.table["damage"].notna().sum() >= 24
+        found = mf.find_outliers(tiny.loaded(family), tiny.texts(), max_tokens=32, sample=12)
+    assert (found.dims, found.undecided) == ([], [])
+    assert found.table["verdict"].eq("not one").sum() >= 12
+    assert found.table["role"].eq("control").sum() == 19
 
 
 def test_the_screen_is_the_squared_derivative_of_each_sequences_loss():
@@ -61,13 +64,16 @@ def test_the_weight_rules_alone_are_marked_unconfirmed():
     assert (found.confirmed, found.dims) == (False, [5, 9])
     assert found.overview()[["both_rule", "either_rule"]].to_numpy().tolist() == [[True, False], [False, True]]
     assert "Unconfirmed" in repr(found)
+    for block in plain.bert.encoder.layer:
+        block.attention.output.LayerNorm.bias.data[11] = 9
+    assert mf.find_outliers(mf.load(plain, tokenizer=tokenizer), norms="ln1").dims == [11]
 
 
 def test_the_related_criteria_flag_what_they_define():
     plain, tokenizer = tiny.plain("gpt2")
     plain.transformer.wpe.weight.data[0, 7] = 5000  # Huge, but at one position.
     plain.transformer.wpe.weight.data[:, 9] = 30  # Large everywhere.
-    table = mf.find_outliers(mf.load(plain, tokenizer=tokenizer), tiny.texts()).table.set_index("dim")
+    table = mf.find_outliers(mf.load(plain, tokenizer=tokenizer), tiny.texts(), candidates=2).table.set_index("dim")
     assert (table.index[table["massive"]].tolist(), table.index[table["emergent"]].tolist()) == ([7], [9])
     assert table["rogue_share"].idxmax() == 9
     assert table["rogue_share"].max() > 0.9
@@ -80,6 +86,8 @@ def test_images_and_audio_go_through_the_same_calls(tmp_path):
     images = [Image.fromarray(rng.integers(0, 256, (20, 24, 3), dtype=np.uint8)) for _ in range(8)]
     model = mf.load(plain, tokenizer=processor)
     assert mf.find_outliers(model, images).dims == [17]
+    with pytest.raises(mf.InputError, match="for text"):
+        mf.find_outliers(model, images, max_tokens=8)
     labels = torch.arange(8) % 3
     wanted = plain(**processor(images, return_tensors="pt"), labels=labels).loss.item()
     assert mf.evaluate(model, mf.data.Images(images, labels.tolist())).loss == pytest.approx(wanted, rel=1e-4)
@@ -116,3 +124,103 @@ def test_a_family_that_is_not_listed_works_once_registered(monkeypatch):
 def test_too_little_text_is_refused(texts):
     with pytest.raises(mf.InputError, match="too little"):
         mf.find_outliers(tiny.loaded("bert"), texts)
+
+
+@pytest.mark.parametrize(
+    ("mean", "margin", "verdict", "is_close"),
+    [
+        (0.5, 0.1, "outlier", False),
+        (0.15, 0.1, "outlier", True),
+        (0.15, 0.2, "undecided", True),
+        (0.08, 0.05, "undecided", True),
+        (0.05, 0.04, "not one", False),
+    ],
+)
+def test_a_verdict_follows_from_the_interval(mean, margin, verdict, is_close):
+    step = margin / 12.706  # Student's quantile for two pieces.
+    rises, rule = Rises(torch.tensor([mean - step, mean + step]), torch.ones(2)), Rule(floor=0.1, chance=0.01)
+    assert (rule.verdict(rises), rule.is_close(rises)) == (verdict, is_close)
+
+
+def test_more_data_never_repeats_a_piece():
+    backend = backend_of(tiny.loaded("bert"))
+    first, wider = (Samples(backend, tiny.texts(), sample=size, max_tokens=8) for size in (5, 35))
+    lots = [first, *further_samples(first, wider, 35)]
+    assert [len(lot) for lot in lots] == [5, 5, 10, 15]
+    assert len({(piece.example, *piece.ids) for lot in lots for piece in lot.pieces}) == 35
+
+
+def test_only_a_close_case_gets_more_data_and_without_any_it_is_called_undecided():
+    plain, tokenizer = tiny.planted_outlier("")
+    model, texts = mf.load(plain, tokenizer=tokenizer), [text[:40] for text in tiny.texts(16)]
+
+    def find(**options):
+        found = mf.find_outliers(model, texts, candidates=2, sample=4, **options)
+        return found, found.table.set_index("dim")
+
+    clear = find()[1]
+    assert clear["pieces"].max() == 4
+    just_above = (clear.loc[17, "damage"] + clear.loc[17, "damage_high"]) / 2
+    found, table = find(floor=just_above, max_sample=4)
+    assert (found.dims, found.undecided) == ([], [17])
+    assert "No outlier is confirmed" in found.summary()
+    assert "Undecided: 17" in found.summary()
+    with mf.patched(model, mf.zero_dims(17)):
+        on_all = mf.evaluate(model, texts).loss
+    table = find(floor=on_all)[1]
+    assert table["pieces"][table["pieces"] > 4].to_dict() == {17: 16}
+    assert table.loc[17, "damage"] == pytest.approx(on_all, rel=1e-5)
+
+
+def test_the_screens_last_nominees_are_spared_only_by_default():
+    plain, tokenizer = tiny.planted_outlier("ForSequenceClassification")
+    model = mf.load(plain, tokenizer=tokenizer)
+    for candidates, is_spared in ((None, True), (12, False)):
+        table = mf.find_outliers(model, tiny.texts(4), candidates=candidates).table.nlargest(12, "screen")
+        assert table["damage"].isna().any() == is_spared
+        assert table["damage"].head(8).notna().all()
+
+
+def test_the_units_of_a_score_change_no_verdict():
+    found = []
+    for scale in (1e-3, 1e3):
+        plain, tokenizer = tiny.plain("bert", "ForSequenceClassification", num_labels=1)
+        plain.bert.encoder.layer[2].output.LayerNorm.bias.data[17] = 30
+        for weight in plain.classifier.parameters():
+            weight.data *= scale
+        found.append(mf.find_outliers(mf.load(plain, tokenizer=tokenizer), tiny.texts(6), candidates=3))
+    scores = [plain(**tokenizer(text, return_tensors="pt")).logits.item() for text in tiny.texts(6)]
+    assert found[0].dims == found[1].dims == [17]
+    assert found[1].provenance["floor"] == pytest.approx(0.1 * np.var(scores), rel=1e-2)
+
+
+def test_a_gradient_that_overflows_gives_no_verdict():
+    plain, tokenizer = tiny.plain("bert", "ForSequenceClassification", num_labels=1)
+    prices = mf.data.Labelled(tiny.texts(4), [100_000.5, 200_000.5, 300_000.5, 400_000.5])
+    with pytest.raises(mf.InputError, match=r"gradient .* not finite.*fp16"):
+        mf.find_outliers(mf.load(plain, tokenizer=tokenizer, dtype="float16"), prices, candidates=2)
+
+
+def test_a_gain_that_is_not_finite_gives_no_verdict_from_the_weights():
+    plain, tokenizer = tiny.plain("bert")
+    model = mf.load(plain, tokenizer=tokenizer)
+    model.original_model.bert.encoder.layer[1].output.LayerNorm.weight.data[3] = torch.nan
+    with pytest.raises(mf.InputError, match=r"not finite .* layer 1"):
+        mf.find_outliers(model)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (None, {"floor": 0.2}, "needs data"),
+        (None, {"sample": 8}, "needs data"),
+        (None, {"sigma": float("nan")}, "finite number"),
+        (tiny.texts(), {"floor": float("nan")}, "finite number"),
+        (tiny.texts(), {"candidates": 10**6}, "too large"),
+        (tiny.texts(), {"controls": 10**6}, "too large"),
+        (tiny.texts(), {"max_sample": 8}, "at least 32"),
+    ],
+)
+def test_a_wrong_option_is_refused(data, options, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.find_outliers(tiny.loaded("bert"), data, **options)

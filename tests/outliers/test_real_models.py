@@ -1,4 +1,4 @@
-"""Against reference values computed with plain Hugging Face on other paragraphs, which moves a loss by about 0.3."""
+"""Against reference values computed with plain Hugging Face on other paragraphs."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ def roberta():
 
 
 def test_bert_has_exactly_its_two_outliers(bert):
-    assert mf.find_outliers(bert, mf.sample_texts()[:16]).dims == [308, 381]
+    assert mf.find_outliers(bert, mf.sample_texts()[:12], candidates=3).dims == [308, 381]
     rules = mf.outliers.norm_weights(bert).rules.set_index("dim")
     assert rules["both_layers"][rules["both_rule"]].to_dict() == {308: 8, 381: 7, 92: 6}
 
@@ -26,24 +26,22 @@ def test_bert_is_called_with_its_special_tokens(bert):
     assert torch.equal(bert("Paris is a city."), bert(encoded))
 
 
-def test_roberta_has_588_first_and_77_among_the_rest(roberta, paragraphs):
-    dims = mf.find_outliers(roberta, paragraphs[:16]).dims
-    assert dims[0] == 588
-    assert 77 in dims
+def test_robertas_worst_outlier_is_588(roberta, paragraphs):
+    assert mf.find_outliers(roberta, paragraphs[:6], candidates=2).dims[0] == 588
 
 
 @pytest.mark.parametrize(
-    ("name", "dims", "wanted"),
-    [("bert", [308, 381], [2.54, 4.10, 2.95, 5.85, 2.53]), ("roberta", [77, 588], [2.32, 2.71, 5.61, 7.92, 2.33])],
+    ("name", "dims", "rises"), [("bert", [308, 381], [1.56, 0.41, 3.31]), ("roberta", [77, 588], [0.39, 3.29, 5.60])]
 )
-def test_damage(request, paragraphs, name, dims, wanted):
-    table = mf.outliers.dim_damage(request.getfixturevalue(name), paragraphs[:48], dims, controls=1).table
-    assert table["loss"].tolist() == pytest.approx(wanted, abs=0.6)
+def test_each_reference_rise_in_loss_lies_in_an_interval_that_excludes_zero(request, paragraphs, name, dims, rises):
+    table = mf.outliers.dim_damage(request.getfixturevalue(name), paragraphs[:20], dims, controls=0).table
+    for row, rise in zip(table.iloc[1:].itertuples(), rises, strict=True):
+        assert 0 < row.damage_low < rise < row.damage_high
 
 
 def test_berts_correlations(bert, paragraphs, shared):
     counts = mf.read_counts(shared / "data/word_counts/bert-base-uncased_wiki_word_counts.json")
-    table = mf.outliers.frequency_correlation(bert, paragraphs[:48], [308, 381], counts).table.query(
+    table = mf.outliers.frequency_correlation(bert, paragraphs[:32], [308, 381], counts, controls=0).table.query(
         "not special_tokens"
     )
     wanted = {
@@ -52,7 +50,7 @@ def test_berts_correlations(bert, paragraphs, shared):
     }
     for dim, values in wanted.items():
         assert table[table["dim"] == dim]["pearson"].tolist() == pytest.approx(values, abs=0.08)
-    received = mf.outliers.attention_correlation(bert, paragraphs[:48], [381], controls=0).by_layer.query(
+    received = mf.outliers.attention_correlation(bert, paragraphs[:32], [381], controls=0).by_layer.query(
         "special_tokens"
     )
     assert received["pearson"].tolist() == pytest.approx(

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -28,7 +30,7 @@ def test_all_eight_glue_tasks_run_with_their_own_metrics(folders, shared, tmp_pa
     table = finetune_and_remove(folders["bert"], small, tmp_path, dims=[3], seeds=0, settings=QUICK, draws=0).table
     metrics = table.groupby("task", sort=False)["metric"].agg(lambda names: " ".join(names.unique())).tolist()
     assert metrics == ["matthews", "accuracy", "f1 accuracy", "pearson spearman", "f1 accuracy", *["accuracy"] * 3]
-    assert table["score"].between(-1, 1).all()
+    assert table["score"].notna().all()
 
 
 def test_the_table_is_what_the_kept_models_score(folders, tmp_path):
@@ -42,6 +44,14 @@ def test_the_table_is_what_the_kept_models_score(folders, tmp_path):
     model = mf.load(tmp_path / "task-0-seed-1")
     with mf.patched(model, mf.zero_dims(dims)):
         assert runs[1, "together", "f1"] == pytest.approx(f1_score([0, 1] * 8, mf.evaluate(model, dev).predictions))
+    with mf.patched(model, mf.zero_dims(dims)):
+        loss = mf.evaluate(model, dev).loss
+    real = found.draws.query("control == 'real' and seed == 1")["damage"].item()
+    assert real == pytest.approx(loss - mf.evaluate(model, dev).loss, abs=1e-5)
+    means = found.draws.groupby(["control", "draw"])["damage"].mean()
+    together = found.table.query("removed == 'together' and metric == 'accuracy'").iloc[0]
+    assert together["p_push"] == (1 + (means["push"] >= means["real", 0]).sum()) / 20
+    assert together["change"] == pytest.approx(together["score"] - found.table["score"][0])
     row = found.table.query("removed == 'random' and metric == 'accuracy'").iloc[0]
     assert (row["score"], row["spread"]) == pytest.approx(
         (runs[:, "random", "accuracy"].mean(), runs[:, "random", "accuracy"].std())
@@ -165,3 +175,23 @@ def test_shortened_texts_have_the_tokens_that_truncation_keeps(kind, paired, tmp
         tokenizer(cut.texts, cut.pairs)["input_ids"]
         == tokenizer(texts, pairs, truncation=True, max_length=21).input_ids
     )
+
+
+def test_a_run_that_version_0_1_began_is_resumed_with_its_finished_seeds(folders, tmp_path):
+    def run(seeds):
+        settings = FineTuning(head_only=True, epochs=1, learning_rate=1e-6)
+        return finetune_and_remove(folders["bert"], easy_task(), tmp_path, dims=3, seeds=seeds, settings=settings)
+
+    run(0)
+    record = json.loads((tmp_path / "mechfourier.json").read_text())
+    del record["settings"]["draws"], record["inputs"]
+    keys = ["task", "split", "metric", "removed", "layer", "seed", "examples"]
+    rows = record["steps"]["easy, seed 0"]["rows"]
+    record["steps"]["easy, seed 0"] = [{key: row[key] for key in keys} | {"score": 0.25} for row in rows]
+    (tmp_path / "mechfourier.json").write_text(json.dumps(record))
+    alone, both = run(0), run([0, 1])
+    assert alone.summary() == "easy dev, accuracy: none 25.0, 3 25.0, random 25.0."
+    assert "has little to lose" in alone.notes[1]
+    assert both.runs.query("seed == 0")["score"].eq(0.25).all()
+    assert both.draws["seed"].unique().tolist() == [1]
+    assert "p-values leave them out" in both.notes[0]

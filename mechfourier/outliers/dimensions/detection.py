@@ -1,6 +1,7 @@
 """Finding outlier dimensions: nominate by gradient, weight and size, then remove the nominees and measure."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -16,7 +17,16 @@ from mechfourier.evaluation.evidence import Evidence, Trial
 from mechfourier.interventions.controls import DRAWS, MAX_DRAWS, Draws
 from mechfourier.models.backends import Backend, backend_of
 from mechfourier.outliers.dimensions.damage import damage_columns
-from mechfourier.outliers.dimensions.deciding import CLEARLY, OUTLIER, UNDECIDED, Rises, Rule, further_samples, settle
+from mechfourier.outliers.dimensions.deciding import (
+    CLEARLY,
+    NOT_ONE,
+    OUTLIER,
+    UNDECIDED,
+    Rises,
+    Rule,
+    further_samples,
+    settle,
+)
 from mechfourier.outliers.dimensions.found import Outliers
 from mechfourier.outliers.dimensions.screen import Screen, gradient_screen
 from mechfourier.outliers.dimensions.weights import NormWeights, check_size, norm_weights
@@ -25,6 +35,7 @@ from mechfourier.outliers.dimensions.zeroing import control_dims, drawn_dims, re
 from mechfourier.outliers.states import count_predictions, sampled
 
 _BY_GRADIENT, _BY_WEIGHT, _BY_SIZE = 12, 4, 3
+_ALWAYS_TRIED, _MISSES_IN_A_ROW = 8, 6
 _SAMPLE, _MAX_TOKENS = 32, 64
 _MOST_GROWTH = 8
 _FEWEST_PREDICTIONS = 40
@@ -59,7 +70,8 @@ def find_outliers(
         model: A TransformerLens model with unfolded weights.
         data: Anything that `evaluate` takes but problems. Sixteen short paragraphs are enough. Without data, only
             the weight rules are applied.
-        candidates: How many dimensions the gradient screen nominates. By default, 12.
+        candidates: How many dimensions the gradient screen nominates. By default 12, of which the last four are
+            spared if an outlier was found and the six before them are harmless.
         controls: How many random dimensions are the control. By default 19, or `candidates` if that is given.
         floor: The least damage that counts. By default 0.1 nats. A loss in other units has a floor in those: the
             damage that changes the output by a tenth of its variance.
@@ -99,16 +111,21 @@ def find_outliers(
     screen = gradient_screen(samples, points)
     ranked = screen.gradient.argsort(descending=True)[: min(candidates or _BY_GRADIENT, backend.d_model // 3)].tolist()
     by_weight = weights.overview()["dim"].head(_BY_WEIGHT).tolist()
-    nominees = list(dict.fromkeys(ranked + by_weight + screen.size.argsort(descending=True)[:_BY_SIZE].tolist()))
+    by_size = screen.size.argsort(descending=True)[:_BY_SIZE].tolist()
+    nominees = list(dict.fromkeys(ranked + by_weight + by_size))
     if not (others := control_dims(backend, nominees, draws)):
         raise InputError(f"{backend.name} is only {backend.d_model} wide, which leaves no dimension as a control.")
     groups = _groups(backend, {"best two by gradient": ranked[:2], "best by weight": by_weight}, nominees, seed)
-    first = remove(samples, {**{dim: [dim] for dim in nominees + others}, **groups})
+    reserve = [] if candidates else [dim for dim in ranked[_ALWAYS_TRIED:] if dim not in by_weight + by_size]
+    tried = [dim for dim in nominees if dim not in reserve]
+    first = remove(samples, _alone(tried + others) | groups)
 
     floor = _usual_floor(yardstick, screen) if floor is None else floor
     rule = Rule(floor, chance=float(torch.tensor(_damage(first, others)).square().mean().sqrt()))
-    rises = {dim: Rises.of(first, dim) for dim in nominees}
-    rises = settle(rises, rule, more_data(), lambda pieces, dims: remove(pieces, {dim: [dim] for dim in dims}))
+    if reserve and not _has_run_dry([rule.verdict(Rises.of(first, dim)) for dim in ranked[:_ALWAYS_TRIED]]):
+        first, tried = replace(first, scores=first.scores | remove(samples, _alone(reserve)).scores), nominees
+    rises = {dim: Rises.of(first, dim) for dim in tried}
+    rises = settle(rises, rule, more_data(), lambda pieces, dims: remove(pieces, _alone(dims)))
     table = _table(_measured(first, rises, others, rule), screen, weights)
     together = [
         {"removed": name, "dims": dims, **damage_columns(first.scores[name], first.intact)}
@@ -177,6 +194,15 @@ def _check_enough(samples: Samples) -> None:
                 f"There is too little text: it gives {predictions} predictions to score, and an answer needs "
                 f"{_FEWEST_PREDICTIONS}. Sixteen short paragraphs are enough."
             )
+
+
+def _alone(dims: Sequence[int]) -> dict[Any, list[int]]:
+    return {dim: [dim] for dim in dims}
+
+
+def _has_run_dry(verdicts: list[str]) -> bool:
+    """Whether the screen, going down its ranking, has found an outlier and then only harmless dimensions."""
+    return OUTLIER in verdicts and set(verdicts[-_MISSES_IN_A_ROW:]) == {NOT_ONE}
 
 
 def _groups(backend: Backend, best: dict[str, list[int]], nominees: list[int], seed: int) -> dict[str, list[int]]:

@@ -114,6 +114,6 @@ def similarity_scores(after: Float[Tensor, "row anchor"], before: Float[Tensor, 
     def standardised(cosines: Tensor) -> Tensor:
         return normalize((cosines - cosines.nanmean(1, keepdim=True)).nan_to_num(), dim=1, eps=_ROUNDING)
 
-    loss = (1 - (standardised(after) * standardised(before)).sum(1)).clamp(min=0)
+    loss = (1 - (standardised(after) * standardised(before)).sum(1)).round(decimals=12).clamp(min=0)
     hits = after.nan_to_num(-2).argmax(1) == before.nan_to_num(-2).argmax(1)
     return Scores(loss, torch.ones_like(loss), hits.double(), torch.ones_like(loss))

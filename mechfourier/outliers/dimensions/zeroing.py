@@ -1,7 +1,6 @@
 """Interventions on single dimensions of the norms' outputs."""
 
 import copy
-import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -211,8 +210,3 @@ def drawn_dims(backend: Backend, real: Sequence[int], size: int, draws: Draws) -
 def control_dims(backend: Backend, real: Sequence[int], draws: Draws) -> list[int]:
     """One other dimension for each draw."""
     return [dim for (dim,) in drawn_dims(backend, real, 1, draws) if dim not in real]
-
-
-def random_dims(backend: Backend, avoid: Iterable[int], count: int, rng: random.Random) -> list[int]:
-    rest = sorted(set(range(backend.d_model)) - set(avoid))
-    return rng.sample(rest, min(count, len(rest)))
