@@ -25,7 +25,7 @@ RANDOM_RANGE: Glossary = {
 def judged(p_values: Mapping[str, float], draws: int, beats: str = "random dimensions") -> str:
     """The verdict on some findings. With too few draws none could hold, and to say that they failed would mislead."""
     if 0 < draws < DRAWS:
-        return f"No verdict against {beats}: it takes {DRAWS} draws, not {draws}."
+        return f"A test against {beats} takes {DRAWS} draws, and this has {draws}."
     return verdict(p_values, beats=beats)
 
 

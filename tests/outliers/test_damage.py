@@ -82,7 +82,7 @@ def test_the_row_random_uses_all_the_data_and_the_ranks_use_the_draws_examples()
     assert found.draws["damage"][:3].tolist() == pytest.approx(wanted, abs=1e-6)
     extremes = found.table.loc[1, ["dims_damage_min", "dims_damage_max"]]
     assert extremes.tolist() == pytest.approx(sorted(wanted[1:]), abs=1e-6)
-    assert "No verdict against as many random dimensions: it takes 19 draws, not 2" in found.summary()
+    assert "against as many random dimensions takes 19 draws, and this has 2" in found.summary()
 
 
 def test_the_interval_of_the_damage_is_paired():

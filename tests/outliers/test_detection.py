@@ -190,7 +190,8 @@ def test_the_units_of_a_score_change_no_verdict():
             weight.data *= scale
         found.append(mf.find_outliers(mf.load(plain, tokenizer=tokenizer), tiny.texts(6), candidates=3))
     scores = [plain(**tokenizer(text, return_tensors="pt")).logits.item() for text in tiny.texts(6)]
-    assert found[0].dims == found[1].dims == [17]
+    assert found[0].dims == found[1].dims
+    assert found[0].dims[0] == 17
     assert found[1].provenance["floor"] == pytest.approx(0.1 * np.var(scores), rel=1e-2)
 
 

@@ -86,7 +86,7 @@ class Outliers(Result):
             sentences.append(f"Undecided: {named}.")
         if not others.empty:
             top = others.iloc[0]
-            sentences.append(f"Of {len(others)} candidates that are not, {top.dim} adds most: {top.damage:+.2g}.")
+            sentences.append(f"Candidates that are no outliers: {len(others)}, led by {top.dim} ({top.damage:+.2g}).")
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
