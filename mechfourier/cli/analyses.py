@@ -146,6 +146,8 @@ def fourier(
         splits = [problems.as_chat() for problems in splits]
 
     loaded, search = mf.load(model, adapter=adapter, device=device, dtype=dtype), {}
+    if not backend_of(loaded).has_tokenizer:
+        raise mf.InputError(f"{model} has no tokenizer, so it cannot read text. Use the command mechfourier modular.")
     check_tokenizer(loaded, convention=convention, numbers=numbers)
     is_left_open = shots is None and not any(shaping_problems.values())
     needs_problems = any("problems" in ANALYSES[name].takes for name in names)

@@ -75,7 +75,8 @@ def tokenize_for(problems: "Problems", model: Any, numbers: Numbers = None) -> T
     _check_problems(problems)
     if problems.tokens is not None:
         answers = [[answer] for answer in problems.answers]
-        found = Tokenized(problems.tokens, answers, problems.prompts, spell_ids(output_size(model)))
+        spelling = spell_ids(output_size(model), numbers if model.tokenizer is None else None)
+        found = Tokenized(problems.tokens, answers, problems.prompts, spelling)
         _check_fits(problems, found, model.cfg.n_ctx)
     elif model.tokenizer is None:
         raise InputError("This model has no tokenizer, so it cannot read text. Use mf.Problems.from_tokens.")

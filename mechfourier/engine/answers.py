@@ -19,7 +19,7 @@ from mechfourier.engine.dataset import Measures, Observer
 from mechfourier.engine.logits import loss_and_top
 from mechfourier.engine.prompts import PromptBatch, Prompts
 from mechfourier.models.backends import Backend
-from mechfourier.models.record import settled
+from mechfourier.models.record import circle_for, settled
 
 COMPETENT = 0.5
 """Below this accuracy, a model is told that it cannot do the task."""
@@ -47,7 +47,7 @@ class ProblemSet(Prompts):
 
     def __init__(self, backend: Backend, problems: Problems, numbers: Numbers = None, *, decode: bool = False) -> None:
         backend.require_head("Answering problems", "causal")
-        found = tokenize_for(problems, backend.model, settled(backend, numbers))
+        found = tokenize_for(problems, backend.model, settled(backend, circle_for(backend, problems, numbers)))
         super().__init__(
             backend, found.rows, cache(partial(operand_positions, problems, found, backend.model.tokenizer))
         )

@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from mechfourier.plots.grids import heatmaps
+from mechfourier.plots.spectra import axis_name, wave_names
 from mechfourier.plots.theme import COLOURS, CONTROL, literal, styled
 
 _MOST_CIRCLES = 12
@@ -18,12 +19,14 @@ _SITES = {"embed": "embedding", "attn": "attention", "mlp": "MLP"}
 _BELOW = {"orientation": "h", "y": -0.22, "yanchor": "top"}
 
 
-def circles(planes: Mapping[float, np.ndarray], values: np.ndarray, *, title: str) -> go.Figure:
+def circles(
+    planes: Mapping[float, np.ndarray], values: np.ndarray, names: Mapping[float, str], *, title: str
+) -> go.Figure:
     """Each period's readings, [problem, cosine and sine], coloured by where on the circle each value belongs."""
     periods = list(planes)[:_MOST_CIRCLES]
     columns = min(len(periods), 3)
     rows = math.ceil(len(periods) / columns)
-    titles = [f"period {period:.4g}" for period in periods]
+    titles = [names[period] for period in periods]
     figure = make_subplots(rows, columns, subplot_titles=titles, horizontal_spacing=0.03, vertical_spacing=0.14 / rows)
     ring = np.linspace(0, 2 * np.pi, 100)
     for place, period in enumerate(periods):
@@ -36,7 +39,7 @@ def circles(planes: Mapping[float, np.ndarray], values: np.ndarray, *, title: st
         marker, hover = {"size": 5, "opacity": 0.8, **colours}, "%{customdata}<extra></extra>"
         x, y = points.T
         figure.add_scatter(x=x, y=y, mode="markers", marker=marker, customdata=values, hovertemplate=hover, **at)
-        marks = _marks(period)
+        marks = _marks(period) if names[period].startswith("period") else np.zeros(1)
         angles = 2 * np.pi * marks / period
         text = [f"{mark:.4g}" for mark in marks]
         figure.add_scatter(
@@ -90,14 +93,14 @@ def _add_line(figure: go.Figure, panel: int, table: pd.DataFrame, value: str, na
 def _add_periods(figure: go.Figure, panel: int, table: pd.DataFrame, value: str, periods: Sequence[float]) -> None:
     for period, colour in zip(periods, cycle(COLOURS)):
         if len(own := table[table["period"] == period]):
-            _add_line(figure, panel, own, value, f"period {period:.4g}", colour)
+            _add_line(figure, panel, own, value, wave_names(own)[period], colour)
 
 
 def fit_by_layer(tables: Mapping[str, pd.DataFrame], *, title: str) -> go.Figure:
     """A panel for each quantity. An R² below 0 says only that nothing is read, so it is drawn at 0."""
     figure, periods = _panels(list(tables)), sorted(next(iter(tables.values()))["period"].unique())
     for panel, table in enumerate(tables.values(), 1):
-        shown = table[["layer", "period"]].join(table[["r2", "control_r2"]].clip(lower=0))
+        shown = table.filter(["layer", "period", "frequency"]).join(table[["r2", "control_r2"]].clip(lower=0))
         _add_line(figure, panel, shown.groupby("layer", as_index=False).max(), "control_r2", "shuffled values", CONTROL)
         _add_periods(figure, panel, shown, "r2", periods)
     figure.update_yaxes(range=[-0.04, 1.04]).update_yaxes(title_text="held-out R², from 0", col=1)
@@ -141,16 +144,19 @@ def writers(table: pd.DataFrame, *, title: str) -> go.Figure:
     """Layers by period, for attention and for the MLPs. The embedding is shown only if it writes anything."""
     has_share = table.groupby("site")["share"].transform(lambda shares: shares.abs().max() > 0.01)
     shown = table[(table["site"] != "embed") | has_share].sort_values("period", kind="stable")
-    shown = shown.assign(site=shown["site"].map(_SITES), period=shown["period"].map("{:.4g}".format))
-    return heatmaps(shown, "layer", "period", "share", facet="site", signed=True, title=title)
+    wave = axis_name(table)
+    shown = shown.assign(site=shown["site"].map(_SITES), **{wave: shown[wave].map("{:.4g}".format)})
+    return heatmaps(shown, "layer", wave, "share", facet="site", signed=True, title=title)
 
 
 def scan(table: pd.DataFrame, *, title: str) -> go.Figure:
     """Each candidate period's R² on unseen values, with those that were found marked."""
-    found, figure = table[table["found"]], go.Figure()
-    hover = "period %{x:.4g}: %{y:.2f}<extra></extra>"
-    figure.add_scatter(x=table["period"], y=table["r2"], mode="lines", line_width=1, hovertemplate=hover)
-    text = found["period"].map("{:.4g}".format)
-    figure.add_scatter(x=found["period"], y=found["r2"], mode="markers+text", text=text, textposition="top center")
-    figure.update_xaxes(type="log", title="period", tickvals=[2, 3, 5, 10, 20, 50, 100, 200, 500, 1000])
+    found, wave, figure = table[table["found"]], axis_name(table), go.Figure()
+    hover = f"{wave} %{{x:.4g}}: %{{y:.2f}}<extra></extra>"
+    figure.add_scatter(x=table[wave], y=table["r2"], mode="lines", line_width=1, hovertemplate=hover)
+    text = found[wave].map("{:.4g}".format)
+    figure.add_scatter(x=found[wave], y=found["r2"], mode="markers+text", text=text, textposition="top center")
+    figure.update_xaxes(title=wave)
+    if wave == "period":
+        figure.update_xaxes(type="log", tickvals=[2, 3, 5, 10, 20, 50, 100, 200, 500, 1000])
     return styled(figure.update_yaxes(title="R² on unseen values").update_layout(showlegend=False), title)

@@ -110,6 +110,12 @@ def axis_name(table: pd.DataFrame) -> str:
     return _axis_of(table).column
 
 
+def wave_names(table: pd.DataFrame) -> dict[float, str]:
+    """What to call the wave of each of this table's periods."""
+    column = axis_name(table)
+    return {period: f"{column} {wave:.4g}" for period, wave in zip(table["period"], table[column], strict=True)}
+
+
 def _wave_text(wave: float) -> str:
     return f"{wave:.0f}" if wave >= 100 else f"{wave:.3g}"
 

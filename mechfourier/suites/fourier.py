@@ -9,12 +9,13 @@ from mechfourier import fourier
 from mechfourier.core.errors import InputError, check_choice, check_count
 from mechfourier.core.result import Result
 from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers, find_spelling
+from mechfourier.data.spelling import Numbers
 from mechfourier.engine.answers import COMPETENT, ProblemSet
 from mechfourier.evaluation.score import evaluate
 from mechfourier.fourier.transform import CONVENTIONS
 from mechfourier.interventions.patching import patched
 from mechfourier.models.backends import backend_of
+from mechfourier.models.record import circle_for, settled
 from mechfourier.report import Report
 from mechfourier.suites import runner
 from mechfourier.suites.planes import PlaneStudy
@@ -79,6 +80,16 @@ class Study:
         problems = self.solved()
         with patched(self.model, band_filter(sites=site, numbers=self.numbers, convention=self.convention)):
             return fourier.error_analysis(self.model, problems, numbers=self.numbers)
+
+    def neurons(self) -> Result:
+        """Those that write period 2, or round a circle of residues the strongest frequency."""
+        problems, period = self.next_token(), 2.0
+        if self.lens.by_frequency:
+            period = self.lens.table.loc[self.lens.table["magnitude"].idxmax(), "period"]
+        validation = self.next_token_validation()
+        return fourier.period_neurons(
+            self.model, problems, period, validation=validation, numbers=self.numbers, seed=self.seed
+        )
 
     def _planes_at(self, digit: int | None) -> PlaneStudy:
         self._require_competence()
@@ -160,17 +171,14 @@ ANALYSES: dict[str, Analysis[Study]] = {
         lambda s: fourier.steering_test(s.model, s.solved(), validation=s.validation, numbers=s.numbers, seed=s.seed)
     ),
     "heads": _exact_only(lambda s: fourier.head_lens(s.model, s.next_token(), numbers=s.numbers)),
-    "neurons": _exact_only(
-        lambda s: fourier.period_neurons(
-            s.model, s.next_token(), 2, validation=s.next_token_validation(), numbers=s.numbers, seed=s.seed
-        )
-    ),
+    "neurons": _exact_only(Study.neurons),
     "embeddings": _exact_only(lambda s: fourier.embedding_spectrum(s.model, numbers=s.numbers), ("numbers",)),
     "clusters": Analysis(lambda s: fourier.embedding_clusters(s.model, numbers=s.numbers, seed=s.seed), ("numbers",)),
     "operand_spectrum": _exact_only(lambda s: fourier.operand_spectrum(s.model), ()),
     "helix": Analysis(lambda s: fourier.fit_helix(s.model, seed=s.seed)),
     "probes": Analysis(lambda s: fourier.probe_residues(s.model, seed=s.seed)),
 }
+_OF_TEXT = ("tokenizer", "clusters", "operand_spectrum", "helix", "probes")
 
 
 def plan(only: Iterable[str] | None, *, convention: str, numbers: Numbers) -> list[str]:
@@ -227,7 +235,8 @@ def analyse_fourier(
     check_count("seed", seed, 0)
     backend = backend_of(model)
     check_tokenizer(model, convention=convention, numbers=numbers)
-    by_digit = find_spelling(backend.tokenizer, numbers).by_digit
+    numbers = circle_for(backend, problems, numbers)
+    by_digit = settled(backend, numbers).by_digit
     if backend.head == "causal":
         ProblemSet(backend, problems, numbers)  # So that bad problems are an error, and not twenty skipped analyses.
     study = Study(
@@ -235,5 +244,7 @@ def analyse_fourier(
     )
     if only is None and not by_digit:
         names = [name for name in names if name not in _PLANES]
+    if only is None and not backend.has_tokenizer:
+        names = [name for name in names if name not in _OF_TEXT]
     chosen = {name: ANALYSES[name] for name in names}
     return runner.run(f"Fourier features in {backend.name}", chosen, study, by_name=study.by_name)

@@ -1,12 +1,15 @@
 """The Fourier analyses on models without a tokenizer: they work round the circle, in frequencies, or say why not."""
 
+import json
 import re
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import mechfourier as mf
 from mechfourier import fourier
+from mechfourier.cli.main import app
 from mechfourier.core.result import readable_overview
 from tests import tiny
 
@@ -41,6 +44,8 @@ def test_the_lens_and_the_experiments_find_the_clocks_frequencies_unasked(clock)
     assert (lens.peaks()["period"] == 59 / lens.peaks()["frequency"]).all()
     assert set(fourier.embedding_spectrum(model).peaks()["frequency"]) >= {13, 16, 17, 21}
     assert set(fourier.single_pass_analysis(model, problems).table["frequency"]) == {13, 16, 21}
+    planes = fourier.fit_planes(model, clock[1][::7])
+    assert planes.periods == (59 / 21, 59 / 16, 59 / 13) and "Readable frequencies: 21" in planes.summary()
     assert fourier.steering_test(model, problems, shifts=[40], controls=0).table["moved"].tolist() == [1]
 
 
@@ -70,6 +75,12 @@ def every_analysis(model, problems):
     yield fourier.compare({"one": model}, problems)
     yield fourier.embedding_spectrum(model, numbers=11)
     yield mf.spectrum(model, model.W_E, numbers=11)
+    planes = fourier.fit_planes(model, problems, periods=[11 / 2], **few)
+    yield planes
+    yield fourier.plane_effects(model, planes, problems, **few)
+    yield fourier.period_effects(model, planes, problems, **few)
+    yield fourier.plane_writers(model, planes, problems, problems, **few)
+    yield fourier.lens_agreement(model, planes, **few)
     if not model.cfg.attn_only:
         yield fourier.period_neurons(model, problems, component=2, top=3, **few)
         yield mf.outlier_overlap(model, problems, [1, 2], periods=[11 / 2], **few)
@@ -130,3 +141,11 @@ def test_the_usual_sites_of_a_model_without_mlps_are_its_attention():
 def test_what_needs_text_or_a_line_of_numbers_is_refused(call, message):
     with pytest.raises(mf.InputError, match=message):
         call(tiny.toy())
+
+
+def test_the_command_names_the_model_and_runs_the_suite_on_it(shared, tmp_path):
+    path = shared / "models/modular-addition/pizza.safetensors"
+    command = ["modular", str(path), "--only", "lens,neurons", "--json", "--out", str(tmp_path)]
+    results = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)["results"]
+    assert list(results) == ["modular", "lens", "neurons"]
+    assert "It is a pizza" in results["modular"]["summary"] and "frequency 17" in results["neurons"]["summary"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 from reprlib import repr as brief
 
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -30,6 +31,15 @@ def as_periods(given: Periods) -> tuple[float, ...]:
     if len(periods) > MOST_PERIODS:
         raise InputError(f"periods= lists {len(periods):,} periods; the limit is {MOST_PERIODS}.")
     return tuple(dict.fromkeys(map(float, periods)))
+
+
+def with_frequencies(table: pd.DataFrame, circle: int | None) -> pd.DataFrame:
+    """The table with each period's frequency beside it, if the number lies on a circle of this many residues."""
+    if circle is None or "period" not in table:
+        return table
+    table = table.copy()
+    table.insert(table.columns.get_loc("period"), "frequency", (circle / table["period"]).round().astype(int))
+    return table
 
 
 def named(periods: Iterable[float]) -> str:

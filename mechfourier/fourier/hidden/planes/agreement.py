@@ -18,12 +18,13 @@ from mechfourier.data.spelling import Numbers
 from mechfourier.evaluation.verdicts import verdict
 from mechfourier.fourier.hidden.planes.experiment import check_planes, output_waves
 from mechfourier.fourier.hidden.planes.result import Planes
-from mechfourier.fourier.hidden.waves import centred
+from mechfourier.fourier.hidden.waves import centred, with_frequencies
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
 from mechfourier.models.readout import readout
 from mechfourier.models.record import model_facts, settled
 from mechfourier.plots import planes as plots
+from mechfourier.plots.spectra import wave_names
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -53,9 +54,9 @@ class LensAgreement(Result):
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
-        best = self.overview().head(8)
-        overlaps = ", ".join(f"{r.overlap:.2f} for period {r.period:.4g} (layer {r.layer})" for r in best.itertuples())
-        p_values = {f"period {row.period:.4g}": row.p_value for row in best.itertuples()}
+        best, names = self.overview().head(8), wave_names(self.table)
+        overlaps = ", ".join(f"{r.overlap:.2f} for {names[r.period]} (layer {r.layer})" for r in best.itertuples())
+        p_values = {names[row.period]: row.p_value for row in best.itertuples()}
         return f"The planes overlap the lens's by at most {overlaps}. {verdict(p_values, beats='shuffled numbers')}"
 
     def overview(self) -> pd.DataFrame:
@@ -82,7 +83,7 @@ def lens_agreement(
     check_planes(planes)
     if planes.site not in STREAM_SITES or planes.writers.shape[-1] != backend.d_model:
         raise InputError(f"The lens reads the residual stream of {backend.name}, and these planes do not lie in it.")
-    ids, basis = output_waves(planes, settled(backend, numbers))
+    ids, basis = output_waves(planes, settled(backend, planes.circle if numbers is None else numbers))
     directions = centred(readout(backend, ids).directions)
     shuffles = draws.each("numbers", lambda generator: torch.randperm(len(ids), generator=generator))
     rows, drawn = [], []
@@ -104,7 +105,7 @@ def lens_agreement(
     if not rows:
         raise InputError("None of the planes' periods shows in the digit that they were fitted for.")
     return LensAgreement(
-        table=pd.DataFrame(rows),
+        table=with_frequencies(pd.DataFrame(rows), planes.circle),
         draws=pd.DataFrame(drawn, columns=["period", "layer", "draw", "overlap"]),
         provenance=provenance(**model_facts(backend), subject=planes._subject, controls=controls, seed=seed),
     )

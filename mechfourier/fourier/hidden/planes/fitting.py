@@ -12,7 +12,7 @@ from mechfourier.core.edit import SITES, Indices, as_positions, listed_positions
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.result import provenance
 from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
+from mechfourier.data.spelling import Numbers, Spelling
 from mechfourier.engine.answers import ProblemSet
 from mechfourier.fourier.hidden.operands import LAST_DIGIT_NOTE
 from mechfourier.fourier.hidden.planes import quantities
@@ -27,6 +27,7 @@ from mechfourier.fourier.hidden.waves import (
     centred,
     named,
     unexplained,
+    with_frequencies,
 )
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
@@ -79,13 +80,14 @@ def fit_planes(
     real = quantity_of(problems, of, "of")
     other = _decoy(problems, real, decoy)
     waves = None if periods is None else _varying(Waves(as_periods(periods), real.whole), real)
+    circle = _circle(dataset.spelling, of, waves)
     known, held_out = quantities.split(problems, where, seed)
     states = States(dataset, points, where, known, held_out)
 
     scan = pd.DataFrame()
     if waves is None:
         sample = replace(real, values=real.values[known[:MOST_SCANNED_ROWS]])
-        scan = scan_periods((own[:MOST_SCANNED_ROWS] for own in states.known.values()), sample, draws)
+        scan = scan_periods((own[:MOST_SCANNED_ROWS] for own in states.known.values()), sample, draws, circle)
         waves = Waves(tuple(scan["period"][scan["found"]]), real.whole)
     targets = [Target(real, waves, draws)]
     if other is not None and (own := _decoy_waves(other, waves, real)).periods:
@@ -100,6 +102,7 @@ def fit_planes(
         "site": site,
         "position": where,
         "digit": problems.digit,
+        "circle": circle,
         "layers": tuple(map(backend.depth, points)),
         "means": torch.stack([mean for mean, _ in fits]),
         "fitted": quantities.checksums(problems).unique(),
@@ -108,15 +111,24 @@ def fit_planes(
     results = []
     for place, target in enumerate(targets):
         own_facts = {"of": target.quantity.name, "periods": target.waves.periods, "controls": controls, "seed": seed}
+        fields = target.fields([own[place] for _, own in fits], shared["layers"], states.scored_rows)
+        fields["table"] = with_frequencies(fields["table"], circle)
         results.append(
             Planes(
                 **shared,
-                **target.fields([own[place] for _, own in fits], shared["layers"], states.scored_rows),
+                **fields,
                 provenance=provenance(**dataset.facts(), **facts, **own_facts, first_prompt=dataset.prompts[0]),
                 notes=notes + _notes_on(target.waves, target.quantity),
             )
         )
-    return replace(results[0], scan=scan, decoy=results[1] if len(results) > 1 else None)
+    return replace(results[0], scan=with_frequencies(scan, circle), decoy=results[1] if len(results) > 1 else None)
+
+
+def _circle(spelling: Spelling, of: QuantityLike, waves: Waves | None) -> int | None:
+    """The size of a modular model's circle, if the number is made of its residues and the waves close round it."""
+    size = len(spelling.values)
+    closes = waves is None or all(abs(size / period - round(size / period)) < 1e-6 for period in waves.periods)
+    return size if spelling.ids and isinstance(of, str) and closes else None
 
 
 def _decoy(problems: Problems, real: Quantity, given: QuantityLike | None) -> Quantity | None:

@@ -32,10 +32,11 @@ from mechfourier.fourier.hidden.planes.experiment import (
     unit_of,
 )
 from mechfourier.fourier.hidden.planes.result import Planes
-from mechfourier.fourier.hidden.waves import centred, named
+from mechfourier.fourier.hidden.waves import centred, named, with_frequencies
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
 from mechfourier.plots import planes as plots
+from mechfourier.plots.spectra import wave_names
 
 _APART = 0.8
 
@@ -64,19 +65,19 @@ class PeriodEffects(Result):
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
-        best = self.overview()
+        best, names = self.overview(), wave_names(self.table)
         used = best[best["followed"] >= USED]
-        starts = ", ".join(f"period {row.period:.4g} from layer {row.layer}" for row in used.head(8).itertuples())
+        starts = ", ".join(f"{names[row.period]} from layer {row.layer}" for row in used.head(8).itertuples())
         sentences = [f"Turned alone, the logits follow at least halfway for: {starts or 'no period'}."]
         if len(unused := best[~(best["followed"] >= USED)].head(8)):
-            rest = ", ".join(f"{row.period:.4g} (at most {row.followed:.0%})" for row in unused.itertuples())
+            rest = ", ".join(f"{names[row.period]} (at most {row.followed:.0%})" for row in unused.itertuples())
             sentences.append(f"They do not for: {rest}.")
         tested = self.table[self.table["p_value"].notna()]
-        sentences.append(verdict({f"period {r.period:.4g} in layer {r.layer}": r.p_value for r in tested.itertuples()}))
+        sentences.append(verdict({f"{names[r.period]} in layer {r.layer}": r.p_value for r in tested.itertuples()}))
         alone = self.table.groupby("period")["moved_alone"].max().dropna().head(8)
         if len(alone):
             finding = "act apart" if (alone >= _APART).all() else "do not all act apart"
-            shares = ", ".join(f"{share:.0%} for period {period:.4g}" for period, share in alone.items())
+            shares = ", ".join(f"{share:.0%} for {names[period]}" for period, share in alone.items())
             sentences.append(f"The periods {finding}: one remainder moves and the others stay in at most {shares}.")
         return " ".join(sentences)
 
@@ -154,7 +155,7 @@ def period_effects(
     ]
     facts = {"of": planes.of, "subject": planes._subject, "shift": shift, "controls": controls, "seed": seed}
     return PeriodEffects(
-        table=pd.DataFrame(rows),
+        table=with_frequencies(pd.DataFrame(rows), planes.circle),
         draws=pd.DataFrame() if evidence is None else evidence.draws_table(_Turn._asdict),
         provenance=provenance(**experiment.dataset.facts(), **facts),
         notes=experiment.notes(scores[INTACT], evidence),

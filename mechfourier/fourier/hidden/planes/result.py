@@ -20,6 +20,7 @@ from mechfourier.fourier.hidden.planes.edits import OnPlanes, PlaneRemoval
 from mechfourier.fourier.hidden.waves import Periods, Waves, as_periods, named
 from mechfourier.interventions.intervention import Intervention
 from mechfourier.plots import planes as plots
+from mechfourier.plots.spectra import wave_names
 
 READABLE = 0.5
 """A period is readable where its held-out R² reaches this, and beats shuffled values."""
@@ -50,6 +51,7 @@ class Planes(Result):
         draws: The R² of every shuffle.
         scan: If the periods were found, every candidate's R² on unseen values.
         decoy: The planes of a second number in the same states, or None.
+        circle: For a model without a tokenizer, the number of residues. Tables then give each period's `frequency`.
     """
 
     title = "Fitted planes"
@@ -80,6 +82,7 @@ class Planes(Result):
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
     scan: pd.DataFrame = field(default_factory=pd.DataFrame)
     decoy: "Planes | None" = None
+    circle: int | None = None
 
     def remove(self, *, layers: Indices | None = None, periods: Periods | None = None) -> Intervention:
         """Project each state's deviation from the mean off the planes.
@@ -143,16 +146,17 @@ class Planes(Result):
         if not self.periods:
             return f"{subject}: no period beats shuffled values."
         best = self.overview()
+        wave, plural = ("period", "periods") if self.circle is None else ("frequency", "frequencies")
         read = [
-            f"{row.period:.4g} from layer {row.readable_from} (R² up to {row.r2:.2f})"
+            f"{getattr(row, wave):.4g} from layer {row.readable_from} (R² up to {row.r2:.2f})"
             for row in best[best["readable"]].head(8).itertuples()
         ]
-        sentences = [f"{subject}. Readable periods: {', '.join(read) or 'none'}."]
+        sentences = [f"{subject}. Readable {plural}: {', '.join(read) or 'none'}."]
         if not best["readable"].all():
-            sentences.append(f"Not readable: {named(best['period'][~best['readable']].head(8))}.")
+            sentences.append(f"Not readable: {named(best[wave][~best['readable']].head(8))}.")
         if self.decoy is not None:
             decoy = self.decoy.table
-            periods = named(decoy["period"][decoy["readable"]].drop_duplicates().sort_values().head(8))
+            periods = named(decoy[wave][decoy["readable"]].drop_duplicates().sort_values().head(8))
             sentences.append(f"Of the decoy, {self.decoy.of}: {periods or 'none'}.")
         if read:
             sentences.append("Only an intervention shows whether the model uses them.")
@@ -163,9 +167,20 @@ class Planes(Result):
         best = self.table.sort_values("r2", ascending=False).drop_duplicates("period").sort_values("period")
         first = self.table[self.table["readable"]].groupby("period")["layer"].min()
         best = best.assign(readable_from=best["period"].map(first).astype("Int64"))
-        shown = best[
-            ["period", "layer", "readable", "readable_from", "r2", "r2_low", "r2_high", "control_r2", "p_value"]
-        ]
+        shown = best.filter(
+            [
+                "frequency",
+                "period",
+                "layer",
+                "readable",
+                "readable_from",
+                "r2",
+                "r2_low",
+                "r2_high",
+                "control_r2",
+                "p_value",
+            ]
+        )
         if self.decoy is None:
             return shown
         decoy = self.decoy.table[["layer", "period", "r2"]].rename(columns={"r2": "decoy_r2"})
@@ -185,7 +200,8 @@ class Planes(Result):
         layer = self.best_layer if layer is None else layer
         readings = self.readings[self._place(layer)]
         planes = {period: readings[:, self._waves.columns([period])].numpy() for period in self.periods}
-        return plots.circles(planes, self.values.numpy(), title=f"The planes of {self._subject}, layer {layer}")
+        title = f"The planes of {self._subject}, layer {layer}"
+        return plots.circles(planes, self.values.numpy(), wave_names(self.table), title=title)
 
     def figures(self) -> list[Figure]:
         figures = [self.figure()]

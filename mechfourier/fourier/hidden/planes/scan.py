@@ -23,16 +23,23 @@ _LEAST_GAIN = 0.3  # Of a period's variance, beyond what the periods already fou
 _ROUND_BONUS = 0.02  # So that noise does not turn 10 into 9.98.
 
 
-def scan_periods(states: Iterable[Float[Tensor, "row width"]], quantity: Quantity, draws: Draws) -> pd.DataFrame:
+def scan_periods(
+    states: Iterable[Float[Tensor, "row width"]], quantity: Quantity, draws: Draws, circle: int | None = None
+) -> pd.DataFrame:
     """Each candidate `period` with its `r2` in the best of these layers, its `p_value`, and whether it is `found`.
 
     The R² is cross-validated over values, since a state that merely names its value would let any period be looked
-    up. The null shuffles the values among themselves, and takes each draw's best period and layer.
+    up. The null shuffles the values among themselves, and takes each draw's best period and layer. Round a
+    `circle` of residues only whole frequencies are candidates: a period near one would fit as well, and not close.
     """
     values, which = quantity.values.unique(return_inverse=True)
     if len(values) < _FEWEST_VALUES:
         raise InputError(f"Finding periods needs {_FEWEST_VALUES} different values of {quantity.name}. Give periods=.")
-    waves = Waves(candidates(float(values[-1] - values[0])), quantity.whole)
+    if circle is None:
+        periods = candidates(float(values[-1] - values[0]))
+    else:
+        periods = tuple(circle / k for k in range(circle // 2, 0, -1))
+    waves = Waves(periods, quantity.whole)
     features = waves(values)
     folds = torch.randperm(len(values), generator=torch.Generator().manual_seed(draws.seed_for("folds"))) % _FOLDS
     orders = [torch.arange(len(values)), *draws.each("scan", lambda rng: torch.randperm(len(values), generator=rng))]

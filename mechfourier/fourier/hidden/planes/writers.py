@@ -23,11 +23,13 @@ from mechfourier.evaluation.evidence import Trial, weigh
 from mechfourier.evaluation.verdicts import verdict
 from mechfourier.fourier.hidden.planes.experiment import held_out_set, matching_set
 from mechfourier.fourier.hidden.planes.result import Planes
+from mechfourier.fourier.hidden.waves import with_frequencies
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.readout import readout, require_linear_writers
 from mechfourier.plots import charts
 from mechfourier.plots import planes as plots
+from mechfourier.plots.spectra import wave_names
 
 _TOP = "top neurons"
 _MOST_NEURONS = 10_000
@@ -58,10 +60,10 @@ class PlaneWriters(Result):
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
-        facts, largest = self.provenance, []
+        facts, names, largest = self.provenance, wave_names(self.table), []
         for row in self.overview().drop_duplicates("period").head(6).itertuples():
             place = "" if row.site == "embed" else f" in layer {row.layer}"
-            largest.append(f"period {row.period:.4g} by {_SITE_NAMES[row.site]}{place} ({row.share:.0%})")
+            largest.append(f"{names[row.period]} by {_SITE_NAMES[row.site]}{place} ({row.share:.0%})")
         sentences = [
             f"In layer {facts['layer']}, the planes of {facts['subject']} are written most: {', '.join(largest)}."
         ]
@@ -77,7 +79,7 @@ class PlaneWriters(Result):
     def overview(self) -> pd.DataFrame:
         """Each period's three largest writers."""
         ordered = self.table.sort_values(["period", "share"], ascending=[True, False])
-        return ordered.groupby("period").head(3)[["period", "site", "layer", "share"]]
+        return ordered.groupby("period").head(3).filter(["frequency", "period", "site", "layer", "share"])
 
     def figure(self) -> Figure:
         return plots.writers(self.table, title=f"What writes the planes of {self.provenance['subject']}")
@@ -88,7 +90,7 @@ class PlaneWriters(Result):
         table = self.neurons.head(40)
         table = table.assign(
             name=table["layer"].astype(str) + "." + table["neuron"].astype(str),
-            period=table["period"].map("period {:.4g}".format),
+            period=table["period"].map(wave_names(self.table)),
         )
         labels = {"name": "layer.neuron", "share": "share of its main plane"}
         options: dict[str, Any] = {"barmode": "relative", "category_orders": {"name": table["name"].tolist()}}
@@ -149,7 +151,9 @@ def plane_writers(
     facts = {"of": planes.of, "subject": planes._subject, "layer": layer, "controls": controls, "seed": seed}
     if not neurons:
         made = provenance(**dataset.facts(), **facts)
-        return PlaneWriters(table=pd.DataFrame(rows), provenance=made, notes=dataset.notes + notes)
+        return PlaneWriters(
+            table=with_frequencies(pd.DataFrame(rows), planes.circle), provenance=made, notes=dataset.notes + notes
+        )
 
     merits, means = _shares(choosing, planes, layer, reader, neurons)
     every = [(point, unit) for point in neurons for unit in range(len(merits[point]))]
@@ -167,7 +171,7 @@ def plane_writers(
     ]
     together = float(torch.stack([shares[point][unit] for point, unit in chosen]).sum(0).nanmean())
     return PlaneWriters(
-        table=pd.DataFrame(rows),
+        table=with_frequencies(pd.DataFrame(rows), planes.circle),
         neurons=pd.DataFrame(named, columns=["layer", "neuron", "period", "share"]),
         removal=pd.DataFrame(removal),
         draws=evidence.draws_table(),
