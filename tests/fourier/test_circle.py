@@ -1,15 +1,12 @@
 """The Fourier analyses on models without a tokenizer: they work round the circle, in frequencies, or say why not."""
 
-import json
 import re
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import mechfourier as mf
 from mechfourier import fourier
-from mechfourier.cli.main import app
 from mechfourier.core.result import readable_overview
 from tests import tiny
 
@@ -141,11 +138,3 @@ def test_the_usual_sites_of_a_model_without_mlps_are_its_attention():
 def test_what_needs_text_or_a_line_of_numbers_is_refused(call, message):
     with pytest.raises(mf.InputError, match=message):
         call(tiny.toy())
-
-
-def test_the_command_names_the_model_and_runs_the_suite_on_it(shared, tmp_path):
-    path = shared / "models/modular-addition/pizza.safetensors"
-    command = ["modular", str(path), "--only", "lens,neurons", "--json", "--out", str(tmp_path)]
-    results = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)["results"]
-    assert list(results) == ["modular", "lens", "neurons"]
-    assert "It is a pizza" in results["modular"]["summary"] and "frequency 17" in results["neurons"]["summary"]

@@ -46,7 +46,7 @@ def test_the_published_models_have_their_reference_values(
     assert result.measures["distance_irrelevance"] == pytest.approx(irrelevance, abs=1e-4)
     assert result.measures["circularity"] == pytest.approx(circularity, abs=1e-4)
     low, high = table.loc["gradient_symmetricity", ["value_low", "value_high"]]
-    assert low - 5e-4 < symmetricity < high + 5e-4 < low + 0.03
+    assert low - 5e-4 < symmetricity < high + 5e-4 < low + 0.02
     assert table["p_value"].dropna().tolist() == [0.05, 0.05]
     assert table.loc["excluded_accuracy", "control"] == 1
     assert f"It is a {name}" in result.summary() and not result.notes

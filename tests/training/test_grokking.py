@@ -68,6 +68,14 @@ def test_it_stops_once_the_test_accuracy_has_held():
     assert stops == [False] * 6 + [True]
 
 
+def test_the_modular_command_measures_a_run_and_follows_its_strongest_frequency(run, tmp_path):
+    command = ["modular", str(run[0]), "--only", "neurons", "--json", "--out", str(tmp_path)]
+    results = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)["results"]
+    measured = {row["measure"]: row["value"] for row in results["modular"]["table"]}
+    assert measured["excluded_loss"] == pytest.approx(run[1].table["excluded_loss"].iloc[-1])
+    assert f"frequency {run[1].key_frequencies[0]} adds" in results["neurons"]["summary"]
+
+
 def test_the_command_trains_and_starts_over(run, tmp_path):
     shutil.copytree(run[0], tmp_path, dirs_exist_ok=True)
     command = (

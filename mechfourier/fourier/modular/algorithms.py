@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-import torch
 from jaxtyping import Float
+from scipy import stats
 from torch import Tensor
 
 from mechfourier.core.edit import Rewiring
-from mechfourier.core.stats import ratio_interval
+from mechfourier.core.stats import LEVEL
 from mechfourier.engine.answers import COMPETENT
 from mechfourier.fourier.modular import measures
 from mechfourier.fourier.modular.pairs import Pairs
@@ -56,8 +56,13 @@ def _symmetricity(backend: Backend, pairs: Pairs, count: int, seed: int) -> Meas
     if any(isinstance(change, Rewiring) for change in active_changes(backend)):
         return Measure(note="Does not apply: a rounded model has no gradient.")
     cosines = gradient_cosines(backend, pairs, count, seed)
-    mean, low, high = ratio_interval(cosines, torch.ones_like(cosines))
-    return Measure(mean) if count == pairs.modulus else Measure(mean, "", low, high)
+    mean = float(cosines.mean())
+    if count in (1, pairs.modulus):
+        return Measure(mean)
+    # Every pair is run, so the only error is that of sampling each one's logits.
+    variance = float(cosines.var(1).mean()) * (1 - count / pairs.modulus) / cosines.numel()
+    low, high = mean + stats.norm.ppf([LEVEL / 2, 1 - LEVEL / 2]) * math.sqrt(variance)
+    return Measure(mean, "", float(low), float(high))
 
 
 def _unless_flat(value: float, what: str) -> Measure:

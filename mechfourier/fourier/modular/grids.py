@@ -233,7 +233,7 @@ def _problems_for(backend: Backend, given: Any, operands: Any) -> Problems:
     values = values if operands is None else as_list("operands", operands)
     if not all(isinstance(value, int) for value in values) or not 2 <= len(values) <= math.isqrt(MAX_CELLS):
         raise InputError(f"operands= takes 2 to {math.isqrt(MAX_CELLS)} consecutive whole numbers, such as range(40).")
-    facts = [(a, b, 0) for a, b in product(values, repeat=2)]  # Nothing is scored, so any answer will do.
+    facts = [(a, b, a + b) for a, b in product(values, repeat=2)]  # Nothing is scored, so any answer will do.
     return Problems._phrased([template] * len(facts), facts)
 
 

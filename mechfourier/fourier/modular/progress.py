@@ -88,8 +88,11 @@ class ModularProgress(Result):
             return f"It has not grokked: it never had 99% of the training pairs, and has {ending}."
         step = self.first_fit["step"]
         when = "when" if step is None else f"at step {step:,}, when"
+        finding = "grokked" if self.grokked else "has not grokked"
+        if not self.grokked and last["test_accuracy"] > GENERALISED:
+            finding = "generalised too early to call it grokking"
         return (
-            f"It {'grokked' if self.grokked else 'has not grokked'}: it had {self.first_fit['test_accuracy']:.1%} of "
+            f"It {finding}: it had {self.first_fit['test_accuracy']:.1%} of "
             f"the test pairs {when} it first had 99% of the training pairs, and has {ending}."
         )
 

@@ -41,10 +41,10 @@ def read_pairs(backend: Backend, pairs: Pairs, *, neurons: bool = False) -> Pair
     return PairReadings(total.rows["logits"].unflatten(0, (modulus, modulus)), dict(enumerate(shares)))
 
 
-def gradient_cosines(backend: Backend, pairs: Pairs, count: int, seed: int) -> Float[Tensor, " pair"]:
-    """For each pair, the mean cosine between a logit's gradients at the two operands' embeddings.
+def gradient_cosines(backend: Backend, pairs: Pairs, count: int, seed: int) -> Float[Tensor, "pair logit"]:
+    """The cosine between a logit's gradients at the two operands' embeddings.
 
-    The mean is over `count` logits, which are drawn for each pair without replacement.
+    Each pair has `count` logits, which are drawn without replacement.
     """
     modulus, (first, second) = pairs.modulus, pairs.operand_positions
     generator = torch.Generator().manual_seed(seed)
@@ -60,12 +60,12 @@ def gradient_cosines(backend: Backend, pairs: Pairs, count: int, seed: int) -> F
         with torch.enable_grad():
             logits = batch.run([Edit((Point("embed"),), as_leaf, "all")]).logits
             targets = logits.gather(1, chosen[batch.rows].to(logits.device)).sum(0).unbind()
-        cosines = torch.zeros(len(batch.rows), dtype=torch.float64)
+        cosines = []
         for target in targets:
             (gradient,) = torch.autograd.grad(target, embeddings[-1], retain_graph=True)
             directions = normalize(gradient.cpu().double(), dim=-1, eps=torch.finfo(torch.float64).tiny)
-            cosines += (directions[:, first] * directions[:, second]).sum(-1)
-        return Tally(rows={"cosines": cosines / count})
+            cosines.append((directions[:, first] * directions[:, second]).sum(-1))
+        return Tally(rows={"cosines": torch.stack(cosines, dim=1)})
 
     # Reading all positions keeps each prompt whole, so that no operand's gradient is shared with another prompt.
     with torch.inference_mode(False):

@@ -57,6 +57,7 @@ class PlaneEffects(Result):
     glossary: ClassVar = {
         "quantity": ("label", "The number whose planes are changed."),
         "verdict": ("verdict", "Whether the planes can be read, and whether turning them moves the prediction."),
+        "readable": ("label", "Whether any of the planes can be read in this layer."),
         "r2": ("number", "The held-out R² of the period that is read best."),
         "moved": ("share", "How often turning the planes moves the prediction by the shift."),
         "changed": ("share", "How often turning them changes the prediction in any way."),
