@@ -187,7 +187,7 @@ def spectrum_lines(
             figure.add_traces(traces, rows=row, cols=1)
             groups += [step] * len(traces)
     axis.label(figure, len(panels))
-    figure.update_yaxes(title_text="magnitude", rangemode="tozero").update_annotations(font_size=13)
+    figure.update_yaxes(title_text="magnitude", rangemode="tozero").update_annotations(font_size=13, yshift=10)
     styled(figure, title, 170 + 170 * len(panels))
     return add_slider(figure, groups, slider) if slider else figure
 

@@ -194,7 +194,7 @@ def plan(only: Iterable[str] | None, *, convention: str, numbers: Numbers) -> li
 
 def check_tokenizer(model: Any, *, convention: str, numbers: Numbers) -> None:
     """Refuse options that this model's tokenizer does not allow."""
-    if find_spelling(backend_of(model).tokenizer, numbers).by_digit and convention != "exact":
+    if settled(backend_of(model), numbers).by_digit and convention != "exact":
         raise InputError(
             f"convention={convention!r} needs numbers that are single tokens, and this tokenizer writes digit by "
             "digit. Leave it out."
