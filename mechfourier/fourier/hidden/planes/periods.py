@@ -68,7 +68,7 @@ class PeriodEffects(Result):
         best, names = self.overview(), wave_names(self.table)
         used = best[best["followed"] >= USED]
         starts = ", ".join(f"{names[row.period]} from layer {row.layer}" for row in used.head(8).itertuples())
-        sentences = [f"Turned alone, the logits follow at least halfway for: {starts or 'no period'}."]
+        sentences = [f"Turned alone, the logits follow at least halfway for: {starts or 'none'}."]
         if len(unused := best[~(best["followed"] >= USED)].head(8)):
             rest = ", ".join(f"{names[row.period]} (at most {row.followed:.0%})" for row in unused.itertuples())
             sentences.append(f"They do not for: {rest}.")
@@ -78,7 +78,7 @@ class PeriodEffects(Result):
         if len(alone):
             finding = "act apart" if (alone >= _APART).all() else "do not all act apart"
             shares = ", ".join(f"{share:.0%} for {names[period]}" for period, share in alone.items())
-            sentences.append(f"The periods {finding}: one remainder moves and the others stay in at most {shares}.")
+            sentences.append(f"The waves {finding}: one remainder moves and the others stay in at most {shares}.")
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
