@@ -125,7 +125,7 @@ def effects_by_layer(table: pd.DataFrame, draws: pd.DataFrame, intact: float, *,
 
 
 def periods_by_layer(table: pd.DataFrame, *, title: str) -> go.Figure:
-    figure = _panels(["read: R²", "followed by the logits", "change at its own period"])
+    figure = _panels(["read: R²", "followed by the logits", f"change at its own {axis_name(table)}"])
     shown, periods = table.assign(r2=table["r2"].clip(lower=0)), sorted(table["period"].unique())
     for panel, value in enumerate(("r2", "followed", "own_share"), 1):
         _add_periods(figure, panel, shown, value, periods)

@@ -38,7 +38,7 @@ Groups = list[list[int]]
 
 
 @overload
-def train(  # type: ignore[overload-overlap]
+def train(
     out: PathLike, task: str | None = None, *, preset: Literal["grokking"], **settings: Any
 ) -> ModularProgress: ...
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import product
 from typing import Any, ClassVar
 
 import numpy as np
@@ -223,12 +223,13 @@ def _problems_for(backend: Backend, given: Any, operands: Any) -> Problems:
                 "operands= to mf.Problems or operand_positions= to from_tokens."
             )
         return given
-    template, values = given, range(USUAL_OPERANDS)
-    if isinstance(given, Task):
-        if not given.templates or not given.train.operands:
-            raise InputError("This task has no template to fill in. Pass a template, or one of its splits.")
-        template, values = given.templates[0], sorted({value for pair in given.train.operands for value in pair})
-        values = list(islice(values, USUAL_OPERANDS))
+    if isinstance(given, str):
+        template, values = given, list(range(USUAL_OPERANDS))
+    elif given.templates and given.train.operands:
+        template = given.templates[0]
+        values = sorted({value for pair in given.train.operands for value in pair})[:USUAL_OPERANDS]
+    else:
+        raise InputError("This task has no template to fill in. Pass a template, or one of its splits.")
     check_template(template, "a", "b")
     values = values if operands is None else as_list("operands", operands)
     if not all(isinstance(value, int) for value in values) or not 2 <= len(values) <= math.isqrt(MAX_CELLS):

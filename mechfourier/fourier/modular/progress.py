@@ -173,7 +173,8 @@ def modular_progress(
 
     last = series[-1].use(partial(measure, as_frequencies(frequencies, modulus)), device)
     earlier = [entry.use(partial(measure, last.keys), device) for entry in progress(series[:-1], "Checkpoints")]
-    rows, shares = [], []
+    rows: list[dict[str, Any]] = []
+    shares = []
     for entry, measured in zip(series, [*earlier, last], strict=True):
         labels = {"checkpoint": entry.label, "step": _step_of(entry)}
         rows.append(labels | measured.row)

@@ -76,9 +76,10 @@ class PeriodEffects(Result):
         sentences.append(verdict({f"{names[r.period]} in layer {r.layer}": r.p_value for r in tested.itertuples()}))
         alone = self.table.groupby("period")["moved_alone"].max().dropna().head(8)
         if len(alone):
+            plural = "frequencies" if "frequency" in self.table else "periods"
             finding = "act apart" if (alone >= _APART).all() else "do not all act apart"
             shares = ", ".join(f"{share:.0%} for {names[period]}" for period, share in alone.items())
-            sentences.append(f"The waves {finding}: one remainder moves and the others stay in at most {shares}.")
+            sentences.append(f"The {plural} {finding}: one remainder moves and the others stay in at most {shares}.")
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
