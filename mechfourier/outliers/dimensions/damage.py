@@ -11,7 +11,7 @@ from mechfourier.core.edit import Indices, Sites, as_indices, as_sites
 from mechfourier.core.reading import Glossary
 from mechfourier.core.result import Result, provenance
 from mechfourier.engine.scoring import Scores, mean_of
-from mechfourier.evaluation.evidence import CONTROL_EXAMPLES, Evidence, check_control_examples
+from mechfourier.evaluation.evidence import CONTROL_EXAMPLES, Evidence, Trial, check_control_examples
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
 from mechfourier.outliers.dimensions.trials import RANDOM, Name, Removals, groups_of, scores_by_row
@@ -120,12 +120,14 @@ def dim_damage(
     dims, points = checked_dims(backend, dims), removal_points(backend, layers, norms)
     yardstick, samples = Yardstick.of(backend, pooling), sampled(backend, data, sample, max_tokens, seed)
     tested = list(groups_of(dims, each=test_each)) if can_be_tested(samples) else []
-    trials = {}
+    trials: dict[Name, Trial] = {}
     for method in methods:
         removals = Removals(backend, dims, points, draws, change_for(method, samples, points))
         trials |= removals.rows(groups_of(dims), tested, method)
     evidence = yardstick.weigh(samples, trials, "Damage", control_examples)
-    rows = [{"method": "none", "removed": "none"} | damage_columns(evidence.intact, evidence.intact)]
+    rows: list[dict[str, Any]] = [
+        {"method": "none", "removed": "none"} | damage_columns(evidence.intact, evidence.intact)
+    ]
     for name, scores in scores_by_row(evidence).items():
         row = {"method": name.setting, "removed": name.removed} | damage_columns(mean_of(scores), evidence.intact)
         rows.append(row | control_columns(evidence, name))

@@ -131,7 +131,7 @@ def find_outliers(
         {"removed": name, "dims": dims, **damage_columns(first.scores[name], first.intact)}
         for name, dims in groups.items()
     ]
-    facts = {
+    facts: dict[str, Any] = {
         "intact_loss": first.intact.mean_loss,
         "threshold": rule.threshold,
         "floor": floor,

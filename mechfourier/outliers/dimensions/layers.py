@@ -11,7 +11,7 @@ from mechfourier.core.errors import check_count
 from mechfourier.core.result import Result, provenance
 from mechfourier.engine.samples import Samples
 from mechfourier.engine.scoring import mean_of
-from mechfourier.evaluation.evidence import Evidence
+from mechfourier.evaluation.evidence import Evidence, Trial
 from mechfourier.interventions.controls import DRAWS, MAX_DRAWS, Draws
 from mechfourier.models.backends import backend_of
 from mechfourier.outliers.dimensions.damage import (
@@ -124,7 +124,7 @@ def layer_damage(
     layers = {
         layer: Removals(backend, dims, own, in_every_layer, change) for layer, own in by_layer(backend, points).items()
     }
-    trials = {}
+    trials: dict[Name, Trial] = {}
     for layer, removals in layers.items():
         trials |= removals.rows(groups, tested=(), setting=layer)
     survey = yardstick.weigh(samples, trials, "Damage by layer")

@@ -57,7 +57,8 @@ class Removals:
 
     def trial(self, group: Sequence[int]) -> Trial:
         (edit,) = removal(self.backend, group, self.points, self.change)
-        controls = {"dims": self.random(len(group)), "push": [[push] for push in pushes(edit, self.draws)]}
+        pushed: list[Condition] = [[push] for push in pushes(edit, self.draws)]
+        controls = {"dims": self.random(len(group)), "push": pushed}
         return Trial([edit], {kind: own for kind, own in controls.items() if own})
 
     def rows(self, groups: dict[str, list[int]], tested: Sequence[str], setting: Hashable = None) -> dict[Name, Trial]:
