@@ -85,6 +85,7 @@ class Evidence:
         rows: The rows that the draws were scored on.
         subset: Those rows as a dataset.
         effect: What draws and real conditions are ranked by.
+        rescored: Real conditions, and the intact model, that were run again beside the draws.
     """
 
     intact: Scores
@@ -93,12 +94,19 @@ class Evidence:
     rows: list[int]
     subset: Dataset
     effect: Effect = _by_loss
+    rescored: dict[Any, Scores] = field(default_factory=dict)
+
+    def on_subset(self, name: Hashable) -> Scores:
+        """A real condition, or "intact", on the rows that the draws were scored on."""
+        if name in self.rescored:
+            return self.rescored[name]
+        return (self.intact if name == INTACT else self.scores[name]).take(self.rows)
 
     def p_values(self, name: Hashable) -> dict[str, float]:
         """One for each kind of control. The real condition is ranked on the rows that the draws were scored on."""
         if not self.draws.get(name):
             return {}
-        real = self.effect(name, self.scores[name].take(self.rows), self.subset)
+        real = self.effect(name, self.on_subset(name), self.subset)
         tolerance = _ROUNDING * (abs(real) + 0.1)
         effects = {kind: [self.effect(name, d, self.subset) for d in own] for kind, own in self.draws[name].items()}
         return {kind: p_value(real, values, tolerance) for kind, values in effects.items()}
@@ -139,9 +147,9 @@ class Evidence:
         `labels` gives the columns that name a condition.
         """
         rows = []
-        intact = self.intact.take(self.rows).mean_loss
+        intact = self.on_subset(INTACT).mean_loss
         for name, controls in self.draws.items():
-            real = {"real": [self.scores[name].take(self.rows)]} if controls else {}
+            real = {"real": [self.on_subset(name)]} if controls else {}
             for kind, draws in (real | controls).items():
                 for number, draw in enumerate(draws):
                     row = {"control": kind, "draw": number, "accuracy": draw.accuracy, "loss": draw.mean_loss}
@@ -164,7 +172,7 @@ def removal_table(evidence: Evidence, name: str, kind: str) -> pd.DataFrame:
     random: dict[str, Any] = {"removed": "random"}
     if draws := evidence.draws[name].get(kind):
         mean, ranges = mean_of(draws), evidence.control_columns(name, kind)
-        random |= mean.columns() | mean.damage_columns(evidence.intact.take(evidence.rows))
+        random |= mean.columns() | mean.damage_columns(evidence.on_subset(INTACT))
         random |= {column.removeprefix("control_"): value for column, value in ranges.items()}
     real = {"removed": name, **evidence.row(name), "p_value": evidence.p_value(name)}
     return pd.DataFrame([{"removed": "none", **evidence.row(INTACT)}, real, random])
@@ -209,12 +217,20 @@ def weigh(
     for name, condition in (real | drawn).items():
         first_name.setdefault(id(condition), name)
     fresh = {key: condition for key, condition in drawn.items() if first_name[id(condition)] == key}
+    again: dict[Any, Condition] = {}
     if subset is dataset or not fresh:
         scores = score(dataset, real | fresh, description, observe)
     else:
-        scores = score(dataset, real, description, observe) | score(subset, fresh, f"{description}: controls", observe)
+        # In half precision, other batches round so differently that a condition could beat every draw by that alone.
+        if dataset.backend.dtype.itemsize < 4:
+            again = {name: own for name, own in real.items() if name == INTACT or trials[name].controls}
+        scores = score(dataset, real, description, observe)
+        beside = score(subset, again | fresh, f"{description}: controls", observe)
+        scores |= {key: beside[key] for key in fresh}
     draws: dict[Any, dict[str, list[Scores]]] = {name: {} for name in trials}
+    rescored = {name: beside[name] for name in again}
+    evidence = Evidence(scores[INTACT], {name: scores[name] for name in trials}, draws, rows, subset, effect, rescored)
     for (name, kind, _), condition in drawn.items():
         source = first_name[id(condition)]
-        draws[name].setdefault(kind, []).append(scores[source].take(rows) if source in real else scores[source])
-    return Evidence(scores[INTACT], {name: scores[name] for name in trials}, draws, rows, subset, effect)
+        draws[name].setdefault(kind, []).append(evidence.on_subset(source) if source in real else scores[source])
+    return evidence

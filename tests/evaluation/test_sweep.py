@@ -8,7 +8,8 @@ from scipy import stats
 from torch.nn.functional import cross_entropy
 
 import mechfourier as mf
-from mechfourier.evaluation.evidence import trial_of
+from mechfourier.engine.scoring import dataset_for
+from mechfourier.evaluation.evidence import trial_of, weigh
 from mechfourier.interventions.controls import Draws
 from mechfourier.models.backends import backend_of
 from tests import tiny
@@ -280,3 +281,18 @@ def test_the_number_space_reaches_the_filters_and_the_scores():
     assert losses([mf.remove_periods(2), idle], numbers=spaced) == wanted
     assert losses([own, idle]) == wanted
     assert losses(mf.patch_from(problems, within=own)) == pytest.approx([losses(own)[0]] * 2, abs=1e-6)
+
+
+def test_in_half_precision_a_condition_is_ranked_in_the_same_batches_as_its_draws():
+    """Rounding depends on the batch. The batch's size stands in for it here, since that is the same on any machine."""
+    plain, tokenizer = tiny.plain("gpt2")
+    backend = backend_of(mf.load(plain.bfloat16(), tokenizer=tokenizer))
+    evidence = weigh(
+        dataset_for(backend, tiny.problems(70)),
+        {"nothing": trial_of(backend, [mf.Intervention(torch.clone, sites="resid", layers=2)], Draws(2))},
+        "Sweep",
+        observe=lambda batch, logits: {"size": torch.full([len(logits)], float(len(logits)))},
+        effect=lambda name, scores, dataset: float(scores["size"].mean()),
+    )
+    assert evidence.scores["nothing"]["size"].min() > 64
+    assert evidence.p_value("nothing") == 1
