@@ -28,12 +28,12 @@ class Reading:
     """What one condition gave, in at least fp32, on the model's device.
 
     Attributes:
-        logits: The output, with one row for each scored position if it has positions. None if it was not asked for.
+        logits: The output, with one row for each scored position if it has positions. Empty if it was not asked for.
         states: The activations, with one row for each position that was read, example after example.
         layout: Where the vectors of the pass stood, if any were read.
     """
 
-    logits: Any
+    logits: Tensor
     states: dict[Point, Tensor]
     layout: Layout | None = None
 
@@ -183,7 +183,8 @@ class Batch(ABC):
 
         if isinstance(wanted.logits, Tensor) and one.scored is not None:
             one = replace(one, scored=one.scored.masked_scatter(one.scored, wanted.logits))
-        readers, logits = {point: partial(keep, point) for point in wanted.points}, [None] * copies
+        readers = {point: partial(keep, point) for point in wanted.points}
+        logits = [torch.empty(0)] * copies
         try:
             with stack.joining():
                 if wanted.logits is False:
@@ -200,5 +201,5 @@ class Batch(ABC):
         return [Reading(logits[copy], {point: x[copy] for point, x in parts.items()}, layout) for copy in range(copies)]
 
 
-def _split(x: Tensor, copies: int) -> list[Any]:
+def _split(x: Tensor, copies: int) -> list[Tensor]:
     return list(x.unflatten(0, (copies, len(x) // copies)))

@@ -35,7 +35,7 @@ class SampleBatch(Batch):
 
     Attributes:
         inputs: The pass.
-        targets: A token for each scored position, a label for each sample, or a transcript's tokens. None if unknown.
+        targets: A token for each scored position, a label for each sample, or a transcript's tokens. Empty if unknown.
         tokens: For text, the token ids before any masking.
         real: The positions that are not padding. None where nothing is padded, as in an image.
         ordinary: For text, the positions that are neither padding nor a special token.
@@ -45,11 +45,10 @@ class SampleBatch(Batch):
         super().__init__(samples.backend, rows, plan, positions)
         self._samples = samples
         sources, labels = [samples.origin[row] for row in rows], samples.labels
-        self.targets: Any = None if labels is None else torch.stack([labels[source] for source in sources])
-        self.tokens: Any = None
-        self.real: Any = None
-        self.ordinary: Any = None
         self.skips_massive = samples.skips_massive
+        self.targets = torch.empty(0) if labels is None else torch.stack([labels[source] for source in sources])
+        self.tokens = self.ordinary = torch.empty(0)
+        self.real: Tensor | None = None
         if self.backend.modality == "text":
             inputs = self._text_inputs(samples, [samples.pieces[row] for row in rows])
         elif self.backend.modality == "audio":

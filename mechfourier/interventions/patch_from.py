@@ -91,7 +91,8 @@ class Patch(Intervention):
         elif self.within is not None:
             outside = Applied(removal_of(self.within))
         # A filter's number space is the patch's too, so that the source and the scores are spelled as it is.
-        numbers = settled(backend, self.within.numbers) if hasattr(self.within, "numbers") else None
+        given = getattr(self.within, "numbers", None)
+        numbers = None if given is None else settled(backend, given)
         source = self._source_states(backend, points, numbers)
         states = {point: source[point] for point in points}
         if self.units is not None:

@@ -25,7 +25,7 @@ class HookedTransformer(Backend):
 
     def tap(self, point: Point) -> nn.Module:
         if point.site == "mlp_proj":
-            return self.blocks[point.layer or 0].mlp
+            return self.model.blocks[point.layer or 0].mlp
         if point.site not in NORM_SITES:
             return super().tap(point)
         self.require_site(point.site)

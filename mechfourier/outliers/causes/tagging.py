@@ -40,6 +40,7 @@ def tag_observer(tagger: Tagger) -> Observer:
     def observe(batch: SampleBatch, logits: Tensor) -> Measures:
         output, owners = units(logits, batch)
         predicted, owners = top_tokens(output).cpu(), owners.cpu()
+        assert batch.real is not None  # Texts always have a mask.
         tallies = []
         for row in range(len(batch.rows)):
             filled = _filled(batch, row, predicted[owners == row].tolist())
