@@ -79,7 +79,7 @@ class Adapter:
         for name, weight in self.weights.items():
             if _CLASS_WEIGHTS.fullmatch(name) and len(weight) != config.num_labels:
                 config.num_labels, config.problem_type = len(weight), None
-        if isinstance(model, kind) and config.num_labels == model.config.num_labels:
+        if config.num_labels == model.config.num_labels and isinstance(model, kind):
             return None
         return kind, config
 

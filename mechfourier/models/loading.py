@@ -153,8 +153,9 @@ def _from_files(
     options = {"revision": source.revision, "trust_remote_code": trust_remote_code}
     config = hub.load_config(source.base, **options)
     _check_config(config)
+    read: Callable[..., tuple[PreTrainedModel, set[str]]]
     read = partial(hub.load_weights, source.base, dtype=dtype, device_map=device_map, **options)
-    plain, unfilled = read(hub.saved_class(config, trust_remote_code=trust_remote_code))
+    plain, unfilled = read(kind=hub.saved_class(config, trust_remote_code=trust_remote_code))
     _check_unquantized(plain)
 
     if adapter is not None and copying.is_offloaded(plain):

@@ -10,8 +10,9 @@ from mechfourier.core.files import PathLike
 
 def our_kinds() -> list[type]:
     """Every class of result in the package, wherever it lives."""
-    for name in dir(mechfourier):  # Public names load on first use, and loading them defines the classes.
-        getattr(mechfourier, name)
+    for package in (mechfourier, mechfourier.fourier):
+        for name in dir(package):  # Public names load on first use, and loading them defines the classes.
+            getattr(package, name)
     return [kind for kind in kinds.defined().values() if kinds.is_ours(kind)]
 
 

@@ -165,7 +165,7 @@ class _Removals:
         edit = Edit(points, Applied(linear), "last")
         if not controlled or not draws.count:
             return Trial([edit])
-        controls = {
+        controls: dict[str, list[Condition]] = {
             "directions": draws.once((points, linear.rank), lambda: conditions(random_removals(linear, draws))),
             "components": draws.once(points, lambda: conditions([self.maps[k] for k in self.random])),
             "push": [[push] for push in pushes(edit, draws)],

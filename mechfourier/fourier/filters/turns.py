@@ -16,7 +16,7 @@ from mechfourier.evaluation.evidence import Evidence, Trial, weigh
 from mechfourier.fourier.filters.choice import other_components
 from mechfourier.fourier.filters.maps import turning
 from mechfourier.fourier.space import Frequencies, NumberSpace
-from mechfourier.interventions.controls import Draws, pushes
+from mechfourier.interventions.controls import Controls, Draws, pushes
 from mechfourier.interventions.directions import Applied
 
 Points = tuple[Point, ...]
@@ -129,7 +129,7 @@ class Turner:
         trials = {}
         for shift, functions in self._functions.items():
             real, *random = (Edit(points, function, "last") for function in functions)
-            controls = {"components": random, "push": pushes(real, self._draws)}
+            controls: Controls = {"components": random, "push": pushes(real, self._draws)}
             trials[points, shift] = Trial([real], {kind: [[draw] for draw in own] for kind, own in controls.items()})
         evidence = weigh(problems, trials, "Steering", control_examples=control_examples)
         return Turns(evidence, points, self._targets(problems))

@@ -47,13 +47,12 @@ def _walk(wrapper: nn.Module, name: str) -> Iterator[tuple[str, nn.Module, nn.Mo
 
 def _split_copies(wrapper: Any) -> dict[nn.Module, list[nn.Module]]:
     """A fused layer that this part of a Bridge never calls, and the copies that it calls instead."""
+    parts: tuple[str, ...]
     if "split_qkv_matrix" in vars(wrapper) and hasattr(wrapper, "qkv"):
         fused, parts = wrapper.qkv, ("q", "k", "v")
     elif "split_gate_up_matrix" in vars(wrapper):
-        fused, parts = (
-            getattr(unwrapped(wrapper), vars(wrapper).get("fused_attr", "gate_up_proj"), None),
-            ("gate", "in"),
-        )
+        fused = getattr(unwrapped(wrapper), vars(wrapper).get("fused_attr", "gate_up_proj"), None)
+        parts = ("gate", "in")
     else:
         return {}
     return {unwrapped(fused): [unwrapped(getattr(wrapper, part)) for part in parts]}

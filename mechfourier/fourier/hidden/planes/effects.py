@@ -168,7 +168,7 @@ def plane_effects(
         )
 
     edits = {test: edit for subject in subjects.values() for test, edit in subject.edits(experiment.layers).items()}
-    scores, controlled = experiment.survey(edits), {}
+    scores, controlled = experiment.survey(edits), dict[Any, Any]()
     for subject in subjects.values():
         chosen = experiment.controlled_layers(partial(subject.moved_share, scores))
         if subject is not real:  # A decoy that does nothing has nothing to prove.
@@ -190,7 +190,12 @@ def plane_effects(
         for test in edits
         if test.shift is not None
     ]
-    facts = {"of": planes.of, "subject": planes._subject, "periods": planes.periods, "shifts": list(real.expected)}
+    facts: dict[str, Any] = {
+        "of": planes.of,
+        "subject": planes._subject,
+        "periods": planes.periods,
+        "shifts": list(real.expected),
+    }
     facts |= {"modulus": real.modulus, "accuracy": scores[INTACT].accuracy, "controls": controls, "seed": seed}
     return PlaneEffects(
         table=pd.DataFrame(rows),

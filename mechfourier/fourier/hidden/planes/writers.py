@@ -134,7 +134,8 @@ def plane_writers(
     layer = planes.best_layer if layer is None else layer
     reader, notes = planes.reader(layer), []
     readout(backend, [0])  # It refuses a model whose modules do not sum to its residual.
-    modules, neurons = backend.points(("embed", *backend.writers()), range(layer + 1)), ()
+    modules = backend.points(("embed", *backend.writers()), range(layer + 1))
+    neurons: tuple[Point, ...] = ()
     if top:
         try:
             require_linear_writers(backend, "neuron")
