@@ -87,5 +87,6 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     assert [row["dim"] for row in results["outliers"]["table"] if row["outlier"]] == [308, 381]
     intact, low_both = results["ablation"]["table"][:2]
     assert intact["accuracy"] > 0.98 > 0.5 > low_both["accuracy"]
+    assert low_both["p_value"] == 0.05
     assert (tmp_path / "out/demo/report.html").stat().st_size > 1e6
     assert (tmp_path / "site/mechfourier/py.typed").exists()

@@ -80,14 +80,14 @@ def demo(out: Out = None, as_json: AsJson = False, device: Device = None, seed: 
         "lens": lens,
         "accuracy_by_layer": lens.by_layer,
         "reconstruction": mf.fourier.reconstruct(model, mf.Problems(["Put together 15 and 93. Answer:"], [108])),
-        "ablation": mf.ablate(model, problems, controls=2, seed=seed),
+        "ablation": mf.ablate(model, problems, filters={"low": mf.high_pass()}, seed=seed),
     }
     del model
     gc.collect()
     bert, texts = mf.load("google-bert/bert-base-uncased", device=device), mf.sample_texts()
     results["outliers"] = found = mf.find_outliers(bert, texts, seed=seed)
-    if found.dims:
-        results["damage"] = mf.outliers.dim_damage(bert, texts, found.dims, controls=1, seed=seed)
+    if found.dims:  # They have just been set against random dimensions.
+        results["damage"] = mf.outliers.dim_damage(bert, texts, found.dims, controls=0, seed=seed)
     deliver(
         mf.Report(results, title="GPT-2 adds with Fourier features; BERT leans on outlier dimensions"), target, as_json
     )
