@@ -1,19 +1,19 @@
 """`mf.patch_from`: activation patching."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import SITES, Edit, Indices, Owners, Point, Sites, as_sites, listed_positions
+from mechfourier.core.edit import SITES, Change, Edit, Indices, Owners, Point, Sites, as_sites, listed_positions
 from mechfourier.core.errors import InputError
 from mechfourier.core.fingerprint import fingerprint
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Spelling
 from mechfourier.engine.states import Activations, read_activations, readable
-from mechfourier.interventions.controls import Controls, Draws, pushes
+from mechfourier.interventions.controls import Controls, Draws, Units, pushes, random_units
 from mechfourier.interventions.directions import (
     Applied,
     OnDirections,
@@ -23,7 +23,7 @@ from mechfourier.interventions.directions import (
     removal_of,
     with_function,
 )
-from mechfourier.interventions.intervention import MODULES, Intervention, data_label, kept_data, unit_axis
+from mechfourier.interventions.intervention import MODULES, Intervention, data_label, kept_data, moved, unit_axis
 from mechfourier.models.backends import Backend
 from mechfourier.models.precision import widened
 from mechfourier.models.record import settled, suspended
@@ -36,17 +36,21 @@ class _Swap:
     Attributes:
         rows: `[example, slot]`: the row of `states` that belongs there, or -1.
         outside: Keeps what lies outside the directions that are patched. None patches whole vectors.
+        units: The heads or neurons that it is given at each point. None is all of them.
     """
 
     states: Mapping[Point, Tensor]
     rows: Tensor
     outside: Applied | None
+    units: Units | None
 
     def __call__(self, x: Tensor, point: Point, owners: Owners) -> Tensor:
         last_slot = self.rows.shape[1] - 1  # It holds no state, and stands for every later one.
         rows = self.rows[owners.examples, owners.slots.clamp(max=last_slot)]
         states = self.states[point]
         source = states[rows.clamp(min=0).to(states.device)].to(widened(x))
+        if self.units is not None:
+            source = source.index_select(unit_axis(point), torch.tensor(self.units[point], device=source.device))
         if source.shape != x.shape:
             raise InputError(f"The source's states are {list(source.shape[1:])}, and this model's {list(x.shape[1:])}.")
         if self.outside is not None:
@@ -95,21 +99,37 @@ class Patch(Intervention):
         numbers = None if given is None else settled(backend, given)
         source = self._source_states(backend, points, numbers)
         states = {point: source[point] for point in points}
-        if self.units is not None:
-            states = {p: x.index_select(unit_axis(p), torch.tensor(self.units)) for p, x in states.items()}
+        units = None if self.units is None else dict.fromkeys(points, self.units)
         examples, slots = (torch.tensor(values) for values in source._owners)
         rows = torch.full([source._examples, int(slots.max()) + 2], -1)
         rows[examples, slots] = torch.arange(len(slots))
         lengths = tuple((rows >= 0).sum(1).tolist()) if self.positions == "all" else None
-        return self._edit(backend, _Swap(states, rows, outside), numbers=numbers, examples=len(rows), lengths=lengths)
+        swap = _Swap(states, rows, outside, units)
+        return self._edit(backend, swap, numbers=numbers, examples=len(rows), lengths=lengths)
 
     def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
         swap = function_of(bound)
         assert isinstance(swap, _Swap)
-        if swap.outside is None:
-            return {"push": pushes(bound, draws)}
-        swaps = [replace(swap, outside=Applied(linear)) for linear in random_removals(swap.outside.linear, draws)]
-        return {"directions": [with_function(bound, other) for other in swaps], "push": pushes(bound, draws)}
+        controls: dict[str, Sequence[Change]] = {}
+        if swap.units is not None:
+            controls["units"] = self._on_random_units(
+                backend, bound, swap, random_units(backend, swap.units, draws, alike=True)
+            )
+        if swap.outside is not None:
+            swaps = [replace(swap, outside=Applied(linear)) for linear in random_removals(swap.outside.linear, draws)]
+            controls["directions"] = [with_function(bound, other) for other in swaps]
+        return controls | {"push": pushes(bound, draws)}
+
+    def _on_random_units(self, backend: Backend, bound: Edit, swap: _Swap, drawn: list[Units]) -> list[Edit]:
+        """A draw may lie in another layer, so the source is read there too. Given activations serve as they can."""
+        states = dict(swap.states)
+        if unread := tuple({point for units in drawn for point in units} - set(states)):
+            states |= self._source_states(backend, unread, bound.numbers)
+        return [
+            moved(with_function(bound, replace(swap, states=states, units=units)), units)
+            for units in drawn
+            if units.keys() <= states.keys()
+        ]
 
     def _source_states(self, backend: Backend, points: tuple[Point, ...], numbers: Spelling | None) -> Activations:
         source = self.source
@@ -145,7 +165,8 @@ def patch_from(
 ) -> Intervention:
     """Activation patching: row i of whatever is run gets the activations of row i of `source`.
 
-    Its control is a random push of the same length, and with `within` also as many random directions.
+    Its control is a random push of the same length, with `units` also as many random ones, and with `within` as
+    many random directions.
 
     Args:
         source: As many other problems, texts or images, which the intact model is run on. Its texts are not masked.

@@ -1,5 +1,7 @@
 """`mf.sweep` against one `run_with_hooks` for each condition, and its controls against nulls and planted causes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -195,17 +197,17 @@ def test_the_real_condition_is_ranked_on_the_same_examples_as_its_draws():
     assert "cannot be below 0.25" in whole.notes[-1]
 
 
-def test_a_head_is_set_against_every_other_head_once():
+@pytest.mark.parametrize(
+    "make", [partial(mf.Intervention, torch.zeros_like), partial(mf.patch_from, tiny.problems(12)[6:])]
+)
+def test_a_head_is_set_against_every_other_head_once(make):
     model, problems = tiny.loaded("gpt2"), tiny.problems(6)
-    heads = {
-        (layer, head): mf.Intervention(torch.zeros_like, sites="head", layers=layer, units=head)
-        for layer in range(3)
-        for head in range(4)
-    }
+    heads = {(layer, head): make(sites="head", layers=layer, units=head) for layer in range(3) for head in range(4)}
     losses = mf.sweep(model, problems, heads, controls=0).table["loss"][1:]
     result = mf.sweep(model, problems, {"one": heads[1, 2]})
-    assert sorted(result.draws["loss"]) == pytest.approx(sorted(losses), abs=1e-5)
-    assert result.table["p_value"][1] == pytest.approx((losses >= losses.iloc[6]).mean())
+    assert sorted(result.draws.query("control != 'push'")["loss"]) == pytest.approx(sorted(losses), abs=1e-5)
+    if result.table["control"][1] == "units":
+        assert result.table["p_value"][1] == pytest.approx((losses >= losses.iloc[6]).mean())
 
 
 def test_a_metric_gets_its_paired_change():
@@ -264,7 +266,7 @@ def test_the_control_of_two_removals_takes_out_as_many_directions_as_they_do():
 def test_a_patch_of_some_directions_in_a_head_is_set_against_random_directions():
     swap = mf.patch_from(tiny.problems(8)[4:], sites="head", layers=1, units=[2], within=DIRECTIONS[:, :16])
     draws = mf.sweep(tiny.loaded("gpt2"), tiny.problems(4), {"swap": swap}, controls=2).draws
-    assert draws["control"].tolist() == ["real", "directions", "directions", "push", "push"]
+    assert draws["control"].tolist() == ["real", "units", "units", "directions", "directions", "push", "push"]
     assert draws["loss"].nunique() == 5
 
 

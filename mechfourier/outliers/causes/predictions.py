@@ -18,7 +18,7 @@ from mechfourier.engine.dataset import Measures, Observer
 from mechfourier.engine.logits import top_tokens
 from mechfourier.engine.losses import per_sample, units
 from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.scoring import Scores
+from mechfourier.engine.scoring import INTACT, Scores
 from mechfourier.evaluation.evidence import Evidence, weigh
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
@@ -230,7 +230,7 @@ def _weigh(
 ) -> Evidence:
     """The evidence, with conditions ranked by `effect` of their scores and the intact model's."""
     evidence = weigh(samples, removals.usual_rows(test_each=test_each), "Predictions", observe=observe)
-    intact = evidence.intact.take(evidence.rows)
+    intact = evidence.on_subset(INTACT)
     return replace(evidence, effect=lambda _name, scores, _rows: effect(scores, intact))
 
 

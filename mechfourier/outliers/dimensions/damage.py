@@ -10,7 +10,7 @@ from plotly.graph_objects import Figure
 from mechfourier.core.edit import Indices, Sites, as_indices, as_sites
 from mechfourier.core.reading import Glossary
 from mechfourier.core.result import Result, provenance
-from mechfourier.engine.scoring import Scores, mean_of
+from mechfourier.engine.scoring import INTACT, Scores, mean_of
 from mechfourier.evaluation.evidence import CONTROL_EXAMPLES, Evidence, Trial, check_control_examples
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
@@ -163,7 +163,7 @@ def damage_columns(scores: Scores, intact: Scores) -> dict[str, float]:
 
 def control_columns(evidence: Evidence, name: Name) -> dict[str, float]:
     """Each control's mean damage with the range of its draws, and the p-values."""
-    intact, columns = evidence.intact.take(evidence.rows).mean_loss, dict[str, float]()
+    intact, columns = evidence.on_subset(INTACT).mean_loss, dict[str, float]()
     for kind in REMOVAL_CONTROLS:
         damage = pd.Series([draw.mean_loss - intact for draw in evidence.draws[name].get(kind, [])], dtype=float)
         stem = f"{kind}_damage"
