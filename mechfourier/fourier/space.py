@@ -163,10 +163,10 @@ def period_of(space: NumberLine, frequency: float) -> float:
     return period if isinstance(frequency, int) else round(period, 9)
 
 
-def wave_name(facts: dict[str, Any], period: float) -> str:
+def wave_name(facts: dict[str, Any], period: float, digits: int = 4) -> str:
     """What to call a wave in a result with this provenance. On a circle of residues, people count its frequency."""
     if not facts.get("circular"):
-        return f"period {period:.4g}"
+        return f"period {period:.{digits}g}"
     numbers = facts["numbers"]
     size = len(numbers) if isinstance(numbers[0], str) else numbers[1] - numbers[0] + 1
     return f"frequency {round(cycle_of(size, facts['convention']) / period)}"

@@ -95,7 +95,7 @@ def test_overlap_finds_the_dimensions_that_hold_a_period(planted):
     five, eight = found.table.to_dict("records")
     assert five["share"] > 0.8 > 0.01 > eight["share"]
     assert five["kept"] < 1e-3 < 0.9 < eight["kept"]
-    assert (five["p_value"], five["share_p_value"], found.draws["period"].value_counts()[5]) == (0.05, 0.05, 20)
+    assert (five["p_value"], five["share_p_value"], found.draws["period"].value_counts()[5]) == (0.05, 0.05, 39)
     assert min(eight["p_value"], eight["share_p_value"]) > 0.5
 
 

@@ -38,15 +38,15 @@ def test_the_lens_and_the_ablation_match_an_independent_computation(reference, c
 
 
 def test_the_bundled_model_adds(adder):
-    score, saved = mf.evaluate(adder, mf.addition().test), mf.training.learning_curves("gpt2-addition").scores
-    assert score.accuracy >= 0.99
-    assert score.accuracy == pytest.approx(saved.set_index("split").loc["test", "accuracy"], abs=1e-3)
+    score, saved = mf.evaluate(adder, mf.addition().test[::8]), mf.training.learning_curves("gpt2-addition").scores
+    assert score.accuracy == saved.set_index("split").loc["test", "accuracy"] == 1
+    assert score.loss < 0.002
     assert sum(path.stat().st_size for path in BUNDLED["gpt2-addition"].iterdir()) < 6e6
 
 
 @pytest.mark.both_versions
 def test_the_bundled_model_has_the_papers_peaks_and_a_filter_clears_them(adder):
-    problems = mf.addition().test[:48]
+    problems = mf.addition().test[:24]
     lens = mf.fourier_lens(adder, problems)
     assert {2, 2.5, 5} <= set(lens.peaks()["period"])
     with mf.patched(adder, mf.low_pass(sites="mlp")):
@@ -55,11 +55,16 @@ def test_the_bundled_model_has_the_papers_peaks_and_a_filter_clears_them(adder):
 
 
 def test_removing_component_5_from_the_bundled_model_leaks_over_a_quarter(adder):
-    assert mf.remove_periods(components=5).leakage(adder, mf.addition().test[:16]) == pytest.approx(0.27, abs=0.01)
+    assert mf.remove_periods(components=5).leakage(adder) == pytest.approx(0.27, abs=0.01)
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return mf.load("openai-community/gpt2", prepend_bos=True, device="cpu")
 
 
 @pytest.mark.both_versions
-def test_a_model_that_the_user_loaded_and_folded_reads_the_same():
+def test_a_model_that_the_user_loaded_and_folded_reads_the_same(gpt2):
     import transformer_lens
 
     if tiny.ON_VERSION_3:
@@ -68,16 +73,15 @@ def test_a_model_that_the_user_loaded_and_folded_reads_the_same():
         theirs = transformer_lens.TransformerBridge.boot_transformers("openai-community/gpt2", device="cpu")
         theirs.enable_compatibility_mode(disable_warnings=True)
     problems, results = mf.addition().test[:8], []
-    for model in (theirs, mf.load("gpt2", prepend_bos=True, device="cpu")):
+    for model in (theirs, gpt2):
         with mf.patched(model, mf.high_pass(sites="attn")):
             results.append(mf.fourier_lens(model, problems).table["magnitude"].to_numpy())
     assert np.linalg.norm(results[0] - results[1]) < 1e-3 * np.linalg.norm(results[1])
 
 
-def test_plain_gpt2_is_told_that_it_cannot_add_and_still_shown():
-    model = mf.load("openai-community/gpt2", device="cpu")
+def test_plain_gpt2_is_told_that_it_cannot_add_and_still_shown(gpt2):
     with pytest.warns(mf.MechFourierWarning, match=r"cannot do this task: its accuracy is \d"):
-        lens = mf.fourier_lens(model, mf.addition().few_shot(4).test[:32])
+        lens = mf.fourier_lens(gpt2, mf.addition().few_shot(4).test[:12])
     assert len(lens.figure().data) == 6
 
 

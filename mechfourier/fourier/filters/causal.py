@@ -124,9 +124,10 @@ class CausalMap(Result):
         return beside_draws(real, self._named(self.draws), "condition", "damage", label="rise in loss", title=title)
 
     def _named(self, table: pd.DataFrame) -> pd.DataFrame:
-        waves, conditions = [], []
+        waves, conditions, periods = [], [], self.table["period"].unique()
+        digits = 4 if len({f"{period:.4g}" for period in periods}) == len(periods) else 10
         for row in table.itertuples():
-            wave = wave_name(self.provenance, row.period)
+            wave = wave_name(self.provenance, row.period, digits)
             waves.append(f"{wave} (random)" if row.control is True else wave)
             conditions.append(wave if row.site == "all" else f"{wave} at {row.site} {row.layer}")
         return table.assign(wave=waves, condition=conditions)

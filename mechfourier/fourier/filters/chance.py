@@ -3,12 +3,17 @@
 import math
 from collections.abc import Callable
 
+import torch
 from scipy import stats
 from torch import Tensor
 
-from mechfourier.evaluation.evidence import evenly_spaced
-
 _MOST_PAIRED = 1000
+
+
+def shuffled_errors(predicted: Tensor, targets: Tensor) -> Tensor:
+    """Every prediction less every target. Of many problems, a random thousand are paired."""
+    rows = torch.randperm(len(predicted), generator=torch.Generator().manual_seed(0))[:_MOST_PAIRED]
+    return predicted[rows, None] - targets[rows]
 
 
 def against_shuffling(predicted: Tensor, targets: Tensor, holds: Callable[[Tensor], Tensor]) -> dict[str, float]:
@@ -18,8 +23,7 @@ def against_shuffling(predicted: Tensor, targets: Tensor, holds: Callable[[Tenso
     """
     if not len(predicted):
         return {"shuffled": math.nan, "p_value": math.nan}
-    rows = evenly_spaced(len(predicted), _MOST_PAIRED)
-    shuffled = float(holds(predicted[rows, None] - targets[rows]).double().mean())
+    shuffled = float(holds(shuffled_errors(predicted, targets)).double().mean())
     hits = int(holds(predicted - targets).sum())
     return {"shuffled": shuffled, "p_value": float(stats.binom.sf(hits - 1, len(predicted), shuffled))}
 

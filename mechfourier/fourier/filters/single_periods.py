@@ -21,7 +21,7 @@ from mechfourier.engine.scoring import INTACT, score
 from mechfourier.engine.states import mean_states
 from mechfourier.evaluation.verdicts import verdict
 from mechfourier.fourier.filters import maps
-from mechfourier.fourier.filters.chance import against_shuffling, multiple_of
+from mechfourier.fourier.filters.chance import against_shuffling, multiple_of, shuffled_errors
 from mechfourier.fourier.filters.choice import MOST_FOLLOWED, notes_in, tracked_in
 from mechfourier.fourier.readout.final import final_logits
 from mechfourier.fourier.space import NumberSpace, Periods, wave_name
@@ -54,6 +54,7 @@ class SinglePassAnalysis(Result):
         "shuffled": ("share", "What the same predictions score when they are shuffled among the problems."),
         "numbers": ("share", "The share of predictions that are numbers at all."),
         "median_error": ("number", "The median error of those. It means something only for the longest period."),
+        "shuffled_median_error": ("number", "That median with the predictions shuffled among the problems."),
         "error_spread": ("number", "The standard deviation of their errors."),
     }
 
@@ -69,9 +70,15 @@ class SinglePassAnalysis(Result):
             ]
             if names and "p_value" in rows:
                 findings = dict(zip(names, rows["p_value"], strict=True))
-                sentences.append(verdict(findings, beats=f"shuffled predictions, kept alone in {where}"))
+                sentences += [f"One wave alone, in {where}.", verdict(findings, beats="shuffled predictions")]
             elif names:
                 sentences.append(f"Kept alone in {where}: {', '.join(names[:6])}.")
+        longest = self.table[self.table["where"] == _FINAL_LOGITS].nlargest(1, "period").iloc[0]
+        if longest.get("shuffled_median_error", 0) > longest.median_error:
+            sentences.append(
+                f"In the final logits the longest misses by a median of {longest.median_error:g}, against "
+                f"{longest.shuffled_median_error:g} shuffled."
+            )
         return " ".join(sentences)
 
     def figure(self) -> Figure:
@@ -181,5 +188,6 @@ def _modulo(modulus: int, predicted: Tensor, targets: Tensor, error: Tensor) -> 
         "numbers": len(numeric) / len(error),
         "median_error": numeric.abs().median(),
         "error_spread": numeric.std(),
+        "shuffled_median_error": float(shuffled_errors(predicted, targets).abs().nanmedian()),
         **against_shuffling(predicted, targets, holds),
     }

@@ -45,7 +45,7 @@ class SteeringTest(Result):
 
     `control_moved` turns as many random other components instead, and `push_control_moved` pushes as far in a random
     direction. `offline` turns the waves in the final logits, with no model: steering the last residual can hardly do
-    otherwise, so only the earlier layers test what the model computes with. Targets outside the number space are
+    otherwise, so only the earlier layers put the model itself to the test. Targets outside the number space are
     left out, unless it is a circle.
 
     Attributes:

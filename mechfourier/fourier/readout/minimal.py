@@ -65,12 +65,13 @@ class MinimalPeriods(Result):
 
     def summary(self) -> str:
         last = self.table.iloc[-1]
-        waves = [wave_name(self.provenance, period) for period in self.periods[:_MOST_NAMED]]
+        waves = [wave_name(self.provenance, period).split()[1] for period in self.periods[:_MOST_NAMED]]
         if len(self.periods) > _MOST_NAMED:
             waves.append(f"{len(self.periods) - _MOST_NAMED} more")
+        by = "frequency" if self.provenance.get("circular") else "period"
         opening = (
-            f"The set of {len(self.periods)} ({', '.join(waves)}) gives {last.accuracy:.1%} on the test problems, "
-            f"against {self.full_accuracy:.1%} for all waves"
+            f"The set of {len(self.periods)} (by {by}: {', '.join(waves)}) gives {last.accuracy:.1%} on the test "
+            f"problems, against {self.full_accuracy:.1%} for all waves"
         )
         if "p_value" not in last:
             return f"{opening} and {last.control_accuracy:.1%} for as many random ones."
