@@ -117,6 +117,16 @@ def test_a_whole_report_opens_with_what_to_do_about_a_planted_super_weight():
     assert "bundled" in report["verdict"].notes[0]
 
 
+def test_a_deep_model_gets_the_slow_analyses_only_on_request(bert, monkeypatch):
+    from mechfourier.suites import outliers
+
+    monkeypatch.setattr(outliers, "_DEEP", 2)
+    monkeypatch.setattr(outliers, "ANALYSES", {name: outliers.ANALYSES[name] for name in ("outliers", *outliers._SLOW)})
+    report = mf.analyse_outliers(bert, tiny.texts(), sample=16, max_tokens=32)
+    assert list(report) == ["verdict", "outliers"]
+    assert all("Ask for it" in report.skipped[name] for name in outliers._SLOW)
+
+
 def test_without_data_only_the_weights_are_examined_and_only_a_language_gets_our_texts(bert):
     from mechfourier.suites.outliers import own_texts
 

@@ -27,8 +27,9 @@ _FOLLOWED_DIMS, _FOLLOWED_BY_LAYER = 4, 2
 _EXAMPLE_LENGTH = 150
 _SMALLEST_LANGUAGE = 100
 """A vocabulary smaller than this is an alphabet, say of amino acids, and has no parts of speech."""
-_DEEPEST_BY_LAYER = 24
-"""Removing dimensions layer by layer costs the square of the depth, so a deeper model gets it only on request."""
+_DEEP = 24
+_SLOW = ("layer_damage", "predicted_frequency", "predicted_tags")
+"""Each takes dozens of passes and adds nothing to the verdict, so a model deeper than `_DEEP` gets it on request."""
 _OWN_TEXTS = 16
 
 
@@ -243,11 +244,10 @@ def _whole_report(title: str, backend: Backend, study: Study) -> Report:
         "predicted_tags": backend.modality != "text" or _reads_language(backend),
     }
     chosen, skipped = {name: analysis for name, analysis in ANALYSES.items() if applies.get(name, True)}, {}
-    if backend.n_layers > _DEEPEST_BY_LAYER and study.given_dims is None:
-        del chosen["layer_damage"]
-        skipped["layer_damage"] = (
-            f"With {backend.n_layers} layers it is slow. Ask for it with only= (--only), or choose dims= (--dims)."
-        )
+    if backend.n_layers > _DEEP and study.given_dims is None:
+        reason = f"With {backend.n_layers} layers it is slow. Ask for it with only= (--only), or choose dims= (--dims)."
+        skipped = {name: reason for name in chosen if name in _SLOW}
+        chosen = {name: analysis for name, analysis in chosen.items() if name not in _SLOW}
     report, notes = runner.run(title, chosen, study, by_name=False), []
     if isinstance(study.data, list) and set(study.data) <= set(sample_texts()):
         notes.append("The data is a few bundled English paragraphs. Give texts like your own (--data) before you act.")

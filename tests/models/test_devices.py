@@ -82,7 +82,17 @@ def fitted_planes(load, _folder):
 def outlier_analyses(family, load, _folder):
     report = mf.analyse_outliers(loaded(load, *tiny.plain(family)), tiny.texts(), dims=[3, 9])
     assert report.skipped.keys() <= {"predicted_tags"}
-    return list(report.values())
+    return [result for name, result in report.items() if name != "verdict"]  # Its numbers are rounded into text.
+
+
+def massive_analyses(load, _folder):
+    model, texts = loaded(load, *tiny.planted_super_weight()), tiny.texts(4)
+    return [
+        mf.outliers.massive_activations(model, texts, controls=1),
+        mf.outliers.attention_sinks(model, texts),
+        mf.outliers.super_weights(model, texts, candidates=1, controls=1),
+        mf.outliers.channel_ranges(model, texts, skip_massive=True),
+    ]
 
 
 def other_heads(load, folder):
@@ -106,6 +116,7 @@ WORK = {
     "planes": fitted_planes,
     "encoder": partial(outlier_analyses, "bert"),
     "decoder": partial(outlier_analyses, "llama"),
+    "massive": massive_analyses,
     "other heads": other_heads,
 }
 
