@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 import mechfourier as mf
-from benchmarks import draws, first_call, loading, scale, speed
+from benchmarks import draws, first_call, loading, quantization, scale, speed
 
 PARTS = {
     "lens": speed.lens,
@@ -18,6 +18,7 @@ PARTS = {
     "load": loading.rows,
     "by-layer": speed.by_layer,
     "find-outliers": speed.find_outliers,
+    "quantization": quantization.rows,
     "scale": scale.rows,
     "start-up": lambda share: scale.start_up(),
 }
