@@ -1,7 +1,8 @@
-"""`quantization_damage`, on a planted outlier, a model without one, and real models."""
+"""`quantization_damage`, on a planted outlier and on models without one."""
 
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -28,8 +29,9 @@ def planted():
             mlp.up_proj.weight[5] *= 1000
             mlp.down_proj.weight[:, 5] /= 1000
         starts = torch.arange(1, 17)[:, None]
-        letters = set(tokenizer.convert_tokens_to_ids(list("0!#$%&()*+,-./:;<=>?@[]^_{|}~"[1:])))
-        others = [token for token in range(len(tokenizer)) if token not in letters]
+        # Signs, since those are the same tokens once they are decoded and read again.
+        signs = set(tokenizer.convert_tokens_to_ids(list("!#$%&()*+,-./:;<=>?@[]^_{|}~")))
+        others = [token for token in range(len(tokenizer)) if token not in signs]
         plain.lm_head.weight[others] = 0
         written = plain.generate(starts, max_new_tokens=20, suppress_tokens=others, pad_token_id=0)
     return mf.load(plain, tokenizer=tokenizer), tokenizer.batch_decode(written)
@@ -107,11 +109,19 @@ def test_a_model_without_outliers_needs_no_repair():
 
 def test_the_budget_decides_how_many_are_spared_and_a_missed_one_is_said(planted, found):
     model, texts = planted
-    run = lambda **options: mf.outliers.quantization_damage(model, texts[:8], held_out=texts[8:], **QUICK | options)  # noqa: E731
+
+    def run(**options):
+        return mf.outliers.quantization_damage(model, texts[:8], held_out=texts[8:], **QUICK | options)
+
     assert run(budget=2.1 * found.steps["damage"][1], max_spared=5).spared == found.spared[:1]
     assert "meets the budget where the chosen list does not" in run().summary()
     assert run(bits=2).summary().startswith("No one repair meets the budget")
     assert not set(run(keep=WIDE[0]).table["module"]) & {WIDE[0]}
+
+
+def test_damage_that_may_be_chance_gets_no_advice(found):
+    unsure = replace(found, repairs=found.repairs.assign(damage_low=-0.1))
+    assert unsure.summary().startswith("It would take more data")
 
 
 @pytest.mark.parametrize("head", ["ForImageClassification", ""])

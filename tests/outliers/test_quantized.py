@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import cpu_offload
+from PIL import Image
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import mechfourier as mf
+from mechfourier.engine import check
 from mechfourier.models.backends import backend_of
 from mechfourier.models.record import suspended
 from mechfourier.outliers.quantization.rounding import Rounder, Scheme, hartley, rounded
@@ -291,14 +293,27 @@ def test_a_late_layer_skips_the_blocks_before_it(monkeypatch):
     assert len(calls) == 2  # The intact model, and the check of the shortcut.
 
 
-def test_coarse_rounding_does_not_fail_the_check_of_the_shortcuts():
-    plain, tokenizer = tiny.plain("gpt2", hidden_size=256, seed=1)
-    model = mf.load(plain, tokenizer=tokenizer)
-    with (
-        warnings.catch_warnings(action="error", category=mf.MechFourierWarning),
-        mf.patched(model, mf.quantized(bits=7)),
-    ):
-        assert mf.sweep(model, TEXTS, {"more": mf.quantized(bits=6)}).table["damage"][1] != 0
+def test_the_check_of_the_shortcuts_allows_for_noise_as_large_as_the_roundings_own(monkeypatch):
+    model, generator = tiny.loaded("gpt2"), torch.Generator().manual_seed(0)
+    # Each pass rounds in its own way, as those of a real model do when their last bits differ.
+    monkeypatch.setattr(Rounder, "inputs", lambda _, x: x + 0.05 * torch.randn(x.shape, generator=generator))
+    with warnings.catch_warnings(action="error", category=mf.MechFourierWarning):
+        mf.sweep(model, TEXTS, {"late": mf.quantized(layers=2)})
+    monkeypatch.setattr(check, "_NOISE_MARGIN", 0.5)
+    with pytest.warns(mf.MechFourierWarning, match="run plainly"):
+        mf.sweep(model, TEXTS, {"late": mf.quantized(layers=2)})
+
+
+@pytest.mark.both_versions
+def test_generated_tokens_are_rounded_too():
+    plain, model = tiny.pair("llama")
+    slow = slow_quantiser(plain, model.tokenizer, bits=2, inputs=None)
+    options = {"max_new_tokens": 3, "do_sample": False}
+    with mf.patched(model, mf.quantized(bits=2, inputs=None)):
+        ours = model.generate(TOKENS[:1], stop_at_eos=False, verbose=False, **options)
+    assert (
+        ours.tolist() == slow.generate(TOKENS[:1], **options).tolist() != plain.generate(TOKENS[:1], **options).tolist()
+    )
 
 
 def test_without_labels_the_score_is_the_divergence_from_full_precision():
@@ -313,8 +328,6 @@ def test_without_labels_the_score_is_the_divergence_from_full_precision():
 
 
 def tiny_images():
-    from PIL import Image
-
     pixels = torch.randint(256, (4, 16, 16, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
     return [Image.fromarray(image.numpy()) for image in pixels]
 
@@ -433,3 +446,27 @@ def test_half_precision_and_offloaded_weights_are_rounded_like_any():
     assert (half - wanted).norm() < 0.3 * (wanted - intact).norm()
     offloaded = mf.load(cpu_offload(plain, torch.device("cpu")), tokenizer=tokenizer)
     assert_rounds_alike(logits(offloaded, coarse), wanted, intact)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("openai-community/gpt2", [4.397, 4.538, 4.413, 4.498]),
+        ("HuggingFaceTB/SmolLM2-135M", [3.893, 4.895, 4.235, 4.048]),
+    ],
+)
+def test_real_models_have_the_losses_that_plain_hugging_face_gives_in_int8(name, wanted, shared):
+    model = mf.load(name, device="cpu", prepend_bos=False)
+
+    def openings(split):
+        lines = (shared / f"data/wikitext2/{split}.raw.txt").read_text(encoding="utf-8").splitlines()
+        long = [line.strip() for line in lines if len(line) > 500][:8]
+        return [model.tokenizer.decode(model.tokenizer.encode(line, add_special_tokens=False)[:64]) for line in long]
+
+    ranges = mf.outliers.channel_ranges(model, openings("valid"))
+    schemes = [{"inputs": None}, {"inputs": "tensor"}, {"inputs": "token"}, {"inputs": "tensor", "smooth": True}]
+    for options, loss in zip(schemes, wanted, strict=True):
+        with mf.patched(model, mf.quantized(calibration=ranges, **options)):
+            tolerance = 0.002 if options["inputs"] is None else 0.05  # Rounded inputs make the loss noisy.
+            assert mf.evaluate(model, openings("test")).loss == pytest.approx(loss, abs=tolerance)

@@ -68,7 +68,7 @@ def rank_layers(samples: Samples, calibrated: Calibrated, candidates: int | None
         for layer in calibrated.layers
     )
     screened = table["module"].map(screen(samples, calibrated.layers, calibrated.rounders))
-    table["screen"] = screened / screened.sum()
+    table["screen"] = screened / (screened.sum() or 1.0)
     measured = calibrated.names
     if candidates is not None:
         measured = [*ranked(table, "screen")[:candidates], *ranked(table, "unevenness")[: candidates // 2]]

@@ -69,11 +69,15 @@ class QuantizationDamage(Result):
                 f"No repair seems needed. {cost} That is within the budget of {self.budget:.2g}, "
                 "but it would take more data to be sure."
             )
+        if unrepaired["damage_low"] <= 0:
+            return f"It would take more data to tell whether a repair is needed. {cost}"
         sentences = [self._advice(), cost]
         if self.spared:
             sentences.append(self._about_the_list())
         other, worst = self._best_without_sparing(), self.overview().iloc[0]
-        sentences.append(f"Of the repairs that spare no layer, {other['repair']} removes most: {other['removed']:.0%}.")
+        sentences.append(
+            f"Of the repairs that spare no layer, {other['repair']} leaves least: {_with_interval(other)}."
+        )
         sentences.append(f"The layer that costs most by itself is {worst['module']} ({worst['damage']:+.2g}).")
         return " ".join(sentences)
 

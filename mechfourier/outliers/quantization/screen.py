@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mechfourier.core.errors import InputError
 from mechfourier.engine.losses import UNLABELLED, measure, units
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.tally import Tally
@@ -43,6 +44,10 @@ def screen(samples: Samples, layers: Sequence[LinearLayer], rounders: Mapping[st
 
     with torch.inference_mode(False):
         sums = samples.total(work, "Screening layers").sums
+    if not all(value.isfinite() for value in sums.values()):
+        raise InputError(
+            f"The gradients of {samples.backend.name} overflow. Load it with dtype='float32' or 'bfloat16'."
+        )
     return {layer.name: float(sums[layer.name]) for layer in layers}
 
 
