@@ -120,7 +120,7 @@ class QuantizationDamage(Result):
         if MOST_UNEVEN in within:
             return f"Keep the {len(self.spared)} most uneven of the {len(self.table)} linear layers in full precision."
         if _WEIGHTS_ALONE in within:
-            return "Quantise the weights alone, or combine repairs: with rounded inputs, no one of them is enough."
+            return "No one repair meets the budget: round the weights alone, combine repairs, or raise max_spared=."
         return "No one repair meets the budget: use more bits, combine repairs, or raise max_spared=."
 
     def _about_the_list(self) -> str:
