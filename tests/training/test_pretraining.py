@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import mechfourier as mf
 from mechfourier.models import hub, series
-from mechfourier.training import FineTuning, emergence, pretrain
+from mechfourier.training import FineTuning, emergence, finetune_and_remove, pretrain
 from mechfourier.training.masked_lm import MaskedDraws
 from mechfourier.training.schemes import SCHEMES, Sequences, spacy_sentences, write_streams
 from tests import tiny
@@ -80,7 +80,13 @@ def test_all_schemes_start_from_one_initialisation_and_are_compared(folders, tmp
     for other in others:
         torch.testing.assert_close(other, first, atol=0, rtol=0)
     assert found.table["scheme"].unique().tolist() == list(SCHEMES)
-    assert found.table["score"].between(0, 1).all()
+    chunk = found.table.query("scheme == 'CHUNK'")
+    options = {"dims": [int(name) for name in chunk["removed"] if name.isdigit()], "seeds": 0, "draws": 0}
+    alone = finetune_and_remove(
+        tmp_path / "CHUNK", easy_task(), tmp_path / "alone", settings=FineTuning(epochs=1), **options
+    )
+    wanted = alone.table.query("metric == 'accuracy'").set_index("removed")["score"]
+    assert chunk["score"].tolist() == wanted[chunk["removed"]].tolist()
     assert found.table["loss"][0] == pytest.approx(np.log(300), abs=0.1)
     assert len(mf.load(tmp_path / "CHUNK").original_model.get_input_embeddings().weight) == 300
 
@@ -130,6 +136,7 @@ def test_emergence_passes_revisions_on_and_scores_a_task(folders, tmp_path, monk
     found = emergence(str(folders["bert"]), tiny.texts(), tmp_path, **options)
     assert set(asked) == {"step8", "step_2k"}
     assert found.table["step"].unique().tolist() == [8, 2000]
-    assert found.table["score"].between(0, 1).all()
+    accuracy = found.scores.query("metric == 'accuracy'")
+    assert found.table["score"].tolist() == accuracy["score"].tolist()
     assert set(found.scores["metric"]) == {"accuracy", "f1"}
     assert found.figure().data
