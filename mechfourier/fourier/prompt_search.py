@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import proportion_interval, rate_columns
+from mechfourier.core.stats import rate_columns
 from mechfourier.data.spelling import Numbers
 from mechfourier.data.tasks import ADDITION, Task, addition
 from mechfourier.engine.answers import ProblemSet
@@ -20,7 +20,7 @@ from mechfourier.models.record import model_facts
 from mechfourier.plots.evidence import beside_draws
 
 CAN_ADD = 0.8
-_STAGES = (16, 64, 192)  # After this many problems, a setting that is clearly too weak is given up.
+_STAGES = {16: 0.6, 48: 0.75, 128: CAN_ADD}  # After so many problems, a setting below this accuracy is given up.
 _EQUATION = ("{a} + {b} =",)
 
 
@@ -37,13 +37,13 @@ class _Setting(NamedTuple):
         return {"prompt": prompt, "shots": self.shots, "operands": f"{self.operands[0]} to {self.operands[-1]}"}
 
 
-# The paper's own task comes first. Then the ranges narrow, down to 30 values of each operand.
+# The paper's own task comes first. Then each prompt gets ever narrower ranges, down to 30 values of each operand.
 _SETTINGS = (
     _Setting(ADDITION, 0, range(261)),
     *(
         _Setting(templates, shots, operands)
-        for operands in (range(261), range(10, 100), range(10, 50), range(10, 40), range(30))
         for templates, shots in ((_EQUATION, 4), (_EQUATION, 8), (ADDITION[3:4], 4))
+        for operands in (range(261), range(10, 100), range(10, 50), range(10, 40), range(30))
     ),
 )
 
@@ -116,7 +116,7 @@ def find_prompt(model: Any, *, numbers: Numbers = None, seed: int = 0) -> Prompt
     backend, rows, unfit, chosen = backend_of(model), [], [], None
     for setting in _SETTINGS:
         try:
-            dataset = ProblemSet(backend, setting.task(seed).train[: _STAGES[-1]], numbers)
+            dataset = ProblemSet(backend, setting.task(seed).train[: max(_STAGES)], numbers)
         except InputError as error:  # Such as a prompt too long for the model's context.
             unfit.append(error)
             continue
@@ -141,9 +141,9 @@ def find_prompt(model: Any, *, numbers: Numbers = None, seed: int = 0) -> Prompt
 def _hits(dataset: ProblemSet) -> Tensor:
     """Which answers are right, for as long as the setting could still succeed."""
     hits = torch.empty(0, dtype=torch.float64)
-    for end in _STAGES:
+    for end, least in _STAGES.items():
         part = dataset.take(range(len(hits), end))
         hits = torch.cat([hits, score(part, {INTACT: ()}, "Trying a prompt")[INTACT].hits])
-        if proportion_interval(int(hits.sum()), len(hits))[1] < CAN_ADD:
+        if hits.mean() < least:
             break
     return hits

@@ -17,6 +17,7 @@ from mechfourier.core.errors import InputError
 MOST_PERIODS = 64
 PENALTY = 0.01
 """The ridge penalty, as a share of the mean eigenvalue of XᵀX."""
+_MOST_LISTED = 8
 _ROUNDING = 1e-6  # States have single precision at best.
 
 Periods = float | Iterable[float]
@@ -44,6 +45,13 @@ def with_frequencies(table: pd.DataFrame, circle: int | None) -> pd.DataFrame:
 
 def named(periods: Iterable[float]) -> str:
     return ", ".join(f"{period:.4g}" for period in periods)
+
+
+def listing(findings: Iterable[str]) -> str:
+    """Findings for a summary, which has room for only so many. It is empty if there are none."""
+    every = list(findings)
+    rest = len(every) - _MOST_LISTED
+    return ", ".join(every[:_MOST_LISTED]) + (f", and {rest} more" if rest > 0 else "")
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from mechfourier.data.spelling import Numbers
 from mechfourier.evaluation.verdicts import verdict
 from mechfourier.fourier.hidden.planes.experiment import check_planes, output_waves
 from mechfourier.fourier.hidden.planes.result import Planes
-from mechfourier.fourier.hidden.waves import centred, with_frequencies
+from mechfourier.fourier.hidden.waves import centred, listing, with_frequencies
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
 from mechfourier.models.readout import readout
@@ -54,8 +54,8 @@ class LensAgreement(Result):
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
-        best, names = self.overview().head(8), wave_names(self.table)
-        overlaps = ", ".join(f"{r.overlap:.2f} for {names[r.period]} (layer {r.layer})" for r in best.itertuples())
+        best, names = self.overview(), wave_names(self.table)
+        overlaps = listing(f"{r.overlap:.2f} for {names[r.period]} (layer {r.layer})" for r in best.itertuples())
         p_values = {names[row.period]: row.p_value for row in best.itertuples()}
         return f"The planes overlap the lens's by at most {overlaps}. {verdict(p_values, beats='shuffled numbers')}"
 

@@ -19,7 +19,7 @@ from mechfourier.fourier.hidden.planes import quantities
 from mechfourier.fourier.hidden.planes.quantities import Quantity, QuantityLike, quantity_of
 from mechfourier.fourier.hidden.planes.regression import States, Target, fit_layers
 from mechfourier.fourier.hidden.planes.result import Planes
-from mechfourier.fourier.hidden.planes.scan import MOST_SCANNED_ROWS, scan_periods
+from mechfourier.fourier.hidden.planes.scan import MOST_FOUND, MOST_SCANNED_ROWS, scan_periods
 from mechfourier.fourier.hidden.waves import (
     Periods,
     Waves,
@@ -95,6 +95,8 @@ def fit_planes(
     fits = list(fit_layers(states, targets))
 
     notes = list(dataset.notes)
+    if periods is None and len(waves.periods) == MOST_FOUND:
+        notes.append(f"The scan stops at the {MOST_FOUND} periods that are read best. `scan` shows any others.")
     if where in ("a", "b") and dataset.spelling.by_digit:
         notes.append(LAST_DIGIT_NOTE)
     facts = {"held_out": len(states.scored_rows), "site": site, "position": where, "digit": problems.digit}

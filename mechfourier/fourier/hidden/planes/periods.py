@@ -32,7 +32,7 @@ from mechfourier.fourier.hidden.planes.experiment import (
     unit_of,
 )
 from mechfourier.fourier.hidden.planes.result import Planes
-from mechfourier.fourier.hidden.waves import centred, named, with_frequencies
+from mechfourier.fourier.hidden.waves import centred, listing, named, with_frequencies
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
 from mechfourier.plots import planes as plots
@@ -67,18 +67,18 @@ class PeriodEffects(Result):
     def summary(self) -> str:
         best, names = self.overview(), wave_names(self.table)
         used = best[best["followed"] >= USED]
-        starts = ", ".join(f"{names[row.period]} from layer {row.layer}" for row in used.head(8).itertuples())
+        starts = listing(f"{names[row.period]} from layer {row.layer}" for row in used.itertuples())
         sentences = [f"Turned alone, the logits follow at least halfway for: {starts or 'none'}."]
-        if len(unused := best[~(best["followed"] >= USED)].head(8)):
-            rest = ", ".join(f"{names[row.period]} (at most {row.followed:.0%})" for row in unused.itertuples())
+        if len(unused := best[~(best["followed"] >= USED)]):
+            rest = listing(f"{names[row.period]} (at most {row.followed:.0%})" for row in unused.itertuples())
             sentences.append(f"They do not for: {rest}.")
         tested = self.table[self.table["p_value"].notna()]
         sentences.append(verdict({f"{names[r.period]} in layer {r.layer}": r.p_value for r in tested.itertuples()}))
-        alone = self.table.groupby("period")["moved_alone"].max().dropna().head(8)
+        alone = self.table.groupby("period")["moved_alone"].max().dropna()
         if len(alone):
             plural = "frequencies" if "frequency" in self.table else "periods"
             finding = "act apart" if (alone >= _APART).all() else "do not all act apart"
-            shares = ", ".join(f"{share:.0%} for {names[period]}" for period, share in alone.items())
+            shares = listing(f"{share:.0%} for {names[period]}" for period, share in alone.items())
             sentences.append(f"The {plural} {finding}: one remainder moves and the others stay in at most {shares}.")
         return " ".join(sentences)
 

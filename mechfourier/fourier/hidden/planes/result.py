@@ -17,7 +17,7 @@ from mechfourier.core.errors import InputError
 from mechfourier.core.projection import LowRankMap, null_projection
 from mechfourier.core.result import Result
 from mechfourier.fourier.hidden.planes.edits import OnPlanes, PlaneRemoval
-from mechfourier.fourier.hidden.waves import Periods, Waves, as_periods, named
+from mechfourier.fourier.hidden.waves import Periods, Waves, as_periods, listing, named
 from mechfourier.interventions.intervention import Intervention
 from mechfourier.plots import planes as plots
 from mechfourier.plots.spectra import wave_names
@@ -149,14 +149,14 @@ class Planes(Result):
         wave, plural = ("period", "periods") if self.circle is None else ("frequency", "frequencies")
         read = [
             f"{getattr(row, wave):.4g} from layer {row.readable_from} (R² up to {row.r2:.2f})"
-            for row in best[best["readable"]].head(8).itertuples()
+            for row in best[best["readable"]].itertuples()
         ]
-        sentences = [f"{subject}. Readable {plural}: {', '.join(read) or 'none'}."]
+        sentences = [f"{subject}. Readable {plural}: {listing(read) or 'none'}."]
         if not best["readable"].all():
-            sentences.append(f"Not readable: {named(best[wave][~best['readable']].head(8))}.")
+            sentences.append(f"Not readable: {named(best[wave][~best['readable']])}.")
         if self.decoy is not None:
             decoy = self.decoy.table
-            periods = named(decoy[wave][decoy["readable"]].drop_duplicates().sort_values().head(8))
+            periods = named(decoy[wave][decoy["readable"]].drop_duplicates().sort_values())
             sentences.append(f"Of the decoy, {self.decoy.of}: {periods or 'none'}.")
         if read:
             sentences.append("Only an intervention shows whether the model uses them.")

@@ -18,7 +18,7 @@ MOST_SCANNED_ROWS = 1000
 _FOLDS = 5
 _FEWEST_VALUES = 10
 _FINEST_GRID = 2000
-_MOST_FOUND = 12
+MOST_FOUND = 12
 _LEAST_GAIN = 0.3  # Of a period's variance, beyond what the periods already found would give it.
 _ROUND_BONUS = 0.02  # So that noise does not turn 10 into 9.98.
 
@@ -92,7 +92,7 @@ def _distinct(table: pd.DataFrame, waves: Waves, features: Float[Tensor, "row wa
     variance = waves.by_period(centred(features).square().sum(0))
     found: list[float] = []
     explained = torch.zeros_like(r2)
-    while len(found) < _MOST_FOUND and (eligible := beats_null & (r2 - explained >= _LEAST_GAIN)).any():
+    while len(found) < MOST_FOUND and (eligible := beats_null & (r2 - explained >= _LEAST_GAIN)).any():
         found.append(waves.periods[int((r2 + _ROUND_BONUS * is_round).where(eligible, -math.inf).argmax())])
         rest = unexplained(features, features[:, waves.columns(found)])
         explained = 1 - waves.by_period(rest.square().sum(0)) / variance

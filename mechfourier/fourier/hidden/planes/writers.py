@@ -23,7 +23,7 @@ from mechfourier.evaluation.evidence import Trial, weigh
 from mechfourier.evaluation.verdicts import verdict
 from mechfourier.fourier.hidden.planes.experiment import held_out_set, matching_set
 from mechfourier.fourier.hidden.planes.result import Planes
-from mechfourier.fourier.hidden.waves import with_frequencies
+from mechfourier.fourier.hidden.waves import listing, with_frequencies
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.readout import readout, require_linear_writers
@@ -61,11 +61,11 @@ class PlaneWriters(Result):
 
     def summary(self) -> str:
         facts, names, largest = self.provenance, wave_names(self.table), []
-        for row in self.overview().drop_duplicates("period").head(6).itertuples():
+        for row in self.overview().drop_duplicates("period").itertuples():
             place = "" if row.site == "embed" else f" in layer {row.layer}"
             largest.append(f"{names[row.period]} by {_SITE_NAMES[row.site]}{place} ({row.share:.0%})")
         sentences = [
-            f"In layer {facts['layer']}, the planes of {facts['subject']} are written most: {', '.join(largest)}."
+            f"In layer {facts['layer']}, the planes of {facts['subject']} are written most: {listing(largest)}."
         ]
         if len(self.removal):
             intact, without = self.removal.iloc[0], self.removal.iloc[1]
