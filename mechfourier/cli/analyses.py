@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from mechfourier.data.problems import Problems
 
 _LIMIT = 256
+_DIGIT_LIMIT = 100  # Few-shot prompts in digits take several times the tokens, and two digits are studied.
 
 Model = Annotated[str, typer.Argument(help="gpt2-addition, a hub name, or a model's or a run's folder.")]
 TaskName = Annotated[str | None, typer.Option(help="addition, subtraction, multiplication, or addition-mod-M.")]
@@ -100,7 +101,7 @@ def fourier(
     min_operand: Annotated[int, typer.Option(min=0, help="With --max-operand, operands start from this.")] = 0,
     max_operand: MaxOperand = None,
     problem_file: ProblemFile = None,
-    limit: Annotated[int, typer.Option(min=1, help="Use at most this many problems.")] = _LIMIT,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use at most this many problems. Usually 256.")] = None,
     shots: Annotated[int | None, typer.Option(min=0, help="Solved examples before each prompt.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Use the tokenizer's chat template.")] = False,
     only: Only = None,
@@ -118,6 +119,7 @@ def fourier(
 
     Unless you say which problems to use, it first finds a prompt and a range of operands in which the model can add.
     """
+    from mechfourier.data.spelling import find_spelling
     from mechfourier.models.backends import backend_of
     from mechfourier.suites.fourier import ANALYSES, check_tokenizer, plan
     from mechfourier.suites.runner import check_used
@@ -133,15 +135,17 @@ def fourier(
         "--shots": shots,
         "--chat": chat,
     }
-    for flag, is_given in (shaping_problems | {"--limit": limit != _LIMIT}).items():
+    for flag, is_given in (shaping_problems | {"--limit": limit not in (None, _LIMIT)}).items():
         if is_given:
             check_used(ANALYSES, names, "problems", flag)
 
     if problem_file is None:
         made = task_from(task or "addition", template, max_operand, min_operand)
-        splits = _splits_of(made.few_shot(shots or 0, seed=seed), limit)
+        splits = _splits_of(made.few_shot(shots or 0, seed=seed), limit or _LIMIT)
     else:
-        splits = _split(own_problems(problem_file, task, template, min_operand, max_operand), shots or 0, limit, seed)
+        splits = _split(
+            own_problems(problem_file, task, template, min_operand, max_operand), shots or 0, limit or _LIMIT, seed
+        )
     if chat:
         splits = [problems.as_chat() for problems in splits]
 
@@ -153,7 +157,8 @@ def fourier(
     needs_problems = any("problems" in ANALYSES[name].takes for name in names)
     if is_left_open and needs_problems and backend_of(loaded).head == "causal":
         search["prompt"] = mf.fourier.find_prompt(loaded, numbers=numbers, seed=seed)
-        splits = _splits_of(search["prompt"].task(), limit)
+        usual = _DIGIT_LIMIT if find_spelling(loaded.tokenizer, numbers).by_digit else _LIMIT
+        splits = _splits_of(search["prompt"].task(), limit or usual)
     test, validation, train = splits
     results = mf.analyse_fourier(
         loaded,

@@ -91,9 +91,11 @@ def _add_line(figure: go.Figure, panel: int, table: pd.DataFrame, value: str, na
 
 
 def _add_periods(figure: go.Figure, panel: int, table: pd.DataFrame, value: str, periods: Sequence[float]) -> None:
-    for period, colour in zip(periods, cycle(COLOURS)):
+    for place, (period, colour) in enumerate(zip(periods, cycle(COLOURS))):
         if len(own := table[table["period"] == period]):
             _add_line(figure, panel, own, value, wave_names(own)[period], colour)
+            if place >= len(COLOURS):  # The colours have come round again.
+                figure.data[-1].line.dash = "dash"
 
 
 def fit_by_layer(tables: Mapping[str, pd.DataFrame], *, title: str) -> go.Figure:
