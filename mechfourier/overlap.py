@@ -157,7 +157,6 @@ def outlier_overlap(
         raise InputError("dims= holds every dimension, so none is left to compare with.")
     groups = [dims, *draws.subsets("dims", rest, min(len(dims), len(rest)))]
     real, *random = (zero_dims(group)._bind(backend) for group in groups)
-    drawn = {"dims": random, "push": pushes(real, draws)}
     choice = choose_waves(backend, space, problems, periods, None, validation, seed)
     tokens, fit = list(space.spelling.token_ids[: space.size]), space.fit(choice.frequencies)
 
@@ -165,8 +164,8 @@ def outlier_overlap(
         # The model's own logits, since zeroing reaches the final norm, which the lens reads through intact.
         return {"amplitude": torch.einsum("pn,wcn->pwc", logits[:, tokens].cpu().double(), fit).norm(dim=-1)}
 
-    trials = {"dims": Trial([real], {kind: [[draw] for draw in own] for kind, own in drawn.items()})}
-    evidence = weigh(choice.problems, trials, "Overlap", control_examples=control_examples, observe=amplitudes)
+    trial = Trial([real], {"dims": [[draw] for draw in random], "push": [[push] for push in pushes(real, draws)]})
+    evidence = weigh(choice.problems, {"dims": trial}, "Overlap", control_examples=control_examples, observe=amplitudes)
     before, after = evidence.intact["amplitude"], evidence.scores["dims"]["amplitude"]
     weight = space.coefficient_rows(choice.frequencies).square().sum(1)
     shares = [weight[:, group].sum(1) / weight.sum(1) for group in groups]
