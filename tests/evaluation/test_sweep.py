@@ -267,7 +267,7 @@ def test_a_patch_of_some_directions_in_a_head_is_set_against_random_directions()
     swap = mf.patch_from(tiny.problems(8)[4:], sites="head", layers=1, units=[2], within=DIRECTIONS[:, :16])
     draws = mf.sweep(tiny.loaded("gpt2"), tiny.problems(4), {"swap": swap}, controls=2).draws
     assert draws["control"].tolist() == ["real", "units", "units", "directions", "directions", "push", "push"]
-    assert draws["loss"].nunique() == 5
+    assert draws["loss"].is_unique
 
 
 def test_the_number_space_reaches_the_filters_and_the_scores():

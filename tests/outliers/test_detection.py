@@ -34,7 +34,7 @@ def test_a_planted_outlier_is_found_in_the_layer_where_it_was_planted(case):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "roberta", "esm"])
 def test_a_random_model_has_no_outlier(family):
     with torch.no_grad():
-        found = mf.find_outliers(tiny.loaded(family), tiny.texts(), max_tokens=32, sample=12)
+        found = mf.find_outliers(tiny.loaded(family), tiny.texts(), max_tokens=32, sample=16)
     assert (found.dims, found.undecided) == ([], [])
     assert found.table["verdict"].eq("not one").sum() >= 12
     assert found.table["role"].eq("control").sum() == 19
