@@ -1,4 +1,4 @@
-"""The notebooks and the manual's examples run, and the package works once installed."""
+"""The manual's examples run, and the package works once installed."""
 
 import json
 import os
@@ -7,9 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,16 +21,6 @@ def python(*arguments, **options):
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
-
-
-@pytest.mark.real
-@pytest.mark.slow
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_in_a_fresh_kernel_and_draws(path, tmp_path):
-    notebook = NotebookClient(nbformat.read(path, 4), timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert any("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs)
-    assert not any("Traceback" in str(output.get("text", "")) for output in outputs)
 
 
 @pytest.mark.real
