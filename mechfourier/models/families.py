@@ -229,9 +229,13 @@ _REGISTERED: dict[str, Family] = {}
 
 
 def register_family(model_type: str, family: Family) -> None:
-    """Teach mechfourier an architecture, named by its Hugging Face `config.model_type`.
+    """Teach mechfourier an architecture.
 
     Register it before `mf.load`, which checks on a trial input that the modules do what `family` says, and hooks them.
+
+    Args:
+        model_type: The architecture's name, as its Hugging Face `config.model_type` gives it.
+        family: An `mf.Family` that says where the architecture keeps its parts.
     """
     if not isinstance(family, Family) or isinstance(family.norms, str) or len(family.norms) not in (1, 2):
         raise InputError("register_family takes an mf.Family whose norms= is a tuple of one or two module paths.")

@@ -224,7 +224,7 @@ def analyse_fourier(
         problems: What to read and score. A few hundred are enough.
         validation: Other problems, for choosing the periods and the neurons to test, and for the modules' means.
         train: Other problems again, of which up to 700 fit the planes. Without them, `validation` does.
-        only: Run just these, by their names in the report.
+        only: Run just these analyses, by their names in the report.
         convention: "exact" or "paper", for the lens, the ablation, the errors under a filter and the analyses of one
             prompt. The others have only the exact convention: they keep to it from start to end, and say so in a note.
         numbers: The answers' number space, as a count, a range or a list of tokens. By default it is the tokenizer's

@@ -197,8 +197,9 @@ def analyse_outliers(
         data: Texts, labelled examples, images or audio. Without it, only the weights are examined. With no texts of
             your own, pass `mf.sample_texts()`.
         dims: The dimensions to follow up. By default, the four most damaging outliers, and layer by layer the top two.
-        counts: Token counts. By default, those of all of `data`.
-        only: Run just these, by their names in the report.
+        counts: How often each token occurs, from `mf.count_tokens` or `mf.read_counts`. By default, the tokens of all
+            of `data` are counted.
+        only: Run just these analyses, by their names in the report.
         sample: Use this many pieces of the data, drawn at random.
         max_tokens: Texts are split into pieces of at most this length.
         seed: Fixes the sample, the masks and the controls.

@@ -95,18 +95,19 @@ def emergence(
 
     Args:
         checkpoints: A Trainer's output folder, a list of names or folders in order, or one hub name with `revisions`.
-        texts: A list of texts, or their file.
+        texts: The texts to score, as a list or a file.
         out: The run's folder.
         revisions: Branches on the hub, such as Pythia's "step1000".
-        dims: By default the last checkpoint's outliers, or its two most damaging dimensions if it has none.
+        dims: The dimensions to follow. By default, the last checkpoint's outliers, or its two most damaging dimensions
+            if it has none.
         task: Also fine-tune each checkpoint on this task, and remove the dimensions from that.
-        finetuning: How to do that.
-        seeds: One fine-tuning run for each.
-        tokenizer: For checkpoints that were saved without theirs.
+        finetuning: A `FineTuning` that says how to fine-tune on `task`.
+        seeds: The seeds of the fine-tuning. Each checkpoint gets one run for each.
+        tokenizer: A tokenizer's name or folder, for checkpoints that were saved without theirs.
         sample: How many pieces of text to score, drawn at random.
-        max_tokens: The longest piece of text.
+        max_tokens: Texts are split into pieces of at most this length.
         seed: Fixes the draw of pieces, their masks and the random dimensions.
-        device: Where to run.
+        device: "cpu" keeps the work off the GPU. By default, a GPU is used if there is one.
         force: Discard an earlier run in `out`. Other files there are kept.
     """
     series = as_series(checkpoints, revisions)

@@ -33,7 +33,7 @@ class FineTuning:
 
     Attributes:
         head_only: Train only a linear head on the final hidden state of the first position (a decoder's last).
-        epochs: By default 3, or 30 for a head alone.
+        epochs: The number of passes over the training examples. By default 3, or 30 for a head alone.
         learning_rate: The peak of a linear schedule with 6% warm-up: by default 2e-5, or 3e-3 for a head alone.
         batch_size: Examples in a step, over all processes.
         max_tokens: Longer texts are shortened to this, with a note that says how many.

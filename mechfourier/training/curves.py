@@ -56,7 +56,11 @@ class LearningCurves(Result):
 
 
 def learning_curves(*runs: PathLike) -> LearningCurves:
-    """The curves and scores that finished runs of `mf.train` saved. "gpt2-addition" names the bundled one."""
+    """The curves and scores that finished runs of `mf.train` saved.
+
+    Args:
+        *runs: The folders of the runs. "gpt2-addition" names the bundled run. By default, the current folder.
+    """
     curves, scores, settings = [], [], {}
     folders = [BUNDLED.get(str(run), Path(run).expanduser()) for run in runs or ["."]]
     distinct = len({folder.name for folder in folders}) == len(folders)

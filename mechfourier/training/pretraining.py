@@ -41,13 +41,13 @@ class Pretraining:
     """Everything that decides a pre-training run, apart from its corpus and scheme.
 
     Attributes:
-        layers: Blocks.
+        layers: The number of blocks.
         width: The hidden size. Heads are 64 wide, and MLPs four times this.
-        length: Tokens in a sequence.
+        length: The number of tokens in a sequence.
         batch_size: Sequences in a step, over all processes.
         steps: Optimizer steps of AdamW, with linear warm-up and decay.
-        learning_rate: The peak rate.
-        warmup_steps: Steps of warm-up.
+        learning_rate: The peak learning rate.
+        warmup_steps: The number of steps over which the rate rises to its peak.
         tokenizer: A BERT-like tokenizer's name or folder.
         vocab_size: Train a vocabulary of this size on the corpus, in that tokenizer's style, and use it instead.
         threshold: The frequency that parts frequent tokens from rare ones in SENTENCE_FREQ.
@@ -146,12 +146,13 @@ def pretrain(
     Args:
         corpus: A text file or folder of any size, a `datasets` object, or a list. It is streamed more than once.
         out: The run's folder.
-        preset: "small", or the paper's "bert-medium".
-        schemes: Any of SENTENCE, CHUNK and SENTENCE_FREQ.
+        preset: The size of the model and of the run: "small", or the paper's "bert-medium".
+        schemes: The ways to make sequences from the corpus, of which each trains one model: any of "SENTENCE", "CHUNK"
+            and "SENTENCE_FREQ".
         task: Also fine-tune each model on this task (the paper's is MNLI), and remove the same dimensions.
-        finetuning: How to do that.
-        splitter: From a text to its sentences. By default, spaCy's sentencizer.
-        device: Where to run.
+        finetuning: A `FineTuning` that says how to fine-tune on `task`.
+        splitter: A function from a text to its sentences. By default, spaCy's sentencizer.
+        device: "cpu" keeps the work off the GPU. By default, a GPU is used if there is one.
         force: Discard an earlier run in `out`. Other files there are kept.
         **settings: Changes to the preset: the fields of `Pretraining`.
     """

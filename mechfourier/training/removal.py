@@ -52,19 +52,20 @@ def finetune_and_remove(
 
     Args:
         model: A pre-trained model's hub name or folder.
-        tasks: From `mf.data.glue`, `mf.data.folder_task` or `mf.data.LabelledTask`.
+        tasks: One task or several, from `mf.data.glue`, `mf.data.folder_task` or `mf.data.LabelledTask`.
         out: The run's folder.
-        dims: By default, what `find_outliers` finds in the pre-trained model on the first task's inputs.
-        seeds: One run for each.
-        settings: How to fine-tune.
+        dims: The dimensions to remove. By default, those that `find_outliers` finds in the pre-trained model on the
+            first task's inputs.
+        seeds: The seeds of the fine-tuning. Each task gets one run for each.
+        settings: A `FineTuning` that says how to fine-tune.
         by_layer: Also remove from one layer at a time.
         remove_before: Also fine-tune with the dimensions removed from the start.
         controls: How many draws of random dimensions each run's row "random" averages over.
         draws: How many draws of random dimensions, and of a random push of the same length, the removal of all the
             dimensions is ranked among, by its loss on 64 examples. By default 19, or none if `controls` is 0.
         revision: A branch, tag or commit on the hub.
-        tokenizer: For a model that was saved without its own.
-        device: Where to run.
+        tokenizer: The name or folder of a tokenizer or image processor, for a model that was saved without its own.
+        device: "cpu" keeps the work off the GPU. By default, a GPU is used if there is one.
         force: Discard an earlier run in `out`. Other files there are kept.
     """
     check_count("controls", controls, 0, MAX_DRAWS)

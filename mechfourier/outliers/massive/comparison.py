@@ -87,7 +87,8 @@ def massive_dims(
     Args:
         model: A TransformerLens model with unfolded weights, which has a massive activation.
         data: Texts, labelled examples, images or audio.
-        counts: For text, token counts. By default, those of `data`.
+        counts: For text, how often each token occurs, from `mf.count_tokens` or `mf.read_counts`. By default, the
+            tokens of `data` are counted.
         outliers: What `find_outliers` gave for this model on this data, if you have it.
         controls: How many random dimensions the correlations are set against.
         sample: Use this many pieces of the data, drawn at random. None uses all.

@@ -73,9 +73,9 @@ def quantization_damage(
     Args:
         model: A TransformerLens model with unfolded weights.
         data: Texts, labelled examples, images or audio, on which the layers are ranked and chosen.
-        bits: The width of the weights.
+        bits: The number of bits in a rounded weight.
         inputs: "tensor" gives each layer's input one scale, "token" one for each token, and None leaves it unrounded.
-        input_bits: The width of the inputs. By default, `bits`.
+        input_bits: The number of bits in a rounded input. By default, `bits`.
         calibration: The data on which the inputs' ranges are measured. By default, that on which layers are chosen.
         held_out: The data on which the repairs are scored. By default, a random half of `data` is set aside.
         keep: Layers that stay in full precision throughout, named as in `mf.quantized`.

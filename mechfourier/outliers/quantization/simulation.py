@@ -116,10 +116,10 @@ def quantized(
     weights are never changed. It has no gradient, and no controls.
 
     Args:
-        bits: The width of the weights, from 2 to 32.
+        bits: The number of bits in a rounded weight, from 2 to 32.
         inputs: How a layer's input is scaled. "token" gives each token its own scale, and "tensor" gives all the one
             that calibration finds, clipping what lies beyond. None rounds the weights alone.
-        input_bits: The width of the inputs. By default, `bits`.
+        input_bits: The number of bits in a rounded input. By default, `bits`.
         calibration: The data on which the inputs' ranges are measured, for "tensor", `smooth` and `keep_channels`.
             It runs on the bare model each time that this is applied. Pass a result of `channel_ranges` to measure
             once, or to measure under other interventions.

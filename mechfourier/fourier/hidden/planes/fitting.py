@@ -56,11 +56,12 @@ def fit_planes(
 
     Args:
         model: A TransformerLens decoder.
-        problems: For a tokenizer that writes digit by digit, use `problems.at_digit(0)`.
+        problems: The problems whose states are fitted. For a tokenizer that writes digit by digit, use
+            `problems.at_digit(0)`.
         of: The number: "answer" (the whole of it, also after `at_digit`), "a", "b", "a + b", "a - b", a function of
             (a, b), or one value for each problem.
         periods: The periods to fit. By default they are found, by a scan against shuffled values.
-        site: Any one of the sites that `Intervention` lists.
+        site: Where to read the states: any one of the sites that `Intervention` lists.
         layers: The layers to fit, each by itself. By default, all.
         position: The token to read: "last", "a", "b", or an index.
         decoy: A second number to fit in the same states, given as `of` is, or None. By default the answer gets a - b,

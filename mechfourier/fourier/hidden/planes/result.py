@@ -128,11 +128,21 @@ class Planes(Result):
         return OnPlanes(action, maps, centres, self.position)
 
     def writer(self, layer: int, *, periods: Periods | None = None) -> Float[Tensor, "wave width"]:
-        """The directions along which a layer holds each wave of these periods. By default, of all."""
+        """The directions along which a layer holds each wave, as `[wave, width]`.
+
+        Args:
+            layer: One of the layers that were fitted.
+            periods: The periods whose waves you want. By default, all that were fitted.
+        """
         return self.writers[self._place(layer), self._waves.columns(self._chosen_periods(periods))]
 
     def reader(self, layer: int, *, periods: Periods | None = None) -> Float[Tensor, "width wave"]:
-        """The matrix that reads those waves from a state's deviation from the mean."""
+        """The `[width, wave]` matrix that reads the waves from a state's deviation from the mean.
+
+        Args:
+            layer: One of the layers that were fitted.
+            periods: The periods whose waves you want. By default, all that were fitted.
+        """
         return self.readers[self._place(layer)][:, self._waves.columns(self._chosen_periods(periods))]
 
     @property
@@ -196,7 +206,11 @@ class Planes(Result):
         return plots.fit_by_layer(tables, title=f"Reading the waves of {self._subject}")
 
     def circle_figure(self, *, layer: int | None = None) -> Figure:
-        """The held-out problems on each period's plane, in this layer. By default, in `best_layer`."""
+        """Draw the held-out problems on each period's plane.
+
+        Args:
+            layer: The layer to draw. By default, `best_layer`.
+        """
         layer = self.best_layer if layer is None else layer
         readings = self.readings[self._place(layer)]
         planes = {period: readings[:, self._waves.columns([period])].numpy() for period in self.periods}
