@@ -16,6 +16,7 @@ _MODEL = rf"(generation_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\
 _TRAINER_STATE = (
     r"(optimizer|scheduler|scaler)\.(pt|safetensors)|rng_state(_\d+)?\.pth|trainer_state\.json|training_args\.bin"
 )
+_RESULTS = "training|comparison|removal|schemes|emergence|score|lens|ablation|(two_digit_)?errors|weights|outliers"
 
 # The folders that jobs make, and the files that they write in each.
 _FOLDERS = {
@@ -24,7 +25,7 @@ _FOLDERS = {
     r"SENTENCE|CHUNK|SENTENCE_FREQ": rf"{_MODEL}|training_args\.bin",
     r"(SENTENCE|CHUNK|SENTENCE_FREQ)-finetuned|finetuned-\d+": r"mechfourier\.json",
     r"corpus": rf"(sentences|plain)\.bin|{_TOKENIZER}",
-    r"results": r"summary\.json|report\.html|(training|comparison|removal|schemes|emergence)\.(csv|safetensors)",
+    r"results": rf"summary\.json|report\.html|({_RESULTS})\.(csv|safetensors)",
 }
 
 

@@ -1,0 +1,76 @@
+"""The command that lists the papers' experiments, and runs one."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import mechfourier as mf
+from mechfourier.cli.shared import AsJson, Device, Dims, Force, Seed, deliver, whole_numbers
+from mechfourier.core.errors import check_choice
+from mechfourier.experiments import EXPERIMENTS, Experiment, Setup
+
+
+def experiment(
+    name: Annotated[str | None, typer.Argument(help="The experiment to run. Without it, they are listed.")] = None,
+    data: Annotated[Path | None, typer.Option(help="The data that the list asks for.")] = None,
+    model: Annotated[str | None, typer.Option(help="A hub name or folder, in place of the experiment's.")] = None,
+    dims: Dims = None,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, max=1000, help="How many runs, with seeds from --seed up.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="By default runs/NAME. The same command resumes it.")] = None,
+    as_json: AsJson = False,
+    device: Device = None,
+    seed: Seed = 0,
+    force: Force = False,
+) -> None:
+    """List the papers' experiments, or run one at a laptop's size into a report."""
+    if name is None:
+        if any((data, model, dims, seeds, out, device, seed, force)):
+            raise mf.InputError(f"Say which experiment these options are for: {', '.join(EXPERIMENTS)}.")
+        _list(as_json)
+        return
+    check_choice("experiment", name, EXPERIMENTS)
+    chosen, chosen_dims = EXPERIMENTS[name], whole_numbers("--dims", dims)
+    _check_options(name, chosen, data, model, chosen_dims, seeds)
+
+    from mechfourier.training.runs import Run
+
+    settings = {"experiment": name, "model": model or chosen.model, "dims": chosen_dims, "seed": seed}
+    folder = Run(out or Path("runs", name), settings, force=force, device=device).folder
+    run_seeds = range(seed, seed + (seeds or chosen.seeds))
+    setup = Setup(folder, model or chosen.model, data or Path(), chosen_dims, run_seeds, device, force)
+    deliver(mf.Report(chosen.run(setup), title=chosen.question), folder / "results", as_json)
+
+
+def _check_options(
+    name: str, chosen: Experiment, data: Path | None, model: str | None, dims: list[int] | None, seeds: int | None
+) -> None:
+    if chosen.data and data is None:
+        raise mf.InputError(f"The experiment {name} needs --data: {chosen.data}.")
+    unused = {
+        "--data": data and not chosen.data,
+        "--model": model and not chosen.model,
+        "--dims": dims and not chosen.takes_dims,
+        "--seeds": seeds and not chosen.seeds,
+    }
+    for flag, is_unused in unused.items():
+        if is_unused:
+            raise mf.InputError(f"{flag} would have no effect on the experiment {name}. Leave it out.")
+    if data is not None and not data.expanduser().exists():
+        raise mf.InputError(f"There is no file or folder at {data}.")
+
+
+def _list(as_json: bool) -> None:
+    shown = ("question", "minutes", "model", "data")
+    if as_json:
+        print(json.dumps({name: {key: getattr(each, key) for key in shown} for name, each in EXPERIMENTS.items()}))
+        return
+    width = max(map(len, EXPERIMENTS))
+    for name, each in EXPERIMENTS.items():
+        needs = f" Give --data {each.data}." if each.data else ""
+        print(f"{name:{width}}  {each.question}")
+        print(f"{'':{width}}  About {each.minutes} minutes of one core.{needs}")
+    print("\nRun one with: mechfourier experiment NAME")

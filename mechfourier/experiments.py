@@ -1,0 +1,192 @@
+"""The papers' experiments, each at a size that answers its question on a laptop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mechfourier as mf
+from mechfourier.core.errors import InputError
+
+Results = dict[str, "mf.Result"]
+
+_ANALYSED_PROBLEMS = 256
+_LENS_PROBLEMS = 512
+_VIT = "google/vit-base-patch16-224"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What one run of an experiment is given. Training jobs make folders of their own inside `folder`."""
+
+    folder: Path
+    model: str
+    data: Path
+    dims: list[int] | None
+    seeds: range
+    device: str | None
+    force: bool
+
+    @property
+    def job(self) -> dict[str, Any]:
+        return {"device": self.device, "force": self.force}
+
+    def load(self) -> Any:
+        return mf.load(self.model, device=self.device)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """One row of the list.
+
+    Attributes:
+        question: What it finds out.
+        run: From its setup to the report's results.
+        minutes: About how long one core takes.
+        model: The hub name that it starts from, or "" if it builds its own.
+        data: What --data must hold, or "" if it needs none.
+        seeds: How many runs it makes by default, or 0 if it trains nothing.
+        takes_dims: Whether the user may choose the dimensions that it removes.
+    """
+
+    question: str
+    run: Callable[[Setup], Results]
+    minutes: int
+    model: str = ""
+    data: str = ""
+    seeds: int = 0
+    takes_dims: bool = False
+
+
+def _embeddings(setup: Setup) -> Results:
+    task, presets = mf.addition(), ("narrow-scratch", "narrow-frozen-embeddings", "narrow-shuffled-embeddings")
+    runs = {(preset, seed): setup.folder / f"{preset}-seed-{seed}" for seed in setup.seeds for preset in presets}
+    for (preset, seed), folder in runs.items():
+        mf.train(folder, task, preset=preset, model=setup.model, seed=seed, **setup.job)
+    first_runs = {preset: runs[preset, setup.seeds[0]] for preset in presets}
+    return {
+        "training": mf.training.learning_curves(*runs.values()),
+        "comparison": mf.fourier.compare(first_runs, task.test[:_LENS_PROBLEMS], device=setup.device),
+    }
+
+
+def _train_and_ablate(setup: Setup, task: "mf.data.Task", **recipe: Any) -> Results:
+    """A LoRA for each seed, and the lens and the ablation table of the first."""
+    folders = [setup.folder / f"seed-{seed}" for seed in setup.seeds]
+    for seed, folder in zip(setup.seeds, folders, strict=True):
+        # These prompts open with an operand, and GPT-2 turns its first token into an attention sink.
+        mf.train(folder, task, model=setup.model, prepend_bos=True, seed=seed, **recipe, **setup.job)
+    model, problems = mf.load(folders[0], device=setup.device), task.test[:_ANALYSED_PROBLEMS]
+    return {
+        "score": mf.evaluate(model, task.test),
+        "training": mf.training.learning_curves(*folders),
+        "lens": mf.fourier_lens(model, problems),
+        "ablation": mf.ablate(model, problems, seed=setup.seeds[0]),
+    }
+
+
+def _short_format(setup: Setup) -> Results:
+    return _train_and_ablate(setup, mf.addition(templates="{a},{b}+"), steps=1500)
+
+
+def _multiplication(setup: Setup) -> Results:
+    return _train_and_ablate(setup, mf.multiplication(operands=range(41), templates="{a}*{b}="), steps=800)
+
+
+def _few_shot(setup: Setup) -> Results:
+    model = setup.load()
+    tasks = {
+        "errors": mf.addition(templates="{a} + {b} ="),
+        "two_digit_errors": mf.addition(operands=range(10, 100), templates="{a} + {b} ="),
+    }
+    return {
+        name: mf.fourier.error_analysis(model, task.few_shot(4, seed=setup.seeds.start).test[:_LENS_PROBLEMS])
+        for name, task in tasks.items()
+    }
+
+
+def _glue(setup: Setup) -> Results:
+    from mechfourier.data.labelled_tasks import GLUE
+
+    tasks = [mf.data.glue(name, setup.data).sample(1600, 400) for name in GLUE]
+    dims = setup.dims or mf.find_outliers(setup.load(), mf.sample_texts()).dims
+    if not dims:
+        raise InputError(f"No outlier is found in {setup.model}. Choose dimensions with --dims.")
+    settings = mf.training.FineTuning(epochs=1, batch_size=16, learning_rate=5e-5, max_tokens=64)
+    return _finetune_and_remove(setup, tasks, dims, settings)
+
+
+def _cifar(setup: Setup) -> Results:
+    task, dims = mf.data.folder_task(setup.data), setup.dims or _flagged(setup.load())[:2]
+    return _finetune_and_remove(setup, [task], dims, mf.training.FineTuning(head_only=True))
+
+
+def _finetune_and_remove(
+    setup: Setup, tasks: list["mf.data.LabelledTask"], dims: list[int], settings: "mf.training.FineTuning"
+) -> Results:
+    """Each change has its paired interval. The 38 draws that a p-value needs would double the cost."""
+    options = {"dims": dims, "seeds": setup.seeds, "settings": settings, "draws": 0}
+    return {
+        "removal": mf.training.finetune_and_remove(setup.model, tasks, setup.folder / "runs", **options, **setup.job)
+    }
+
+
+def _flagged(model: Any) -> list[int]:
+    """The dimensions whose gain or bias lies far out in at least half the layers, those with most layers first."""
+    weights = mf.outliers.norm_weights(model)
+    rules = weights.rules[2 * weights.rules["either_layers"] >= weights.table["layer"].nunique()]
+    if rules.empty:
+        raise InputError("No gain or bias lies far out in half the layers of this model, so there is no candidate.")
+    return rules.sort_values("either_layers", ascending=False, kind="stable")["dim"].tolist()
+
+
+def _vit(setup: Setup) -> Results:
+    images, model = mf.read_images(setup.data), setup.load()
+    conditions = {str(dim): mf.zero_dims(dim) for dim in [*_flagged(model), *(setup.dims or ())]}
+    if setup.dims and len(setup.dims) > 1:
+        conditions[" and ".join(map(str, setup.dims))] = mf.zero_dims(setup.dims)
+    return {"removal": mf.sweep(model, images, conditions, controls=0), "weights": mf.outliers.norm_weights(model)}
+
+
+def _wav2vec2(setup: Setup) -> Results:
+    clips = mf.read_audio(setup.data)
+    return {"outliers": mf.find_outliers(setup.load(), clips, sample=None, seed=setup.seeds.start)}
+
+
+_GPT2 = "openai-community/gpt2"
+EXPERIMENTS = {
+    "embeddings": Experiment(
+        "Do pre-trained number embeddings teach a small model to add?", _embeddings, 10, _GPT2, seeds=3
+    ),
+    "short-format": Experiment(
+        "Does the format a,b+ give the same Fourier features?", _short_format, 25, _GPT2, seeds=1
+    ),
+    "multiplication": Experiment("Does multiplication use them too?", _multiplication, 20, _GPT2, seeds=1),
+    "few-shot": Experiment(
+        "Are an untuned model's errors multiples of 10?", _few_shot, 2, "HuggingFaceTB/SmolLM2-360M"
+    ),
+    "glue": Experiment(
+        "Does a fine-tuned encoder still need its outliers?",
+        _glue,
+        40,
+        "distilbert/distilbert-base-uncased",
+        data="GLUE's folder",
+        seeds=1,
+        takes_dims=True,
+    ),
+    "cifar": Experiment(
+        "Does an image classifier need them?",
+        _cifar,
+        15,
+        _VIT,
+        data="a folder with train and test folders of images",
+        seeds=1,
+        takes_dims=True,
+    ),
+    "vit": Experiment(
+        "Which of ViT's odd gains and biases matter?", _vit, 12, _VIT, data="a folder of images", takes_dims=True
+    ),
+    "wav2vec2": Experiment(
+        "Has a speech model outliers?", _wav2vec2, 4, "facebook/wav2vec2-base-960h", data="a folder of audio clips"
+    ),
+}
