@@ -1,6 +1,5 @@
 """The commands that examine a model."""
 
-import gc
 import operator
 import random
 from functools import reduce
@@ -70,28 +69,6 @@ def _split(problems: "Problems", shots: int, limit: int, seed: int) -> list["Pro
 
 def _splits_of(task: "Task", limit: int) -> list["Problems"]:
     return [task.test[:limit], task.validation[:limit], task.train]
-
-
-def demo(out: Out = None, as_json: AsJson = False, device: Device = None, seed: Seed = 0, force: Force = False) -> None:
-    """Watch GPT-2 add with Fourier features, and BERT break without two dimensions."""
-    target = destination(out, "demo", force)
-    model, problems = mf.load("gpt2-addition", device=device), mf.addition().test[:256]
-    lens = mf.fourier_lens(model, problems)
-    results = {
-        "lens": lens,
-        "accuracy_by_layer": lens.by_layer,
-        "reconstruction": mf.fourier.reconstruct(model, mf.Problems(["Put together 15 and 93. Answer:"], [108])),
-        "ablation": mf.ablate(model, problems, filters={"low": mf.high_pass()}, seed=seed),
-    }
-    del model
-    gc.collect()
-    bert, texts = mf.load("google-bert/bert-base-uncased", device=device), mf.sample_texts()
-    results["outliers"] = found = mf.find_outliers(bert, texts, seed=seed)
-    if found.dims:  # They have just been set against random dimensions.
-        results["damage"] = mf.outliers.dim_damage(bert, texts, found.dims, controls=0, seed=seed)
-    deliver(
-        mf.Report(results, title="GPT-2 adds with Fourier features; BERT leans on outlier dimensions"), target, as_json
-    )
 
 
 def fourier(

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from mechfourier.cli import analyses, experiment, jobs, modular
+from mechfourier.cli import analyses, demo, experiment, jobs, modular
 from mechfourier.core.errors import MechFourierError, MechFourierWarning
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (analyses.demo, analyses.fourier, modular.modular, analyses.outliers, analyses.report):
+for command in (demo.demo, analyses.fourier, modular.modular, analyses.outliers, analyses.report):
     app.command()(command)
 for job in (jobs.train, jobs.finetune, jobs.pretrain, jobs.emergence, experiment.experiment):
     app.command()(job)

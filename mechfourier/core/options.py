@@ -55,6 +55,6 @@ def options(
         _CURRENT.reset(token)
 
 
-def progress(items: Iterable[Any] | None, description: str, **settings: Any) -> tqdm:
-    """A progress bar that appears only once the work has taken a second."""
-    return tqdm(items, desc=description, delay=1, leave=False, disable=not current_options().progress, **settings)
+def progress(items: Iterable[Any] | None, description: str, *, delay: float = 1, **settings: Any) -> tqdm:
+    """A progress bar that appears only once the work has taken `delay` seconds."""
+    return tqdm(items, desc=description, delay=delay, leave=False, disable=not current_options().progress, **settings)
