@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import mechfourier as mf
-from mechfourier.cli.shared import AsJson, Device, Dims, Force, Seed, deliver, whole_numbers
+from mechfourier.cli.shared import AsJson, Device, Dims, Force, Seed, deliver, destination, whole_numbers
 from mechfourier.core.errors import check_choice
 from mechfourier.experiments import EXPERIMENTS, Experiment, Setup
 
@@ -20,7 +20,7 @@ def experiment(
     seeds: Annotated[
         int | None, typer.Option(min=1, max=1000, help="How many runs, with seeds from --seed up.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="By default runs/NAME. The same command resumes it.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The folder. If it trains, the same command resumes it.")] = None,
     as_json: AsJson = False,
     device: Device = None,
     seed: Seed = 0,
@@ -36,13 +36,16 @@ def experiment(
     chosen, chosen_dims = EXPERIMENTS[name], whole_numbers("--dims", dims)
     _check_options(name, chosen, data, model, chosen_dims, seeds)
 
-    from mechfourier.training.runs import Run
+    if chosen.seeds:
+        from mechfourier.training.runs import Run
 
-    settings = {"experiment": name, "model": model or chosen.model, "dims": chosen_dims, "seed": seed}
-    folder = Run(out or Path("runs", name), settings, force=force, device=device).folder
+        folder = Run(out or Path("runs", name), {"experiment": name}, force=force, device=device).folder
+        target = folder / "results"
+    else:
+        folder = target = destination(out, name, force)
     run_seeds = range(seed, seed + (seeds or chosen.seeds))
     setup = Setup(folder, model or chosen.model, data or Path(), chosen_dims, run_seeds, device, force)
-    deliver(mf.Report(chosen.run(setup), title=chosen.question), folder / "results", as_json)
+    deliver(mf.Report(chosen.run(setup), title=chosen.question), target, as_json)
 
 
 def _check_options(

@@ -1,6 +1,7 @@
 """Fine-tune, then remove the outliers: the paper's GLUE and CIFAR tables."""
 
 import hashlib
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ from mechfourier.training.classifiers import FineTuning, class_names, numbered, 
 from mechfourier.training.removal_table import RemovalTable, over_seeds, runs_table
 from mechfourier.training.runs import Run, digest, file_digest, weights_digest
 from mechfourier.training.task_runs import BEFORE, TaskRuns
+
+_NORMAL_95 = 1.96
 
 
 def finetune_and_remove(
@@ -138,6 +141,12 @@ def _unlearnt(table: pd.DataFrame, tasks: Sequence[LabelledTask]) -> list[str]:
             notes.append(
                 f"On {row.task} {row.split} the intact model's {row.score:.0%} is not clearly above the "
                 f"{commonest:.0%} of always giving the commonest label, so it has little to lose."
+            )
+    for row in table.query("removed == 'none' and metric in ('matthews', 'pearson')").itertuples():
+        if not row.score > _NORMAL_95 / math.sqrt(row.examples):  # Either has a variance of 1/n by chance.
+            notes.append(
+                f"On {row.task} {row.split} the intact model's correlation of {row.score:.2f} is not clearly above "
+                "0, so it has little to lose."
             )
     return notes
 
