@@ -69,21 +69,36 @@ class Result:
         return self.table
 
     def save(self, path: PathLike, *, force: bool = False) -> Path:
-        """Write the whole result to one file, which `mf.load_result` opens without the model."""
+        """Write the whole result to one file, which `mf.load_result` opens without the model.
+
+        Args:
+            path: The file to write, such as "lens.safetensors".
+            force: Replace the file if it exists. Otherwise an existing file is an error.
+        """
         target = check_free(path, force=force)
         with atomic(target) as scratch:
             storage.write(self, scratch)
         return target
 
     def to_csv(self, path: PathLike, *, force: bool = False) -> Path:
-        """Write `table` at full precision. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+        """Write `table` at full precision. Text that a spreadsheet would run as a formula gets a leading apostrophe.
+
+        Args:
+            path: The CSV file to write.
+            force: Replace the file if it exists. Otherwise an existing file is an error.
+        """
         target = check_free(path, force=force)
         with atomic(target) as scratch:
             flat(self.table).map(_inert).rename(columns=_inert).to_csv(scratch, index=False)
         return target
 
     def save_figure(self, path: PathLike, *, force: bool = False) -> Path:
-        """Write the main figure as PNG, SVG or PDF (with the `export` extra), or as HTML."""
+        """Write the main figure as PNG, SVG or PDF (with the `export` extra), or as HTML.
+
+        Args:
+            path: The file to write. Its suffix chooses the format: .png, .svg, .pdf or .html.
+            force: Replace the file if it exists. Otherwise an existing file is an error.
+        """
         target = check_free(path, force=force)
         suffix = target.suffix.lower()
         check_choice("the file's suffix", suffix, (".png", ".svg", ".pdf", ".html"))

@@ -25,7 +25,11 @@ _MAX_COUNT = 2**63
 
 @dataclass(frozen=True, repr=False)
 class Counts:
-    """Occurrences by token, keyed by the vocabulary's own entries or by their decoded text."""
+    """How often each token occurs in a corpus. Two `Counts` can be added.
+
+    Attributes:
+        by_token: Maps each token to its count. A token is named by its entry in the vocabulary, or by its decoded text.
+    """
 
     by_token: Mapping[str, float]
 
@@ -46,6 +50,9 @@ class Counts:
 
         The keys are read all one way, whichever explains more of them: "é" is one token as a byte-level vocabulary's
         entry, and another as decoded text.
+
+        Args:
+            tokenizer: The Hugging Face tokenizer whose ids index the result.
         """
         ids = list(range(len(tokenizer)))
         entries = tokenizer.convert_ids_to_tokens(ids)

@@ -37,6 +37,11 @@ class Labelled:
         return len(self.texts)
 
     def take(self, rows: Sequence[int]) -> "Labelled":
+        """Some of the examples, with their labels.
+
+        Args:
+            rows: The indices of the examples to take, in the order that you want them.
+        """
         pairs = optional_at(self.pairs, rows)
         return replace(self, texts=at(self.texts, rows), labels=at(self.labels, rows), pairs=pairs)
 

@@ -25,10 +25,11 @@ class LabelledTask:
     """Labelled data to train on, and named splits to score.
 
     Attributes:
-        train: `Labelled` texts or `Images`.
-        evaluation: The same, by the split's name.
-        metrics: Any of "accuracy", "f1", "matthews", "pearson" and "spearman". By default accuracy for classes, and
-            both correlations for scores.
+        train: The examples to train on, as `Labelled` texts or as `Images` with labels.
+        evaluation: Maps the name of each split to score to its examples, which are of the same kind as `train`.
+        name: What results call the task.
+        metrics: What to score: any of "accuracy", "f1", "matthews", "pearson" and "spearman". By default accuracy for
+            classes, and both correlations for scores.
     """
 
     train: Labelled | Images
@@ -48,7 +49,13 @@ class LabelledTask:
                 )
 
     def sample(self, train: int | None = None, evaluation: int | None = None, *, seed: int = 0) -> "LabelledTask":
-        """The task with at most this many examples, drawn at random, in the training split and in each other."""
+        """The same task with fewer examples, drawn at random.
+
+        Args:
+            train: The most training examples to keep. By default, all.
+            evaluation: The most examples to keep in each split that is scored. By default, all.
+            seed: Fixes which examples are drawn.
+        """
 
         def some(split: Labelled | Images, size: int | None) -> Labelled | Images:
             if size is None or size >= len(split):

@@ -32,7 +32,13 @@ _TIFF_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)
 
 @dataclass(frozen=True, repr=False)
 class Images:
-    """Images as paths or PIL images, with class names or numbers if they have them."""
+    """Images, with their labels if they have any.
+
+    Attributes:
+        sources: One path or PIL image for each example.
+        labels: A class name or a class number for each image, or None.
+        classes: What the class numbers stand for, where that is known.
+    """
 
     sources: Sequence[Any]
     labels: Sequence[Label] | None = None
@@ -46,13 +52,22 @@ class Images:
         return len(self.sources)
 
     def take(self, rows: Sequence[int]) -> "Images":
+        """Some of the images, with their labels.
+
+        Args:
+            rows: The indices of the images to take, in the order that you want them.
+        """
         return replace(self, sources=at(self.sources, rows), labels=optional_at(self.labels, rows))
 
     def __repr__(self) -> str:
         return f"Images({len(self):,}, {'without' if self.labels is None else 'with'} labels)"
 
     def load(self, row: int) -> Any:
-        """One image as upright 8-bit RGB, with anything transparent over white."""
+        """One image as upright 8-bit RGB, with anything transparent over white.
+
+        Args:
+            row: The index of the image.
+        """
         pillow, source = import_extra("PIL.Image", "images"), self.sources[row]
         if isinstance(source, pillow.Image):
             return _as_rgb(f"Image {row}", source)
@@ -62,7 +77,12 @@ class Images:
 
 @dataclass(frozen=True, repr=False)
 class Audio:
-    """Clips as paths, file contents or (samples, rate) pairs, with transcripts if they have them."""
+    """Audio clips, with their transcripts if they have any.
+
+    Attributes:
+        sources: For each clip, a path, a file's contents, or a `(samples, rate)` pair.
+        transcripts: The words that are spoken in each clip, or None.
+    """
 
     sources: Sequence[Any]
     transcripts: Sequence[str] | None = None
@@ -74,13 +94,23 @@ class Audio:
         return len(self.sources)
 
     def take(self, rows: Sequence[int]) -> "Audio":
+        """Some of the clips, with their transcripts.
+
+        Args:
+            rows: The indices of the clips to take, in the order that you want them.
+        """
         return replace(self, sources=at(self.sources, rows), transcripts=optional_at(self.transcripts, rows))
 
     def __repr__(self) -> str:
         return f"Audio({len(self):,} clips, {'without' if self.transcripts is None else 'with'} transcripts)"
 
     def load(self, row: int, rate: int) -> np.ndarray:
-        """One clip as mono samples at this rate."""
+        """One clip as mono samples.
+
+        Args:
+            row: The index of the clip.
+            rate: The clip is resampled to this many samples a second.
+        """
         from scipy.signal import resample_poly
 
         source = self.sources[row]

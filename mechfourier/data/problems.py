@@ -173,23 +173,34 @@ class Problems:
         return [abs(answer) // 10**self.digit % 10 for answer in self.answers]
 
     def with_examples(self, examples: "Problems") -> "Problems":
-        """The same problems, each preceded by these solved examples."""
+        """The same problems, each preceded by some solved examples.
+
+        Args:
+            examples: The problems to show with their answers. They replace any examples that were there.
+        """
         solved = tuple(examples)
         if solved:
             self._require_text("with_examples")
         return self._with(examples=solved)
 
     def as_chat(self, *, reply: str = "Answer:") -> "Problems":
-        """The same problems for an instruction-tuned model, whose turn starts with `reply`."""
+        """The same problems for an instruction-tuned model, put through its tokenizer's chat template.
+
+        Args:
+            reply: The text with which the model's turn starts. The answer comes next.
+        """
         self._require_text("as_chat")
         return self._with(chat_reply=reply)
 
     def at_digit(self, place: int) -> "Problems":
         """The same problems, asking for one digit: each prompt goes on with its answer's higher digits.
 
-        `place` counts from the units (0) to the left. `answers` stay whole, and scores and predictions concern the
-        digit. Problems whose answer is too short to have it are left out, with a warning. A tokenizer that would
-        merge the digit with its neighbours is refused when the problems are run.
+        `answers` stay whole, and scores and predictions concern the digit. Problems whose answer is too short to have
+        it are left out, with a warning. A tokenizer that would merge the digit with its neighbours is refused when the
+        problems are run.
+
+        Args:
+            place: The digit to ask for: 0 is the units, 1 the tens, and so on.
         """
         check_count("place", place, 0)
         self._require_text("at_digit")
@@ -201,7 +212,14 @@ class Problems:
         return self[kept]._with(digit=int(place))
 
     def encode(self, model: Any, *, numbers: Numbers = None, padding_side: Literal["left", "right"] = "right") -> Batch:
-        """The tokens that mechfourier's own runs feed `model`, padded and on its device. Give `numbers` if they do."""
+        """The tokens that mechfourier's own runs feed a model, as a padded `Batch` on the model's device.
+
+        Args:
+            model: A TransformerLens model.
+            numbers: The number space whose spelling the prompts and answers use. Give it if you give it to the
+                analysis.
+            padding_side: The side of a short prompt on which the padding goes: "left" or "right".
+        """
         check_choice("padding_side", padding_side, ("left", "right"))
         if not hasattr(model, "hook_dict"):
             raise InputError(f"Expected a TransformerLens model, but got {type(model).__name__}. Use mf.load(...).")

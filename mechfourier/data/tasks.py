@@ -37,7 +37,16 @@ Fact = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Task:
-    """Three splits of problems: `train`, `validation` and `test`."""
+    """Three splits of problems. `mf.addition`, `mf.make_task` and their kin build these.
+
+    Attributes:
+        train: The problems to train or to fit on.
+        validation: The problems on which to choose something, such as periods or a layer.
+        test: The problems on which to score.
+        name: What results call the task.
+        templates: The prompts, with `{a}` and `{b}`, that the problems were made from.
+        train_facts: Every `(a, b, answer)` of the training split, in each order that the task allows.
+    """
 
     train: Problems
     validation: Problems
@@ -48,7 +57,12 @@ class Task:
     """Every (a, b, answer) of the training split, in each order that the task allows."""
 
     def few_shot(self, k: int = 4, *, seed: int = 0) -> "Task":
-        """The task with the same `k` training problems as solved examples before every prompt."""
+        """The task with the same solved examples before every prompt.
+
+        Args:
+            k: How many examples to show. They are taken out of the training split.
+            seed: Fixes which training problems become the examples.
+        """
         check_count("k", k, 0)
         if k >= len(self.train):
             raise InputError(f"k={k} examples would use up the training split, which has {len(self.train)} problems.")
@@ -109,7 +123,12 @@ def make_task(
 
 
 def split_problems(problems: Problems, *, seed: int = 0) -> Task:
-    """Split your own problems 80/10/10. Copies of one prompt stay in one split."""
+    """Split your own problems 80/10/10 into a `Task`. Copies of one prompt stay in one split.
+
+    Args:
+        problems: The problems to split.
+        seed: Fixes which problems go into which split.
+    """
     copies: dict[str, list[int]] = {}
     for row, prompt in enumerate(problems.prompts):
         copies.setdefault(prompt, []).append(row)
@@ -120,12 +139,26 @@ def split_problems(problems: Problems, *, seed: int = 0) -> Task:
 
 
 def addition(*, operands: Iterable[int] = _OPERANDS, templates: Templates = ADDITION, seed: int = 0) -> Task:
-    """The paper's addition task. Its other format is `templates="{a},{b}+"`."""
+    """The addition task of Zhou et al., split 80/10/10 by unordered pair.
+
+    Args:
+        operands: The values that `a` and `b` take.
+        templates: One prompt or several, with `{a}` and `{b}` for the operands. By default, five phrasings such as
+            "Total of {a} and {b}. Answer:". The paper's other format is "{a},{b}+".
+        seed: Fixes the split, the order of each pair's operands and its phrasing.
+    """
     return make_task(operator.add, templates, operands=operands, name="addition", seed=seed)
 
 
 def subtraction(*, operands: Iterable[int] = _OPERANDS, templates: Templates = SUBTRACTION, seed: int = 0) -> Task:
-    """Differences that are not negative."""
+    """The task a − b for every pair with a ≥ b, split 80/10/10.
+
+    Args:
+        operands: The values that `a` and `b` take.
+        templates: One prompt or several, with `{a}` and `{b}` for the operands. By default, three phrasings such as
+            "Calculate {a} - {b}. Answer:".
+        seed: Fixes the split and each pair's phrasing.
+    """
     return make_task(
         lambda a, b: a - b if a >= b else None, templates, operands=operands, name="subtraction", seed=seed
     )
@@ -138,7 +171,15 @@ def multiplication(
     templates: Templates = MULTIPLICATION,
     seed: int = 0,
 ) -> Task:
-    """The paper's multiplication task: products up to `max_product`."""
+    """The multiplication task of Zhou et al., split 80/10/10 by unordered pair.
+
+    Args:
+        max_product: Pairs whose product is larger than this are left out.
+        operands: The values that `a` and `b` take.
+        templates: One prompt or several, with `{a}` and `{b}` for the operands. By default, five phrasings such as
+            "Calculate {a} times {b}. Answer:".
+        seed: Fixes the split, the order of each pair's operands and its phrasing.
+    """
 
     def product(a: int, b: int) -> int | None:
         return a * b if a * b <= max_product else None
@@ -149,7 +190,17 @@ def multiplication(
 def modular_addition(
     modulus: int, *, operands: Iterable[int] | None = None, templates: Templates | None = None, seed: int = 0
 ) -> Task:
-    """Sums modulo `modulus`, by default of all operands below it."""
+    """The task (a + b) mod p as text, split 80/10/10 by unordered pair.
+
+    For a model without a tokenizer, use `mf.fourier.modular_problems`.
+
+    Args:
+        modulus: The p of (a + b) mod p, at least 2.
+        operands: The values that `a` and `b` take. By default, 0 to p − 1.
+        templates: One prompt or several, with `{a}` and `{b}` for the operands. By default, "Calculate {a} + {b} modulo
+            p. Answer:" with p written out.
+        seed: Fixes the split, the order of each pair's operands and its phrasing.
+    """
     check_count("modulus", modulus, 2)
     return make_task(
         lambda a, b: (a + b) % modulus,

@@ -49,9 +49,12 @@ class Spectra(Result):
     def peaks(self, *, level: float = 0.05) -> pd.DataFrame:
         """One row for each peak, strongest first.
 
-        `p_value` is corrected for every component of every spectrum here, so under the null the chance of any row at
-        all is at most `level`. `period` is estimated where a wave lies between bins, and `component` is its nearest
-        bin. The peak is harmonic number `harmonic` of `base_period`.
+        `p_value` is corrected for every component of every spectrum here. `period` is estimated where a wave lies
+        between bins, and `component` is its nearest bin. The peak is harmonic number `harmonic` of `base_period`.
+
+        Args:
+            level: The largest p-value that counts as a peak. Under the null, the chance of any row at all is at most
+                this.
         """
         if not 0 < level < 1:
             raise InputError(f"level={level!r} must lie between 0 and 1.")

@@ -38,6 +38,10 @@ def patched(model: Any, *interventions: Intervention | Hook | list[Any]) -> Iter
     Blocks nest, and are undone whatever happens inside; several arguments do what as many nested blocks would. They
     reach mechfourier's analyses and your own calls of the model alike, and "last" is each row's last real token in
     both. While a block is open, other threads may not analyse the same model.
+
+    Args:
+        model: The TransformerLens model to change. It is left as it was when the block ends.
+        *interventions: What to apply: interventions, ordinary `(hook name, function)` pairs, or lists of those.
     """
     backend = backend_of(model)
     steps = [step for given in interventions for step in steps_in(given)]
@@ -77,7 +81,11 @@ def check_hook(model: Any, hook: Any, taker: str) -> None:
 
 
 def current_batch(model: Any) -> RunningBatch:
-    """From inside your own hook: the `rows` and the `attention_mask` of the batch that an analysis is running."""
+    """From inside your own hook: the `rows` and the `attention_mask` of the batch that an analysis is running.
+
+    Args:
+        model: The model on which the hook runs.
+    """
     running = record_of(model).running
     if running is None or running.examples is None:
         raise InputError("No mechfourier analysis is running a batch on this model. Call this from inside a hook.")

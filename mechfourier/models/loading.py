@@ -52,8 +52,9 @@ def load(
             A model that you pass is left as it is, and its weights are shared where they can be. A small model that was
             built in TransformerLens is named by its folder, or by its weights beside a config.json of its settings.
         adapter: The hub name or the folder of a PEFT adapter to merge in, with its head and its added tokens.
-        device: By default a model that you pass stays where it is, and any other goes to the GPU if there is one.
-        dtype: By default a model that you pass keeps its own, and any other is fp32.
+        device: The device to put the model on. By default a model that you pass stays where it is, and any other goes
+            to the GPU if there is one.
+        dtype: The type of its weights. By default a model that you pass keeps its own, and any other is fp32.
         prepend_bos: Whether prompts start with a BOS token. By default, as in training if `mechfourier train` made
             the model, and otherwise as the Hugging Face tokenizer does.
         tokenizer: The tokenizer, or image or audio processor, or its name. By default the one saved with the adapter,

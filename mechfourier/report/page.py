@@ -72,7 +72,12 @@ class Report(Mapping[str, Any]):
         return page.render(title=self.title, sections=sections, skipped=self.skipped, plotly=get_plotlyjs())
 
     def save(self, path: PathLike, *, force: bool = False) -> Path:
-        """Write the page."""
+        """Write the report as one HTML page.
+
+        Args:
+            path: The HTML file to write.
+            force: Replace the file if it exists. Otherwise an existing file is an error.
+        """
         target = check_free(path, force=force)
         with atomic(target) as scratch:
             scratch.write_text(self.html(), encoding="utf-8")

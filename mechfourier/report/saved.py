@@ -17,6 +17,10 @@ def our_kinds() -> list[type]:
 
 
 def load_result(path: PathLike) -> Any:
-    """A saved result, whole, with no need of its model. If its class is your own, define or import that first."""
+    """Open a saved result, with no need of its model. If its class is your own, define or import that first.
+
+    Args:
+        path: A file that `Result.save` or a command wrote.
+    """
     our_kinds()
     return storage.read(Path(path).expanduser())

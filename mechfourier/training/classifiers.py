@@ -57,6 +57,14 @@ class FineTuning:
             check_rate("learning_rate", self.learning_rate)
 
     def arguments(self, folder: Path, seed: int, device: str | None, **options: Any) -> TrainingArguments:
+        """These settings as the Hugging Face Trainer's `TrainingArguments`.
+
+        Args:
+            folder: Where the Trainer saves its checkpoints.
+            seed: The Trainer's seed.
+            device: "cpu" keeps the work off the GPU. With None, a GPU is used if there is one.
+            **options: Further arguments of `TrainingArguments`.
+        """
         usual_epochs, usual_rate = (30, 3e-3) if self.head_only else (3, 2e-5)
         return trainer_arguments(
             folder,

@@ -28,13 +28,16 @@ def low_pass(
     """Remove the high frequencies: every component whose period is `cutoff_period` or less.
 
     Args:
-        sites: One or several of "attn", "mlp" and "resid".
-        layers: By default, all.
-        positions: "last", "all", or indices among each row's real tokens.
-        cutoff_period: Where the two bands meet.
-        convention: As in `fourier_lens`.
-        numbers: As in `fourier_lens`.
-        keep_mean: Filter only the deviation from the intact model's mean output on these problems.
+        sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
+        layers: The layers to act in. By default, all.
+        positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
+        cutoff_period: The longest period that is removed.
+        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
+            unembedding and the basis of Zhou et al.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
+        keep_mean: Problems on which to take the intact model's mean. Only the deviation from that mean is then
+            filtered. It needs `positions="last"`.
     """
     _check_number("cutoff_period", cutoff_period)
     choose = _Band("high", cutoff_period)
@@ -51,7 +54,20 @@ def high_pass(
     numbers: Numbers = None,
     keep_mean: Problems | None = None,
 ) -> Filter:
-    """Remove the low frequencies: every component whose period is above `cutoff_period`. Options as in `low_pass`."""
+    """Remove the low frequencies: every component whose period is above `cutoff_period`.
+
+    Args:
+        sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
+        layers: The layers to act in. By default, all.
+        positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
+        cutoff_period: The longest period that is kept.
+        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
+            unembedding and the basis of Zhou et al.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
+        keep_mean: Problems on which to take the intact model's mean. Only the deviation from that mean is then
+            filtered. It needs `positions="last"`.
+    """
     _check_number("cutoff_period", cutoff_period)
     choose = _Band("low", cutoff_period)
     return Filter(choose.label("high-pass"), choose, sites, layers, positions, convention, numbers, keep_mean)
@@ -68,9 +84,21 @@ def single_pass(
     numbers: Numbers = None,
     keep_mean: Problems | None = None,
 ) -> Filter:
-    """Remove every wave but one, given by its `period` or as a `component`, which is a modular model's frequency.
+    """Remove every wave but one.
 
-    Options as in `low_pass`."""
+    Args:
+        period: The period to keep. It must fall on a bin.
+        component: The wave to keep by its index instead, which for a modular model is its frequency.
+        sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
+        layers: The layers to act in. By default, all.
+        positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
+        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
+            unembedding and the basis of Zhou et al.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
+        keep_mean: Problems on which to take the intact model's mean. Only the deviation from that mean is then
+            filtered. It needs `positions="last"`.
+    """
     if component is None:
         _check_number("period", period)
     elif period is None:
@@ -104,12 +132,15 @@ def remove_periods(
         hold: Periods whose coefficients must not change, such as the lens's peaks. One within half a bin of a removed
             wave is that same peak, and is not held. A few peaks can be held, but not a whole band.
         hold_components: Waves to hold, by index.
-        sites: One or several of "attn", "mlp", "resid" and "embed".
+        sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
         layers: The layers to act in. By default, all.
-        positions: "last", "all", "a", "b", or indices among each row's real tokens.
-        convention: "exact" or "paper", as in `fourier_lens`.
-        numbers: The number space, as in `fourier_lens`.
-        keep_mean: Filter only the deviation from the intact model's mean output on these problems.
+        positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
+        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
+            unembedding and the basis of Zhou et al.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
+        keep_mean: Problems on which to take the intact model's mean. Only the deviation from that mean is then
+            filtered. It needs `positions="last"`.
     """
     choose, held = _Listed.of(periods, components), _Listed.read("hold", hold, "hold_components", hold_components)
     label, place = f"remove {choose.label()}", (sites, layers, positions)
@@ -130,10 +161,21 @@ def steer(
     numbers: Numbers = None,
     keep_mean: Problems | None = None,
 ) -> Steering:
-    """Turn the chosen components, by the smallest change that does so, so that the answer should move by `shift`.
+    """Turn the chosen waves, by the smallest change that does so, so that the answer should move by `shift`.
 
-    It acts on the last layer's residual unless told otherwise. The periods may lie between the bins. The other
-    options are those of `remove_periods`.
+    Args:
+        shift: How far to move the answer. It may be negative.
+        periods: The periods to turn, on the bins or between them. Give these, `components` or both.
+        components: Waves to turn by index, which for a modular model is their frequency.
+        sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
+        layers: The layers to act in. By default the last if "resid" is among the sites, and otherwise all.
+        positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
+        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
+            unembedding and the basis of Zhou et al.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
+        keep_mean: Problems on which to take the intact model's mean. Only the deviation from that mean is then turned.
+            It needs `positions="last"`.
     """
     _check_number("shift", shift)
     choose = _Listed.of(periods, components)

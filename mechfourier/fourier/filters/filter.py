@@ -32,6 +32,18 @@ class Filter(OnDirections):
     """Replaces each vector by the nearest one in which some components are zero. `low_pass` and its kin build these.
 
     Its controls are as many random directions, as many random components, and a random push of the same length.
+
+    Args:
+        label: What its `repr` calls it.
+        choose: A function from the number space to the indices of the components to remove.
+        sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
+        layers: The layers to act in, or None for all.
+        positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
+        convention: How the spectrum is read: "exact" or "paper", as in `fourier_lens`.
+        numbers: The number space, or None for the tokenizer's longest run of numbers from 0.
+        keep_mean: Problems on which to take the intact model's mean, so that only the deviation from it is filtered.
+            None filters the whole vector.
+        hold: A function from the number space to the indices of the components that must not change.
     """
 
     convention: str
@@ -64,11 +76,19 @@ class Filter(OnDirections):
         self._set(_label=label, _choose=choose, _hold=hold, convention=convention, numbers=numbers, keep_mean=keep_mean)
 
     def components(self, model: Any) -> list[float]:
-        """The components that it acts on. A period between two bins has a fractional index."""
+        """The components that it acts on. A period between two bins has a fractional index.
+
+        Args:
+            model: The decoder whose number space decides the components.
+        """
         return list(self._choose(self._space(backend_of(model))))
 
     def basis(self, model: Any) -> Float[Tensor, "d_model rank"]:
-        """Orthonormal columns spanning the directions that it acts on, in at least fp32 on the model's device."""
+        """Orthonormal columns spanning the directions that it acts on, in at least fp32 on the model's device.
+
+        Args:
+            model: The decoder whose readout decides the directions.
+        """
         backend = backend_of(model)
         space = self._space(backend)
         rows = self._checked_map(space).writes if self._held(space) else maps.constraint(space, self._choose(space))

@@ -93,7 +93,12 @@ class SinglePassAnalysis(Result):
         return [self.figure(), self.error_figure()]
 
     def error_figure(self, *, where: str = _FINAL_LOGITS) -> Figure:
-        """The spread of the errors with only the longest period kept."""
+        """The spread of the errors with only the longest period kept.
+
+        Args:
+            where: Where the other periods were removed: a value of the table's column `where`, such as "final logits"
+                or "every module".
+        """
         title = f"Errors with only {wave_name(self.provenance, self.table['period'].max())} kept in {where}"
         errors = self.errors[self.errors["where"] == where]
         return charts.error_histogram(errors, title=title, tens="frequency" not in self.table)
@@ -113,8 +118,8 @@ def single_pass_analysis(
     Args:
         model: A TransformerLens decoder.
         problems: What to score.
-        periods: By default 2, 5, 10 (those that fall on bins) and the longest. Round a circle of residues, they
-            are the waves that track the answer on the problems that give the means.
+        periods: The periods to keep, one at a time. By default 2, 5, 10 (those that fall on bins) and the longest.
+            Round a circle of residues, they are the waves that track the answer on the problems that give the means.
         components: Waves to keep by index, which for a modular model is their frequency.
         mean_from: Other problems, for the modules' means. By default every fourth problem is set aside for that.
         numbers: The number space, as in `fourier_lens`.

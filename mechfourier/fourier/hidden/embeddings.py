@@ -77,7 +77,11 @@ class EmbeddingClusters(Result):
 def embedding_spectrum(models: Any, *, numbers: Numbers = None) -> EmbeddingSpectrum:
     """The spectrum over the numbers of their input embeddings and unembeddings, for decoders and encoders.
 
-    `models` is one model, a list, or a mapping from names. Several are compared on the numbers that they all have.
+    Args:
+        models: One TransformerLens model, a list of them, or a mapping from names to them. Several are compared on the
+            numbers that they all have.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
     """
     backends = _by_name(models)
     lines = {name: NumberLine(settled(backend, numbers)) for name, backend in backends.items()}

@@ -127,9 +127,9 @@ def fit_helix(
     Args:
         model: A TransformerLens decoder.
         template: A prompt that goes on after `{a}`. A number of several tokens is patched at its last.
-        values: The numbers.
+        values: The numbers that `{a}` takes.
         periods: The helix's periods.
-        layers: By default, up to six spread over the model, before its last.
+        layers: The layers to fit and patch in. By default, up to six spread over the model, before its last.
         controls: How many helices of random periods the real one is ranked among, in its best layer.
         seed: Fixes the held-out numbers, their partners and the random periods.
     """

@@ -51,7 +51,14 @@ class Attribution(Result):
 
 
 def attribute(model: Any, problems: Problems, *, numbers: Numbers = None) -> Attribution:
-    """Split the right answer's logit, before any soft cap, among the layers' attention and MLP outputs."""
+    """Split the right answer's logit, before any soft cap, among the layers' attention and MLP outputs.
+
+    Args:
+        model: A TransformerLens decoder.
+        problems: The problems to read. Those whose answer is several tokens are left out, with a note.
+        numbers: The number space, over which `margin` takes its mean. By default, the tokenizer's longest run of
+            numbers from 0.
+    """
     backend = backend_of(model)
     space = NumberSpace(backend, numbers, problems=problems)
     chosen = one_token_answers(backend, problems, space.spelling)

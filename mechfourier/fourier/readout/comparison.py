@@ -55,9 +55,11 @@ def compare(
         models: A training run's folder, for its checkpoints; or a list of models, names and folders; or a mapping
             from labels to those. Whatever is not loaded yet is loaded one at a time.
         problems: What each model reads.
-        convention: As in `fourier_lens`.
-        numbers: As in `fourier_lens`.
-        device: Where to load them.
+        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
+            unembedding and the basis of Zhou et al.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
+        device: The device onto which the models that are not loaded yet go.
     """
     tables, peaks, scores, notes = [], [], [], []
     for entry in as_series(models):

@@ -140,10 +140,11 @@ def fourier_lens(
 
     Args:
         model: A TransformerLens decoder.
-        problems: Those whose answer is several tokens are left out, with a note.
-        convention: "exact" reads through the model's own final norm on an orthonormal basis; "paper" follows Zhou et
-            al. to the letter.
-        numbers: A count, a range or a list of tokens. By default, the tokenizer's longest run of numbers from 0.
+        problems: The problems to read. Those whose answer is several tokens are left out, with a note.
+        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
+            unembedding and the basis of Zhou et al.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
         keep_coefficients: Keep every problem's complex coefficients.
     """
     backend = backend_of(model)
@@ -154,7 +155,11 @@ def fourier_lens(
 def digit_lens(model: Any, problems: Problems, *, place: int = 0, keep_coefficients: bool = False) -> FourierLens:
     """The lens over the digits 0 to 9, for a model that writes digit by digit, just before it writes one.
 
-    `place` counts from the units (0) to the left. The digits before it are the right ones, given to the model.
+    Args:
+        model: A TransformerLens decoder.
+        problems: The problems to read. Those whose answer is too short to have the digit are left out, with a note.
+        place: The digit to read: 0 is the units, 1 the tens, and so on. The model is given the right digits before it.
+        keep_coefficients: Keep every problem's complex coefficients.
     """
     backend = backend_of(model)
     if not backend.has_tokenizer:

@@ -145,7 +145,7 @@ def minimal_periods(
         keep: The share of the right answers that the set must keep.
         numbers: The number space, as in `fourier_lens`.
         controls: How many random sets of each size are drawn.
-        seed: Fixes those.
+        seed: Fixes the random sets.
     """
     if not isinstance(keep, Real) or not 0 < keep <= 1:
         raise InputError(f"keep={keep!r} must be above 0 and at most 1.")

@@ -76,7 +76,16 @@ class Reconstruction(Result):
 def number_logits(
     model: Any, prompt: str | Problems, *, convention: str = "exact", numbers: Numbers = None
 ) -> NumberLogits:
-    """What each layer's attention, MLP and residual say about every number, for one prompt or problem."""
+    """What each layer's attention, MLP and residual say about every number, for one prompt or problem.
+
+    Args:
+        model: A TransformerLens decoder.
+        prompt: One prompt as a string, or a `Problems` that holds one problem.
+        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
+            unembedding and the basis of Zhou et al.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
+    """
     backend = backend_of(model)
     space, logits, facts = _read(backend, prompt, convention, numbers)
     table = pd.DataFrame(stream_points(backend)).merge(pd.DataFrame({"number": space.spelling.values}), how="cross")
@@ -93,7 +102,18 @@ def reconstruct(
     convention: str = "exact",
     numbers: Numbers = None,
 ) -> Reconstruction:
-    """The `top` components of one prompt's final logits as waves, and their sum as more of them are added."""
+    """The largest components of one prompt's final logits as waves, and their sum as more of them are added.
+
+    Args:
+        model: A TransformerLens decoder.
+        prompt: One prompt as a string, or a `Problems` that holds one problem.
+        top: How many components to take.
+        cutoff_period: The table's `band` is "high" for periods up to this, and "low" for longer ones.
+        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
+            unembedding and the basis of Zhou et al.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
+    """
     check_count("top", top)
     backend = backend_of(model)
     space, logits, facts = _read(backend, prompt, convention, numbers)

@@ -22,7 +22,11 @@ from mechfourier.plots.spectra import spectrum_lines
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Spectrum(Spectra):
-    """The mean spectrum of some vectors, and in `coefficients` each one's own, as `cos - i·sin`."""
+    """The mean spectrum of some vectors.
+
+    Attributes:
+        coefficients: Each vector's own complex coefficients, as `cos - i·sin`.
+    """
 
     title = "Spectrum"
     keys = ()
@@ -60,8 +64,10 @@ def spectrum(
     Args:
         model: A TransformerLens decoder.
         vectors: Cached activations, SAE directions, or anything else of the model's width.
-        convention: As in `fourier_lens`.
-        numbers: As in `fourier_lens`.
+        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
+            unembedding and the basis of Zhou et al.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
         final_residual: Divide by this residual's scale, as the lens does for a module's output.
         is_residual: Send each vector through the whole final norm, as the lens does for a residual.
     """

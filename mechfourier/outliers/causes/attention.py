@@ -141,7 +141,13 @@ def attention_maps(
 ) -> AttentionMaps:
     """Every head of one layer on one text, image or clip, with and without the dimensions.
 
-    The default layer is five sixths of the way up. `controls` and `seed` are as in `dim_damage`.
+    Args:
+        model: A TransformerLens model with unfolded weights.
+        example: One text, image or clip. It must fit in one piece, and have at least 4 tokens.
+        dims: The dimensions to remove from every layer, as `zero_dims` does.
+        layer: The layer whose heads are shown. By default, the one five sixths of the way up.
+        controls: How many draws each control gets: as many random dimensions, and a random push of the same length.
+        seed: Fixes the controls.
     """
     backend, draws = backend_of(model), Draws(controls, seed)
     dims = checked_dims(backend, dims)
@@ -228,10 +234,17 @@ def attention_correlation(
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> AttentionCorrelation:
-    """Correlate `abs(hidden[dim])` with the attention received, by layer and head.
+    """Correlate a dimension's magnitude in each token with the attention that the token receives, by layer and head.
 
-    `controls` is the number of random dimensions.
-    `skip_massive` leaves out the tokens that hold a massive value. The other options are as in `dim_damage`.
+    Args:
+        model: A TransformerLens model.
+        data: Texts, labelled examples, images or audio.
+        dims: The dimensions to measure, such as `find_outliers(...).dims`.
+        controls: How many random dimensions are measured beside them.
+        skip_massive: Leave out each token that holds a massive value in any layer.
+        sample: Use this many pieces of the data, drawn at random. By default, all.
+        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
+        seed: Fixes the sample and the random dimensions.
     """
     backend, draws = backend_of(model), Draws(controls, seed)
     dims = checked_dims(backend, dims)

@@ -126,8 +126,15 @@ def anisotropy(
 ) -> Anisotropy:
     """The mean cosine between tokens by layer, and each dimension's share of it.
 
-    `controls` is the number of random sets of dimensions.
-    `skip_massive` leaves out the tokens that hold a massive value. The other options are as in `dim_damage`.
+    Args:
+        model: A TransformerLens model.
+        data: Texts, labelled examples, images or audio.
+        dims: The dimensions to leave out of the cosine, such as `find_outliers(...).dims`.
+        controls: How many random sets of as many dimensions are left out instead.
+        skip_massive: Leave out each token that holds a massive value in any layer.
+        sample: Use this many pieces of the data, drawn at random. By default, all.
+        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
+        seed: Fixes the sample and the random dimensions.
     """
     backend, draws = backend_of(model), Draws(controls, seed)
     dims, layers = checked_dims(backend, dims), list(stream_points(backend))

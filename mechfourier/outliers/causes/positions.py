@@ -83,10 +83,18 @@ def position_profile(
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> PositionProfile:
-    """The dimensions' size in the position embeddings, and at each of the first `positions` of the hidden states.
+    """The dimensions' size in the position embeddings, and at each position of the hidden states.
 
-    `controls` is the number of random dimensions.
-    `skip_massive` leaves out the tokens that hold a massive value. The other options are as in `dim_damage`.
+    Args:
+        model: A TransformerLens model.
+        data: Texts, labelled examples, images or audio.
+        dims: The dimensions to measure, such as `find_outliers(...).dims`.
+        positions: How many positions to read, from the start of each piece.
+        controls: How many random dimensions are measured beside them.
+        skip_massive: Leave out each token that holds a massive value in any layer.
+        sample: Use this many pieces of the data, drawn at random. By default, all.
+        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
+        seed: Fixes the sample and the random dimensions.
     """
     check_count("positions", positions, 1, MAX_INDICES)
     backend, draws = backend_of(model), Draws(controls, seed)

@@ -148,9 +148,20 @@ def prediction_frequency(
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> PredictionFrequency:
-    """The corpus frequency of what is predicted, with and without the dimensions. Options as in `dim_damage`.
+    """The corpus frequency of what is predicted, with and without the dimensions.
 
     Tokens with no count fall in the bin -1, and are left out of the means.
+
+    Args:
+        model: A masked or causal language model in TransformerLens, with unfolded weights.
+        texts: The texts in which tokens are predicted.
+        dims: The dimensions to remove from every layer, as `zero_dims` does.
+        counts: How often each token occurs in a corpus, from `mf.count_tokens` or `mf.read_counts`.
+        controls: How many draws each control gets: as many random dimensions, and a random push of the same length.
+        test_each: Whether each dimension alone gets controls too, or only all of them together.
+        sample: Use this many pieces of the data, drawn at random. By default, all.
+        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
+        seed: Fixes the sample, the masks and the controls.
     """
     count_of = count_table(backend_of(model), counts)
     removals, samples = _prepare(model, texts, dims, Draws(controls, seed), sample, max_tokens)
@@ -199,8 +210,19 @@ def prediction_tags(
 ) -> PredictionTags:
     """The parts of speech of what is predicted, tagged inside its own text, with and without the dimensions.
 
-    `tagger` is by default spaCy's small English model. A decoder predicts every token, so every seventh of its
-    predictions is put into the text. Other options as in `dim_damage`.
+    A decoder predicts every token, so only every seventh of its predictions is put into the text.
+
+    Args:
+        model: A masked or causal language model in TransformerLens, with unfolded weights.
+        texts: The texts in which tokens are predicted.
+        dims: The dimensions to remove from every layer, as `zero_dims` does.
+        tagger: A function from a text to its words, each as `(first character, one past the last, tag)`. By default,
+            `spacy_tagger()`.
+        controls: How many draws each control gets: as many random dimensions, and a random push of the same length.
+        test_each: Whether each dimension alone gets controls too, or only all of them together.
+        sample: Use this many pieces of the data, drawn at random. By default, all.
+        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
+        seed: Fixes the sample, the masks and the controls.
     """
     removals, samples = _prepare(model, texts, dims, Draws(controls, seed), sample, max_tokens)
     evidence = _weigh(samples, removals, test_each, tag_observer(tagger or spacy_tagger()), _largest_gain)

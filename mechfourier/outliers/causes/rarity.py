@@ -72,8 +72,17 @@ def frequency_geometry(
     """How the dimensions set rare tokens apart from frequent ones.
 
     The frequent tokens make up the commonest third of the counted corpus, and the rare ones its rarest third.
-    `controls` is the number of random dimensions.
-    `skip_massive` leaves out the tokens that hold a massive value. The other options are as in `dim_damage`.
+
+    Args:
+        model: A TransformerLens model.
+        texts: The texts whose hidden states are read.
+        dims: The dimensions to measure, such as `find_outliers(...).dims`.
+        counts: How often each token occurs in a corpus, from `mf.count_tokens` or `mf.read_counts`.
+        controls: How many random dimensions are measured beside them.
+        skip_massive: Leave out each token that holds a massive value in any layer.
+        sample: Use this many pieces of the data, drawn at random. By default, all.
+        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
+        seed: Fixes the sample and the random dimensions.
     """
     backend, draws = backend_of(model), Draws(controls, seed)
     dims, count_of = checked_dims(backend, dims), count_table(backend, counts)

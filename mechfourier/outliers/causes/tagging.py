@@ -20,7 +20,11 @@ Tagger = Callable[[str], Iterable[Word]]
 
 @cache
 def spacy_tagger(name: str = "en_core_web_sm") -> Tagger:
-    """Universal part-of-speech tags from a spaCy model."""
+    """A tagger for `prediction_tags` that gives a spaCy model's universal part-of-speech tags.
+
+    Args:
+        name: The name of an installed spaCy model.
+    """
     try:
         pipeline = import_extra("spacy", "spacy").load(name, exclude=["parser", "ner", "lemmatizer"])
     except OSError as error:

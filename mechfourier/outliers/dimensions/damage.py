@@ -97,20 +97,23 @@ def dim_damage(
 
     Args:
         model: A TransformerLens model with unfolded weights.
-        data: As in `find_outliers`. To test dimensions that were found on some data, give other data or another seed.
-        dims: The dimensions.
+        data: Texts, labelled examples, images or audio. To test dimensions that were found on some data, give other
+            data or another seed.
+        dims: The dimensions to remove.
         methods: One or several of "zero"; "mean", which puts in the dimension's mean on the data; and "clamp", which
             clips it to the largest magnitude that the median dimension reaches.
-        layers: As in `zero_dims`.
-        norms: As in `zero_dims`.
+        layers: The layers to remove them from. By default, all.
+        norms: The norms whose outputs are changed: any of "ln1", "ln2", "ln_final" and "embed_ln". The default is that
+            of `zero_dims`.
         controls: How many draws each control gets, which the row "random" averages over. 19 are the fewest that can
             give a p-value of 0.05, and each costs what a removal does.
         test_each: Whether each dimension alone gets controls too, or only all of them together.
         control_examples: Removals are ranked among their draws on this many evenly spaced pieces, at least 64. None
             uses all.
-        pooling: As in `find_outliers`.
+        pooling: How a model of text with no head pools its tokens into embeddings: "mean", "first", "last", "auto" or
+            None, as in `find_outliers`.
         sample: Use this many pieces of the data, drawn at random. By default, all.
-        max_tokens: As in `evaluate`.
+        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
         seed: Fixes the sample, the masks and the controls.
     """
     methods = as_sites(methods, METHODS, "methods")

@@ -78,8 +78,9 @@ def find_outliers(
         sample: Begin with this many pieces of the data, drawn at random. None uses all.
         max_sample: The most pieces that a close case is removed on. By default, eight times `sample`.
         max_tokens: Texts are split into pieces of at most this length. A labelled text is never split.
-        norms: As in `zero_dims`. The weight rules look at the same norms.
-        sigma: The weight rules' threshold.
+        norms: The norms from whose outputs dimensions are removed, with the choices and the default of `zero_dims`. The
+            weight rules look at the same norms.
+        sigma: The weight rules count a gain or bias as unusual beyond this many standard deviations.
         pooling: For a model of text with no head, "mean", "first" or "last" pools its tokens into embeddings, and
             damage is the change in the similarities between texts. None measures the change of the last hidden state.
             "auto" pools as sentence-transformers does, if that saved the model.

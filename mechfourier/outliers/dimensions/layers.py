@@ -102,16 +102,18 @@ def layer_damage(
 
     Args:
         model: A TransformerLens model with unfolded weights.
-        data: As in `find_outliers`.
-        dims: The dimensions.
+        data: Texts, labelled examples, images or audio.
+        dims: The dimensions to remove.
         each: Whether to remove each dimension alone too, or only all together.
-        method: One of the `methods` of `dim_damage`.
-        norms: As in `zero_dims`.
+        method: How to remove them: "zero", "mean" or "clamp", as in `dim_damage`.
+        norms: The norms whose outputs are changed: any of "ln1", "ln2", "ln_final" and "embed_ln". The default is that
+            of `zero_dims`.
         controls: How many draws of random dimensions the row "random" averages over, in every layer.
         draws: How many draws each control gets in a worst layer. By default 19, or none if `controls` is 0.
-        pooling: As in `find_outliers`.
+        pooling: How a model of text with no head pools its tokens into embeddings: "mean", "first", "last", "auto" or
+            None, as in `find_outliers`.
         sample: Use this many pieces of the data, drawn at random. By default, all.
-        max_tokens: As in `evaluate`.
+        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
         seed: Fixes the sample, the masks and the controls.
     """
     backend, in_every_layer = backend_of(model), Draws(controls, seed)

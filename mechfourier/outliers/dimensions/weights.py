@@ -67,11 +67,16 @@ def check_size(name: str, value: object) -> None:
 
 
 def norm_weights(model: Any, *, sigma: float = 3.0, norms: Sites | None = None) -> NormWeights:
-    """Apply both weight rules.
+    """Find the dimensions whose gain or bias in the norms is unusual, by two published rules.
 
     Kovaleva et al. want gain and bias beyond `sigma` in at least half the layers; Puccetti et al.'s code wants either
-    in more than three. A norm with no bias can pass only the second. `norms` is as in `zero_dims`, and each block is
-    judged by the last of them.
+    in more than three. A norm with no bias can pass only the second.
+
+    Args:
+        model: A TransformerLens model with unfolded weights.
+        sigma: A weight is unusual beyond this many standard deviations of its layer's weights.
+        norms: The norms to examine, with the choices and the default of `zero_dims`. Each block is judged by the last
+            of them.
     """
     check_size("sigma", sigma)
     backend = backend_of(model)

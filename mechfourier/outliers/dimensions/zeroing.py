@@ -84,22 +84,38 @@ def zero_dims(dims: Indices, *, layers: Indices | None = None, norms: Sites | No
     """Remove dimensions, exactly as setting their gain and bias to zero would.
 
     Args:
-        dims: The dimensions.
-        layers: By default, all.
-        norms: Any of "ln1", "ln2", "ln_final" and "embed_ln". In a post-norm model such as BERT the default is each
-            block's output norm, "ln2". In a pre-norm model it is both norms of each block, and the final norm too
-            unless `layers` is given.
+        dims: The dimensions to remove.
+        layers: The layers to act in. By default, all.
+        norms: The norms whose outputs are changed: any of "ln1", "ln2", "ln_final" and "embed_ln". In a post-norm model
+            such as BERT the default is each block's output norm, "ln2". In a pre-norm model it is both norms of each
+            block, and the final norm too unless `layers` is given.
     """
     return DimEdit("zero", dims, layers, norms)
 
 
 def mean_dims(dims: Indices, data: Any, *, layers: Indices | None = None, norms: Sites | None = None) -> DimEdit:
-    """Replace dimensions by their mean over `data` in the intact model. Other options as in `zero_dims`."""
+    """Replace dimensions of the norms' outputs by their mean in the intact model.
+
+    Args:
+        dims: The dimensions to replace.
+        data: The texts, images or audio over which each norm's mean is taken.
+        layers: The layers to act in. By default, all.
+        norms: The norms whose outputs are changed: any of "ln1", "ln2", "ln_final" and "embed_ln". The default is that
+            of `zero_dims`.
+    """
     return DimEdit("mean", dims, layers, norms, data)
 
 
 def clamp_dims(dims: Indices, limit: float, *, layers: Indices | None = None, norms: Sites | None = None) -> DimEdit:
-    """Clip dimensions to between `-limit` and `limit`. Other options as in `zero_dims`."""
+    """Clip dimensions of the norms' outputs to between `-limit` and `limit`.
+
+    Args:
+        dims: The dimensions to clip.
+        limit: The largest magnitude that they may have.
+        layers: The layers to act in. By default, all.
+        norms: The norms whose outputs are changed: any of "ln1", "ln2", "ln_final" and "embed_ln". The default is that
+            of `zero_dims`.
+    """
     if not isinstance(limit, int | float) or not limit >= 0:
         raise InputError(f"limit={limit!r} must be a number of 0 or more.")
     return DimEdit("clamp", dims, layers, norms, limit)
