@@ -24,7 +24,7 @@ _FOLDERS = {
     r"task-\d+-seed-\d+(-before)?": _MODEL,
     r"SENTENCE|CHUNK|SENTENCE_FREQ": rf"{_MODEL}|training_args\.bin",
     r"(SENTENCE|CHUNK|SENTENCE_FREQ)-finetuned|finetuned-\d+": r"mechfourier\.json",
-    r"corpus": rf"(sentences|plain)\.bin|{_TOKENIZER}",
+    r"corpus": rf"(sentences|plain)\.bin|held-out\.txt|{_TOKENIZER}",
     r"results": rf"summary\.json|report\.html|({_RESULTS})\.(csv|safetensors)",
 }
 
