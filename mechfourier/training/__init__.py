@@ -5,10 +5,12 @@ from mechfourier.training.checkpoints import Emergence, emergence
 from mechfourier.training.classifiers import FineTuning
 from mechfourier.training.curves import LearningCurves, learning_curves
 from mechfourier.training.grokking import Grokking
-from mechfourier.training.pretraining import Pretraining, SchemeComparison, pretrain
+from mechfourier.training.pretraining import pretrain
+from mechfourier.training.pretraining_recipes import Pretraining
 from mechfourier.training.recipes import PRESETS, Recipe
 from mechfourier.training.removal import finetune_and_remove
 from mechfourier.training.removal_table import RemovalTable
+from mechfourier.training.scheme_comparison import SchemeComparison
 
 __all__ = [
     "PRESETS",

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any, ClassVar
 
 import pandas as pd
 from plotly.graph_objects import Figure
@@ -15,13 +16,18 @@ from mechfourier.core.options import progress
 from mechfourier.core.result import Result, provenance
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.texts import read_texts
+from mechfourier.engine.samples import Samples
+from mechfourier.models.backends import backend_of
 from mechfourier.models.series import Entry, as_series
 from mechfourier.outliers.dimensions.damage import damage_trend
 from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.plots import charts
+from mechfourier.plots.signs import signs_over_time
 from mechfourier.training.classifiers import FineTuning
 from mechfourier.training.removal import finetune_and_remove, task_digest
 from mechfourier.training.runs import Run, digest, weights_digest
+from mechfourier.training.signs import measure_signs
+from mechfourier.training.unigram import against_unigram, learning_verdict, own_losses
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -32,13 +38,25 @@ class Emergence(Result):
         dims: The dimensions that are followed.
         found: Each checkpoint's own outliers, and its most damaging dimension.
         scores: With a task, its whole table for every checkpoint: every split and metric.
+        signs: By `checkpoint` and `layer`: the `kurtosis`, the largest `dim`, and its `ratio` to the median dimension.
+            They are early signs, and only damage makes an outlier.
+        learning: For each checkpoint that predicts tokens: its `loss`, the `unigram_loss` of guessing by the tokens'
+            frequencies in the scored text, the `gain` of the one over the other with its interval, and
+            `uses_context`, which says that the gain is clearly above 0.1 nats.
     """
 
     title = "Emergence"
+    glossary: ClassVar = {
+        "uses_context": ("verdict", "Whether its loss is clearly below that of guessing by token frequencies."),
+        "kurtosis": ("number", "How unevenly the dimensions share a layer's size, where that is highest. 1 is even."),
+        "ratio": ("ratio", "The largest dimension's size over the median's, in the layer where that is highest."),
+    }
 
     dims: list[int]
     found: pd.DataFrame
     scores: pd.DataFrame
+    signs: pd.DataFrame = field(default_factory=pd.DataFrame)
+    learning: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
         having = self.found["checkpoint"][self.found["outliers"].map(len) > 0]
@@ -48,23 +66,51 @@ class Emergence(Result):
             first = f"The first checkpoint with an outlier is {having.iloc[0]}"
         all_dims = "together" if len(self.dims) > 1 else str(self.dims[0])
         early, late = self.table["damage"][self.table["removed"] == all_dims].iloc[[0, -1]]
-        return f"{first}. Removing {self.dims} adds {early:+.3f} to the loss at first, and {late:+.3f} at last."
+        sentences = [first, f"Removing {self.dims} adds {early:+.3f} to the loss at first, and {late:+.3f} at last"]
+        if not self.signs.empty:
+            early, late = self._highest_signs()["kurtosis"].iloc[[0, -1]]
+            sentences.append(f"The highest kurtosis of a layer goes from {early:.1f} to {late:.1f}")
+        if not self.learning.empty:
+            last = self.learning.iloc[-1]
+            sentences.append(f"With a loss of {last['loss']:.2f}, {last['checkpoint']} {learning_verdict(last)}")
+        return ". ".join(sentences) + "."
 
     def overview(self) -> pd.DataFrame:
-        """Damage by checkpoint, with each one's own outliers."""
+        """Damage by checkpoint, with each one's own outliers and its highest early signs."""
         wide = self.table.pivot_table("damage", "checkpoint", "removed", sort=False).drop(columns="none")
-        return self.found.merge(wide, on="checkpoint")
+        table = self.found.merge(wide, on="checkpoint")
+        if not self.signs.empty:
+            table = table.merge(self._highest_signs(), on="checkpoint")
+        if not self.learning.empty:
+            table = table.merge(self.learning[["checkpoint", "uses_context"]], on="checkpoint", how="left")
+        return table
+
+    def figures(self) -> list[Figure]:
+        if self.signs.empty:
+            return [self.figure()]
+        return [self.figure(), self.sign_figure()]
+
+    def sign_figure(self) -> Figure:
+        """Each layer's early signs by checkpoint, beside the loss and that of token frequencies alone."""
+        if self.signs.empty:
+            raise InputError("This result holds no early signs. Run `emergence` again in the same folder to add them.")
+        return signs_over_time(self.signs, self.learning, self._axis())
+
+    def _highest_signs(self) -> pd.DataFrame:
+        return self.signs.groupby("checkpoint", sort=False, as_index=False)[["kurtosis", "ratio"]].max()
+
+    def _axis(self) -> str:
+        return "step" if self.table["step"].notna().all() else "checkpoint"
 
     def figure(self) -> Figure:
         panels = {"loss": "loss", "damage": "rise in loss"}
         if "score" in self.table:
             panels["score"] = "fine-tuned score"
         table = charts.series(self.table, panels, "value")
-        axis = "step" if self.table["step"].notna().all() else "checkpoint"
         return charts.chart(
             "line",
             table,
-            axis,
+            self._axis(),
             "value",
             color="removed",
             facet="series",
@@ -92,6 +138,8 @@ def emergence(
     force: bool = False,
 ) -> Emergence:
     """Find each checkpoint's outliers, and measure the damage of the same dimensions in all. Running it again resumes.
+
+    Each checkpoint's early signs, and its gain over token frequencies, are measured on the same pieces as the damage.
 
     Args:
         checkpoints: A Trainer's output folder, a list of names or folders in order, or one hub name with `revisions`.
@@ -140,16 +188,32 @@ def emergence(
     def damage(model: Any) -> list[dict[str, Any]]:
         return damage_trend(model, data, followed, sample=sample, max_tokens=max_tokens, seed=seed).to_dict("records")
 
-    def step(name: str, entry: Entry, function: Callable[[Any], Any]) -> Any:
-        return run.step(f"{name} {entry.label}", lambda: entry.use(function, device, tokenizer))
+    def watch(model: Any) -> dict[str, Any]:
+        samples = Samples(backend_of(model), data, sample=sample, max_tokens=max_tokens, seed=seed)
+        predicts_tokens = samples.objective in ("masked-LM", "next-token")
+        learnt = [against_unigram(samples, own_losses(samples))] if predicts_tokens else []
+        return {"signs": measure_signs(samples), "learning": learnt}
 
-    last = step("detect", series[-1], detect)
+    def steps(entry: Entry, **functions: Callable[[Any], Any]) -> list[Any]:
+        """What each function makes of a checkpoint, which is loaded once, and only if one of them is left to do."""
+
+        def each(model: Any) -> list[Any]:
+            return [run.step(f"{name} {entry.label}", partial(work, model)) for name, work in functions.items()]
+
+        if all(f"{name} {entry.label}" in run.record.get("steps", {}) for name in functions):
+            return each(None)
+        return entry.use(each, device, tokenizer)
+
+    [last] = steps(series[-1], detect=detect)
     followed = given or last["outliers"] or last["most_damaging"]
-    found, tables, scores = [], [], []
+    found, signs, learning, tables, scores = [], [], [], [], []
     for index, entry in enumerate(progress(series, "Checkpoints")):
         labels = {"checkpoint": entry.label, "step": entry.step}
-        found.append(labels | step("detect", entry, detect))
-        table = pd.DataFrame(step("damage", entry, damage))
+        own, rows, watched = steps(entry, detect=detect, damage=damage, watch=watch)
+        found.append(labels | own)
+        signs += [labels | row for row in watched["signs"]]
+        learning += [labels | row for row in watched["learning"]]
+        table = pd.DataFrame(rows)
         if task is not None:
             scored = finetune_and_remove(
                 entry.source,
@@ -172,5 +236,7 @@ def emergence(
         dims=followed,
         found=pd.DataFrame(found).drop(columns="step"),
         scores=pd.concat(scores, ignore_index=True) if scores else pd.DataFrame(),
+        signs=pd.DataFrame(signs),
+        learning=pd.DataFrame(learning),
         provenance=provenance(**facts, task=None if task is None else task.name),
     )

@@ -1,129 +1,46 @@
 """Pre-training BERT from one initialisation under each scheme, and comparing the outliers that it grows."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from plotly.graph_objects import Figure
+import torch
 from transformers import BertConfig, BertForMaskedLM, PreTrainedTokenizerBase, set_seed
 
 from mechfourier.core.errors import InputError, check_choice
-from mechfourier.core.files import PathLike
-from mechfourier.core.result import Result, provenance
+from mechfourier.core.files import PathLike, atomic
+from mechfourier.core.result import provenance
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.texts import stream_texts
+from mechfourier.engine.samples import Samples
 from mechfourier.models import hub
+from mechfourier.models.backends import backend_of
 from mechfourier.models.loading import load
 from mechfourier.outliers.dimensions.damage import damage_trend
 from mechfourier.outliers.dimensions.detection import find_outliers
-from mechfourier.plots import charts
 from mechfourier.training.classifiers import FineTuning
+from mechfourier.training.held_out import HELD_OUT_TOKENS, HeldOut, HeldOutLog
 from mechfourier.training.masked_lm import MaskedDraws, MaskedTrainer
-from mechfourier.training.recipes import changed, check_counts, check_rate
+from mechfourier.training.pretraining_recipes import PRETRAINING_PRESETS, Pretraining
+from mechfourier.training.recipes import changed
 from mechfourier.training.removal import finetune_and_remove
 from mechfourier.training.runs import Run, digest
+from mechfourier.training.scheme_comparison import SchemeComparison
 from mechfourier.training.schemes import SCHEMES, Sequences, Splitter, spacy_sentences, write_streams
+from mechfourier.training.signs import SIGN_COLUMNS
 from mechfourier.training.trainer import trainer_arguments
+from mechfourier.training.unigram import against_unigram, unigram_losses
 
 _HELD_OUT_EVERY = 20
 _HELD_OUT_TEXTS = 256
 _SPLITTER_SAMPLE = 64
+_FEWEST_PIECES = 128
 
 Corpus = PathLike | Iterable[str]
-
-
-@dataclass(frozen=True)
-class Pretraining:
-    """Everything that decides a pre-training run, apart from its corpus and scheme.
-
-    Attributes:
-        layers: The number of blocks.
-        width: The hidden size. Heads are 64 wide, and MLPs four times this.
-        length: The number of tokens in a sequence.
-        batch_size: Sequences in a step, over all processes.
-        steps: Optimizer steps of AdamW, with linear warm-up and decay.
-        learning_rate: The peak learning rate.
-        warmup_steps: The number of steps over which the rate rises to its peak.
-        tokenizer: A BERT-like tokenizer's name or folder.
-        vocab_size: Train a vocabulary of this size on the corpus, in that tokenizer's style, and use it instead.
-        threshold: The frequency that parts frequent tokens from rare ones in SENTENCE_FREQ.
-        checkpoint_steps: Save this often. Every checkpoint is kept, for `emergence`.
-        seed: Fixes the shared initialisation, the order of the data and the masks.
-    """
-
-    layers: int = 8
-    width: int = 512
-    length: int = 256
-    batch_size: int = 128
-    steps: int = 327_500
-    learning_rate: float = 1e-4
-    warmup_steps: int = 10_000
-    tokenizer: str = "google-bert/bert-base-uncased"
-    vocab_size: int | None = None
-    threshold: float = 1e-5
-    checkpoint_steps: int = 20_000
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_counts(self, layers=1, width=1, length=8, batch_size=1, steps=1, warmup_steps=0)
-        check_counts(self, vocab_size=16, checkpoint_steps=1, seed=0)
-        check_rate("learning_rate", self.learning_rate)
-        if self.width > 64 and self.width % 64:
-            raise InputError(f"width={self.width} must be a multiple of 64, the width of a head.")
-
-
-PRETRAINING_PRESETS = {
-    "bert-medium": Pretraining(),
-    "small": Pretraining(
-        layers=4,
-        width=128,
-        length=64,
-        batch_size=32,
-        steps=1000,
-        learning_rate=1e-3,
-        warmup_steps=100,
-        vocab_size=8192,
-        checkpoint_steps=200,
-    ),
-}
-
-
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class SchemeComparison(Result):
-    """For each `scheme` and what is `removed`: held-out masked-LM `loss`, `damage`, and any fine-tuned `score`.
-
-    The dimensions are a model's outliers, or its two most damaging if it has none; `outlier` says which.
-
-    Attributes:
-        curves: Each scheme's training loss by step.
-    """
-
-    title = "Pre-training schemes"
-
-    curves: pd.DataFrame
-
-    def summary(self) -> str:
-        sentences = []
-        for scheme, rows in self.table.groupby("scheme", sort=False):
-            outliers = ", ".join(rows["removed"][rows["outlier"]]) or "none"
-            sentences.append(f"{scheme}: loss {rows['loss'].iloc[0]:.2f}, outliers {outliers}.")
-        return " ".join(sentences)
-
-    def figure(self) -> Figure:
-        table, labels = self.table[self.table["removed"] != "none"], {"damage": "rise in masked-LM loss"}
-        figure = charts.chart("bar", table, "removed", "damage", facet="scheme", labels=labels, title=self.title)
-        return figure.update_xaxes(matches=None)
-
-    def figures(self) -> list[Figure]:
-        return [self.figure(), self.curve_figure()]
-
-    def curve_figure(self) -> Figure:
-        """The training losses. SENTENCE_FREQ's is higher because its targets are noisier."""
-        return charts.chart("line", self.curves, "step", "train_loss", color="scheme", title="Pre-training loss")
 
 
 def pretrain(
@@ -141,7 +58,8 @@ def pretrain(
 ) -> SchemeComparison:
     """Pre-train a BERT under each scheme, find each one's outliers, and compare them. Running it again resumes.
 
-    Each model, with its checkpoints, is in `out/<scheme>`. Every twentieth text, up to 256 of them, is held out.
+    Each model, with its checkpoints, is in `out/<scheme>`. Every twentieth text, up to 256 of them, is held out, and
+    written to `out/corpus/held-out.txt` for `emergence`. The loss and each layer's early signs are followed on those.
 
     Args:
         corpus: A text file or folder of any size, a `datasets` object, or a list. It is streamed more than once.
@@ -174,6 +92,7 @@ def pretrain(
     run = Run(
         out,
         asdict(recipe) | {"corpus": digest(stream_texts(corpus)), "own_splitter": bool(splitter)},
+        defaults=asdict(Pretraining()),
         inputs={"splitter=": digest(list(split(text)) for text in islice(stream_texts(corpus), _SPLITTER_SAMPLE))},
         sources=[recipe.tokenizer],
         force=force,
@@ -187,11 +106,21 @@ def pretrain(
     sequences = {
         scheme: Sequences(data, scheme, tokenizer, recipe.length, recipe.threshold, recipe.seed) for scheme in schemes
     }
-    curves, tables, notes = [], [], []
+    watched = HeldOut(held_out, tokenizer, recipe.length)
+    if run.state.is_main_process:
+        with atomic(data / "held-out.txt") as scratch:
+            scratch.write_text("".join(f"{' '.join(text.splitlines())}\n" for text in held_out), encoding="utf-8")
+    curves, signs, learning, tables, notes = [], [], [], [], []
     for scheme in schemes:
         folder = run.folder / scheme
-        curve = run.step(f"train {scheme}", partial(_train, run, folder, recipe, sequences[scheme], tokenizer, device))
-        found = run.step(f"remove {scheme}", partial(_outliers, folder, held_out, recipe, device))
+        log = run.step(
+            f"train {scheme}", partial(_train, run, folder, recipe, sequences[scheme], watched, tokenizer, device)
+        )
+        unigram = unigram_losses(torch.from_numpy(sequences[scheme].counts()))
+        model = cache(partial(load, folder, device=device))  # Loaded only if a step is left to do.
+        found = run.step(f"remove {scheme}", partial(_outliers, model, held_out, recipe))
+        learnt = run.step(f"unigram {scheme}", partial(_learning, model, held_out, unigram, recipe.seed))
+        del model
         table = pd.DataFrame(found["rows"])
         if task is not None:
             scored = finetune_and_remove(
@@ -209,10 +138,15 @@ def pretrain(
             notes += scored.notes
         table.insert(0, "scheme", scheme)
         tables.append(table)
-        curves.append(pd.DataFrame(curve).assign(scheme=scheme))
+        curve = pd.DataFrame(log, columns=["step", "train_loss", "validation_loss"])
+        curves.append(curve.assign(unigram_loss=watched.mean_of(unigram), scheme=scheme))
+        signs += [{"scheme": scheme, "step": entry["step"]} | row for entry in log for row in entry.get("signs", [])]
+        learning.append({"scheme": scheme} | learnt)
     return SchemeComparison(
         table=pd.concat(tables, ignore_index=True),
         curves=pd.concat(curves, ignore_index=True),
+        signs=pd.DataFrame(signs, columns=["scheme", "step", *SIGN_COLUMNS]),
+        learning=pd.DataFrame(learning),
         provenance=provenance(**asdict(replace(recipe, vocab_size=len(tokenizer))), held_out=len(held_out)),
         notes=list(dict.fromkeys(notes)),
     )
@@ -254,9 +188,11 @@ def _train(
     folder: Path,
     recipe: Pretraining,
     sequences: Sequences,
+    watched: HeldOut,
     tokenizer: PreTrainedTokenizerBase,
     device: str | None,
-) -> list[dict[str, float]]:
+) -> list[dict[str, Any]]:
+    """Train one model, and return its losses and its signs by step."""
     config = BertConfig(
         vocab_size=len(tokenizer),
         hidden_size=recipe.width,
@@ -284,15 +220,21 @@ def _train(
     trainer = MaskedTrainer(
         model=BertForMaskedLM(config), args=arguments, train_dataset=draws, processing_class=tokenizer
     )
+    trainer.add_callback(HeldOutLog(watched))
     trainer.fit()
     trainer.save_model()
     run.state.wait_for_everyone()
-    return trainer.curve()
+    signs = {entry["step"]: entry["signs"] for entry in trainer.state.log_history if "signs" in entry}
+    return [row | {"signs": signs.get(row["step"], [])} for row in trainer.curve()]
 
 
-def _outliers(folder: Path, texts: list[str], recipe: Pretraining, device: str | None) -> dict[str, Any]:
-    model = load(folder, device=device)
-    found = find_outliers(model, texts, sample=128, max_tokens=recipe.length, seed=recipe.seed)
+def _learning(loaded: Callable[[], Any], texts: list[str], unigram: torch.Tensor, seed: int) -> dict[str, float]:
+    return against_unigram(Samples(backend_of(loaded()), texts, seed=seed), unigram)
+
+
+def _outliers(loaded: Callable[[], Any], texts: list[str], recipe: Pretraining) -> dict[str, Any]:
+    model, pieces = loaded(), max(_FEWEST_PIECES, HELD_OUT_TOKENS // recipe.length)
+    found = find_outliers(model, texts, sample=pieces, max_tokens=recipe.length, seed=recipe.seed)
     dims = found.dims or found.table["dim"].head(2).tolist()
     table = damage_trend(model, texts, dims, seed=recipe.seed).drop(columns="method")
     table["outlier"] = table["removed"].isin([str(dim) for dim in found.dims])

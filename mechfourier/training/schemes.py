@@ -1,6 +1,7 @@
 """The outlier paper's three ways of turning a corpus into pre-training sequences."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -61,20 +62,35 @@ class Sequences:
             raise InputError(f"The corpus is shorter than one sequence of {length} tokens.")
         self._stream = np.memmap(path, _TOKEN, "r")
         self.frequent, self.rare = np.zeros(len(tokenizer), dtype=bool), np.zeros(0, dtype=int)
+        self._plain = np.memmap(folder / "plain.bin", _TOKEN, "r")
         if scheme == "SENTENCE_FREQ":
-            self._split_vocabulary(np.memmap(folder / "plain.bin", _TOKEN, "r"), threshold)
+            self._split_vocabulary(threshold)
 
-    def _split_vocabulary(self, stream: np.ndarray, threshold: float) -> None:
+    def counts(self) -> np.ndarray:
+        """How often each token of the corpus is expected under this scheme, separators apart."""
+        counts = self._corpus_counts.astype(float)
+        if len(self.rare):
+            replaced = REPLACED_SHARE * counts * self.frequent
+            counts -= replaced
+            counts[self.rare] += replaced.sum() / len(self.rare)
+        return counts
+
+    @cached_property
+    def _corpus_counts(self) -> np.ndarray:
         counts = np.zeros(len(self.frequent), dtype=np.int64)
-        for start in range(0, len(stream), _COUNTED_AT_ONCE):
-            counts += np.bincount(stream[start : start + _COUNTED_AT_ONCE], minlength=len(counts))
+        for start in range(0, len(self._plain), _COUNTED_AT_ONCE):
+            counts += np.bincount(self._plain[start : start + _COUNTED_AT_ONCE], minlength=len(counts))
+        return counts
+
+    def _split_vocabulary(self, threshold: float) -> None:
+        counts = self._corpus_counts.copy()
         counts[self._tokenizer.all_special_ids] = 0
-        self.frequent = counts > threshold * len(stream)
+        self.frequent = counts > threshold * len(self._plain)
         self.rare = np.flatnonzero((counts > 0) & ~self.frequent)
         if not len(self.rare) or not self.frequent.any():
             side = "above" if len(self.rare) else "below"
             raise InputError(
-                f"No token of this corpus of {len(stream):,} lies {side} the frequency {threshold:g}, so "
+                f"No token of this corpus of {len(self._plain):,} lies {side} the frequency {threshold:g}, so "
                 "SENTENCE_FREQ would replace nothing. Use a larger corpus, or another threshold=."
             )
 

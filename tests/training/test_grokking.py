@@ -27,7 +27,6 @@ def record(folder):
     return json.loads((folder / "mechfourier.json").read_text())
 
 
-@pytest.mark.both_versions
 def test_the_saved_model_is_the_one_that_was_trained(run):
     folder, result = run
     model, tokens = mf.load(folder), torch.tensor([[a, b, 7] for a in range(7) for b in range(7)])
@@ -102,7 +101,6 @@ def test_bad_settings_are_refused_before_anything_is_written(tmp_path, task, set
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.both_versions
 def test_a_users_own_state_dicts_open_beside_their_settings(tmp_path):
     settings = {"n_layers": 2, "d_model": 32, "d_head": 8, "d_mlp": 48, "n_ctx": 3, "d_vocab": 12, "d_vocab_out": 11}
     settings |= {"act_fn": "relu", "normalization_type": "LN"}
