@@ -285,8 +285,8 @@ class Backend(ABC):
         """The matrix through which a layer's "head" or "neuron" site writes."""
 
     def projection_name(self, layer: int) -> str:
-        """What the model calls the output matrix of a layer's MLP."""
-        return f"blocks.{layer}.mlp.W_out"
+        """What the model calls the output matrix of a layer's MLP, taken with a row for each dimension."""
+        return f"blocks.{layer}.mlp.W_out.T"
 
     def position_embeddings(self) -> Float[Tensor, "pos d_model"] | None:
         """The learnt embedding of each position from the first, if the model has them."""

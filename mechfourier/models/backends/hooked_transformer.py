@@ -12,7 +12,7 @@ from mechfourier.core.edit import NORM_SITES, Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import Backend, Hook, Watched, weight_of
 from mechfourier.models.backends.linear import LinearLayer, Product
-from mechfourier.models.backends.linear_parameters import parameter_inputs, parameter_layers
+from mechfourier.models.backends.linear_parameters import hugging_face_name, parameter_inputs, parameter_layers
 from mechfourier.models.backends.prefixes import PaddedPrefixes, Prefixes
 
 
@@ -63,6 +63,9 @@ class HookedTransformer(Backend):
     def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
         block = self.model.blocks[point.layer or 0]
         return (block.attn.W_O.flatten(0, 1) if point.site == "head" else block.mlp.W_out).detach()
+
+    def projection_name(self, layer: int) -> str:
+        return hugging_face_name(self.model, "out", layer) or super().projection_name(layer)
 
     def prefixes(self, length: int) -> type[Prefixes] | None:
         config = self.model.cfg

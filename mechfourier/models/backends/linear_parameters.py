@@ -155,6 +155,12 @@ def parameter_inputs(model: Any) -> dict[str, Product]:
     return inputs | {"unembed": _Between(head, head, lambda: (head.W_U.T, head.b_U), unembeds=True)}
 
 
+def hugging_face_name(model: Any, role: str, layer: int) -> str | None:
+    """A linear layer's name in the Hugging Face model that it was copied from, if that is known."""
+    names = _HUGGING_FACE_NAMES.get(model.cfg.original_architecture)
+    return None if names is None else names[role].format(layer)
+
+
 def parameter_layers(model: Any) -> list[LinearLayer]:
     """The blocks' weight matrices, named and fused as in the Hugging Face model that they were copied from."""
     _require_whole_heads(model.cfg)
