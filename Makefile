@@ -2,20 +2,20 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
-OLD := .venv-tl3/bin
+LOWEST := .venv-lowest/bin
 # Two workers with half the cores each. The MALLOC_ settings are explained in docs/performance.md.
 HALF := $(shell $(PYTHON) -c "import os; print(max(1, os.cpu_count() // 2))")
 TEST_ENV := OMP_NUM_THREADS=$(HALF) MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000
 PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick-test lint bench api
+.PHONY: demo test quick-test lint bench api notebooks
 
 demo: .venv/.base
 	$(BIN)/mechfourier demo
 
 test:
-	$(MAKE) -j 2 .venv-tl3/.ready lint .venv/.tagger
-	$(TEST_ENV) $(OLD)/$(PYTEST) -m both_versions
+	$(MAKE) -j 2 .venv-lowest/.ready lint .venv/.tagger
+	$(TEST_ENV) $(LOWEST)/$(PYTEST) -m "(not real and not slow) or both_versions"
 	$(TEST_ENV) $(BIN)/$(PYTEST)
 
 quick-test: .venv/.dev
@@ -33,6 +33,9 @@ bench: .venv/.base
 
 api: .venv/.base
 	$(BIN)/python docs/make_api.py
+
+notebooks: .venv/.dev
+	$(BIN)/python notebooks/build.py
 
 # Without a GPU, take torch's CPU build and spare gigabytes of CUDA libraries: from wherever pip already finds it,
 # else from PyTorch's own index. Where neither has one (macOS), the ordinary build is the small one.
@@ -53,8 +56,9 @@ api: .venv/.base
 	touch $@
 
 # After the other, since two editable installs at once would write the same egg-info.
-.venv-tl3/.ready: pyproject.toml .venv-tl3/.torch | .venv/.dev
-	$(OLD)/pip install -q -e ".[test]" "transformer-lens==3.9.*"
+.venv-lowest/.ready: pyproject.toml .venv-lowest/.torch | .venv/.dev
+	$(LOWEST)/python tests/lowest.py > .venv-lowest/constraints.txt
+	$(LOWEST)/pip install -q -e ".[test]" -c .venv-lowest/constraints.txt
 	touch $@
 
 # spaCy's English model is not on PyPI. Without it one test is skipped.

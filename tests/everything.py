@@ -52,6 +52,9 @@ def one_of_each(folder):
             mf.spectrum(model, model.W_E[:3]),
             mf.evaluate(tiny.loaded("bert"), tiny.texts(3)),
             mf.find_outliers(tiny.loaded("bert")),
+            mf.outliers.prediction_tags(
+                tiny.loaded("bert"), tiny.texts(2), 3, tagger=lambda text: [(0, len(text), HOSTILE)], controls=2
+            ),
             mf.outliers.massive_activations(massive, tiny.texts(4), controls=2),
             mf.outliers.attention_sinks(massive, tiny.texts(2)),
             mf.outliers.super_weights(massive, tiny.texts(4), candidates=2, controls=2),

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import mechfourier as mf
+from mechfourier.core import storage
 from tests import released_api
 
 HERE = Path(__file__).parent
@@ -87,7 +88,9 @@ def assert_holds(value, saved, arrays):
             for field, content in fields.items():
                 assert_holds(getattr(value, field), content, arrays)
         case {"table": columns}:
-            assert [(name, str(column.dtype)) for name, column in value.items()] == [(n, t) for n, t, _ in columns]
+            text = str(pd.Series(["text"]).dtype)  # Before version 3, pandas has no type of its own for text.
+            wanted = [(name, text if dtype == "str" else dtype) for name, dtype, _ in columns]
+            assert [(name, str(column.dtype)) for name, column in value.items()] == wanted
             for name, _, content in columns:
                 assert_holds(value[name], content, arrays)
         case {"tensor": name}:
@@ -122,3 +125,8 @@ def test_results_saved_in_format_1_open_with_every_number_and_show_themselves(tm
         assert result.summary()
         assert result.figures()
         assert all(figure.data for figure in result.figures())
+
+
+def test_a_gap_in_a_column_of_text_stays_a_gap_in_every_version_of_pandas():
+    column = storage._column(["low", float("nan")], "str")
+    assert (column[0], column.isna().tolist()) == ("low", [False, True])

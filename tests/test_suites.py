@@ -136,6 +136,7 @@ def test_without_data_only_the_weights_are_examined_and_only_a_language_gets_our
     assert own_texts(mf.load(model, tokenizer=processor)) is None
 
 
+@pytest.mark.skipif(tiny.ON_VERSION_3, reason="a HookedTransformer's experts are refused")
 def test_the_experts_of_a_mixture_stay_out_of_the_reports_quantisation():
     report = mf.analyse_outliers(tiny.loaded("mixtral"), tiny.texts(2), only="quantization", sample=2)
     assert all("self_attn" in name for name in report["quantization"].table["module"])

@@ -171,4 +171,7 @@ def _column(data: Tensor | pd.Categorical | list[Any], dtype: str) -> pd.Series:
         return pd.Series(data.numpy())
     if isinstance(data, pd.Categorical):
         return pd.Series(data)
-    return pd.Series(data, dtype=object).astype(dtype)
+    column = pd.Series(data, dtype=object)
+    if dtype == "str":  # Before version 3, pandas would turn a missing value into the text "nan".
+        return column.astype(dtype).where(column.notna())
+    return column.astype(dtype)

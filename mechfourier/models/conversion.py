@@ -16,6 +16,7 @@ from mechfourier.models.family_check import check_family
 from mechfourier.models.hooked import HookedModel
 from mechfourier.models.reference import Reference
 from mechfourier.models.tokenization import appends_eos
+from mechfourier.models.versions import bridge_fault, installed
 
 _NORM_HOOKS = ("ln1.hook_out", "ln2.hook_out", "ln_final.hook_out", "embed_ln.hook_out")
 
@@ -85,7 +86,7 @@ def _converted(plain: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
     head, family = head_of(plain), family_of(plain.config)
     if head == "causal" and family is not None and family.post_norm:
         return None  # In OPT-350m, a hook on a Bridge's ln2 would hand the next block the wrong shape.
-    if metadata.version("transformer-lens").startswith("3."):
+    if installed("transformer-lens") < (4,):
         is_supported = head == "causal" and not hasattr(plain, "hf_device_map")
         converted = _hooked_transformer(plain) if is_supported else None
     else:
@@ -109,6 +110,8 @@ def _bridge(plain: PreTrainedModel) -> HookedRootModule | None:
         architecture = determine_architecture_from_hf_config(plain.config)
     except ValueError:
         return None
+    if fault := bridge_fault():
+        raise _UnfaithfulError(fault)
     plain.set_attn_implementation("eager")  # No other implementation returns the pattern.
     first_device, devices = find_embedding_device(plain), count_unique_devices(plain)
     bridge = build_bridge_from_module(plain, architecture, hf_config=plain.config)

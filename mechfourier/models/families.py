@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mechfourier.core.errors import InputError
+from mechfourier.models.versions import installed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +109,7 @@ def _opt(config: Any) -> Family:
 
 def _dinov2(config: Any) -> Family:
     # Its position embeddings are resampled to each image's size, so no row of them belongs to one position.
-    return Family(
+    family = Family(
         blocks="encoder.layer",
         norms=("norm1", "norm2"),
         attention="attention",
@@ -117,6 +118,10 @@ def _dinov2(config: Any) -> Family:
         write_norms=("layer_scale1", "layer_scale2"),
         final_norm="layernorm",
     )
+    if installed("transformers") >= (5, 18):
+        return family
+    mlp_proj = "mlp.weights_out" if config.use_swiglu_ffn else "mlp.fc2"
+    return replace(family, attention="attention.attention", attn_proj="attention.output.dense", mlp_proj=mlp_proj)
 
 
 _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {

@@ -35,7 +35,7 @@ class _Watcher:
         mask, tokens = kwargs.get("attention_mask"), args[0] if args else kwargs.get("input_ids")
         self._passes += 1
         if mask is None and tokens is not None:
-            cache = kwargs.get("past_key_values")
+            cache = kwargs.get("cache", kwargs.get("past_key_values"))  # From 5.24, transformers takes either.
             past = 0 if cache is None else cache.get_seq_length()
             mask = self._mask_of_strings(tokens)
             if mask is None:

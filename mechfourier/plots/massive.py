@@ -39,7 +39,7 @@ def kurtosis_by_layer(layers: pd.DataFrame, *, has_massive: bool) -> go.Figure:
     table = series(layers, names, "value").drop(columns=["value_low", "value_high"])
     labels, title = {"layer": "after layer", "value": "kurtosis"}, "Kurtosis of the dimensions' sizes (1 is even)"
     figure = chart("line", table, "layer", "value", color="series", labels=labels, log_y=True, title=title)
-    return figure.update_yaxes(dtick="D2", minorloglabels="complete")
+    return figure.update_yaxes(tickvals=[step * 10**power for power in range(5) for step in (1, 2, 5)])
 
 
 def patches_on_images(

@@ -8,8 +8,6 @@ import torch
 import mechfourier as mf
 from tests import tiny
 
-pytestmark = pytest.mark.both_versions
-
 
 def broken(family, head=None):
     plain, tokenizer = tiny.plain(family, head)

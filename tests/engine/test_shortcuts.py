@@ -19,7 +19,6 @@ from mechfourier.models import families
 from mechfourier.models.backends import backend_of, hugging_face
 from tests import tiny
 
-pytestmark = pytest.mark.both_versions
 DECODERS = [*tiny.DECODERS, "mistral", "phi3", "gemma3_text"]
 ENCODERS = [*tiny.ENCODERS, "xlm-roberta"]
 # tests/models/test_families.py holds these to the plain path, in one short sweep each.

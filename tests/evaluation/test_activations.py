@@ -10,7 +10,6 @@ import mechfourier as mf
 from mechfourier.data.labelled import Labelled
 from tests import tiny
 
-pytestmark = pytest.mark.both_versions
 HOOKS = {
     "attn": "hook_attn_out",
     "mlp": "hook_mlp_out",

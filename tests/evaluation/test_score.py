@@ -13,7 +13,6 @@ from mechfourier.models.backends import backend_of
 from tests import tiny
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_problems_are_scored_as_plain_hugging_face_scores_each_alone(family):
     (plain, model), problems = tiny.pair(family), tiny.problems()
@@ -76,7 +75,6 @@ def test_answers_in_the_other_spelling_are_pointed_out():
         mf.evaluate(model, problems[:10])  # The score follows the active filter's spelling.
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("family", ["gpt2", "bert", "roberta", "esm"])
 def test_text_loss_equals_plain_hugging_face_at_any_batch_size(family):
     (plain, model), texts = tiny.pair(family), tiny.texts(6)

@@ -36,7 +36,6 @@ def without(unit):
     return lambda x: x.index_fill(0, torch.tensor([unit]), 0)
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("make", [tiny.loaded, tiny.rehooked])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_each_condition_equals_its_own_run_with_hooks(make, family):
@@ -89,7 +88,6 @@ def test_each_condition_equals_its_own_run_with_hooks(make, family):
         assert table["damage"].tolist() == pytest.approx([loss - wanted[0] for loss in wanted], abs=5e-6)
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 def test_heads_neurons_and_the_embedding_are_what_hugging_face_computes_with(family):
     """A hook point can be a mere copy, whose edit reaches nothing. Changing the weights instead cannot be."""

@@ -25,7 +25,6 @@ def test_the_table_is_the_filters_one_by_one():
     assert table[["control_accuracy", "component_control_loss", "p_value"]].isna().all().all()
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize(("positions", "measured"), [("last", [-1]), ([-2], [-2]), ([1, -1], [1, -1]), ("all", [-1])])
 def test_the_norm_is_measured_where_the_filter_acts(positions, measured):
     model, problems = tiny.loaded("gpt2"), tiny.problems(6)

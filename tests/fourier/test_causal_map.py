@@ -51,7 +51,6 @@ def test_the_worst_module_is_tested_on_problems_that_did_not_pick_it():
     assert tested == pytest.approx(rows[1 - picking]["damage"][worst[picking]], abs=1e-5)
 
 
-@pytest.mark.both_versions
 def test_an_unused_wave_does_no_damage_once_the_others_are_held():
     model, problems = circle()
     plain = fourier.causal_map(model, problems, components=UNUSED, hold=[], controls=0, **LAST).table.iloc[0]

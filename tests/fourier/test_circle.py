@@ -22,7 +22,6 @@ def accuracy(model, problems, change):
         return mf.evaluate(model, problems).accuracy
 
 
-@pytest.mark.both_versions
 def test_a_frequency_that_the_clock_does_not_use_seems_to_matter_only_through_leakage(clock):
     model, problems = clock
     plain, held = mf.remove_periods(components=14), mf.remove_periods(components=14, hold_components=[13, 16, 21])
@@ -83,7 +82,6 @@ def every_analysis(model, problems):
         yield mf.outlier_overlap(model, problems, [1, 2], periods=[11 / 2], **few)
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("changes", [{"attn_only": True}, {"normalization_type": "LN", "d_vocab_out": 12}], ids=str)
 def test_every_analysis_speaks_in_frequencies_of_the_residues_alone(changes):
     model = tiny.toy(**changes)

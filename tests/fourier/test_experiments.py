@@ -37,7 +37,6 @@ def test_one_prompts_logits_and_waves_meet_at_its_answer(planted):
         fourier.reconstruct(model, problems)
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])
 def test_each_heads_spectrum_is_that_of_its_own_output(family):
     (plain, model), problem, seen = tiny.pair(family), tiny.problems(1), []

@@ -6,7 +6,6 @@ from tests import tiny
 from tests.fourier.test_lens import number_ids
 from tests.fourier.test_mathematics import slow_basis
 
-pytestmark = pytest.mark.both_versions
 MLP = "blocks.1.hook_mlp_out"
 
 

@@ -8,8 +8,6 @@ import mechfourier as mf
 from tests import tiny
 from tests.fourier.test_mathematics import slow_basis
 
-pytestmark = pytest.mark.both_versions
-
 
 def number_ids(model, size=40):
     return model.tokenizer.convert_tokens_to_ids([str(n) for n in range(size)])

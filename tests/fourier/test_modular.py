@@ -26,7 +26,6 @@ def found(result, kind):
     return [result.measures[f"{kind}_accuracy"], result.measures[f"{kind}_loss"]]
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize(
     ("name", "keys", "also", "excluded", "irrelevance", "symmetricity", "circularity"),
     [
@@ -52,7 +51,6 @@ def test_the_published_models_have_their_reference_values(
     assert f"It is a {name}" in result.summary() and not result.notes
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize(
     ("p", "changes"),
     [(11, {}), (10, {"normalization_type": "LN", "d_vocab": 11}), (11, {"d_vocab_out": 12, "attn_only": True})],

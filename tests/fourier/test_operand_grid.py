@@ -11,7 +11,6 @@ from mechfourier.fourier.modular.grids import grid_spectrum, wave_table
 from tests import tiny
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("kind", ["toy", "gpt2", "llama"])
 def test_each_unit_is_what_the_models_own_cache_holds(kind):
     if kind == "toy":

@@ -74,7 +74,6 @@ def test_sums_gathered_batch_by_batch_give_the_same_planes(planes, monkeypatch):
     torch.testing.assert_close(streamed.reader(1), planes.reader(1), atol=1e-3, rtol=0)
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("shift", [1, -3, 5])
 def test_saved_and_pickled_planes_still_move_the_digit(planes, shift, tmp_path):
     turn = mf.load_result(planes.save(tmp_path / "planes")).steer(shift, layers=1)

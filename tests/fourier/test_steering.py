@@ -39,7 +39,6 @@ def test_a_layer_that_does_not_hold_the_waves_is_said_to_fail():
     assert "Not beyond them: resid 0 (p = 1)" in found.summary()
 
 
-@pytest.mark.both_versions
 def test_on_a_circle_the_targets_wrap_around():
     model, problems = circle()
     table = fourier.steering_test(model, problems, shifts=[-5, 70], components=FREQUENCIES, controls=0).table

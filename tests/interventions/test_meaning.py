@@ -8,7 +8,6 @@ import torch
 import mechfourier as mf
 from tests import tiny
 
-pytestmark = pytest.mark.both_versions
 FLIP = mf.Intervention(lambda x: -3 * x, sites="mlp", layers=0)
 
 

@@ -5,7 +5,6 @@ import mechfourier as mf
 from mechfourier.models.backends import backend_of
 from tests import tiny
 
-pytestmark = pytest.mark.both_versions
 MLP = "blocks.1.hook_mlp_out"
 
 

@@ -115,7 +115,6 @@ def test_patching_within_a_filter_moves_those_periods_and_nothing_else():
     assert loss == pytest.approx(torch.nn.functional.cross_entropy(last, batch.answer_ids).item(), abs=1e-5)
 
 
-@pytest.mark.both_versions
 def test_gradients_through_every_part_match_finite_differences():
     plain, tokenizer = tiny.plain("gpt2")
     model, source = mf.load(plain, tokenizer=tokenizer, dtype="float64"), mf.Problems(["Total of 3"], [3])
@@ -143,6 +142,8 @@ def test_gradients_through_every_part_match_finite_differences():
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("make", [tiny.loaded, tiny.rehooked])
 def test_gradient_checkpointing_gives_the_right_gradient_or_a_message(make, reentrant):
+    if make is tiny.loaded and tiny.ON_VERSION_3:
+        pytest.skip("a HookedTransformer has no gradient checkpointing")
     if make is tiny.loaded:
         plain, tokenizer = tiny.plain("llama")
         model = mf.load(plain, tokenizer=tokenizer)

@@ -11,10 +11,10 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import mechfourier as mf
+from mechfourier.models.versions import installed
 from mechfourier.models.hub import BUNDLED
 from tests import tiny
 
-pytestmark = pytest.mark.both_versions
 TOKENS = torch.arange(7, 19).reshape(2, 6)
 
 
@@ -53,7 +53,10 @@ def assert_gives(model, wanted, input=TOKENS):
         LoraConfig(target_modules=["c_attn"], bias="all"),
         LoraConfig(target_modules=["c_attn"], use_dora=True, modules_to_save=["wte"]),
         LoraConfig(target_modules=["c_attn"], trainable_token_indices=[8, 15]),
-        LoraConfig(target_modules=["c_fc"], init_lora_weights="olora"),
+        pytest.param(
+            LoraConfig(target_modules=["c_fc"], init_lora_weights="olora"),
+            marks=pytest.mark.skipif(installed("peft") < (0, 20), reason="PEFT 0.19 cannot run OLoRA on GPT-2"),
+        ),
         peft.IA3Config(),
         peft.LNTuningConfig(target_modules=["ln_1"]),
     ],

@@ -17,8 +17,6 @@ from tests import planted_adder, tiny
 from tests.fourier.planted import with_few_draws
 from tests.pretend_gpus import PretendGpus
 
-pytestmark = pytest.mark.both_versions
-
 
 def on_two_gpus(plain, tokenizer):
     """As `device_map="auto"` does: the later blocks and the final norm go to the second, and the head stays tied."""

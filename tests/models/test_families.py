@@ -62,7 +62,6 @@ def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("name", BUILDERS)
 def test_each_site_holds_what_plain_hugging_face_computes_there(name):
     plain, model = pair(name)
@@ -88,7 +87,6 @@ def test_each_site_holds_what_plain_hugging_face_computes_there(name):
     assert_close(cached["blocks.1.attn.hook_pattern"], whole.attentions[1])
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("name", BUILDERS)
 def test_removing_a_dimension_equals_editing_the_norms(name):
     plain, model = pair(name)
@@ -145,7 +143,7 @@ def test_padding_stays_out_of_the_linear_layers_ranges(name):
 
 
 def test_what_a_family_lacks_is_refused():
-    with pytest.raises(mf.InputError, match="mixture of experts"):
+    with pytest.raises(mf.InputError, match="no 'neuron' site" if tiny.ON_VERSION_3 else "mixture of experts"):
         mf.activations(pair("mixtral")[1], tiny.texts(1), sites="neuron")
     with pytest.raises(mf.InputError, match="no 'ln1' site in layer 0"):
         mf.activations(pair("modernbert")[1], tiny.texts(1), sites="ln1", layers=0)

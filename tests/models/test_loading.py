@@ -10,7 +10,6 @@ import mechfourier as mf
 from mechfourier.models import families
 from tests import tiny
 
-pytestmark = pytest.mark.both_versions
 TOKENS = torch.arange(7, 19).reshape(2, 6)
 
 

@@ -8,8 +8,6 @@ from tokenizers import processors
 import mechfourier as mf
 from tests import tiny
 
-pytestmark = pytest.mark.both_versions
-
 
 @pytest.mark.parametrize("prepend_bos", [None, False, True])
 @pytest.mark.parametrize("tokenizer_adds_one", [False, True])

@@ -180,7 +180,6 @@ def test_positions(whole, any_batch_size):
     assert found.embeddings["size"][0] == pytest.approx(learnt.square().mean().sqrt().item())
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
 def test_channel_ranges(family, any_batch_size):
     (plain, model), texts, seen = tiny.pair(family), tiny.texts(9), []
@@ -231,6 +230,7 @@ def test_predicted_frequency_and_a_tagger_of_ones_own(whole, any_batch_size):
     assert tags.set_index("tag")["share"].to_dict() == pytest.approx({tag: n / len(logs) for tag, n in wanted.items()})
 
 
+@pytest.mark.real
 def test_spacy_tags_a_word_by_its_sentence():
     try:
         tagger = outliers.spacy_tagger()

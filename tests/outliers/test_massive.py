@@ -140,7 +140,6 @@ def test_padding_and_short_texts_do_not_reach_the_sink_rate():
         mf.outliers.attention_sinks(model, ["The end."])
 
 
-@pytest.mark.both_versions
 def test_a_planted_super_weight_is_found_and_no_weight_is_changed(planted):
     plain, model = planted
     before = copy.deepcopy(model.state_dict())
@@ -172,7 +171,6 @@ def test_a_massive_value_that_nothing_reads_is_harmless_and_has_no_super_weight(
     assert (result.table["column"][0], result.weights) == (5, [])
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gemma2", "opt", "olmo2", "bert", "modernbert"])
 def test_removing_weights_equals_zeroing_them_in_plain_hugging_face(family):
     plain, model = tiny.pair(family)
@@ -262,7 +260,7 @@ def test_statistics_over_tokens_can_leave_out_the_massive_tokens(planted):
         with_special, without = (rows["pearson"].to_numpy() for _, rows in result.table.groupby("special_tokens"))
         assert with_special == pytest.approx(without, nan_ok=True)
         assert result.provenance["skip_massive"]
-    name = "model.layers.2.self_attn.q_proj"
+    name = "blocks.2.attn.qkv" if tiny.ON_VERSION_3 else "model.layers.2.self_attn.q_proj"
     inputs = plain.model.layers[2].input_layernorm(later[1]).abs().amax(0)
     torch.testing.assert_close(mf.outliers.channel_ranges(model, TEXTS, skip_massive=True).maxima[name], inputs)
     assert mf.outliers.channel_ranges(model, TEXTS).maxima[name][17] > 5 * inputs[17]

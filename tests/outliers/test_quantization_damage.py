@@ -74,7 +74,6 @@ def test_every_number_is_what_the_intervention_gives(planted, found):
     assert found.steps["loss"][1] == pytest.approx(loss(texts[:8], keep=found.spared[0]), abs=1e-4)
 
 
-@pytest.mark.both_versions
 def test_the_screen_is_the_sum_of_each_tokens_squared_product():
     plain, model = tiny.pair("gpt2")
     texts, layers, wanted = CALIBRATION, block_linears(plain), {}

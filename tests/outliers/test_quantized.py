@@ -104,7 +104,6 @@ def assert_rounds_alike(ours, theirs, intact):
     assert (ours - theirs).norm(dim=-1).median() < 0.01 * (theirs - intact).norm(dim=-1).median()
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("family", ["gpt2", "gptj", "gpt_neox", "phi", "phi3", "llama", "opt", "bert", "distilbert"])
 def test_every_layer_of_every_family_is_rounded_under_its_hugging_face_name(family):
     plain, model = tiny.pair(family)
@@ -211,7 +210,6 @@ def state_of(model):
     ]
 
 
-@pytest.mark.both_versions
 def test_the_users_weights_never_change_and_an_exception_leaves_nothing_behind():
     plain, model = tiny.pair("gpt2")
     before, theirs, state = logits(model), logits(plain), state_of(model)
@@ -230,7 +228,6 @@ def test_the_users_weights_never_change_and_an_exception_leaves_nothing_behind()
     assert torch.equal(logits(model), before)
 
 
-@pytest.mark.both_versions
 def test_blocks_nest_in_order_and_suspension_reaches_them_all():
     model = tiny.loaded("llama")
     coarse, fine = mf.quantized(bits=3, inputs=None), mf.quantized(bits=6, inputs=None)
@@ -247,7 +244,6 @@ def test_blocks_nest_in_order_and_suspension_reaches_them_all():
     assert torch.equal(logits(model, *halves), logits(model, mf.quantized(bits=3)))
 
 
-@pytest.mark.both_versions
 def test_edits_and_hooks_act_on_a_layers_input_before_it_is_rounded_and_on_its_output_after():
     plain, model = tiny.pair("llama")
     slow = slow_quantiser(plain, model.tokenizer, bits=4)
@@ -266,7 +262,6 @@ def test_edits_and_hooks_act_on_a_layers_input_before_it_is_rounded_and_on_its_o
         assert_rounds_alike(logits(model, *steps), logits(slow), logits(model, *others))
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("data", [TEXTS, tiny.problems(6)], ids=["texts", "problems"])
 def test_a_sweep_gives_what_each_condition_gives_alone_on_the_plain_path(data):
     model = tiny.loaded("gpt2")
@@ -304,7 +299,6 @@ def test_the_check_of_the_shortcuts_allows_for_noise_as_large_as_the_roundings_o
         mf.sweep(model, TEXTS, {"late": mf.quantized(layers=2)})
 
 
-@pytest.mark.both_versions
 def test_generated_tokens_are_rounded_too():
     plain, model = tiny.pair("llama")
     slow = slow_quantiser(plain, model.tokenizer, bits=2, inputs=None)
@@ -332,7 +326,6 @@ def tiny_images():
     return [Image.fromarray(image.numpy()) for image in pixels]
 
 
-@pytest.mark.both_versions
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_calibration_is_of_the_bare_model_unless_its_ranges_are_given(family):
     model, edit = tiny.loaded(family), mf.zero_dims(range(20))
@@ -347,7 +340,6 @@ def test_calibration_is_of_the_bare_model_unless_its_ranges_are_given(family):
         logits(tiny.loaded("bert"), on_ranges)
 
 
-@pytest.mark.both_versions
 def test_a_backward_pass_is_refused_only_if_it_goes_through_rounding():
     model = mf.load(tiny.plain("gpt2")[0], tokenizer=tiny.decoder_tokenizer())
     last = [weight for name, weight in model.blocks[2].named_parameters() if "mlp" in name]
@@ -405,7 +397,6 @@ def test_bad_options_name_their_remedy(options, message):
         logits(tiny.loaded("gpt2"), mf.quantized(**options))
 
 
-@pytest.mark.both_versions
 def test_a_layer_that_would_be_missed_is_an_error():
     with pytest.raises(mf.InputError, match="folded"):
         logits(tiny.folded("gpt2"), mf.quantized())
@@ -419,13 +410,16 @@ def test_a_layer_that_would_be_missed_is_an_error():
 def test_fused_experts_are_refused_unless_they_are_kept():
     plain, tokenizer = tiny.plain("mixtral", num_key_value_heads=2, num_local_experts=2)
     model = mf.load(plain, tokenizer=tokenizer)
+    if tiny.ON_VERSION_3:
+        with pytest.raises(mf.InputError, match="on TransformerLens 4"):
+            logits(model, mf.quantized())
+        return
     with pytest.raises(mf.InputError, match=r"add \['mlp.experts', 'mlp.gate'\] to keep="):
         logits(model, mf.quantized())
     ours = logits(model, mf.quantized(bits=4, keep=["mlp.experts", "mlp.gate"]))
     assert_rounds_alike(ours, logits(slow_quantiser(plain, tokenizer, bits=4)), logits(plain))
 
 
-@pytest.mark.both_versions
 def test_a_model_that_was_built_in_transformer_lens_is_rounded():
     model, tokens = tiny.toy(), TOKENS[:, :3] % 11
     assert len(backend_of(model).linear_layers()) == 12

@@ -6,7 +6,6 @@ import torch
 import mechfourier as mf
 from tests import tiny
 
-pytestmark = pytest.mark.both_versions
 TOKENS, DIMS = torch.arange(7, 19).reshape(2, 6), [3, 40]
 
 

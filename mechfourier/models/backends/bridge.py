@@ -13,6 +13,7 @@ from mechfourier.models.backends.hugging_face import AroundHuggingFace, written_
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
 from mechfourier.models.backends.torch_internals import modules_under
+from mechfourier.models.versions import bridge_fault
 
 
 def _is_folded(bridge: Any) -> bool:
@@ -29,6 +30,8 @@ class Bridge(AroundHuggingFace):
     def __init__(self, model: Any) -> None:
         if hasattr(model.original_model, "merge_and_unload"):
             raise InputError("This Bridge wraps an unmerged adapter, so its logits are wrong. Use mf.load(adapter=).")
+        if fault := bridge_fault():
+            raise InputError(f"This Bridge is refused: {fault}. Or load the model with mf.load(...).")
         super().__init__(model)
 
     @property

@@ -15,6 +15,7 @@ from transformers import DynamicCache
 
 from mechfourier.data.prefix_tree import as_bias, even_runs, new_tokens, pack, shared_length
 from mechfourier.data.tokenizing import pad
+from mechfourier.models.versions import cache_argument
 
 Rows = Sequence[Sequence[int]]
 
@@ -114,7 +115,7 @@ class TreePrefixes(Prefixes):
         self._visible = _block_diagonal([tree.visible for tree in self._trees])
 
     def openings(self, dtype: torch.dtype, device: torch.device) -> Iterator[Packing]:
-        options = _placing(self._index, self._visible, dtype) | {"past_key_values": self._cache, "use_cache": True}
+        options = _placing(self._index, self._visible, dtype) | {cache_argument(): self._cache, "use_cache": True}
         yield Packing(self._tokens, options, self._index, torch.full_like(self._index, -1))
         self._cache.frozen = True
 
@@ -123,7 +124,7 @@ class TreePrefixes(Prefixes):
         sees_prefix = self._visible[torch.arange(len(leaf))[:, None], leaf]
         sees_tail = (owner[:, :, None] == owner[:, None]).tril()
         options = _placing(index, torch.cat([sees_prefix, sees_tail], dim=-1), dtype)
-        return Packing(tokens.clamp(min=0), options | {"past_key_values": self._cache, "use_cache": True}, index, owner)
+        return Packing(tokens.clamp(min=0), options | {cache_argument(): self._cache, "use_cache": True}, index, owner)
 
     def together(self, tails: Rows, dtype: torch.dtype) -> Packing:
         rows, masks = [], []
