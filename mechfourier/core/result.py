@@ -15,6 +15,7 @@ from mechfourier.core import kinds, storage, view
 from mechfourier.core.errors import InputError, check_choice, import_extra
 from mechfourier.core.files import PathLike, atomic, check_free
 from mechfourier.core.glossary import glossary_of
+from mechfourier.core.installed import installed
 from mechfourier.core.reading import Glossary, ReadableTable, check_glossary, flat, readable
 
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
@@ -133,6 +134,8 @@ def readable_overview(result: Result) -> ReadableTable:
 
 def _export(figure: Figure, path: Path, image_format: str) -> None:
     import_extra("kaleido", "export")
+    if installed("kaleido") >= (1,) and installed("plotly") < (6, 1):
+        raise InputError("Kaleido 1 draws only for plotly 6.1.1 or later. Upgrade plotly, or install 'kaleido<1'.")
     try:
         figure.write_image(path, format=image_format, width=1000, scale=2)
     except RuntimeError as error:

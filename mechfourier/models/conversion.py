@@ -8,6 +8,7 @@ from transformer_lens import HookedRootModule
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mechfourier.core.errors import InputError, warn
+from mechfourier.core.installed import installed
 from mechfourier.models import hub
 from mechfourier.models.backends import head_of
 from mechfourier.models.copying import shallow_copy
@@ -16,7 +17,7 @@ from mechfourier.models.family_check import check_family
 from mechfourier.models.hooked import HookedModel
 from mechfourier.models.reference import Reference
 from mechfourier.models.tokenization import appends_eos
-from mechfourier.models.versions import bridge_fault, installed
+from mechfourier.models.versions import bridge_fault
 
 _NORM_HOOKS = ("ln1.hook_out", "ln2.hook_out", "ln_final.hook_out", "embed_ln.hook_out")
 

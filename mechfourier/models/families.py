@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mechfourier.core.errors import InputError
-from mechfourier.models.versions import installed
+from mechfourier.core.installed import installed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,9 @@
 """What differs between the supported releases of TransformerLens and transformers."""
 
-from functools import cache
-from importlib import metadata
-
-from packaging.version import Version
+from mechfourier.core.installed import installed
 
 _RENAMED_CACHE = (5, 24)
 _LAST_BRIDGE_WITH_OLD_NAME = (4, 5)
-
-
-@cache
-def installed(package: str) -> tuple[int, ...]:
-    """A package's major and minor version."""
-    return Version(metadata.version(package)).release[:2]
 
 
 def cache_argument() -> str:

@@ -11,7 +11,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import mechfourier as mf
-from mechfourier.models.versions import installed
+from mechfourier.core.installed import installed
 from mechfourier.models.hub import BUNDLED
 from tests import tiny
 
