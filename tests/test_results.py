@@ -154,3 +154,11 @@ def test_the_report_draws_every_plot_offline_and_fits_a_desk_and_a_phone(results
 @pytest.mark.parametrize(("suffix", "start"), [("png", b"\x89PNG"), ("svg", b"<svg"), ("pdf", b"%PDF")])
 def test_figures_export(results, chromium, tmp_path, suffix, start):
     assert results[2].save_figure(tmp_path / f"figure.{suffix}").read_bytes().startswith(start)
+
+
+def test_kaleido_1_is_refused_beside_a_plotly_that_it_cannot_draw_for(results, tmp_path, monkeypatch):
+    monkeypatch.setattr("mechfourier.core.result.import_extra", lambda *_: None)
+    monkeypatch.setattr("mechfourier.core.result.installed", {"kaleido": (1, 5), "plotly": (5, 24)}.get)
+    with pytest.raises(mf.InputError, match="Upgrade plotly"):
+        results[2].save_figure(tmp_path / "figure.png")
+    assert not list(tmp_path.iterdir())
