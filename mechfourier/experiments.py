@@ -12,6 +12,8 @@ Results = dict[str, "mf.Result"]
 
 _ANALYSED_PROBLEMS = 256
 _LENS_PROBLEMS = 512
+_EMERGENCE_PIECES = 1024
+_LARGEST_NARROW_NUMBER = 520
 _VIT = "google/vit-base-patch16-224"
 
 
@@ -71,11 +73,10 @@ def _embeddings(setup: Setup) -> Results:
 
 
 def _train_and_ablate(setup: Setup, task: "mf.data.Task", **recipe: Any) -> Results:
-    """A LoRA for each seed, and the lens and the ablation table of the first."""
+    """A model for each seed, and the lens and the ablation table of the first."""
     folders = [setup.folder / f"seed-{seed}" for seed in setup.seeds]
     for seed, folder in zip(setup.seeds, folders, strict=True):
-        # These prompts open with an operand, and GPT-2 turns its first token into an attention sink.
-        mf.train(folder, task, model=setup.model, prepend_bos=True, seed=seed, **recipe, **setup.job)
+        mf.train(folder, task, model=setup.model, seed=seed, **recipe, **setup.job)
     model, problems = mf.load(folders[0], device=setup.device), task.test[:_ANALYSED_PROBLEMS]
     return {
         "score": mf.evaluate(model, task.test),
@@ -86,11 +87,14 @@ def _train_and_ablate(setup: Setup, task: "mf.data.Task", **recipe: Any) -> Resu
 
 
 def _short_format(setup: Setup) -> Results:
-    return _train_and_ablate(setup, mf.addition(templates="{a},{b}+"), steps=1500)
+    # These prompts open with an operand, and GPT-2 turns its first token into an attention sink.
+    return _train_and_ablate(setup, mf.addition(templates="{a},{b}+"), steps=1200, prepend_bos=True)
 
 
 def _multiplication(setup: Setup) -> Results:
-    return _train_and_ablate(setup, mf.multiplication(operands=range(41), templates="{a}*{b}="), steps=800)
+    """There are few pairs, and without a strong weight decay the model only memorises them."""
+    task = mf.multiplication(max_product=_LARGEST_NARROW_NUMBER, templates="{a}*{b}=")
+    return _train_and_ablate(setup, task, preset="narrow-frozen-embeddings", group_size=2, weight_decay=3.0)
 
 
 def _few_shot(setup: Setup) -> Results:
@@ -103,6 +107,24 @@ def _few_shot(setup: Setup) -> Results:
         name: mf.fourier.error_analysis(model, task.few_shot(4, seed=setup.seeds.start).test[:_LENS_PROBLEMS])
         for name, task in tasks.items()
     }
+
+
+def _schemes(setup: Setup) -> Results:
+    results: Results = {}
+    for seed in setup.seeds:
+        results[f"seed_{seed}"] = mf.training.pretrain(
+            setup.data, setup.folder / f"seed-{seed}", preset="narrow", tokenizer=setup.model, seed=seed, **setup.job
+        )
+    first = setup.folder / f"seed-{setup.seeds[0]}"
+    results["emergence"] = mf.training.emergence(
+        first / "SENTENCE",
+        first / "corpus/held-out.txt",
+        setup.folder / "emergence",
+        sample=_EMERGENCE_PIECES,
+        seed=setup.seeds[0],
+        **setup.job,
+    )
+    return results
 
 
 def _glue(setup: Setup) -> Results:
@@ -161,9 +183,17 @@ EXPERIMENTS = {
     "short-format": Experiment(
         "Does the format a,b+ give the same Fourier features?", _short_format, 25, _GPT2, seeds=1
     ),
-    "multiplication": Experiment("Does multiplication use them too?", _multiplication, 20, _GPT2, seeds=1),
+    "multiplication": Experiment("Does multiplication use them too?", _multiplication, 8, _GPT2, seeds=3),
     "few-shot": Experiment(
         "Are an untuned model's errors multiples of 10?", _few_shot, 2, "HuggingFaceTB/SmolLM2-360M"
+    ),
+    "schemes": Experiment(
+        "Do outliers grow in pre-training, and does token frequency cause them?",
+        _schemes,
+        25,
+        "google-bert/bert-base-uncased",
+        data="a text file or folder of at least two megabytes",
+        seeds=3,
     ),
     "glue": Experiment(
         "Does a fine-tuned encoder still need its outliers?",

@@ -191,7 +191,7 @@ def finetune(
 def pretrain(
     corpus: Annotated[Path, typer.Argument(help="A text file or folder, of any size.")],
     out: RunFolder,
-    preset: Annotated[str, typer.Option(help="small or bert-medium.")] = "small",
+    preset: Annotated[str, typer.Option(help="narrow, small or bert-medium.")] = "small",
     schemes: Annotated[str, typer.Option(help="Separated by commas.")] = "SENTENCE,CHUNK,SENTENCE_FREQ",
     steps: Steps = None,
     vocab_size: Annotated[int | None, typer.Option(help="Train a vocabulary of this size.")] = None,

@@ -64,7 +64,8 @@ def pretrain(
     Args:
         corpus: A text file or folder of any size, a `datasets` object, or a list. It is streamed more than once.
         out: The run's folder.
-        preset: The size of the model and of the run: "small", or the paper's "bert-medium".
+        preset: The size of the model and of the run: "narrow", which learns to use context in about a minute, "small",
+            or the paper's "bert-medium".
         schemes: The ways to make sequences from the corpus, of which each trains one model: any of "SENTENCE", "CHUNK"
             and "SENTENCE_FREQ".
         task: Also fine-tune each model on this task (the paper's is MNLI), and remove the same dimensions.
@@ -197,9 +198,11 @@ def _train(
         vocab_size=len(tokenizer),
         hidden_size=recipe.width,
         num_hidden_layers=recipe.layers,
-        num_attention_heads=max(1, recipe.width // 64),
+        num_attention_heads=recipe.heads or max(1, recipe.width // 64),
         intermediate_size=4 * recipe.width,
         max_position_embeddings=recipe.length,
+        hidden_dropout_prob=recipe.dropout,
+        attention_probs_dropout_prob=recipe.dropout,
         pad_token_id=tokenizer.pad_token_id,
     )
     arguments = trainer_arguments(
@@ -209,6 +212,7 @@ def _train(
         max_steps=recipe.steps,
         learning_rate=recipe.learning_rate,
         warmup_steps=recipe.warmup_steps,
+        adam_beta2=recipe.beta2,
         weight_decay=0.01,
         save_steps=recipe.checkpoint_steps,
         logging_steps=max(1, recipe.checkpoint_steps // 4),

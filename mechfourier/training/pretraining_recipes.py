@@ -12,7 +12,7 @@ class Pretraining:
 
     Attributes:
         layers: The number of blocks.
-        width: The hidden size. Heads are 64 wide, and MLPs four times this.
+        width: The hidden size. The MLPs are four times as wide.
         length: The number of tokens in a sequence.
         batch_size: Sequences in a step, over all processes.
         steps: Optimizer steps of AdamW, with linear warm-up and decay.
@@ -23,6 +23,9 @@ class Pretraining:
         threshold: The frequency that parts frequent tokens from rare ones in SENTENCE_FREQ.
         checkpoint_steps: Save this often. Every checkpoint is kept, for `emergence`.
         seed: Fixes the shared initialisation, the order of the data and the masks.
+        heads: The number of attention heads in a block. By default, each is 64 wide.
+        dropout: The share of hidden values and attention weights that training drops.
+        beta2: The decay of AdamW's mean squared gradient.
     """
 
     layers: int = 8
@@ -37,17 +40,41 @@ class Pretraining:
     threshold: float = 1e-5
     checkpoint_steps: int = 20_000
     seed: int = 0
+    heads: int | None = None
+    dropout: float = 0.1
+    beta2: float = 0.999
 
     def __post_init__(self) -> None:
         check_counts(self, layers=1, width=1, length=8, batch_size=1, steps=1, warmup_steps=0)
-        check_counts(self, vocab_size=16, checkpoint_steps=1, seed=0)
+        check_counts(self, vocab_size=16, checkpoint_steps=1, seed=0, heads=1)
         check_rate("learning_rate", self.learning_rate)
-        if self.width > 64 and self.width % 64:
+        for name, share in {"dropout": self.dropout, "beta2": self.beta2}.items():
+            if not 0 <= share < 1:
+                raise InputError(f"{name}={share} must be at least 0 and less than 1.")
+        if self.heads and self.width % self.heads:
+            raise InputError(f"width={self.width} cannot be shared evenly between heads={self.heads}.")
+        if not self.heads and self.width > 64 and self.width % 64:
             raise InputError(f"width={self.width} must be a multiple of 64, the width of a head.")
 
 
 PRETRAINING_PRESETS = {
     "bert-medium": Pretraining(),
+    # With sequences of 16 tokens or more, a model this small learns only token frequencies in as many steps.
+    "narrow": Pretraining(
+        layers=4,
+        width=64,
+        heads=4,
+        length=8,
+        batch_size=96,
+        steps=1600,
+        learning_rate=2e-3,
+        warmup_steps=200,
+        beta2=0.98,
+        dropout=0.0,
+        vocab_size=128,
+        threshold=0.005,
+        checkpoint_steps=400,
+    ),
     "small": Pretraining(
         layers=4,
         width=128,

@@ -1,7 +1,9 @@
 """The papers' experiments, on tiny models and for a few steps."""
 
 import json
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +13,10 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import mechfourier as mf
+from mechfourier import experiments
 from mechfourier.cli.main import app
 from mechfourier.experiments import EXPERIMENTS
+from mechfourier.training.pretraining_recipes import PRETRAINING_PRESETS
 from tests import tiny
 
 
@@ -79,23 +83,48 @@ def test_a_wrong_or_idle_option_is_refused_before_anything_is_written(line, mess
     assert not list(tmp_path.iterdir())
 
 
-def test_products_are_scored_whole_and_a_second_call_trains_nothing(monkeypatch, tmp_path):
+def test_the_short_format_gets_a_bos_and_a_second_call_trains_nothing(monkeypatch):
     save(tiny.plain("gpt2"))
     shorten(monkeypatch, batch_size=8)
-    multiplication = mf.multiplication
-    monkeypatch.setattr(mf, "multiplication", lambda **options: multiplication(**options | {"operands": range(12)}))
     monkeypatch.setattr(mf, "ablate", partial(mf.ablate, controls=0))
-    results = run("multiplication --model model")["results"]
+    results = run("short-format --model model")["results"]
     assert list(results) == ["score", "training", "lens", "ablation"]
-    model, test = mf.load("runs/multiplication/seed-0"), mf.multiplication(templates="{a}*{b}=").test
+    model, test = mf.load("runs/short-format/seed-0"), mf.addition(templates="{a},{b}+").test
     assert model.cfg.default_prepend_bos
-    assert max(test.answers) >= tiny.NUMBERS
     assert results["ablation"]["table"][0]["loss"] == pytest.approx(mf.evaluate(model, test).loss)
 
     monkeypatch.delattr("transformers.Trainer.training_step")
-    assert run("multiplication --model model")["results"]["score"]["table"] == results["score"]["table"]
+    assert run("short-format --model model")["results"]["score"]["table"] == results["score"]["table"]
     with pytest.raises(mf.InputError, match="other settings"):
-        run("short-format --model model --out runs/multiplication")
+        run("multiplication --model model --out runs/short-format")
+
+
+def test_multiplication_is_scored_on_products_that_it_never_saw(monkeypatch):
+    save(tiny.plain("gpt2"))
+    shorten(monkeypatch, width=16, batch_size=8)
+    monkeypatch.setattr(mf, "ablate", partial(mf.ablate, controls=0))
+    monkeypatch.setattr(experiments, "_LARGEST_NARROW_NUMBER", 40)
+    monkeypatch.setattr(mf, "multiplication", partial(mf.multiplication, operands=range(12)))
+    results = run("multiplication --model model --seeds 1")["results"]
+    test = mf.multiplication(max_product=40, templates="{a}*{b}=").test
+    wanted = mf.evaluate(mf.load("runs/multiplication/seed-0"), test).loss
+    assert results["ablation"]["table"][0]["loss"] == pytest.approx(wanted)
+
+
+def test_schemes_follows_the_first_seed_through_its_checkpoints(shared, monkeypatch):
+    save(tiny.plain("bert"))
+    small = replace(PRETRAINING_PRESETS["narrow"], layers=1, width=16, steps=4, warmup_steps=0, checkpoint_steps=2)
+    monkeypatch.setitem(PRETRAINING_PRESETS, "narrow", small)
+    monkeypatch.setattr(mf.training, "pretrain", partial(mf.training.pretrain, schemes="SENTENCE"))
+    lines = (shared / "data/wikitext2/valid.raw.txt").read_text(encoding="utf-8").splitlines(keepends=True)
+    Path("corpus.txt").write_text("".join(lines[:80]), encoding="utf-8")
+    assert list(run("schemes --model model --data corpus.txt --seeds 1 --seed 3")["results"]) == ["seed_3", "emergence"]
+    assert set(mf.load_result("runs/schemes/results/emergence.safetensors").table["step"]) == {2, 4}
+
+    config = json.loads(Path("runs/schemes/seed-3/SENTENCE/config.json").read_text())
+    assert (config["num_attention_heads"], config["hidden_dropout_prob"]) == (4, 0)
+    optimizer = torch.load("runs/schemes/seed-3/SENTENCE/checkpoint-4/optimizer.pt")
+    assert optimizer["param_groups"][0]["betas"] == (0.9, 0.98)
 
 
 def test_embeddings_trains_each_arm_on_each_seed(monkeypatch, tmp_path):

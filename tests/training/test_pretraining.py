@@ -140,3 +140,12 @@ def test_emergence_passes_revisions_on_and_scores_a_task(folders, tmp_path, monk
     assert found.table["score"].tolist() == accuracy["score"].tolist()
     assert set(found.scores["metric"]) == {"accuracy", "f1"}
     assert found.figure().data
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"heads": 5}, "heads=5"), ({"heads": 0}, "heads"), ({"dropout": 1.0}, "dropout=1"), ({"beta2": -0.1}, "beta2")],
+)
+def test_settings_that_cannot_train_are_refused(change, message, folders, tmp_path):
+    with pytest.raises(mf.InputError, match=message):
+        pretrain(CORPUS, tmp_path, **settings(folders, **change))
