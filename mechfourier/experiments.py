@@ -14,6 +14,7 @@ _ANALYSED_PROBLEMS = 256
 _LENS_PROBLEMS = 512
 _EMERGENCE_PIECES = 1024
 _LARGEST_NARROW_NUMBER = 520
+_LAST_DIGIT = (2, 2.5, 10 / 3, 5, 10)
 _VIT = "google/vit-base-patch16-224"
 
 
@@ -72,7 +73,9 @@ def _embeddings(setup: Setup) -> Results:
     }
 
 
-def _train_and_ablate(setup: Setup, task: "mf.data.Task", **recipe: Any) -> Results:
+def _train_and_ablate(
+    setup: Setup, task: "mf.data.Task", filters: dict[str, "mf.fourier.Filter"] | None = None, **recipe: Any
+) -> Results:
     """A model for each seed, and the lens and the ablation table of the first."""
     folders = [setup.folder / f"seed-{seed}" for seed in setup.seeds]
     for seed, folder in zip(setup.seeds, folders, strict=True):
@@ -82,7 +85,7 @@ def _train_and_ablate(setup: Setup, task: "mf.data.Task", **recipe: Any) -> Resu
         "score": mf.evaluate(model, task.test),
         "training": mf.training.learning_curves(*folders),
         "lens": mf.fourier_lens(model, problems),
-        "ablation": mf.ablate(model, problems, seed=setup.seeds[0]),
+        "ablation": mf.ablate(model, problems, filters=filters, seed=setup.seeds[0]),
     }
 
 
@@ -92,9 +95,13 @@ def _short_format(setup: Setup) -> Results:
 
 
 def _multiplication(setup: Setup) -> Results:
-    """There are few pairs, and without a strong weight decay the model only memorises them."""
     task = mf.multiplication(max_product=_LARGEST_NARROW_NUMBER, templates="{a}*{b}=")
-    return _train_and_ablate(setup, task, preset="narrow-frozen-embeddings", group_size=2, weight_decay=3.0)
+    # The whole high band has more directions than a narrow model has, so the last digit's periods stand in for it.
+    sites = {"both": ("attn", "mlp"), "attention": ("attn",), "MLP": ("mlp",)}
+    filters = {f"low, {name}": mf.high_pass(sites=site) for name, site in sites.items()}
+    filters |= {f"last digit, {name}": mf.remove_periods(_LAST_DIGIT, sites=site) for name, site in sites.items()}
+    # There are few pairs, and with the preset's weight decay the model does far worse on unseen ones.
+    return _train_and_ablate(setup, task, filters, preset="narrow-frozen-embeddings", group_size=2, weight_decay=3.0)
 
 
 def _few_shot(setup: Setup) -> Results:
@@ -147,10 +154,10 @@ def _finetune_and_remove(
     setup: Setup, tasks: list["mf.data.LabelledTask"], dims: list[int], settings: "mf.training.FineTuning"
 ) -> Results:
     """Each change has its paired interval. The 38 draws that a p-value needs would double the cost."""
-    options = {"dims": dims, "seeds": setup.seeds, "settings": settings, "draws": 0}
-    return {
-        "removal": mf.training.finetune_and_remove(setup.model, tasks, setup.folder / "runs", **options, **setup.job)
-    }
+    removal = mf.training.finetune_and_remove(
+        setup.model, tasks, setup.folder / "runs", dims=dims, seeds=setup.seeds, settings=settings, draws=0, **setup.job
+    )
+    return {"removal": removal}
 
 
 def _flagged(model: Any) -> list[int]:

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechfourier.core.stats import ratio_columns
+from mechfourier.engine.dataset import Measures
 from mechfourier.engine.losses import per_sample
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.scoring import INTACT, score
@@ -40,7 +41,7 @@ def own_losses(samples: Samples) -> Float[Tensor, " vocab"]:
 def against_unigram(samples: Samples, losses: Float[Tensor, " vocab"]) -> dict[str, float | bool]:
     """The model's `loss` beside the `unigram_loss` of the same tokens, and the `gain` with its paired interval."""
 
-    def observe(batch: SampleBatch, _logits: Tensor) -> dict[str, Tensor]:
+    def observe(batch: SampleBatch, _logits: Tensor) -> Measures:
         assert batch.inputs.scored is not None
         return {"unigram": per_sample(losses[batch.targets], batch.inputs.scored.nonzero()[:, 0], batch)}
 

@@ -101,14 +101,16 @@ def test_the_short_format_gets_a_bos_and_a_second_call_trains_nothing(monkeypatc
 
 def test_multiplication_is_scored_on_products_that_it_never_saw(monkeypatch):
     save(tiny.plain("gpt2"))
-    shorten(monkeypatch, width=16, batch_size=8)
+    shorten(monkeypatch, width=32, batch_size=8)
     monkeypatch.setattr(mf, "ablate", partial(mf.ablate, controls=0))
     monkeypatch.setattr(experiments, "_LARGEST_NARROW_NUMBER", 40)
     monkeypatch.setattr(mf, "multiplication", partial(mf.multiplication, operands=range(12)))
     results = run("multiplication --model model --seeds 1")["results"]
     test = mf.multiplication(max_product=40, templates="{a}*{b}=").test
     wanted = mf.evaluate(mf.load("runs/multiplication/seed-0"), test).loss
-    assert results["ablation"]["table"][0]["loss"] == pytest.approx(wanted)
+    table = results["ablation"]["table"]
+    assert table[0]["loss"] == pytest.approx(wanted)
+    assert [row["rank"] for row in table[-3:]] == [9] * 3  # Period 2 has no sine.
 
 
 def test_schemes_follows_the_first_seed_through_its_checkpoints(shared, monkeypatch):
