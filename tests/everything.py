@@ -53,7 +53,7 @@ def one_of_each(folder):
             mf.evaluate(tiny.loaded("bert"), tiny.texts(3)),
             mf.find_outliers(tiny.loaded("bert")),
             mf.outliers.prediction_tags(
-                tiny.loaded("bert"), tiny.texts(2), 3, tagger=lambda text: [(0, len(text), HOSTILE)], controls=2
+                tiny.loaded("bert"), tiny.texts(4), 3, tagger=lambda text: [(0, len(text), HOSTILE)], controls=2
             ),
             mf.outliers.massive_activations(massive, tiny.texts(4), controls=2),
             mf.outliers.attention_sinks(massive, tiny.texts(2)),

@@ -18,6 +18,7 @@ from mechfourier.cli.main import app
 from mechfourier.experiments import EXPERIMENTS
 from mechfourier.training.pretraining_recipes import PRETRAINING_PRESETS
 from tests import tiny
+from tests.training.test_pretraining import by_full_stops
 
 
 @pytest.fixture(autouse=True)
@@ -117,7 +118,9 @@ def test_schemes_follows_the_first_seed_through_its_checkpoints(shared, monkeypa
     save(tiny.plain("bert"))
     small = replace(PRETRAINING_PRESETS["narrow"], layers=1, width=16, steps=4, warmup_steps=0, checkpoint_steps=2)
     monkeypatch.setitem(PRETRAINING_PRESETS, "narrow", small)
-    monkeypatch.setattr(mf.training, "pretrain", partial(mf.training.pretrain, schemes="SENTENCE"))
+    monkeypatch.setattr(
+        mf.training, "pretrain", partial(mf.training.pretrain, schemes="SENTENCE", splitter=by_full_stops)
+    )
     lines = (shared / "data/wikitext2/valid.raw.txt").read_text(encoding="utf-8").splitlines(keepends=True)
     Path("corpus.txt").write_text("".join(lines[:80]), encoding="utf-8")
     assert list(run("schemes --model model --data corpus.txt --seeds 1 --seed 3")["results"]) == ["seed_3", "emergence"]

@@ -35,7 +35,7 @@ def test_a_random_model_has_no_outlier(family):
         found = mf.find_outliers(tiny.loaded(family), tiny.texts(), max_tokens=32, sample=16)
     assert found.dims == []
     assert found.undecided == ([31] if family == "esm" else [])  # It costs 0.08, too near the floor for so few texts.
-    assert found.table["verdict"].eq("not one").sum() >= 12
+    assert found.table["verdict"].eq("not one").sum() >= 12 - len(found.undecided)
     assert found.table["role"].eq("control").sum() == 19
 
 
