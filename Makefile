@@ -6,6 +6,8 @@ LOWEST := .venv-lowest/bin
 # Two workers with half the cores each. The MALLOC_ settings are explained in docs/performance.md.
 HALF := $(shell $(PYTHON) -c "import os; print(max(1, os.cpu_count() // 2))")
 TEST_ENV := OMP_NUM_THREADS=$(HALF) MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000
+# Python compiles what it imports. Compiling all the rest would double the time of the set-up.
+INSTALL := pip install -q --no-compile
 PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test quick-test lint bench api notebooks
@@ -28,7 +30,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-cache
 
 bench: .venv/.base
-	$(BIN)/pip install -q -e ".[bench]"
+	$(BIN)/$(INSTALL) -e ".[bench]"
 	$(BIN)/python -m benchmarks
 
 api: .venv/.base
@@ -41,24 +43,24 @@ notebooks: .venv/.dev
 # else from PyTorch's own index. Where neither has one (macOS), the ordinary build is the small one.
 %/.torch:
 	$(PYTHON) -m venv $*
-	if command -v nvidia-smi >/dev/null && nvidia-smi >/dev/null; then $*/bin/pip install -q $(TORCH); else \
-		$*/bin/pip install -q $(TORCH)+cpu 2>/dev/null \
-		|| $*/bin/pip install -q $(TORCH) --index-url https://download.pytorch.org/whl/cpu \
-		|| $*/bin/pip install -q $(TORCH); fi
+	if command -v nvidia-smi >/dev/null && nvidia-smi >/dev/null; then $*/bin/$(INSTALL) $(TORCH); else \
+		$*/bin/$(INSTALL) $(TORCH)+cpu 2>/dev/null \
+		|| $*/bin/$(INSTALL) $(TORCH) --index-url https://download.pytorch.org/whl/cpu \
+		|| $*/bin/$(INSTALL) $(TORCH); fi
 	touch $@
 
 .venv/.base: pyproject.toml .venv/.torch
-	$(BIN)/pip install -q -e . "transformer-lens==4.5.*"
+	$(BIN)/$(INSTALL) -e . "transformer-lens==4.5.*"
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/$(INSTALL) -e ".[dev]"
 	touch $@
 
 # After the other, since two editable installs at once would write the same egg-info.
 .venv-lowest/.ready: pyproject.toml .venv-lowest/.torch | .venv/.dev
 	$(LOWEST)/python tests/lowest.py > .venv-lowest/constraints.txt
-	$(LOWEST)/pip install -q -e ".[test]" -c .venv-lowest/constraints.txt
+	$(LOWEST)/$(INSTALL) -e ".[test]" -c .venv-lowest/constraints.txt
 	touch $@
 
 # spaCy's English model is not on PyPI. Without it one test is skipped.

@@ -30,11 +30,11 @@ REDUCED = {
     ),
     "2-fourier-features": (
         {"PROBLEMS": 12, "CONTROLS": 1},
-        "assert {2, 2.5, 5} <= set(lens.peaks()['period']); assert (errors.table['error'].dropna() % 10 == 0).all()",
+        "assert {2, 2.5, 5} <= set(lens.peaks()['period']); assert (errors.errors['error'].dropna() % 10 == 0).all()",
     ),
     "3-outlier-dimensions": (
-        {"MODEL": "encoder", "TEXTS": 8, "CANDIDATES": 2, "CONTROLS": 3},
-        "assert found.dims == [17]",
+        {"TEXTS": 6, "CANDIDATES": 2, "CONTROLS": 2},
+        "assert found.dims[0] == 308",
     ),
     "4-composing-hooks": (
         {"PROBLEMS": 10, "CONTROLS": 1},
@@ -49,7 +49,7 @@ REDUCED = {
         "assert effects.table['quantity'].nunique() == 2; assert set(effects.table['layer']) <= set(LAYERS)",
     ),
     "7-grokking": (
-        {"MODULUS": 23, "STEPS": 200, "CONTROLS": 1},
+        {"STEPS": 400, "CONTROLS": 1},
         "assert run.table['train_accuracy'].iloc[-1] > 0.99; assert found.key_frequencies == run.key_frequencies",
     ),
     "8-quantisation": (
@@ -82,7 +82,6 @@ def kernel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("notebooks")
     digits = tiny.decoder_tokenizer(numbers=10, spaced=0)
     models = {
-        "encoder": tiny.planted_outlier("ForMaskedLM"),
         "massive": tiny.planted_super_weight(),
         "digits": tiny.plain("llama", tokenizer=digits),
     }

@@ -69,7 +69,8 @@ def _heatmap(cells: pd.DataFrame, x: str, y: str, value: str, log_from: float | 
 def _set_colours(figure: go.Figure, name: str, top: float, signed: bool, log_from: float | None) -> None:
     scale = {"colorscale": DIVERGING, "cmin": -top} if signed else {"colorscale": SEQUENTIAL, "cmin": 0}
     bar = {"title": {"text": name, "side": "right"}, "thickness": 14}
-    figure.update_layout(coloraxis={**scale, "cmax": top, "colorbar": bar})
+    # Beside a slider, Plotly's own margin can leave the bar's title outside the figure.
+    figure.update_layout(coloraxis={**scale, "cmax": top, "colorbar": bar}, margin_r=140)
     if log_from is not None:
         low, high = np.log10([log_from, max(top, 10 * log_from)])
         decades = np.arange(np.ceil(low), high + 1e-9)

@@ -191,8 +191,7 @@ def test_importing_and_help_need_no_torch():
 @pytest.mark.slow
 def test_a_missing_model_without_a_network_is_one_line(tmp_path):
     offline = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(
-        [sys.executable, "-m", "mechfourier", "demo"], capture_output=True, text=True, env=offline, cwd=tmp_path
-    )
+    command = [sys.executable, "-m", "mechfourier", "fourier", "gpt2-addition"]
+    done = subprocess.run(command, capture_output=True, text=True, env=offline, cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "cannot be reached" in done.stderr
