@@ -33,7 +33,7 @@ REDUCED = {
         "assert {2, 2.5, 5} <= set(lens.peaks()['period']); assert (errors.errors['error'].dropna() % 10 == 0).all()",
     ),
     "3-outlier-dimensions": (
-        {"TEXTS": 6, "CANDIDATES": 2, "CONTROLS": 2},
+        {"TEXTS": 12, "CANDIDATES": 2, "CONTROLS": 2},
         "assert found.dims[0] == 308",
     ),
     "4-composing-hooks": (
