@@ -119,8 +119,13 @@ OVERFLOWING = """() => {
         const box = part.getBoundingClientRect(), frame = part.closest("figure").getBoundingClientRect();
         return box.width && (box.left < frame.left - 1 || box.right > frame.right + 1 || box.top < frame.top - 1);
     });
+    const covering = all(".legend").filter(legend => {
+        const title = legend.closest("figure").querySelector(".gtitle")?.getBoundingClientRect();
+        const box = legend.getBoundingClientRect();
+        return title && box.top < title.bottom - 1 && box.left < title.right;
+    });
     const name = part => `${part.closest("section")?.querySelector("h2").textContent}: ${part.classList}`;
-    return [...scrolls, ...clipped].map(name);
+    return [...scrolls, ...clipped, ...covering].map(name);
 }"""
 
 

@@ -10,6 +10,18 @@ function wrapped(text, letters) {
   return lines;
 }
 
+// A legend above the plot takes more rows when it is narrow, and would grow over the title.
+async function clearTitle(plot) {
+  const { legend } = plot.layout, title = plot.querySelector(".gtitle"), box = plot.querySelector(".legend");
+  if (legend?.yanchor !== "bottom" || !title || !box) return;
+  const top = 30 + title.getBBox().height + box.getBBox().height;
+  if (top <= 80 && !plot.firstHeight) return;
+  plot.firstHeight ??= plot.offsetHeight;
+  const height = plot.firstHeight + Math.max(top - 80, 0);
+  plot.style.height = `${height}px`;
+  await Plotly.relayout(plot, { height, "margin.t": top, "title.y": 1 - 22 / height, "title.yanchor": "top" });
+}
+
 async function fit(frame) {
   const plot = frame.querySelector(".plotly-graph-div"), sheet = frame.firstElementChild;
   sheet.style.transform = "";  // Plotly measures its labels as it draws, and a scale would mislead it.
@@ -24,6 +36,7 @@ async function fit(frame) {
       await Plotly.relayout(plot, { "title.text": text, ...place });
     }
   }
+  await clearTitle(plot);
   const scale = Math.min(1, frame.clientWidth / width);
   sheet.style.transform = `scale(${scale})`;
   frame.style.height = `${plot.offsetHeight * scale}px`;
