@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mechfourier.core.reading import ReadableTable
 
-_EM_PER_LETTER, _EM_BETWEEN_COLUMNS = 0.58, 1.0
+_EM_PER_LETTER, _EM_BETWEEN_COLUMNS = 0.61, 1.0
 _LETTERS_BEFORE_BREAK = 14
 
 

@@ -19,7 +19,8 @@ async function clearTitle(plot) {
   plot.firstHeight ??= plot.offsetHeight;
   const height = plot.firstHeight + Math.max(top - 80, 0);
   plot.style.height = `${height}px`;
-  await Plotly.relayout(plot, { height, "margin.t": top, "title.y": 1 - 22 / height, "title.yanchor": "top" });
+  await Plotly.relayout(plot, { "margin.t": top, "title.y": 1 - 22 / height, "title.yanchor": "top" });
+  await Plotly.Plots.resize(plot);
 }
 
 async function fit(frame) {
