@@ -185,22 +185,22 @@ def _wav2vec2(setup: Setup) -> Results:
 _GPT2 = "openai-community/gpt2"
 EXPERIMENTS = {
     "embeddings": Experiment(
-        "Do pre-trained number embeddings teach a small model to add?", _embeddings, 10, _GPT2, seeds=3
+        "Do pre-trained number embeddings teach a small model to add?", _embeddings, 15, _GPT2, seeds=3
     ),
     "short-format": Experiment(
-        "Does the format a,b+ give the same Fourier features?", _short_format, 25, _GPT2, seeds=1
+        "Does the format a,b+ give the same Fourier features?", _short_format, 40, _GPT2, seeds=1
     ),
-    "multiplication": Experiment("Does multiplication use them too?", _multiplication, 8, _GPT2, seeds=3),
+    "multiplication": Experiment("Does multiplication use them too?", _multiplication, 6, _GPT2, seeds=3),
     "few-shot": Experiment(
         "Are an untuned model's errors multiples of 10?", _few_shot, 2, "HuggingFaceTB/SmolLM2-360M"
     ),
     "schemes": Experiment(
         "Do outliers grow in pre-training, and does token frequency cause them?",
         _schemes,
-        25,
+        17,
         "google-bert/bert-base-uncased",
-        data="a text file or folder of at least two megabytes",
-        seeds=3,
+        data="a text file or folder of about two megabytes",
+        seeds=2,
     ),
     "glue": Experiment(
         "Does a fine-tuned encoder still need its outliers?",
