@@ -64,7 +64,7 @@ def pretrain(
     Args:
         corpus: A text file or folder of any size, a `datasets` object, or a list. It is streamed more than once.
         out: The run's folder.
-        preset: The size of the model and of the run: "narrow", which learns to use context in about a minute, "small",
+        preset: The size of the model and of the run: "narrow", which learns to use context in a few minutes, "small",
             or the paper's "bert-medium".
         schemes: The ways to make sequences from the corpus, of which each trains one model: any of "SENTENCE", "CHUNK"
             and "SENTENCE_FREQ".
