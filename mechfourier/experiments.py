@@ -192,7 +192,7 @@ EXPERIMENTS = {
     ),
     "multiplication": Experiment("Does multiplication use them too?", _multiplication, 6, _GPT2, seeds=3),
     "few-shot": Experiment(
-        "Are an untuned model's errors multiples of 10?", _few_shot, 2, "HuggingFaceTB/SmolLM2-360M"
+        "Are an untuned model's errors multiples of 10?", _few_shot, 3, "HuggingFaceTB/SmolLM2-360M"
     ),
     "schemes": Experiment(
         "Do outliers grow in pre-training, and does token frequency cause them?",
