@@ -80,7 +80,7 @@ class _Periods(_Axis):
         ticks = sorted(self.apart([longest, *wanted], _TICK_GAP))
         first_edge, last_edge = np.sqrt([0.5 / longest, 1 / periods.min() + 0.5 / longest])
         labels = {"tickvals": self.place(ticks).tolist(), "ticktext": [_wave_text(tick) for tick in ticks]}
-        return {**labels, "tickangle": 0, "range": [first_edge, last_edge + 0.01]}
+        return {**labels, "tickangle": 0, "tickfont_size": 11, "range": [first_edge, last_edge + 0.01]}
 
 
 class _Frequencies(_Axis):
