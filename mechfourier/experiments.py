@@ -221,9 +221,9 @@ EXPERIMENTS = {
         takes_dims=True,
     ),
     "vit": Experiment(
-        "Which of ViT's odd gains and biases matter?", _vit, 12, _VIT, data="a folder of images", takes_dims=True
+        "Which of ViT's odd gains and biases matter?", _vit, 22, _VIT, data="a folder of images", takes_dims=True
     ),
     "wav2vec2": Experiment(
-        "Has a speech model outliers?", _wav2vec2, 4, "facebook/wav2vec2-base-960h", data="a folder of audio clips"
+        "Has a speech model outliers?", _wav2vec2, 8, "facebook/wav2vec2-base-960h", data="a folder of audio clips"
     ),
 }
