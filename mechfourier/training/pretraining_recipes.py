@@ -59,21 +59,20 @@ class Pretraining:
 
 PRETRAINING_PRESETS = {
     "bert-medium": Pretraining(),
-    # With sequences of 16 tokens or more, a model this small learns only token frequencies in as many steps.
+    # Short sequences and the long warm-up let it learn to use context. The high rate then grows the outliers.
     "narrow": Pretraining(
         layers=4,
         width=64,
         heads=4,
         length=8,
-        batch_size=96,
-        steps=1600,
-        learning_rate=2e-3,
-        warmup_steps=200,
-        beta2=0.98,
+        batch_size=64,
+        steps=4800,
+        learning_rate=1e-2,
+        warmup_steps=2400,
         dropout=0.0,
         vocab_size=128,
         threshold=0.005,
-        checkpoint_steps=400,
+        checkpoint_steps=600,
     ),
     "small": Pretraining(
         layers=4,
