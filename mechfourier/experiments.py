@@ -197,7 +197,7 @@ EXPERIMENTS = {
     "schemes": Experiment(
         "Do outliers grow in pre-training, and does token frequency cause them?",
         _schemes,
-        17,
+        34,
         "google-bert/bert-base-uncased",
         data="a text file or folder of about two megabytes",
         seeds=2,

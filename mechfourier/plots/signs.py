@@ -7,7 +7,7 @@ from plotly.subplots import make_subplots
 
 from mechfourier.plots.theme import COLOURS, CONTROL, SEQUENTIAL, literal, styled
 
-_SIGNS = {"kurtosis": "kurtosis (1 is even)", "ratio": "largest dimension over the median"}
+_SIGNS = {"kurtosis": "kurtosis", "ratio": "largest / median"}
 _LOSSES = {
     "loss": ("model", {"color": COLOURS[1]}),
     "unigram_loss": ("token frequencies", {"color": CONTROL, "dash": "dash"}),

@@ -59,7 +59,7 @@ class Pretraining:
 
 PRETRAINING_PRESETS = {
     "bert-medium": Pretraining(),
-    # Short sequences and the long warm-up let it learn to use context. The high rate then grows the outliers.
+    # Short sequences and the long warm-up let it learn to use context. The high rate then makes its dimensions uneven.
     "narrow": Pretraining(
         layers=4,
         width=64,
