@@ -205,7 +205,7 @@ EXPERIMENTS = {
     "glue": Experiment(
         "Does a fine-tuned encoder still need its outliers?",
         _glue,
-        40,
+        62,
         "distilbert/distilbert-base-uncased",
         data="GLUE's folder",
         seeds=1,
@@ -214,7 +214,7 @@ EXPERIMENTS = {
     "cifar": Experiment(
         "Does an image classifier need them?",
         _cifar,
-        15,
+        34,
         _VIT,
         data="a folder with train and test folders of images",
         seeds=1,
