@@ -71,7 +71,7 @@ from functools import partial
 import mechfourier as mf
 
 task, texts = mf.addition(), mf.sample_texts()
-mf.addition, mf.sample_texts = lambda: replace(task, test=task.test[:32]), lambda: texts[:4]
+mf.addition, mf.sample_texts = lambda: replace(task, test=task.test[:32]), lambda: texts[:8]
 mf.ablate, mf.find_outliers = partial(mf.ablate, controls=1), partial(mf.find_outliers, candidates=2, controls=2)
 runpy.run_path("site/bin/mechfourier", run_name="__main__")
 """
