@@ -116,8 +116,10 @@ def test_multiplication_is_scored_on_products_that_it_never_saw(monkeypatch):
 
 def test_schemes_follows_the_first_seed_through_its_checkpoints(shared, monkeypatch):
     save(tiny.plain("bert"))
-    small = replace(PRETRAINING_PRESETS["narrow"], layers=1, width=16, steps=4, warmup_steps=0, checkpoint_steps=2)
-    monkeypatch.setitem(PRETRAINING_PRESETS, "narrow", replace(small, beta2=0.98))
+    small = replace(
+        PRETRAINING_PRESETS["narrow"], layers=1, width=16, steps=4, warmup_steps=0, checkpoint_steps=2, beta2=0.98
+    )
+    monkeypatch.setitem(PRETRAINING_PRESETS, "narrow", small)
     monkeypatch.setattr(
         mf.training, "pretrain", partial(mf.training.pretrain, schemes="SENTENCE", splitter=by_full_stops)
     )
