@@ -17,6 +17,7 @@ from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends import Backend
 from mechfourier.models.forward import NotFiniteError, forward, pick
+from mechfourier.models.gradients import differentiable
 from mechfourier.models.precision import widened
 from mechfourier.outliers.dimensions.criteria import criteria_table, tally_criteria
 from mechfourier.outliers.states import counted_tokens
@@ -67,7 +68,7 @@ def _tally(samples: Samples, points: tuple[Point, ...], batch: SampleBatch) -> T
         shares[point] = normalize(without_padding(x), dim=-1).square().sum(0).cpu()
         return x * gates.to(x)
 
-    with torch.enable_grad():
+    with differentiable(backend):
         gates = torch.ones(len(batch.rows), 1, backend.d_model, requires_grad=True)
         readers = {point: partial(streams.__setitem__, point) for point in backend.points(["resid"])}
         output = forward(backend, inputs, edits=[Edit(points, gated, "all")], readers=readers)
