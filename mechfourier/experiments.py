@@ -1,14 +1,16 @@
 """The papers' experiments, each at a size that answers its question on a laptop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import mechfourier as mf
 from mechfourier.core.errors import InputError
+from mechfourier.core.options import steps
 
-Results = dict[str, "mf.Result"]
+Results = Iterator[tuple[str, "mf.Result"]]
+"""Each with its name, as soon as it is finished."""
 
 _ANALYSED_PROBLEMS = 256
 _LENS_PROBLEMS = 512
@@ -27,15 +29,24 @@ class Setup:
     data: Path
     dims: list[int] | None
     seeds: range
-    device: str | None
     force: bool
+    device: str | None
+    device_map: Any
 
     @property
     def job(self) -> dict[str, Any]:
         return {"device": self.device, "force": self.force}
 
     def load(self) -> Any:
-        return mf.load(self.model, device=self.device)
+        return mf.load(self.model, device=self.device, device_map=self.device_map)
+
+    def train(self, task: "mf.data.Task", runs: Mapping[Path, Mapping[str, Any]]) -> "mf.Result":
+        """Train a model into each folder by its recipe, and return their learning curves."""
+        with steps(len(runs)) as announce:
+            for folder, recipe in runs.items():
+                announce(folder.name)
+                mf.train(folder, task, model=self.model, **recipe, **self.job)
+        return mf.training.learning_curves(*runs)
 
 
 @dataclass(frozen=True)
@@ -63,30 +74,27 @@ class Experiment:
 
 def _embeddings(setup: Setup) -> Results:
     task, presets = mf.addition(), ("narrow-scratch", "narrow-frozen-embeddings", "narrow-shuffled-embeddings")
-    runs = {(preset, seed): setup.folder / f"{preset}-seed-{seed}" for seed in setup.seeds for preset in presets}
-    for (preset, seed), folder in runs.items():
-        mf.train(folder, task, preset=preset, model=setup.model, seed=seed, **setup.job)
-    first_runs = {preset: runs[preset, setup.seeds[0]] for preset in presets}
-    return {
-        "training": mf.training.learning_curves(*runs.values()),
-        "comparison": mf.fourier.compare(first_runs, task.test[:_LENS_PROBLEMS], device=setup.device),
+    runs = {
+        setup.folder / f"{preset}-seed-{seed}": {"preset": preset, "seed": seed}
+        for seed in setup.seeds
+        for preset in presets
     }
+    yield "training", setup.train(task, runs)
+    first_runs = dict(zip(presets, runs, strict=False))
+    yield "comparison", mf.fourier.compare(first_runs, task.test[:_LENS_PROBLEMS], device=setup.device)
 
 
 def _train_and_ablate(
     setup: Setup, task: "mf.data.Task", filters: dict[str, "mf.fourier.Filter"] | None = None, **recipe: Any
 ) -> Results:
     """A model for each seed, and the lens and the ablation table of the first."""
-    folders = [setup.folder / f"seed-{seed}" for seed in setup.seeds]
-    for seed, folder in zip(setup.seeds, folders, strict=True):
-        mf.train(folder, task, model=setup.model, seed=seed, **recipe, **setup.job)
-    model, problems = mf.load(folders[0], device=setup.device), task.test[:_ANALYSED_PROBLEMS]
-    return {
-        "score": mf.evaluate(model, task.test),
-        "training": mf.training.learning_curves(*folders),
-        "lens": mf.fourier_lens(model, problems),
-        "ablation": mf.ablate(model, problems, filters=filters, seed=setup.seeds[0]),
-    }
+    runs = {setup.folder / f"seed-{seed}": recipe | {"seed": seed} for seed in setup.seeds}
+    curves = setup.train(task, runs)
+    model, problems = mf.load(next(iter(runs)), device=setup.device), task.test[:_ANALYSED_PROBLEMS]
+    yield "score", mf.evaluate(model, task.test)
+    yield "training", curves
+    yield "lens", mf.fourier_lens(model, problems)
+    yield "ablation", mf.ablate(model, problems, filters=filters, seed=setup.seeds[0])
 
 
 def _short_format(setup: Setup) -> Results:
@@ -110,20 +118,16 @@ def _few_shot(setup: Setup) -> Results:
         "errors": mf.addition(templates="{a} + {b} ="),
         "two_digit_errors": mf.addition(operands=range(10, 100), templates="{a} + {b} ="),
     }
-    return {
-        name: mf.fourier.error_analysis(model, task.few_shot(4, seed=setup.seeds.start).test[:_LENS_PROBLEMS])
-        for name, task in tasks.items()
-    }
+    for name, task in tasks.items():
+        yield name, mf.fourier.error_analysis(model, task.few_shot(4, seed=setup.seeds.start).test[:_LENS_PROBLEMS])
 
 
 def _schemes(setup: Setup) -> Results:
-    results: Results = {}
+    recipe = {"preset": "narrow", "tokenizer": setup.model, **setup.job}
     for seed in setup.seeds:
-        results[f"seed_{seed}"] = mf.training.pretrain(
-            setup.data, setup.folder / f"seed-{seed}", preset="narrow", tokenizer=setup.model, seed=seed, **setup.job
-        )
+        yield f"seed_{seed}", mf.training.pretrain(setup.data, setup.folder / f"seed-{seed}", seed=seed, **recipe)
     first = setup.folder / f"seed-{setup.seeds[0]}"
-    results["emergence"] = mf.training.emergence(
+    emergence = mf.training.emergence(
         first / "SENTENCE",
         first / "corpus/held-out.txt",
         setup.folder / "emergence",
@@ -131,7 +135,7 @@ def _schemes(setup: Setup) -> Results:
         seed=setup.seeds[0],
         **setup.job,
     )
-    return results
+    yield "emergence", emergence
 
 
 def _glue(setup: Setup) -> Results:
@@ -157,7 +161,7 @@ def _finetune_and_remove(
     removal = mf.training.finetune_and_remove(
         setup.model, tasks, setup.folder / "runs", dims=dims, seeds=setup.seeds, settings=settings, draws=0, **setup.job
     )
-    return {"removal": removal}
+    yield "removal", removal
 
 
 def _flagged(model: Any) -> list[int]:
@@ -174,12 +178,13 @@ def _vit(setup: Setup) -> Results:
     conditions = {str(dim): mf.zero_dims(dim) for dim in [*_flagged(model), *(setup.dims or ())]}
     if setup.dims and len(setup.dims) > 1:
         conditions[" and ".join(map(str, setup.dims))] = mf.zero_dims(setup.dims)
-    return {"removal": mf.sweep(model, images, conditions, controls=0), "weights": mf.outliers.norm_weights(model)}
+    yield "removal", mf.sweep(model, images, conditions, controls=0)
+    yield "weights", mf.outliers.norm_weights(model)
 
 
 def _wav2vec2(setup: Setup) -> Results:
     clips = mf.read_audio(setup.data)
-    return {"outliers": mf.find_outliers(setup.load(), clips, sample=None, seed=setup.seeds.start)}
+    yield "outliers", mf.find_outliers(setup.load(), clips, sample=None, seed=setup.seeds.start)
 
 
 _GPT2 = "openai-community/gpt2"

@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import mechfourier as mf
+from mechfourier.cli.only import FourierOnly, OutliersOnly
 from mechfourier.cli.shared import (
     AsJson,
     Device,
+    DeviceMap,
     Dims,
     Dtype,
     Force,
-    Only,
     Out,
     Seed,
-    deliver,
+    delivering,
     destination,
     listed,
+    placement,
     whole_numbers,
 )
 
@@ -81,7 +83,7 @@ def fourier(
     limit: Annotated[int | None, typer.Option(min=1, help="Use at most this many problems. Usually 256.")] = None,
     shots: Annotated[int | None, typer.Option(min=0, help="Solved examples before each prompt.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Use the tokenizer's chat template.")] = False,
-    only: Only = None,
+    only: FourierOnly = None,
     adapter: Annotated[str | None, typer.Option(help="A PEFT adapter to merge in.")] = None,
     convention: Annotated[str, typer.Option(help="exact or paper.")] = "exact",
     numbers: Annotated[int | None, typer.Option(help="The size of the number space.")] = None,
@@ -89,6 +91,7 @@ def fourier(
     out: Out = None,
     as_json: AsJson = False,
     device: Device = None,
+    device_map: DeviceMap = None,
     seed: Seed = 0,
     force: Force = False,
 ) -> None:
@@ -126,28 +129,30 @@ def fourier(
     if chat:
         splits = [problems.as_chat() for problems in splits]
 
-    loaded, search = mf.load(model, adapter=adapter, device=device, dtype=dtype), {}
+    loaded = mf.load(model, adapter=adapter, dtype=dtype, **placement(device, device_map))
     if not backend_of(loaded).has_tokenizer:
         raise mf.InputError(f"{model} has no tokenizer, so it cannot read text. Use the command mechfourier modular.")
     check_tokenizer(loaded, convention=convention, numbers=numbers)
     is_left_open = shots is None and not any(shaping_problems.values())
     needs_problems = any("problems" in ANALYSES[name].takes for name in names)
-    if is_left_open and needs_problems and backend_of(loaded).head == "causal":
-        search["prompt"] = mf.fourier.find_prompt(loaded, numbers=numbers, seed=seed)
-        usual = _DIGIT_LIMIT if find_spelling(loaded.tokenizer, numbers).by_digit else _LIMIT
-        splits = _splits_of(search["prompt"].task(), limit or usual)
-    test, validation, train = splits
-    results = mf.analyse_fourier(
-        loaded,
-        test,
-        validation=validation or None,
-        train=train or None,
-        only=listed(only),
-        convention=convention,
-        numbers=numbers,
-        seed=seed,
-    )
-    deliver(mf.Report({**search, **results}, title=results.title, skipped=results.skipped), target, as_json)
+    with delivering(target, as_json, by_name=only is not None) as output:
+        if is_left_open and needs_problems and backend_of(loaded).head == "causal":
+            search = mf.fourier.find_prompt(loaded, numbers=numbers, seed=seed)
+            output.add(mf.Report({"prompt": search}))
+            usual = _DIGIT_LIMIT if find_spelling(loaded.tokenizer, numbers).by_digit else _LIMIT
+            splits = _splits_of(search.task(), limit or usual)
+        test, validation, train = splits
+        results = mf.analyse_fourier(
+            loaded,
+            test,
+            validation=validation or None,
+            train=train or None,
+            only=listed(only),
+            convention=convention,
+            numbers=numbers,
+            seed=seed,
+        )
+        output.add(results)
 
 
 def outliers(
@@ -164,19 +169,21 @@ def outliers(
         str | None, typer.Option(help="That of --data, --counts and --corpus, if not UTF-8, UTF-16 or Windows-1252.")
     ] = None,
     dims: Dims = None,
-    only: Only = None,
+    only: OutliersOnly = None,
     sample: Annotated[int, typer.Option(min=1, help="Pieces of the data to use.")] = 32,
     max_tokens: Annotated[int, typer.Option(help="Split texts into pieces of this length.")] = 64,
     dtype: Dtype = None,
     out: Out = None,
     as_json: AsJson = False,
     device: Device = None,
+    device_map: DeviceMap = None,
     seed: Seed = 0,
     force: Force = False,
 ) -> None:
     """Find a model's outlier dimensions, massive activations and super weights, and what breaks in int8."""
     from mechfourier.data.sources import as_data
     from mechfourier.models.backends import backend_of
+    from mechfourier.outliers.dimensions.zeroing import checked_dims
     from mechfourier.suites.outliers import own_texts, plan
 
     target, chosen = destination(out, "outliers", force), whole_numbers("--dims", dims)
@@ -194,21 +201,24 @@ def outliers(
     if encoding is not None and not (data or counts or corpus):
         raise mf.InputError("--encoding is that of --data, --counts and --corpus, but none is given. Leave it out.")
     tables = [mf.read_counts(path, encoding=encoding) for path in counts or ()]
-    loaded = mf.load(model, device=device, dtype=dtype)
+    loaded = mf.load(model, dtype=dtype, **placement(device, device_map))
     examples = own_texts(loaded) if data is None else as_data(data, backend_of(loaded).modality, encoding)
     if corpus is not None:
+        if chosen is not None:  # Counting may take hours.
+            checked_dims(backend_of(loaded), chosen)
         tables.append(mf.count_tokens(loaded, corpus, encoding=encoding))
-    results = mf.analyse_outliers(
-        loaded,
-        examples,
-        dims=chosen,
-        counts=reduce(operator.add, tables) if tables else None,
-        only=listed(only),
-        sample=sample,
-        max_tokens=max_tokens,
-        seed=seed,
-    )
-    deliver(results, target, as_json)
+    with delivering(target, as_json, by_name=only is not None) as output:
+        results = mf.analyse_outliers(
+            loaded,
+            examples,
+            dims=chosen,
+            counts=reduce(operator.add, tables) if tables else None,
+            only=listed(only),
+            sample=sample,
+            max_tokens=max_tokens,
+            seed=seed,
+        )
+        output.add(results)
 
 
 def report(
@@ -220,4 +230,5 @@ def report(
     """Gather saved results into one report. It needs no model."""
     target = destination(out, "report", force)
     loaded = {f"{number}-{path.stem}": mf.load_result(path) for number, path in enumerate(results, 1)}
-    deliver(mf.Report(loaded), target, as_json)
+    with delivering(target, as_json) as output:
+        output.add(mf.Report(loaded))

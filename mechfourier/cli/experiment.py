@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 import mechfourier as mf
-from mechfourier.cli.shared import AsJson, Device, Dims, Force, Seed, deliver, destination, whole_numbers
+from mechfourier.cli.shared import (
+    AsJson,
+    Device,
+    DeviceMap,
+    Dims,
+    Force,
+    Seed,
+    delivering,
+    destination,
+    placement,
+    whole_numbers,
+)
 from mechfourier.core.errors import check_choice
 from mechfourier.experiments import EXPERIMENTS, Experiment, Setup
 
@@ -23,18 +34,20 @@ def experiment(
     out: Annotated[Path | None, typer.Option(help="The folder. If it trains, the same command resumes it.")] = None,
     as_json: AsJson = False,
     device: Device = None,
+    device_map: DeviceMap = None,
     seed: Seed = 0,
     force: Force = False,
 ) -> None:
     """List the papers' experiments, or run one at a laptop's size into a report."""
     if name is None:
-        if any((data, model, dims, seeds, out, device, seed, force)):
+        if any((data, model, dims, seeds, out, device, device_map, seed, force)):
             raise mf.InputError(f"Say which experiment these options are for: {', '.join(EXPERIMENTS)}.")
         _list(as_json)
         return
     check_choice("experiment", name, EXPERIMENTS)
     chosen, chosen_dims = EXPERIMENTS[name], whole_numbers("--dims", dims)
-    _check_options(name, chosen, data, model, chosen_dims, seeds)
+    _check_options(name, chosen, data, model, chosen_dims, seeds, device_map)
+    where = placement(device, device_map)
 
     if chosen.seeds:
         from mechfourier.training.runs import Run
@@ -44,12 +57,19 @@ def experiment(
     else:
         folder = target = destination(out, name, force)
     run_seeds = range(seed, seed + (seeds or chosen.seeds))
-    setup = Setup(folder, model or chosen.model, data or Path(), chosen_dims, run_seeds, device, force)
-    deliver(mf.Report(chosen.run(setup), title=chosen.question), target, as_json)
+    setup = Setup(folder, model or chosen.model, data or Path(), chosen_dims, run_seeds, force, **where)
+    with delivering(target, as_json) as output:
+        output.add_each(chosen.question, chosen.run(setup))
 
 
 def _check_options(
-    name: str, chosen: Experiment, data: Path | None, model: str | None, dims: list[int] | None, seeds: int | None
+    name: str,
+    chosen: Experiment,
+    data: Path | None,
+    model: str | None,
+    dims: list[int] | None,
+    seeds: int | None,
+    device_map: str | None,
 ) -> None:
     if chosen.data and data is None:
         raise mf.InputError(f"The experiment {name} needs --data: {chosen.data}.")
@@ -58,6 +78,7 @@ def _check_options(
         "--model": model and not chosen.model,
         "--dims": dims and not chosen.takes_dims,
         "--seeds": seeds and not chosen.seeds,
+        "--device-map": device_map and chosen.seeds,
     }
     for flag, is_unused in unused.items():
         if is_unused:

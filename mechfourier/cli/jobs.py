@@ -15,16 +15,15 @@ from mechfourier.cli.shared import (
     RunFolder,
     Seed,
     Settings,
-    deliver,
+    delivering,
     listed,
     parse_settings,
     whole_numbers,
 )
+from mechfourier.core.options import steps as in_steps
 
 if TYPE_CHECKING:  # Importing these takes seconds, which --help should not wait for.
     from mechfourier.data.labelled_tasks import LabelledTask
-    from mechfourier.data.problems import Problems
-    from mechfourier.data.tasks import Task
     from mechfourier.training import FineTuning
 
 _LENS_PROBLEMS = 512
@@ -43,7 +42,8 @@ Steps = Annotated[int | None, typer.Option(help="Optimizer steps.")]
 
 
 def _finish(name: str, result: "mf.Result", out: Path, as_json: bool) -> None:
-    deliver(mf.Report({name: result}, title=result.title), out.expanduser() / "results", as_json)
+    with delivering(out.expanduser() / "results", as_json) as output:
+        output.add(mf.Report({name: result}, title=result.title))
 
 
 def _tasks(
@@ -101,6 +101,7 @@ def train(
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="Runs of each preset, with seeds from --seed up.")] = 1,
 ) -> None:
     """Train a language model on arithmetic."""
+    from mechfourier.data.tasks import Task, split_problems
     from mechfourier.training.recipes import GROKKING, make_recipe
     from mechfourier.training.runs import Run
 
@@ -129,28 +130,25 @@ def train(
         raise mf.InputError("These presets train on different tasks, so they cannot be compared. Choose with --task.")
     root = Run(out, {"several_runs": True}, force=force, device=device).folder
     first_seed = changes.pop("seed")
-    folders: list[Path] = []
-    first_runs: dict[str, Path] = {}
-    for run_seed in range(first_seed, first_seed + seeds):
-        for name, problems in data.items():
-            folders.append(root / f"{name}-seed-{run_seed}")
-            first_runs.setdefault(name, folders[-1])
-            mf.train(folders[-1], problems, preset=name, device=device, force=force, seed=run_seed, **changes)
-    deliver(_compared(folders, first_runs, problems, device), root / "results", as_json)
+    runs = {
+        (name, seed): root / f"{name}-seed-{seed}" for seed in range(first_seed, first_seed + seeds) for name in data
+    }
+    with in_steps(len(runs)) as announce:
+        for (name, run_seed), folder in runs.items():
+            announce(folder.name)
+            mf.train(folder, data[name], preset=name, device=device, force=force, seed=run_seed, **changes)
+    *_, problems = data.values()
+    test = (problems if isinstance(problems, Task) else split_problems(problems)).test[:_LENS_PROBLEMS]
+    with delivering(root / "results", as_json) as output:
+        output.add(mf.Report({"training": mf.training.learning_curves(*runs.values())}, title="Training"))
+        output.add(_compared({name: runs[name, first_seed] for name in data}, test, device))
 
 
-def _compared(runs: list[Path], lensed: dict[str, Path], data: "Task | Problems", device: str | None) -> "mf.Report":
-    """The curves of all `runs`, and the lens of those in `lensed` on their test problems."""
-    from mechfourier.data.tasks import Task, split_problems
-
-    test = (data if isinstance(data, Task) else split_problems(data)).test
-    results: dict[str, mf.Result] = {"training": mf.training.learning_curves(*runs)}
-    skipped = {}
+def _compared(runs: dict[str, Path], problems: "mf.Problems", device: str | None) -> "mf.Report":
     try:
-        results["comparison"] = mf.fourier.compare(lensed, test[:_LENS_PROBLEMS], device=device)
+        return mf.Report({"comparison": mf.fourier.compare(runs, problems, device=device)}, title="Training")
     except mf.InputError as error:  # The lens cannot read every model that can be trained.
-        skipped["comparison"] = str(error)
-    return mf.Report(results, title="Training", skipped=skipped)
+        return mf.Report({}, title="Training", skipped={"comparison": str(error)})
 
 
 def finetune(

@@ -8,6 +8,7 @@ import typer
 
 from mechfourier.cli import analyses, demo, experiment, jobs, modular
 from mechfourier.core.errors import MechFourierError, MechFourierWarning
+from mechfourier.core.memory import OUT_OF_MEMORY, is_out_of_memory
 
 app = typer.Typer(
     help="Fourier features and outlier dimensions in transformers.",
@@ -27,6 +28,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Without a network, the hub would report every retry.
     try:
         app(prog_name="mechfourier")
-    except MechFourierError as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except Exception as error:
+        if not isinstance(error, MechFourierError) and not is_out_of_memory(error):
+            raise
+        print(f"Error: {error if isinstance(error, MechFourierError) else OUT_OF_MEMORY}", file=sys.stderr)
         sys.exit(2)

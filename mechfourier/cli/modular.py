@@ -2,12 +2,13 @@
 
 import random
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import mechfourier as mf
-from mechfourier.cli.shared import AsJson, Device, Force, Out, Seed, deliver, destination, listed
+from mechfourier.cli.only import FourierOnly
+from mechfourier.cli.shared import AsJson, Device, Force, Out, Seed, delivering, destination, listed
 
 _PROBLEMS = 256
 
@@ -18,7 +19,7 @@ def modular(
     operation: Annotated[str | None, typer.Option(help="addition, subtraction or multiplication.")] = None,
     equals: Annotated[int | None, typer.Option(help="The id of '='. By default the modulus, if it is a token.")] = None,
     sign: Annotated[int | None, typer.Option(help="The id of a token between the operands.")] = None,
-    only: Annotated[str | None, typer.Option(help="Of the fourier command's analyses, add just these.")] = None,
+    only: FourierOnly = None,
     out: Out = None,
     as_json: AsJson = False,
     device: Device = None,
@@ -38,12 +39,13 @@ def modular(
         if backend.vocab_size == backend.n_logits and backend.context > 2 and not backend.has_tokenizer:
             raise mf.InputError(f"The last of this model's {backend.n_logits} logits may be for '='. Give --modulus.")
         modulus = backend.n_logits
-    operation = operation or recorded.get("operation", "addition")
-    measures = mf.fourier.modular_analysis(loaded, modulus, operation=operation, equals=equals, sign=sign, seed=seed)
-
-    problems = mf.fourier.modular_problems(loaded, modulus, operation=operation, equals=equals, sign=sign)
+    arithmetic: dict[str, Any] = {"equals": equals, "sign": sign}
+    arithmetic["operation"] = operation or recorded.get("operation", "addition")
+    problems = mf.fourier.modular_problems(loaded, modulus, **arithmetic)
     rows = random.Random(seed).sample(range(len(problems)), min(len(problems), 2 * _PROBLEMS))
-    report = mf.analyse_fourier(
-        loaded, problems[rows[::2]], validation=problems[rows[1::2]], only=listed(only), numbers=modulus, seed=seed
-    )
-    deliver(mf.Report({"modular": measures, **report}, title=report.title, skipped=report.skipped), target, as_json)
+    test, validation = problems[rows[::2]], problems[rows[1::2]]
+    with delivering(target, as_json, by_name=only is not None) as output:
+        output.add(mf.Report({"modular": mf.fourier.modular_analysis(loaded, modulus, seed=seed, **arithmetic)}))
+        output.add(
+            mf.analyse_fourier(loaded, test, validation=validation, only=listed(only), numbers=modulus, seed=seed)
+        )

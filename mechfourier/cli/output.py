@@ -1,129 +1,127 @@
-"""How results leave the program: as files, and as JSON or tables in the terminal."""
+"""How results leave the program: each is printed and saved as it ends, so that no later failure costs it."""
 
-import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table
-
-from mechfourier.core.files import write_json
-from mechfourier.core.reading import ReadableColumn, ReadableTable, flat
-from mechfourier.core.result import plain, readable_overview
-from mechfourier.report import Report
+from mechfourier.cli.terminal import new_console, print_result
+from mechfourier.core.errors import InputError
+from mechfourier.core.files import atomic, atomic_files, write_json
+from mechfourier.core.memory import OUT_OF_MEMORY
+from mechfourier.core.reading import flat
+from mechfourier.core.result import Result, plain
+from mechfourier.report.page import Report, Section, page, section
 
 _INDEX = "summary.json"
-_GAP = 2
-_WIDEST_TEXT = 36
+_SUFFIXES = (".safetensors", ".csv")
 
 
-def write_and_print(report: Report, out: Path, as_json: bool) -> None:
-    results = {
-        name: {
-            "summary": result.summary(),
-            "notes": result.notes,
-            "table": flat(result.overview()).to_dict("records"),
-            "provenance": result.provenance,
-        }
-        for name, result in report.items()
-    }
-    page = out if out.suffix.lower() == ".html" else out / "report.html"
-    content = plain({"report": page, "results": results, "skipped": report.skipped}, finite=True)
-    if page != out:
-        for name, result in report.items():
-            result.save(out / f"{name}.safetensors", force=True)
-            result.to_csv(out / f"{name}.csv", force=True)
-        _remove_stale(out, set(report))
-        write_json(out / _INDEX, content)
-    report.save(page, force=True)
-    if as_json:
-        print(json.dumps(content))
-    else:
-        _print(report, page)
+class Output:
+    """A command's results so far. At every moment its folder holds one run, and never parts of two.
+
+    Args:
+        out: A folder, or an HTML file for the page alone.
+        as_json: Print one JSON object at the end, in place of each result's table.
+        is_silent: Neither print nor write, as in all but the first process of a launch.
+    """
+
+    def __init__(self, out: Path, as_json: bool, is_silent: bool) -> None:
+        self.report = Report({})
+        self._out, self._as_json, self._is_silent = out, as_json, is_silent
+        self._page = out if out.suffix.lower() == ".html" else out / "report.html"
+        self._console, self._explained = new_console(), set[str]()
+        self._sections: dict[str, Section] = {}
+        self._entries: dict[str, dict[str, Any]] = {}
+
+    def add(self, report: Report) -> None:
+        """Take in more results. Those that it has already move to their place in `report`, which gives the title."""
+        new = {name: result for name, result in report.items() if self.report.get(name) is not result}
+        others = {name: result for name, result in self.report.items() if name not in report}
+        is_first = not self.report
+        self.report = Report({**others, **report}, title=report.title, skipped=self.report.skipped | report.skipped)
+        if self._is_silent or not self.report:
+            return
+        for name, result in new.items():
+            self._entries[name] = _entry(result)
+            self._sections.pop(name, None)
+            if not self._as_json:
+                print_result(self._console, result, self._explained)
+        if self._page == self._out:
+            self._write_page(self._page)
+        else:
+            self._write_folder(new, _files_of_run(self._out) if is_first else [])
+
+    def add_each(self, title: str, results: Iterable[tuple[str, Result]]) -> None:
+        for name, result in results:
+            self.add(Report({name: result}, title=title))
+
+    def close(self) -> None:
+        if self._is_silent:
+            return
+        if self._as_json:
+            print(json.dumps(self._content()))
+            return
+        if self.report.skipped:
+            self._console.print()
+        for name, why in self.report.skipped.items():
+            self._console.print(f"Not run, {name}: {why}", style="dim", soft_wrap=True)
+        if self._sections:
+            self._console.print(f"\nThe report is {self._page}", soft_wrap=True)
+
+    def _write_folder(self, new: dict[str, Result], outdated: list[str]) -> None:
+        """An earlier run gives way only to a whole new one. Otherwise the numbers do not wait for the page."""
+        with atomic_files(self._out, outdated) as scratch:
+            for name, result in new.items():
+                result.save(scratch / f"{name}.safetensors")
+                result.to_csv(scratch / f"{name}.csv")
+            write_json(scratch / _INDEX, self._content())
+            if outdated:
+                self._write_page(scratch / self._page.name)
+        if not outdated:
+            self._write_page(self._page)
+
+    def _write_page(self, path: Path) -> None:
+        sections = {name: self._sections.get(name) or section(result) for name, result in self.report.items()}
+        with atomic(path) as scratch:
+            scratch.write_text(page(self.report.title, sections, self.report.skipped), encoding="utf-8")
+        self._sections = sections
+
+    def _content(self) -> dict[str, Any]:
+        results = {name: self._entries[name] for name in self.report if name in self._entries}
+        return {"report": str(self._page), "results": results, "skipped": self.report.skipped}
 
 
-def _remove_stale(out: Path, current: set[str]) -> None:
-    """Delete what an earlier run wrote here and this one did not, and nothing else."""
+@contextmanager
+def opened(out: Path, as_json: bool, *, is_silent: bool, by_name: bool) -> Iterator[Output]:
+    """The command fails, once all else is done, if an analysis lacked memory, or was refused though asked `by_name`."""
+    output = Output(out, as_json, is_silent)
     try:
-        earlier = set(json.loads((out / _INDEX).read_text(encoding="utf-8"))["results"])
+        yield output
+    except BaseException:
+        if output.report:
+            output.close()
+            print(f"Stopped after {', '.join(output.report)}.", file=sys.stderr)
+        raise
+    output.close()
+    for name, why in output.report.skipped.items():
+        if by_name or why == OUT_OF_MEMORY:
+            raise InputError(f"The analysis {name} was not run. {why}")
+
+
+def _entry(result: Result) -> dict[str, Any]:
+    table = flat(result.overview()).to_dict("records")
+    entry = {"summary": result.summary(), "notes": result.notes, "table": table, "provenance": result.provenance}
+    return plain(entry, finite=True)
+
+
+def _files_of_run(folder: Path) -> list[str]:
+    """What an earlier command wrote here, and nothing else."""
+    try:
+        names = set(json.loads((folder / _INDEX).read_text(encoding="utf-8"))["results"])
     except (OSError, ValueError, KeyError, TypeError):
-        return
-    for path in out.iterdir():
-        if path.stem in earlier - current and path.suffix in (".csv", ".safetensors"):
-            path.unlink()
-
-
-def _print(report: Report, page: Path) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Windows-1252 has no σ, and a token may be any character.
-    console = Console(markup=False, highlight=False, emoji=False)
-    explained: set[str] = set()
-    for result in report.values():
-        console.print(f"\n{result.title}", style="bold")
-        console.print(result.summary(), soft_wrap=True)
-        for note in result.notes:
-            console.print(f"Note: {note}", style="yellow", soft_wrap=True)
-        _print_table(console, readable_overview(result), explained)
-    if report.skipped:
-        console.print()
-    for name, why in report.skipped.items():
-        console.print(f"Not run, {name}: {why}", style="dim", soft_wrap=True)
-    console.print(f"\nThe report is {page}", soft_wrap=True)
-
-
-def _print_table(console: Console, table: ReadableTable, explained: set[str]) -> None:
-    """Print a table and its columns' sentences, but for those in `explained`, which stand under an earlier table."""
-    if not table.rows:
-        return
-    for columns in _blocks(table, console.width):
-        block = Table(box=None, pad_edge=False)
-        for column in columns:
-            justify = "left" if column.is_text else "right"
-            block.add_column(column.heading, justify=justify, width=_width(column), overflow="fold")  # type: ignore[arg-type]
-        for row in zip(*map(_cells, columns), strict=True):
-            block.add_row(*row)
-        console.print()
-        console.print(block)
-    console.print()
-    if table.footnote:
-        console.print(table.footnote, style="dim")
-    for column in table.columns:
-        line = f"{column.heading}: {column.sentence}"
-        if column.sentence and line not in explained:
-            console.print(line, style="dim")
-            explained.add(line)
-
-
-def _cells(column: ReadableColumn) -> list[str]:
-    """Each value with its interval, padded so that the values line up."""
-    widest = max(map(len, column.intervals))
-    if not widest:
-        return column.cells
-    return [f"{cell} {interval:>{widest}}" for cell, interval in zip(column.cells, column.intervals, strict=True)]
-
-
-def _width(column: ReadableColumn) -> int:
-    """Text and headings may wrap, but a number never does."""
-    widest = max(map(cell_len, [*column.heading.split(), *_cells(column)]))
-    return min(widest, _WIDEST_TEXT) if column.is_text else widest
-
-
-def _blocks(table: ReadableTable, width: int) -> Iterator[list[ReadableColumn]]:
-    """The columns in groups that fit the terminal. Each starts with the rows' labels, as far as there is room."""
-
-    def room(columns: list[ReadableColumn]) -> int:
-        return sum(_width(column) + _GAP for column in columns) - _GAP
-
-    labels = table.labels
-    while labels and room(labels) > width // 2:
-        labels.pop()
-    block = list(labels)
-    for column in table.columns[len(labels) :]:
-        if len(block) > len(labels) and room([*block, column]) > width:
-            yield block
-            block = list(labels)
-        block.append(column)
-    yield block
+        names = set()
+    ours = {_INDEX, "report.html", *(f"{name}{suffix}" for name in names for suffix in _SUFFIXES)}
+    return [path.name for path in folder.glob("*") if path.name in ours]

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,7 +14,7 @@ from mechfourier.core.errors import InputError
 from mechfourier.core.files import check_free
 
 if TYPE_CHECKING:
-    from mechfourier.report import Report
+    from mechfourier.cli.output import Output
 
 Out = Annotated[Path | None, typer.Option(help="A folder for the report, tables and results, or a .html file.")]
 RunFolder = Annotated[Path, typer.Option(help="The run's folder. The same command resumes it.")]
@@ -21,8 +23,12 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, mps... By d
 Seed = Annotated[int, typer.Option(min=0, help="Fixes samples, masks, controls and initialisation.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an earlier run in --out.")]
 Dims = Annotated[str | None, typer.Option(help="Dimensions, such as 308,381. By default, the outliers found.")]
-Only = Annotated[str | None, typer.Option(help="Run just these analyses, separated by commas.")]
-Dtype = Annotated[str | None, typer.Option(help="float32 (the default), bfloat16 or float16.")]
+Dtype = Annotated[
+    str | None, typer.Option(help="float32, bfloat16 or float16. By default float32, if the device has room for it.")
+]
+DeviceMap = Annotated[
+    str | None, typer.Option(help="Spread the model over devices: auto, balanced, sequential, or a map in JSON.")
+]
 Settings = Annotated[list[str] | None, typer.Option("--set", help="Change any setting, such as learning_rate=1e-4.")]
 
 _AS_JSON = {"True": "true", "False": "false", "None": "null"}
@@ -50,6 +56,20 @@ def whole_numbers(option: str, text: str | None) -> list[int] | None:
     return numbers
 
 
+def placement(device: str | None, device_map: str | None) -> dict[str, Any]:
+    """The arguments of `mf.load` that say where the model goes."""
+    if device is not None and device_map is not None:
+        raise InputError("Give --device or --device-map, not both.")
+    return {"device": device, "device_map": device_map and _value(device_map)}
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(_AS_JSON.get(text, text))
+    except ValueError:
+        return text
+
+
 def parse_settings(pairs: list[str] | None, **given: Any) -> dict[str, Any]:
     """The `name=value` pairs, with those of the `given` options that are not None."""
     settings = {name: value for name, value in given.items() if value is not None}
@@ -60,11 +80,7 @@ def parse_settings(pairs: list[str] | None, **given: Any) -> dict[str, Any]:
         name, equals, text = pair.partition("=")
         if not equals:
             raise InputError(f"--set takes name=value, not {pair!r}.")
-        name = name.replace("-", "_")
-        try:
-            value = json.loads(_AS_JSON.get(text, text))
-        except ValueError:
-            value = text
+        name, value = name.replace("-", "_"), _value(text)
         if stated.setdefault(name, value) != value:
             raise InputError(f"{name} is given twice, as {stated[name]!r} and as {value!r}. Leave one out.")
         settings[name] = value
@@ -83,12 +99,14 @@ def destination(out: Path | None, command: str, force: bool) -> Path:
     folder = nearest.parent if is_page and out.exists() else nearest
     if is_wrong_kind or not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InputError(f"Cannot write results to {out}. Give a folder, or a .html file, in a place that is writable.")
-    return check_free(out, force=force)
+    return check_free(out, force=force or not is_main_process())  # The first process may have begun to write.
 
 
-def deliver(report: "Report", out: Path, as_json: bool) -> None:
-    """Write a report with its results and tables, and print it."""
-    from mechfourier.cli.output import write_and_print
+@contextmanager
+def delivering(out: Path, as_json: bool, *, by_name: bool = False) -> Iterator["Output"]:
+    """Yield the place for a command's results. A suite that runs inside the block adds its own as they end."""
+    from mechfourier.cli.output import opened
+    from mechfourier.suites.runner import watched_by
 
-    if is_main_process():
-        write_and_print(report, out, as_json)
+    with opened(out, as_json, is_silent=not is_main_process(), by_name=by_name) as output, watched_by(output.add):
+        yield output

@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+from safetensors import SafetensorError
 
 from mechfourier.core.errors import InputError
 
@@ -30,14 +32,8 @@ def atomic(path: PathLike) -> Iterator[Path]:
     The file gets the permissions of any new file, also from a writer such as safetensors, which ignores the umask.
     """
     path = Path(path).expanduser()
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give the name of a file to write.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(dir=path.parent, prefix=".partial-"))
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
-    try:
+    _check_is_no_folder(path)
+    with _scratch_in(path.parent, path) as folder:
         scratch = folder / path.name
         scratch.touch()
         usual_mode = scratch.stat().st_mode
@@ -46,8 +42,41 @@ def atomic(path: PathLike) -> Iterator[Path]:
         if scratch.stat().st_mode != usual_mode:
             scratch.chmod(usual_mode)
         scratch.replace(path)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def atomic_files(folder: Path, outdated: Collection[str] = ()) -> Iterator[Path]:
+    """Yield a scratch folder. All its files move into `folder` and the `outdated` ones go, or nothing changes."""
+    with _scratch_in(folder, folder) as new, _scratch_in(folder, folder) as old:
+        yield new
+        names = [path.name for path in new.iterdir()]
+        for name in names:
+            _check_is_no_folder(folder / name)
+        moves = [(folder / name, old / name) for name in {*names, *outdated} if (folder / name).is_file()]
+        moves += [(new / name, folder / name) for name in names]
+        try:
+            for source, target in moves:
+                source.replace(target)
+        except BaseException:
+            for source, target in reversed(moves):
+                if not source.exists():
+                    shutil.move(target, source)
+            raise
+
+
+@contextmanager
+def _scratch_in(folder: Path, meant_for: Path) -> Iterator[Path]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder, prefix=".partial-", ignore_cleanup_errors=True) as scratch:
+            yield Path(scratch)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot write {meant_for}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _check_is_no_folder(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file to write.")
 
 
 def write_json(path: PathLike, content: Any) -> None:

@@ -4,10 +4,12 @@ A file names one of our classes by its name alone, so that it may move inside th
 `module:name`, so that the two never take each other's place, whatever the user calls theirs.
 """
 
+from contextlib import suppress
 from dataclasses import MISSING, fields
 from typing import Any
 
 from mechfourier.core.errors import InputError
+from mechfourier.core.migration import Saved, from_format_1
 
 _DEFINED: list[type] = []
 """Every class of result, oldest first. A notebook's cell that is run twice defines its class twice."""
@@ -34,45 +36,51 @@ def defined() -> dict[str, type]:
     return {saved_name(kind): kind for kind in _DEFINED}
 
 
-def rebuild(name: str, content: dict[str, Any]) -> Any:
+def rebuild(name: str, content: Saved) -> Any:
     """The result that was saved under this name. Nothing is imported because a file names it."""
-    known, short_name = defined(), name.rpartition(":")[2].rpartition(".")[2]
-    exact = known.get(name)
-    if exact is not None and not is_ours(exact):
+    if exact := defined().get(name):
         return _build(exact, content)
-    # The class has moved, say from a notebook to a module, or the file gives no module.
-    namesakes = [kind for kind in known.values() if kind.__name__ == short_name and not is_ours(kind)]
-    fitting = [kind for kind in namesakes if not _mismatch(kind, content)]
-    if exact is not None and _is_our_work(exact, content, is_contested=bool(fitting)):
-        return _build(exact, content)
-    if len(fitting) > 1:
-        choices = " and ".join(map(saved_name, fitting))
-        raise InputError(f"It holds a {name}, which could be any of {choices}. Load it where only one is defined.")
-    if not namesakes:
+    return _build(_namesake(name, content), content)
+
+
+def rebuild_format_1(name: str, content: Saved) -> Any:
+    """Format 1 may name a user's class as it does ours, so there only the content tells whose a file is."""
+    if ":" in name:
+        return rebuild(name, content)
+    is_contested = any(not _mismatch(kind, content) for kind in _namesakes(name))
+    has_our_provenance = "versions" in content["provenance"]
+    if has_our_provenance and not _namesakes(name):
+        return rebuild(*from_format_1(name, content))
+    if has_our_provenance or not is_contested:
+        with suppress(LookupError, AttributeError, NameError, TypeError, ValueError):
+            kind, migrated = from_format_1(name, content)
+            ours = _build(defined()[kind], migrated)
+            if is_contested or not has_our_provenance:
+                ours.summary()
+            return ours
+    return _build(_namesake(name, content), content)
+
+
+def _namesakes(name: str) -> list[type]:
+    short_name = name.rpartition(":")[2].rpartition(".")[2]
+    return [kind for kind in defined().values() if kind.__name__ == short_name and not is_ours(kind)]
+
+
+def _namesake(name: str, content: Saved) -> type:
+    """The user's class of this name, which has moved, say from a notebook to a module."""
+    if not (namesakes := _namesakes(name)):
         raise InputError(
             f"It holds a result of the class {name}, which is not defined here. If the class is your own, define or "
             "import it and call mf.load_result again. If it is from a later mechfourier, upgrade."
         )
-    return _build((fitting or namesakes)[-1], content)
+    fitting = [kind for kind in namesakes if not _mismatch(kind, content)]
+    if len(fitting) > 1:
+        choices = " and ".join(map(saved_name, fitting))
+        raise InputError(f"It holds a {name}, which could be any of {choices}. Load it where only one is defined.")
+    return (fitting or namesakes)[-1]
 
 
-def _is_our_work(kind: type, content: dict[str, Any], *, is_contested: bool) -> bool:
-    """Version 0.1.0 saved users' classes by their name alone too, so there only the content tells whose a file is."""
-    if _mismatch(kind, content):
-        return False
-    has_our_provenance = "versions" in content["provenance"]
-    if has_our_provenance and not is_contested:
-        return True
-    if is_contested and not has_our_provenance:
-        return False
-    try:
-        _build(kind, content).summary()
-    except (LookupError, AttributeError, NameError, TypeError, ValueError):
-        return False
-    return True
-
-
-def _mismatch(kind: type, content: dict[str, Any]) -> list[str]:
+def _mismatch(kind: type, content: Saved) -> list[str]:
     """The saved fields that the class lacks, and those that it needs but were not saved."""
     declared = {field.name: field for field in fields(kind)}
     needed = [
@@ -83,7 +91,7 @@ def _mismatch(kind: type, content: dict[str, Any]) -> list[str]:
     return [name for name in content if name not in declared] + [name for name in needed if name not in content]
 
 
-def _build(kind: type, content: dict[str, Any]) -> Any:
+def _build(kind: type, content: Saved) -> Any:
     if differing := _mismatch(kind, content):
         raise InputError(
             f"It differs from the class {kind.__module__}.{kind.__qualname__} in the fields {differing}. "

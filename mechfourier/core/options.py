@@ -1,9 +1,10 @@
 """How runs are carried out. None of these options changes a result beyond rounding."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -58,3 +59,17 @@ def options(
 def progress(items: Iterable[Any] | None, description: str, *, delay: float = 1, **settings: Any) -> tqdm:
     """A progress bar that appears only once the work has taken `delay` seconds."""
     return tqdm(items, desc=description, delay=delay, leave=False, disable=not current_options().progress, **settings)
+
+
+@contextmanager
+def steps(total: int) -> Iterator[Callable[[str], None]]:
+    """Yield a function to call as each step starts. It shows the step, and the time left at the pace so far."""
+    layout, numbers = "{desc} [{elapsed} so far, about {remaining} left]", count(1)
+    with progress(None, "Starting", delay=0, total=total, smoothing=0, bar_format=layout) as bar:
+
+        def announce(step: str) -> None:
+            number = next(numbers)
+            bar.n = number - 1
+            bar.set_description_str(f"Step {number} of {total}: {step}")
+
+        yield announce

@@ -16,7 +16,7 @@ from torch import Tensor
 from mechfourier.core import kinds
 from mechfourier.core.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 _FORMAT_KEY = "mechfourier_format"
 _DESCRIPTION = "result.json"  # A byte tensor, since the header's size is limited.
 
@@ -40,7 +40,7 @@ def read(path: Path) -> Any:
             if version > FORMAT:
                 raise InputError(f"It has format {version}, and this mechfourier reads up to {FORMAT}. Upgrade it.")
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
-        return _decode(json.loads(tensors[_DESCRIPTION].numpy().tobytes()), tensors)
+        return _decode(json.loads(tensors[_DESCRIPTION].numpy().tobytes()), tensors, version)
     except InputError as error:
         raise InputError(f"Cannot open {path}. {error}") from error
     except OSError as error:
@@ -119,16 +119,17 @@ def _encode_table(table: pd.DataFrame, tensors: Tensors) -> dict[str, Any]:
     return {"table": columns}
 
 
-def _decode(value: Any, tensors: Tensors) -> Any:
+def _decode(value: Any, tensors: Tensors, version: int) -> Any:
     if isinstance(value, list):
-        return [_decode(item, tensors) for item in value]
+        return [_decode(item, tensors, version) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
     if kind == "result":
         name, saved = content
-        return kinds.rebuild(str(name), {field: _decode(item, tensors) for field, item in dict(saved).items()})
-    content = _decode(content, tensors)
+        content = {field: _decode(item, tensors, version) for field, item in dict(saved).items()}
+        return kinds.rebuild_format_1(str(name), content) if version == 1 else kinds.rebuild(str(name), content)
+    content = _decode(content, tensors, version)
     match kind:
         case "float":
             return float(content)

@@ -66,10 +66,7 @@ class Report(Mapping[str, Any]):
 
     def html(self) -> str:
         """The page, with plotly inside it."""
-        titles = Counter(result.title for result in self.values())
-        sections = [_section(name, result, is_repeated=titles[result.title] > 1) for name, result in self.items()]
-        page = view.templates().get_template("report/page.html")
-        return page.render(title=self.title, sections=sections, skipped=self.skipped, plotly=get_plotlyjs())
+        return page(self.title, {name: section(result) for name, result in self.items()}, self.skipped)
 
     def save(self, path: PathLike, *, force: bool = False) -> Path:
         """Write the report as one HTML page.
@@ -85,21 +82,31 @@ class Report(Mapping[str, Any]):
 
 
 @dataclass(frozen=True)
-class _Section:
-    heading: str
+class Section:
+    """A result with its figures drawn, which is the slow part of a page."""
+
     result: Result
     figures: list[str]
     table: ReadableTable
     provenance: str
 
 
-def _section(name: str, result: Result, *, is_repeated: bool) -> _Section:
-    return _Section(
-        heading=f"{result.title} ({name})" if is_repeated else result.title,
+def section(result: Result) -> Section:
+    return Section(
         result=result,
         figures=[_figure_html(figure) for figure in result.figures()],
         table=readable_overview(result),
         provenance=json.dumps(plain(result.provenance), indent=1, ensure_ascii=False),
+    )
+
+
+def page(title: str, sections: Mapping[str, Section], skipped: Mapping[str, str]) -> str:
+    titles = {name: each.result.title for name, each in sections.items()}
+    uses = Counter(titles.values())
+    headings = [f"{heading} ({name})" if uses[heading] > 1 else heading for name, heading in titles.items()]
+    template = view.templates().get_template("report/page.html")
+    return template.render(
+        title=title, headings=headings, sections=sections.values(), skipped=skipped, plotly=get_plotlyjs()
     )
 
 

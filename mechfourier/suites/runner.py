@@ -1,15 +1,20 @@
 """What the suites share: choosing analyses by name, refusing options that would be ignored, and running."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from mechfourier.core.errors import InputError, MechFourierError, check_choice
-from mechfourier.core.options import progress
+from mechfourier.core.errors import InputError, MechFourierError, check_choice, warn
+from mechfourier.core.memory import OUT_OF_MEMORY, is_out_of_memory
+from mechfourier.core.options import steps
 from mechfourier.core.result import Result
 from mechfourier.report import Report
 
 Study = TypeVar("Study")
+
+_WATCHER: ContextVar[Callable[[Report], None]] = ContextVar("mechfourier watcher", default=lambda _: None)
 
 
 @dataclass(frozen=True)
@@ -19,10 +24,12 @@ class Analysis(Generic[Study]):
     Attributes:
         run: From the suite's inputs to the result.
         takes: The names of the suite's inputs that reach it.
+        check: Raises if the analysis cannot apply, as far as that is known without running the model.
     """
 
     run: Callable[[Study], Result]
     takes: Collection[str] = ()
+    check: Callable[[Study], object] = lambda _: None
 
 
 def choose(analyses: Mapping[str, Analysis], only: Iterable[str] | None) -> list[str]:
@@ -47,14 +54,52 @@ def check_used(analyses: Mapping[str, Analysis], names: list[str], option: str, 
         )
 
 
+@contextmanager
+def watched_by(watcher: Callable[[Report], None]) -> Iterator[None]:
+    """Inside the block, a suite hands its report so far to `watcher` whenever an analysis ends."""
+    token = _WATCHER.set(watcher)
+    try:
+        yield
+    finally:
+        _WATCHER.reset(token)
+
+
 def run(title: str, analyses: Mapping[str, Analysis[Study]], study: Study, *, by_name: bool) -> Report:
-    """An analysis that cannot apply is skipped with its reason, unless it was asked for by name."""
-    results, skipped = {}, {}
-    for name in progress(list(analyses), "Analyses"):
-        try:
-            results[name] = analyses[name].run(study)
-        except MechFourierError as error:
-            if by_name:
-                raise
-            skipped[name] = str(error)
+    """Run the analyses in turn. One that is refused, or that runs out of memory, is skipped with its reason.
+
+    Of those that were asked for by name, a refusal is an error as long as it costs no finished result, and otherwise a
+    warning. Whatever else stops the run, such as Ctrl-C, carries the finished results as its `.report`.
+    """
+    results: dict[str, Result] = {}
+    skipped: dict[str, str] = {}
+    for name, analysis in analyses.items():
+        with _skipping(name, skipped, insist=by_name):
+            analysis.check(study)
+    names = [name for name in analyses if name not in skipped]
+    try:
+        with steps(len(names)) as announce:
+            for name in names:
+                announce(name)
+                with _skipping(name, skipped, insist=by_name and not results):
+                    results[name] = analyses[name].run(study)
+                _WATCHER.get()(Report(results, title=title, skipped=skipped))
+    except BaseException as error:
+        if results:
+            vars(error)["report"] = Report(results, title=title, skipped=skipped)
+            error.add_note(f"Finished by then: {', '.join(results)}. They are kept as sys.last_value.report.")
+        raise
+    for name, reason in skipped.items():
+        if by_name or reason == OUT_OF_MEMORY:
+            warn(f"The analysis {name} was not run. {reason}")
     return Report(results, title=title, skipped=skipped)
+
+
+@contextmanager
+def _skipping(name: str, skipped: dict[str, str], *, insist: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        is_refusal = isinstance(error, MechFourierError)
+        if insist or not (is_refusal or is_out_of_memory(error)):
+            raise
+        skipped[name] = str(error) if is_refusal else OUT_OF_MEMORY

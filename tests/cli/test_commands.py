@@ -69,7 +69,8 @@ def test_an_earlier_run_is_replaced_only_by_force_and_other_files_never(run, tmp
 def test_outliers_says_none_and_why_it_stops_there(run, tmp_path):
     code, out, _ = run("outliers tiny-bert --data texts.txt --sample 8")
     assert (code, "No outlier" in out, "Not run, damage" in out) == (0, True, True)
-    assert out.startswith("\nVerdict\nNothing that was found on this data calls for special care.")
+    assert "\nVerdict\nNothing that was found on this data calls for special care." in out
+    assert next(iter(json.loads((tmp_path / "out/outliers/summary.json").read_text())["results"])) == "verdict"
     assert "Massive activations: none" in run("outliers tiny-bert --only massive")[1]
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["outliers", "outliers-2"]
 
@@ -195,3 +196,21 @@ def test_a_missing_model_without_a_network_is_one_line(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, env=offline, cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "cannot be reached" in done.stderr
+
+
+def test_help_lists_what_only_takes(run):
+    from mechfourier.suites import fourier, outliers
+
+    for command, suite in {"fourier": fourier, "modular": fourier, "outliers": outliers}.items():
+        assert f"commas: {', '.join(suite.ANALYSES)}." in " ".join(run(f"{command} --help")[1].split())
+
+
+@pytest.mark.parametrize("command", ["fourier model", "outliers model", "experiment few-shot"])
+def test_a_device_map_reaches_the_loader(run, monkeypatch, command):
+    def load(*_, device_map, **__):
+        raise mf.InputError(repr(device_map))
+
+    monkeypatch.setattr(mf, "load", load)
+    assert run(f"{command} --device-map auto")[2] == "Error: 'auto'\n"
+    assert run(f'{command} --device-map {{"":"cpu"}}')[2] == "Error: {'': 'cpu'}\n"
+    assert "not both" in run(f"{command} --device-map auto --device cpu")[2]

@@ -1,0 +1,52 @@
+"""Results that were saved in format 1, as today's classes hold them."""
+
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+Saved = dict[str, Any]
+"""A result's fields, by name."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """How one class differs from its form in format 1. The parts apply in this order.
+
+    Attributes:
+        kind: The class that has taken its place.
+        fields: Each field's present name, or None if it repeated another.
+        columns: The same for the columns of its table.
+        new_columns: For a column that the table may lack, its value or a function of the table.
+        new_fields: For a field that the file may lack, its value or a function of the fields.
+        rest: From the fields to those that change in any other way.
+    """
+
+    kind: str | None = None
+    fields: Mapping[str, str | None] = field(default_factory=dict)
+    columns: Mapping[str, str | None] = field(default_factory=dict)
+    new_columns: Mapping[str, Any] = field(default_factory=dict)
+    new_fields: Mapping[str, Any] = field(default_factory=dict)
+    rest: Callable[[Saved], Saved] = lambda _: {}
+
+
+CHANGES: dict[str, Change] = {}
+
+
+def from_format_1(kind: str, saved: Saved) -> tuple[str, Saved]:
+    """The name of the class that holds such a result, and its fields."""
+    change = CHANGES.get(kind, Change())
+    content = {new: value for old, value in saved.items() if (new := change.fields.get(old, old))}
+    content["table"] = _changed(content["table"], change.columns, change.new_columns)
+    for name, value in change.new_fields.items():
+        if name not in content:
+            content[name] = value(content) if callable(value) else copy(value)
+    return change.kind or kind, content | change.rest(content)
+
+
+def _changed(table: pd.DataFrame, names: Mapping[str, str | None], added: Mapping[str, Any]) -> pd.DataFrame:
+    kept = table.drop(columns=[old for old, new in names.items() if new is None and old in table])
+    renamed = kept.rename(columns=names)
+    return renamed.assign(**{name: value for name, value in added.items() if name not in renamed})
