@@ -80,7 +80,7 @@ def _quantization(result: QuantizationDamage) -> _Line:
 
 def _super_weights(result: SuperWeights) -> _Line:
     if not result.weights:
-        return _Line("None is confirmed." if result.table["damage"].max() > result.provenance["floor"] else "None.")
+        return _Line("None." if (result.table["effect"] == "harmless").all() else "None is confirmed.")
     confirmed = result.table[result.table["confirmed"]]
     entries = _listed([f"[{row}, {column}]" for _, row, column in result.weights])
     finding = f"{len(confirmed)} in {result.module}. The worst raises the loss by {confirmed['damage'].max():.2g}."
@@ -109,11 +109,13 @@ def _outliers(result: Outliers) -> _Line:
 def _sinks(result: AttentionSinks) -> _Line:
     if result.rate == 0:
         return _Line("None.")
-    finding = f"{result.rate:.0%} of heads sink into the first token."
+    finding = f"{result.rate:.0%} of heads sink into {result.target()}."
     if result.rate_without is not None:
         finding += f" With the massive values zeroed, {result.rate_without:.0%} do."
     if result.rate < _MANY_SINKS:
         return _Line(finding)
+    if "to_learnt" in result.table:
+        return _Line(finding, "Keep the learnt sinks, and do not take a head's attention to tokens to add up to one.")
     return _Line(finding, "Do not read attention to the first token as importance.")
 
 

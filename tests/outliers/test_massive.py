@@ -1,6 +1,8 @@
 """Massive activations, sinks, super weights and high-norm patches, against plain Hugging Face and planted signals."""
 
 import copy
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -52,11 +54,18 @@ def plain_stream(plain, ids):
     return torch.stack(states)
 
 
-def first_value_zeroed(plain):
-    def zero(_module, _args, x):
-        x[:, 0, 17] = 0
+@contextmanager
+def first_token_set(plain, value=lambda x: 0, layers=(1, 2)):
+    """Dimension 17 of the first token, after each of these layers, wherever it is above 100."""
 
-    return plain.model.layers[1].register_forward_hook(zero)
+    def change(_module, _args, x):
+        if x[0, 0, 17].abs() > 100:
+            x[:, 0, 17] = value(x[:, 0, 17])
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(plain.model.layers[layer].register_forward_hook(change))
+        yield
 
 
 def test_the_massive_values_are_those_that_the_rule_gives_text_by_text(planted, found):
@@ -83,7 +92,7 @@ def test_kurtosis_follows_its_definition_with_and_without_the_massive_tokens(pla
 
 def test_a_planted_bias_is_needed_and_its_mean_serves(planted, found):
     plain, model = planted
-    with first_value_zeroed(plain):
+    with first_token_set(plain):
         wanted = plain_loss(plain, token_ids(model))
     intact, zero, mean = found.tests["loss"]
     assert [intact, zero, mean] == pytest.approx([plain_loss(plain, token_ids(model)), wanted, intact], abs=1e-4)
@@ -93,6 +102,51 @@ def test_a_planted_bias_is_needed_and_its_mean_serves(planted, found):
         assert mf.evaluate(model, TEXTS).loss == pytest.approx(wanted, abs=1e-4)
 
 
+def written_twice():
+    """The MLP of layer 0 writes the massive value too. If that is taken away, layer 1 writes it again."""
+    plain, tokenizer = tiny.planted_super_weight()
+    first, second = (block.mlp for block in plain.model.layers[:2])
+    first.load_state_dict(second.state_dict())
+    return plain, mf.load(plain, tokenizer=tokenizer)
+
+
+def test_a_value_that_a_later_layer_writes_again_is_removed_there_too():
+    plain, model = written_twice()
+    rows = token_ids(model)
+    with first_token_set(plain, layers=[0]):
+        assert plain_loss(plain, rows) == pytest.approx(mf.evaluate(model, TEXTS).loss, abs=0.05)
+    with first_token_set(plain, layers=[0, 1, 2]):
+        wanted = plain_loss(plain, rows)
+    result = mf.outliers.massive_activations(model, TEXTS, **WHOLE)
+    assert result.tests["loss"][1] == pytest.approx(wanted, abs=1e-4)
+    assert "constant bias that the model needs" in result.summary()
+    with mf.patched(model, result.zeroed()):
+        assert mf.outliers.massive_activations(model, TEXTS).dims == []
+    sinks = mf.outliers.attention_sinks(model, TEXTS, max_tokens=24).table
+    with first_token_set(plain, layers=[0, 1, 2]), torch.no_grad():
+        last = [plain(ids[:, :24], output_attentions=True).attentions[2][..., 0].mean(-1) for ids in rows]
+    assert sinks["attention_without"][8:].tolist() == pytest.approx(torch.cat(last).mean(0).tolist(), abs=1e-5)
+
+
+def test_a_value_that_comes_back_in_another_dimension_is_followed_there():
+    plain, tokenizer = tiny.planted_super_weight()
+    first, second = (block.mlp for block in plain.model.layers[:2])
+    first.load_state_dict(second.state_dict())
+    second.down_proj.weight.data[[17, 30], 5] = torch.tensor([0.0, 3.0])
+    model = mf.load(plain, tokenizer=tokenizer)
+    result = mf.outliers.massive_activations(model, TEXTS, controls=0, **WHOLE)
+    assert result.dims == [17]
+    assert result.tests["effect"][1] == "harmful"
+    with mf.patched(model, result.zeroed()):
+        assert mf.outliers.massive_activations(model, TEXTS).dims == []
+
+
+def test_values_that_are_not_known_to_be_gone_are_never_called_unneeded(found):
+    harmless = found.tests.assign(effect="harmless")
+    assert "does not need them" in replace(found, tests=harmless).summary()
+    assert "cannot tell" in replace(found, tests=harmless, gone=False).summary()
+
+
 def test_each_half_of_the_texts_gets_the_mean_of_the_other():
     plain, tokenizer = tiny.plain("llama", tie_word_embeddings=False)
     ids = tokenizer.convert_tokens_to_ids(["@", "#"])
@@ -100,10 +154,7 @@ def test_each_half_of_the_texts_gets_the_mean_of_the_other():
     texts = ["@#"[row % 2] + text for row, text in enumerate(TEXTS)]
     result = mf.outliers.massive_activations(mf.load(plain, tokenizer=tokenizer), texts, controls=0, **WHOLE)
 
-    def flip(_module, _args, x):
-        x[:, 0, 17] *= -1
-
-    with plain.model.layers[0].register_forward_hook(flip):
+    with first_token_set(plain, torch.neg, layers=[0]):
         wanted = plain_loss(plain, [tokenizer(text, return_tensors="pt")["input_ids"] for text in texts])
     intact, _, at_mean = result.tests["loss"]
     assert at_mean == pytest.approx(wanted, abs=1e-4)
@@ -120,7 +171,7 @@ def test_the_sink_rate_is_that_of_plain_hugging_face_with_and_without_the_massiv
         return torch.stack([torch.cat(own)[..., 0].mean(-1) for own in patterns])
 
     intact = to_first()
-    with first_value_zeroed(plain):
+    with first_token_set(plain):
         without = to_first()
     assert 0 < result.rate < 1
     assert result.rate == pytest.approx(float((intact > 0.13).double().mean()))
@@ -128,6 +179,48 @@ def test_the_sink_rate_is_that_of_plain_hugging_face_with_and_without_the_massiv
     for column, wanted in (("attention", intact), ("to_massive", intact), ("attention_without", without)):
         assert result.table[column].to_numpy() == pytest.approx(wanted.mean(0).flatten().numpy(), abs=1e-5)
     assert result.table["attention"][8] == pytest.approx(result.even, abs=1e-3)  # That head has no queries.
+
+
+def with_learnt_sinks(logit, window=64):
+    sizes = {"num_key_value_heads": 2, "head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1}
+    plain, tokenizer = tiny.plain("gpt_oss", sliding_window=window, **sizes)
+    for block in plain.model.layers:
+        block.self_attn.sinks.data[:] = logit
+    return plain, mf.load(plain, tokenizer=tokenizer)
+
+
+@pytest.mark.skipif(tiny.ON_VERSION_3, reason="TransformerLens 3 has no learnt sinks")
+def test_a_learnt_sink_is_a_sink():
+    plain, model = with_learnt_sinks(5.0)
+    result = mf.outliers.attention_sinks(model, TEXTS, max_tokens=24)
+    with torch.no_grad():
+        patterns = [torch.cat(plain(ids[:, :24], output_attentions=True).attentions) for ids in token_ids(model)]
+    assert result.rate == 1
+    assert result.table["to_learnt"].tolist() == pytest.approx(
+        (1 - torch.stack([own.sum(-1).mean(-1) for own in patterns]).mean(0)).flatten().tolist(), abs=1e-5
+    )
+    assert "learnt sink" in result.summary()
+    assert "none" not in result.summary()
+    assert mf.outliers.attention_sinks(with_learnt_sinks(0.0, window=2)[1], TEXTS).rate < 0.05
+
+
+@pytest.mark.parametrize("window", [4, 12])
+def test_under_a_sliding_window_only_the_queries_that_see_the_first_token_count(window):
+    plain, tokenizer = tiny.plain("mistral", tokenizer=tiny.decoder_tokenizer(bos=True), sliding_window=window)
+    for block in plain.model.layers:
+        block.self_attn.q_proj.weight.data *= 0.1
+    untrained = mf.outliers.attention_sinks(mf.load(plain, tokenizer=tokenizer), TEXTS)
+    assert untrained.rate == 0
+    assert untrained.even == pytest.approx(np.mean(1 / np.arange(1, window + 1)))
+
+    # Every token has dimension 4, and only the first has dimension 3. They meet in head 0's slowest rotary pair.
+    plain.model.embed_tokens.weight.data[:, 3:5] = torch.tensor([0.0, 1.0])
+    plain.model.embed_tokens.weight.data[0, 3] = 1
+    attention = plain.model.layers[0].self_attn
+    attention.q_proj.weight.data[7, 4] = attention.k_proj.weight.data[7, 3] = 2
+    table = mf.outliers.attention_sinks(mf.load(plain, tokenizer=tokenizer), TEXTS).table
+    assert table["attention"][0] > 0.99
+    assert table["sinks"].tolist() == [1] + [0] * 11
 
 
 def test_padding_and_short_texts_do_not_reach_the_sink_rate():
@@ -169,6 +262,28 @@ def test_a_massive_value_that_nothing_reads_is_harmless_and_has_no_super_weight(
     assert "does not need them" in mf.outliers.massive_activations(model, TEXTS, **WHOLE).summary()
     result = mf.outliers.super_weights(model, TEXTS, candidates=1, **WHOLE)
     assert (result.table["column"][0], result.weights) == (5, [])
+
+
+def test_a_weight_whose_removal_is_in_doubt_is_not_called_harmless(planted):
+    result = mf.outliers.super_weights(planted[1], TEXTS[:1], candidates=1, floor=100, **WHOLE)
+    assert "cannot tell" in result.summary()
+
+
+def test_an_mlp_that_adds_next_to_nothing_is_not_the_writer_of_a_massive_value():
+    plain, tokenizer = tiny.plain("llama", tie_word_embeddings=False)
+    plain.model.embed_tokens.weight.data[tokenizer.convert_tokens_to_ids(["@", "#"]), [17, 20]] = 4000
+    plain.model.layers[0].mlp.down_proj.weight.data[20] = -plain.model.layers[0].mlp.down_proj.weight.data[17]
+    plain.model.embed_tokens.weight.data[tokenizer.convert_tokens_to_ids("@"), 20] = 4000
+    result = mf.outliers.super_weights(mf.load(plain, tokenizer=tokenizer), ["@" + text for text in TEXTS], **WHOLE)
+    assert "no MLP writes a massive activation" in result.summary()
+
+
+def test_in_half_precision_a_removed_weight_leaves_no_rounding_error_of_the_massive_value():
+    plain, tokenizer = tiny.planted_super_weight()
+    model, tokens = mf.load(plain, tokenizer=tokenizer, dtype="bfloat16"), torch.tensor([[0, 9, 12]])
+    with attached(backend := backend_of(model), without_weights(backend, 1, [Entry(17, 5)])):
+        _, cache = model.run_with_cache(tokens)
+    assert cache["blocks.1.hook_resid_post"][0, 0, 17].abs() < 0.1
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gemma2", "opt", "olmo2", "bert", "modernbert"])
@@ -297,6 +412,14 @@ def test_gpt2_has_a_massive_value_that_it_does_not_need(shared):
     assert (result.dims, set(result.table["position"]), set(result.table["layer"])) == ([447], {0}, set(range(2, 11)))
     assert result.tests["loss"][:2].tolist() == pytest.approx([4.390, 4.383], abs=0.01)
     assert "does not need them" in result.summary()
+
+
+@pytest.mark.real
+def test_flan_t5_needs_the_values_that_its_later_layers_write_again():
+    model, texts = mf.load("google/flan-t5-small", device="cpu"), [text[:260] for text in mf.sample_texts()[:4]]
+    result = mf.outliers.massive_activations(model, texts, controls=0)
+    assert result.tests["damage"][1] == pytest.approx(0.79, abs=0.15)
+    assert "the model needs" in result.summary()
 
 
 @pytest.mark.real

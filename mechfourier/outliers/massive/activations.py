@@ -17,7 +17,7 @@ from mechfourier.evaluation.verdicts import verdict
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.interventions.intervention import Intervention
 from mechfourier.models.backends import backend_of
-from mechfourier.outliers.massive.removal import FLOOR, MassiveEdit, effect_of, with_controls
+from mechfourier.outliers.massive.removal import FLOOR, MassiveEdit, effect_of, limits_throughout, with_controls
 from mechfourier.outliers.massive.survey import Survey, survey
 from mechfourier.plots import massive as plots
 from mechfourier.plots.evidence import beside_draws
@@ -39,7 +39,9 @@ class MassiveActivations(Result):
         layers: For every layer, massive or not: its `largest` magnitude with that one's `dim`, `position`, `median`
             and `ratio`, and the `kurtosis` with and without the massive tokens.
         sources: Each `layer` and `dim` where massive values first appear, in how many `pieces`, and above what `limit`.
-        tests: The loss intact, with the values set to zero at their sources, and with them set to their mean.
+        limits: Each `layer` and `dim` in which `zeroed` acts, on the values above its `limit`.
+        gone: Whether a run under `zeroed` showed that no layer has a massive value left.
+        tests: The loss intact, with the values set to zero in every layer, and with them set to their mean.
         draws: The random pushes that zeroing was set against.
     """
 
@@ -59,14 +61,16 @@ class MassiveActivations(Result):
     dims: list[int]
     layers: pd.DataFrame
     sources: pd.DataFrame
+    limits: pd.DataFrame = field(default_factory=pd.DataFrame)
+    gone: bool = False
     tests: pd.DataFrame = field(default_factory=pd.DataFrame)
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def zeroed(self) -> Intervention:
-        """The intervention that sets the massive values to zero where they first appear, in any text."""
+        """The intervention that sets the massive values to zero in every layer, in any text."""
         if not self.dims:
             raise InputError("No massive activation was found, so there is none to set to zero.")
-        return MassiveEdit(self.sources)
+        return MassiveEdit(self.limits)
 
     def summary(self) -> str:
         if not self.dims:
@@ -94,9 +98,11 @@ class MassiveActivations(Result):
         """What the two interventions show."""
         tests = self.tests.set_index("condition")
         intact, zero = tests.loc[INTACT], tests.loc[ZERO]
-        zeroing = f"Zeroed where they first appear, they take the loss from {intact['loss']:.3f} to {zero['loss']:.3f}"
+        zeroing = f"Set to zero, they take the loss from {intact['loss']:.3f} to {zero['loss']:.3f}"
+        if zero["effect"] != "harmful" and not self.gone:
+            return f"{zeroing}. But later layers may write them again, so this cannot tell whether they are needed."
         if zero["effect"] == "harmless":
-            return f"{zeroing}: the model does not need them."
+            return f"{zeroing}, and no layer has one left: the model does not need them."
         if zero["effect"] == "undecided":
             return f"{zeroing}, but the data is too little to tell whether the model needs them."
         controls = verdict({"zeroing": zero["p_value"]}, beats="random pushes of the same length")
@@ -162,7 +168,7 @@ def massive_activations(
     max_tokens: int = 64,
     seed: int = 0,
 ) -> MassiveActivations:
-    """Find the massive values of the residual stream, then set them to zero and to their mean on other texts.
+    """Find the massive values of the residual stream, then set them to zero and to their mean, in every layer.
 
     If zeroing them breaks the model and their mean does not, they are a constant bias.
 
@@ -194,18 +200,20 @@ def massive_activations(
     if not result.dims:
         return result
 
+    limits, gone = limits_throughout(samples, found, rule)
+    result = replace(result, limits=limits, gone=gone)
     zeroing = trial_of(backend, [result.zeroed()], draws)
     evidence = weigh(samples, {ZERO: Trial(zeroing.condition)}, "Zeroing massive values")
     if effect_of(evidence.row(ZERO), floor) == "harmful":
         evidence = with_controls(evidence, [ZERO], zeroing.controls, "Random pushes")
-    at_mean, mean_notes = _at_their_mean(samples, found)
+    at_mean, mean_notes = _at_their_mean(samples, found, limits)
     if at_mean is not None:
         evidence = replace(evidence, scores=evidence.scores | {MEAN: at_mean})
     notes = result.notes + mean_notes + evidence.notes()
     return replace(result, tests=_tests_table(evidence, floor), draws=evidence.draws_table(), notes=notes)
 
 
-def _at_their_mean(samples: Samples, found: Survey) -> tuple[Scores | None, list[str]]:
+def _at_their_mean(samples: Samples, found: Survey, limits: pd.DataFrame) -> tuple[Scores | None, list[str]]:
     """Every row's scores, and any notes. Each half of the texts is given the means of the other half."""
     texts = pd.Series(samples.origin if len(set(samples.origin)) > 1 else range(len(samples)))
     is_odd = texts.rank(method="dense") % 2 == 1
@@ -213,10 +221,10 @@ def _at_their_mean(samples: Samples, found: Survey) -> tuple[Scores | None, list
     parts, skipped = [], 0
     for own, other in (halves, halves[::-1]):
         means = found.values[found.values["row"].isin(other)].groupby(["layer", "dim"])["value"].mean()
-        sources = found.sources().merge(means.rename("replacement").reset_index())
+        sources = limits.merge(means.rename("replacement").reset_index())
         if sources.empty:
             return None, ["Only one half of the data has massive values, so there is no mean on other data to try."]
-        needed = found.first_values().query("row in @own").merge(sources, "left", ["layer", "dim"])
+        needed = found.values.query("row in @own").merge(sources, "left", ["layer", "dim"])
         skipped += int(needed["replacement"].isna().sum())
         condition = [MassiveEdit(sources)._bind(samples.backend)]
         parts.append(score(samples.take(own), {MEAN: condition}, "Massive values at their mean")[MEAN])

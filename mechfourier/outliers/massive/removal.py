@@ -1,6 +1,6 @@
 """Taking massive values and single weights away, and judging what that did."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,15 +10,21 @@ import torch
 from torch import Tensor
 
 from mechfourier.core.edit import Condition, Edit, Point, Rewiring, check_below
+from mechfourier.engine.massive import MassiveRule
+from mechfourier.engine.samples import Samples
 from mechfourier.engine.scoring import score
 from mechfourier.evaluation.evidence import Evidence
 from mechfourier.interventions.intervention import Intervention, abridged
+from mechfourier.interventions.patching import patched
 from mechfourier.models.backends import Backend
-from mechfourier.models.hooks import tapped
+from mechfourier.models.backends.torch_internals import around_call
 from mechfourier.models.precision import widened
+from mechfourier.models.record import record_of
+from mechfourier.outliers.massive.survey import Survey, survey
 
 FLOOR = 0.1
 """The least rise in loss that counts as harm."""
+_MOST_ROUNDS = 5
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -56,6 +62,21 @@ class MassiveEdit(Intervention):
         return self._edit(backend, replaced)
 
 
+def limits_throughout(samples: Samples, found: Survey, rule: MassiveRule) -> tuple[pd.DataFrame, bool]:
+    """Where to zero so that no layer has a massive value, and whether a run showed that none then does.
+
+    A later layer may write again what was taken away, even in another dimension. That joins the next round.
+    """
+    limits = found.limits()
+    for _ in range(_MOST_ROUNDS):
+        with patched(samples.backend.model, MassiveEdit(limits)):
+            left = survey(samples, rule)
+        if left.values.empty:
+            return limits, True
+        limits = pd.concat([limits, left.limits()]).groupby(["layer", "dim"], as_index=False).min()
+    return limits, False
+
+
 class Entry(NamedTuple):
     """A weight of an MLP's output matrix. It carries the neuron `column` into the residual's dimension `row`."""
 
@@ -64,26 +85,35 @@ class Entry(NamedTuple):
 
 
 def without_weights(backend: Backend, layer: int, entries: Sequence[Entry]) -> Condition:
-    """The model as if these weights were zero. None is changed: what they add is taken out of the layer's output."""
+    """The model as if these weights were zero. None is changed.
+
+    Their neurons are kept out of the model's own product, and what those write through other weights is added to it.
+    To subtract a massive product afterwards would leave its rounding error behind.
+    """
     neurons, output = Point("neuron", layer), Point("mlp_proj", layer)
     rows, columns = torch.tensor(entries).T
-    weights = backend.projection(neurons)[columns, rows]
+    columns, places = columns.unique(return_inverse=True)
+    others = widened(backend.projection(neurons)[columns]).index_put((places, rows), torch.tensor(0.0))
+    record, held_back = record_of(backend.model), list[Tensor]()
+
+    def hold_back(call: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
+        x = call(*args, **kwargs)
+        if rewiring not in record.changes:
+            return x
+        held_back[:] = [widened(x[..., columns.to(x.device)])]
+        return x.index_fill(-1, columns.to(x.device), 0)
+
+    def add_others(call: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
+        x = args[0]
+        return call((x + held_back.pop() @ others.to(x.device)).to(x.dtype) if held_back else x, **kwargs)
 
     @contextmanager
     def applied() -> Iterator[None]:
-        inputs: list[Tensor] = []
-
-        def keep(x: Tensor) -> None:
-            inputs.append(widened(x[..., columns.to(x.device)]))
-
-        def subtract(x: Tensor) -> Tensor:
-            added = inputs.pop().to(x.device) * weights.to(x.device)
-            return widened(x).index_add(-1, rows.to(x.device), -added).to(x.dtype)
-
-        with tapped(backend, backend.tap(neurons), keep), tapped(backend, backend.tap(output), subtract):
+        with around_call(backend.tap(neurons), hold_back), around_call(backend.tap(output), add_others):
             yield
 
-    return [Rewiring(applied, f"without the weights {[tuple(entry) for entry in entries]} of layer {layer}", layer)]
+    rewiring = Rewiring(applied, f"without the weights {[tuple(entry) for entry in entries]} of layer {layer}", layer)
+    return [rewiring]
 
 
 def with_controls(

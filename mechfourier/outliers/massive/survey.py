@@ -19,10 +19,12 @@ class Survey:
     Attributes:
         values: One row for each massive value. Its `row` is the sample's, and its `limit` is what it had to exceed.
         layers: For each layer, its largest value, its median and its kurtosis.
+        lowest_limits: For each layer, the lowest limit that a value had to exceed in any sequence.
     """
 
     values: pd.DataFrame
     layers: pd.DataFrame
+    lowest_limits: Float[Tensor, " layer"]
 
     def first_values(self) -> pd.DataFrame:
         """Each value in the layer where its token first has it."""
@@ -32,6 +34,11 @@ class Survey:
         """Each `layer` and `dim` where massive values first appear, in how many `pieces`, and above what `limit`."""
         groups = self.first_values().groupby(["layer", "dim"], as_index=False)
         return groups.agg(pieces=("row", "nunique"), limit=("limit", "min"))
+
+    def limits(self) -> pd.DataFrame:
+        """The `limit` of every massive `dim`, in each `layer` from the first that has a massive value."""
+        layers = self.layers[["layer"]].assign(limit=self.lowest_limits.numpy())[self.values["layer"].min() :]
+        return layers.merge(self.values[["dim"]].drop_duplicates(), how="cross")
 
     def tokens(self, batch: SampleBatch, width: int) -> Bool[Tensor, "batch pos"]:
         """The positions of a batch that hold a massive value in any layer."""
@@ -69,7 +76,8 @@ def survey(samples: Samples, rule: MassiveRule) -> Survey:
         return tally
 
     total = unmasked(samples).total(work, "Massive activations")
-    return Survey(_values_table(samples, total, rule), _layers_table(total, samples.backend.d_model))
+    lowest = rule.limits(total.rows["median"].double().amin(0))
+    return Survey(_values_table(samples, total, rule), _layers_table(total, samples.backend.d_model), lowest)
 
 
 def _squares(stream: Float[Tensor, "layer pos d_model"]) -> Float[Tensor, "layer d_model"]:

@@ -28,6 +28,7 @@ from mechfourier.outliers.massive.survey import Survey, survey, unmasked
 from mechfourier.plots.evidence import beside_draws
 
 _MOST_CANDIDATES = 100
+_LEAST_WRITTEN = 0.1  # An MLP that adds less of a massive value than this is not its writer.
 _TOGETHER = "all together"
 _COLUMNS = ["layer", "row", "column", "weight", "supplies", "share"]
 _COLUMNS += ["loss", "damage", "damage_low", "damage_high", "p_value"]
@@ -76,8 +77,10 @@ class SuperWeights(Result):
         listed = "; ".join(map(_described, shown.itertuples()))
         if self.weights:
             opening = f"Super weights in {self.module}:"
-        elif table["damage"].max() > facts["floor"]:
+        elif len(harmful):
             opening = f"Super weights: none confirmed. In {self.module},"
+        elif (table["effect"] == "undecided").any():
+            opening = f"Super weights: none confirmed, but so little data cannot tell. In {self.module},"
         else:
             opening = f"Super weights: none. In {self.module},"
         return f"{opening} {listed} (intact, {facts['intact_loss']:.3f}). {together}{controls}"
@@ -173,7 +176,7 @@ def super_weights(
         together=evidence.row(_TOGETHER),
         draws=evidence.draws_table(lambda name: {"entry": name}),
         provenance=provenance(**facts, intact_loss=evidence.intact.mean_loss),
-        notes=none.notes + evidence.notes() + _doubts(table, floor),
+        notes=none.notes + evidence.notes(),
     )
 
 
@@ -194,7 +197,7 @@ def _first_writer(samples: Samples, found: Survey) -> tuple[int, dict[int, Float
     means, writers = _means_at(samples, firsts), {}
     for dim, own in firsts.groupby("dim"):
         written = torch.stack([means[Point("mlp", layer), dim][dim] for layer in range(own["layer"].max() + 1)])
-        if written.max() > 0:
+        if written.max() > _LEAST_WRITTEN * own["value"].abs().mean():
             writers[int(dim)] = int(written.argmax())
     layer = min(writers.values(), default=0)
     return layer, {dim: means[Point("neuron", layer), dim] for dim in writers if writers[dim] == layer}
@@ -253,11 +256,3 @@ def _controls(backend: Backend, layer: int, candidates: list[Entry], draws: Draw
 
     at_random = random.Random(draws.seed_for("weights", layer)).sample(range(len(sizes)), enough)
     return {"random entries": others(at_random), "largest entries": others(sizes.topk(enough).indices.tolist())}
-
-
-def _doubts(table: pd.DataFrame, floor: float) -> list[str]:
-    unsure = table[(table["effect"] == "undecided") & (table["damage"] > floor)]
-    if unsure.empty:
-        return []
-    names = ", ".join(_name(Entry(row.row, row.column)) for row in unsure.itertuples())
-    return [f"Removing {names} raises the loss past the floor, but the data is too little to be sure. Give more."]

@@ -13,6 +13,7 @@ from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends.linear import LinearLayer, Multiply
 from mechfourier.models.forward import forward
+from mechfourier.models.gradients import differentiable
 from mechfourier.outliers.quantization.rounding import Rounder
 
 
@@ -34,7 +35,7 @@ def screen(samples: Samples, layers: Sequence[LinearLayer], rounders: Mapping[st
                 gates[name] = torch.zeros_like(output[..., :1], requires_grad=True)
             return output + gates[name] * error
 
-        with ExitStack() as stack, torch.enable_grad():
+        with ExitStack() as stack, differentiable(samples.backend):
             for layer in layers:
                 for product in layer.products:
                     stack.enter_context(product.through(partial(add_gated_error, layer.name)))
