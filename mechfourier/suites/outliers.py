@@ -1,14 +1,15 @@
 """Every analysis of outliers that applies to a model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from importlib.util import find_spec
 from typing import Any
 
 import pandas as pd
 
 from mechfourier import outliers
-from mechfourier.core.edit import Indices
+from mechfourier.core.edit import Indices, Point
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result
 from mechfourier.data.counts import Counts, count_tokens
@@ -32,19 +33,28 @@ _SLOW = ("layer_damage", "predicted_frequency", "predicted_tags")
 """Each takes dozens of passes and adds nothing to the verdict, so a model deeper than `_DEEP` gets it on request."""
 _OWN_TEXTS = 16
 
+Need = Callable[[Backend], None]
+
 
 @dataclass(frozen=True)
-class Study:
+class Inputs:
     """The suite's inputs, and what several of its analyses share."""
 
-    model: Any
-    modality: str
+    backend: Backend
     data: Any
     given_dims: list[int] | None
     given_counts: Counts | None
     sample: int
     max_tokens: int
     seed: int
+
+    @property
+    def model(self) -> Any:
+        return self.backend.model
+
+    @property
+    def modality(self) -> str:
+        return self.backend.modality
 
     def on_sample(self, analysis: Callable[..., Any], *arguments: object, **options: object) -> Any:
         """Run an analysis on the same pieces of the data as every other."""
@@ -56,10 +66,6 @@ class Study:
     @cached_property
     def found(self) -> outliers.Outliers:
         return self.on_sample(outliers.find_outliers)
-
-    @cached_property
-    def massive(self) -> outliers.MassiveActivations:
-        return self.on_sample(outliers.massive_activations)
 
     def dims(self, most: int = _FOLLOWED_DIMS) -> list[int]:
         """All the dimensions that were given, or else the `most` worst outliers."""
@@ -75,8 +81,6 @@ class Study:
 
     @cached_property
     def counts(self) -> Counts:
-        if self.modality != "text":
-            raise InputError(f"Token frequency needs a model of text, but this one takes {self.modality}.")
         if self.given_counts is not None:
             return self.given_counts
         return count_tokens(self.model, self.texts)
@@ -88,61 +92,117 @@ class Study:
         return next(long_enough, self.texts[0])[:_EXAMPLE_LENGTH]
 
 
+# What an analysis needs of a model. Each raises without running it.
+
+
+def _unfolded(backend: Backend) -> None:
+    backend.require_unfolded("This analysis")
+
+
+def _norms(backend: Backend) -> None:
+    outliers.zero_dims(0).hooks(backend.model)
+
+
+def _neurons(backend: Backend) -> None:
+    backend.require_site("neuron")
+    backend.tap(Point("mlp_proj", backend.n_layers - 1))
+
+
+def _patterns(backend: Backend) -> None:
+    for point in backend.points(["pattern"]):
+        backend.tap(point)
+
+
+def _linear_layers(backend: Backend) -> None:
+    backend.linear_layers()
+
+
+def _takes(modality: str, backend: Backend) -> None:
+    if backend.modality != modality:
+        raise InputError(f"This analysis is for a model of {modality}, but {backend.name} takes {backend.modality}.")
+
+
+def _predictions(backend: Backend) -> None:
+    backend.require_head("Predicting tokens", "masked", "causal")
+
+
+def _tagger(_backend: Backend) -> None:
+    if not find_spec("spacy") or not find_spec("en_core_web_sm"):  # To load them takes seconds.
+        outliers.spacy_tagger()
+
+
+_text, _images = partial(_takes, "text"), partial(_takes, "image")
 _ON_SAMPLE = ("sample", "max_tokens")
 _ON_DIMS = (*_ON_SAMPLE, "dims")
 
 
-def _of_dims(analysis: Callable[..., Result]) -> Analysis[Study]:
-    return Analysis(lambda s: s.on_sample(analysis, s.dims()), _ON_DIMS)
+def _analysis(run: Callable[[Inputs], Result], takes: Collection[str], *needs: Need) -> Analysis[Inputs]:
+    return Analysis(run, takes, lambda s: [need(s.backend) for need in needs])
 
 
-def _of_dims_and_counts(analysis: Callable[..., Result]) -> Analysis[Study]:
-    return Analysis(lambda s: s.on_sample(analysis, s.dims(), s.counts), (*_ON_DIMS, "counts"))
+def _of_sample(analysis: Callable[..., Result], *needs: Need) -> Analysis[Inputs]:
+    return _analysis(lambda s: s.on_sample(analysis), _ON_SAMPLE, *needs)
 
 
-def _damage(study: Study) -> outliers.Damage:
+def _of_dims(analysis: Callable[..., Result], *needs: Need) -> Analysis[Inputs]:
+    return _analysis(lambda s: s.on_sample(analysis, s.dims()), _ON_DIMS, *needs)
+
+
+def _of_dims_and_counts(analysis: Callable[..., Result], *needs: Need) -> Analysis[Inputs]:
+    return _analysis(lambda s: s.on_sample(analysis, s.dims(), s.counts), (*_ON_DIMS, "counts"), _text, *needs)
+
+
+def _damage(given: Inputs) -> outliers.Damage:
     """Zeroing beside its controls, after the two milder removals, which get one random set and no verdict."""
-    zero = study.on_sample(outliers.dim_damage, study.dims(), test_each=False)
-    milder = study.on_sample(outliers.dim_damage, study.dims(), methods=("mean", "clamp"), controls=1, test_each=False)
+    zero = given.on_sample(outliers.dim_damage, given.dims(), test_each=False)
+    milder = given.on_sample(outliers.dim_damage, given.dims(), methods=("mean", "clamp"), controls=1, test_each=False)
     scores = milder.table[["method", "removed", "loss", "accuracy", "damage", "damage_low", "damage_high"]]
     return replace(zero, table=pd.concat([scores, zero.table.iloc[1:]], ignore_index=True))
 
 
-def _quantization(study: Study) -> outliers.QuantizationDamage:
-    experts = [layer.name for layer in backend_of(study.model).linear_layers() if not layer.products]
-    result = study.on_sample(outliers.quantization_damage, keep=experts)
+def _quantization(given: Inputs) -> outliers.QuantizationDamage:
+    experts = [layer.name for layer in given.backend.linear_layers() if not layer.products]
+    result = given.on_sample(outliers.quantization_damage, keep=experts)
     if not experts:
         return result
     note = f"{len(experts)} modules, such as {experts[-1]}, are no plain linear layers and were not rounded."
     return replace(result, notes=[*result.notes, note])
 
 
-def _massive_dims(study: Study) -> outliers.MassiveDims:
-    counts = study.counts if study.modality == "text" else None
-    return study.on_sample(outliers.massive_dims, counts, outliers=study.found)
+def _massive_dims(given: Inputs) -> outliers.MassiveDims:
+    counts = given.counts if given.modality == "text" else None
+    return given.on_sample(outliers.massive_dims, counts, outliers=given.found)
 
 
-ANALYSES: dict[str, Analysis[Study]] = {
-    "outliers": Analysis(lambda s: s.found, _ON_SAMPLE),
-    "massive": Analysis(lambda s: s.massive, _ON_SAMPLE),
-    "sinks": Analysis(lambda s: s.on_sample(outliers.attention_sinks), _ON_SAMPLE),
-    "super_weights": Analysis(lambda s: s.on_sample(outliers.super_weights), _ON_SAMPLE),
-    "patches": Analysis(
-        lambda s: outliers.high_norm_patches(s.model, s.data, sample=s.sample, seed=s.seed), ["sample"]
-    ),
-    "quantization": Analysis(_quantization, _ON_SAMPLE),
-    "massive_dims": Analysis(_massive_dims, (*_ON_SAMPLE, "counts")),
-    "weights": Analysis(lambda s: outliers.norm_weights(s.model)),
-    "damage": Analysis(_damage, _ON_DIMS),
-    "layer_damage": Analysis(lambda s: s.on_sample(outliers.layer_damage, s.dims(_FOLLOWED_BY_LAYER)), _ON_DIMS),
-    "channels": Analysis(lambda s: s.on_sample(outliers.channel_ranges), _ON_SAMPLE),
+def _patches(given: Inputs) -> outliers.HighNormPatches:
+    return outliers.high_norm_patches(given.model, given.data, sample=given.sample, seed=given.seed)
+
+
+def _layer_damage(given: Inputs) -> outliers.LayerDamage:
+    return given.on_sample(outliers.layer_damage, given.dims(_FOLLOWED_BY_LAYER))
+
+
+def _attention_maps(given: Inputs) -> outliers.AttentionMaps:
+    return outliers.attention_maps(given.model, given.short_example(), given.dims(), seed=given.seed)
+
+
+ANALYSES: dict[str, Analysis[Inputs]] = {
+    "outliers": _analysis(lambda s: s.found, _ON_SAMPLE, _norms),
+    "massive": _of_sample(outliers.massive_activations),
+    "sinks": _of_sample(outliers.attention_sinks, _patterns),
+    "super_weights": _of_sample(outliers.super_weights, _unfolded, _neurons),
+    "patches": _analysis(_patches, ["sample"], _images),
+    "quantization": _analysis(_quantization, _ON_SAMPLE, _unfolded, _linear_layers),
+    "massive_dims": _analysis(_massive_dims, (*_ON_SAMPLE, "counts"), _norms),
+    "weights": _analysis(lambda s: outliers.norm_weights(s.model), (), _norms),
+    "damage": _analysis(_damage, _ON_DIMS, _norms),
+    "layer_damage": _analysis(_layer_damage, _ON_DIMS, _norms),
+    "channels": _of_sample(outliers.channel_ranges, _unfolded),
     "frequency": _of_dims_and_counts(outliers.frequency_correlation),
-    "predicted_frequency": _of_dims_and_counts(outliers.prediction_frequency),
-    "predicted_tags": _of_dims(outliers.prediction_tags),
-    "attention_maps": Analysis(
-        lambda s: outliers.attention_maps(s.model, s.short_example(), s.dims(), seed=s.seed), _ON_DIMS
-    ),
-    "attention": _of_dims(outliers.attention_correlation),
+    "predicted_frequency": _of_dims_and_counts(outliers.prediction_frequency, _predictions, _norms),
+    "predicted_tags": _of_dims(outliers.prediction_tags, _text, _predictions, _norms, _tagger),
+    "attention_maps": _analysis(_attention_maps, _ON_DIMS, _patterns, _norms),
+    "attention": _of_dims(outliers.attention_correlation, _patterns),
     "anisotropy": _of_dims(outliers.anisotropy),
     "rare_and_frequent": _of_dims_and_counts(outliers.frequency_geometry),
     "positions": _of_dims(outliers.position_profile),
@@ -155,13 +215,13 @@ def plan(
 ) -> list[str]:
     """The analyses to run, after every check that needs no model."""
     names = runner.choose(ANALYSES, only)
-    given = {
+    options = {
         "dims": (has_dims, "dims= (--dims)"),
         "counts": (has_counts, "counts= (--counts, --corpus)"),
         "sample": (sample != _SAMPLE, "sample= (--sample)"),
         "max_tokens": (max_tokens != _MAX_TOKENS, "max_tokens= (--max-tokens)"),
     }
-    for option, (is_given, given_as) in given.items():
+    for option, (is_given, given_as) in options.items():
         if is_given and not has_data:
             raise InputError(f"{given_as} needs data: without it, only the weights are examined. Give data (--data).")
         if is_given:
@@ -221,11 +281,11 @@ def analyse_outliers(
     given_dims = None if dims is None else checked_dims(backend, dims)
     if data is not None:
         data = as_data(data, backend.modality)
-    study = Study(model, backend.modality, data, given_dims, counts, sample, max_tokens, seed)
+    given = Inputs(backend, data, given_dims, counts, sample, max_tokens, seed)
     title = f"Outliers in {backend.name}"
     if only is not None or data is None:
-        return runner.run(title, {name: ANALYSES[name] for name in names}, study, by_name=True)
-    return _whole_report(title, backend, study)
+        return runner.run(title, {name: ANALYSES[name] for name in names}, given, by_name=True)
+    return _whole_report(title, given)
 
 
 def own_texts(model: Any) -> list[str] | None:
@@ -237,20 +297,20 @@ def _reads_language(backend: Backend) -> bool:
     return backend.modality == "text" and len(backend.tokenizer) >= _SMALLEST_LANGUAGE
 
 
-def _whole_report(title: str, backend: Backend, study: Study) -> Report:
-    _ = study.found  # So that bad data is an error, and not a dozen skipped analyses.
+def _whole_report(title: str, given: Inputs) -> Report:
+    backend = given.backend
+    _ = given.found  # So that bad data is an error, and not a dozen skipped analyses.
     applies = {
         "patches": backend.modality == "image",
-        "massive_dims": bool(study.massive.dims),
         "predicted_tags": backend.modality != "text" or _reads_language(backend),
     }
     chosen, skipped = {name: analysis for name, analysis in ANALYSES.items() if applies.get(name, True)}, {}
-    if backend.n_layers > _DEEP and study.given_dims is None:
+    if backend.n_layers > _DEEP and given.given_dims is None:
         reason = f"With {backend.n_layers} layers it is slow. Ask for it with only= (--only), or choose dims= (--dims)."
         skipped = {name: reason for name in chosen if name in _SLOW}
         chosen = {name: analysis for name, analysis in chosen.items() if name not in _SLOW}
-    report, notes = runner.run(title, chosen, study, by_name=False), []
-    if isinstance(study.data, list) and set(study.data) <= set(sample_texts()):
+    report, notes = runner.run(title, chosen, given, by_name=False), []
+    if isinstance(given.data, list) and set(given.data) <= set(sample_texts()):
         notes.append("The data is a few bundled English paragraphs. Give texts like your own (--data) before you act.")
-    verdict = outlier_verdict(report, report.skipped, notes, **model_facts(backend), seed=study.seed)
+    verdict = outlier_verdict(report, report.skipped, notes, **model_facts(backend), seed=given.seed)
     return Report({"verdict": verdict, **report}, title=title, skipped=report.skipped | skipped)
