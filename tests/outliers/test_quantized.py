@@ -3,8 +3,10 @@
 import copy
 import pickle
 import warnings
+import weakref
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -308,6 +310,38 @@ def test_generated_tokens_are_rounded_too():
     assert (
         ours.tolist() == slow.generate(TOKENS[:1], **options).tolist() != plain.generate(TOKENS[:1], **options).tolist()
     )
+
+
+@pytest.mark.skipif(tiny.ON_VERSION_3, reason="a HookedTransformer's q, k and v are copies that each pass makes anew")
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_block_rounds_each_weight_once_and_again_only_if_it_changes(family, monkeypatch):
+    plain, tokenizer = tiny.plain(family)
+    model, calls, coarse = mf.load(plain, tokenizer=tokenizer), [], mf.quantized(bits=3, inputs=None)
+    layers = backend_of(model).linear_layers()
+    monkeypatch.setattr(Rounder, "weights", lambda *args, usual=Rounder.weights: calls.append(1) or usual(*args))
+    with mf.patched(model, coarse), torch.no_grad():
+        model.generate(TOKENS[:1], max_new_tokens=4, stop_at_eos=False, verbose=False)
+        before, count = model(TOKENS), sum(len(layer.products) for layer in layers)
+        assert len(calls) == count
+        layers[-1].products[0].module.weight.neg_()
+        after = model(TOKENS)
+        assert len(calls) == count + 1
+    assert not torch.equal(before, after)
+    assert torch.equal(after, logits(model, coarse))
+
+
+def test_without_room_no_rounded_weight_is_held(monkeypatch):
+    model, made = tiny.loaded("llama"), []
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+
+    def noted(rounder, weight, usual=Rounder.weights):
+        made.append(weakref.ref(result := usual(rounder, weight)))
+        return result
+
+    monkeypatch.setattr(Rounder, "weights", noted)
+    with mf.patched(model, mf.quantized()), torch.no_grad():
+        model(TOKENS)
+        assert [own() for own in made] == [None] * 21
 
 
 def test_without_labels_the_score_is_the_divergence_from_full_precision():

@@ -1,12 +1,14 @@
 """Putting rounders into a model's linear layers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mechfourier.core.edit import Rewiring
 from mechfourier.core.errors import MechFourierError
@@ -33,17 +35,49 @@ class _NoGradient(torch.autograd.Function):
         )
 
 
+class _Held:
+    """One product's rounded weights, kept for as long as their source lives and is not written to."""
+
+    def __init__(self, rounder: Rounder) -> None:
+        self._rounder, self._by_source = rounder, WeakIdKeyDictionary()
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        source = weight if weight._base is None else weight._base
+        state = weight.data_ptr(), weight.is_inference() or weight._version
+        if self._by_source.get(source, [None])[0] != state:
+            self._by_source[source] = state, self._rounder.weights(weight)
+        return self._by_source[source][1]
+
+
+def _has_room(backend: Backend) -> bool:
+    """Whether a copy of the weights, in at least fp32, takes under half of the memory that is free."""
+    size = sum(weight.numel() for weight in backend.model.parameters()) * max(backend.dtype.itemsize, 4)
+    on_gpu = backend.device.type == "cuda" and torch.cuda.is_available()
+    return 2 * size < (torch.cuda.mem_get_info(backend.device)[0] if on_gpu else psutil.virtual_memory().available)
+
+
 def rounding(backend: Backend, layers: Sequence[LinearLayer], rounders: Mapping[str, Rounder], label: str) -> Rewiring:
-    """Round these layers. The weights are rounded anew for each product, so only one matrix is ever held twice."""
+    """Round these layers.
+
+    A `patched` block may run many passes, so it holds the rounded weights if there is room. A condition of an analysis
+    is applied for one pass, and rounds each matrix as it is used.
+    """
     record = record_of(backend.model)
     has_run: set[Product] = set()
 
-    def round_product(product: Product, rounder: Rounder, x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
+    def round_product(
+        product: Product,
+        rounder: Rounder,
+        weights: Callable[[Tensor], Tensor],
+        x: Tensor,
+        weight: Tensor,
+        multiply: Multiply,
+    ) -> Tensor:
         if rewiring not in record.changes:
             return multiply(x, weight)
         has_run.add(product)
         with torch.no_grad():
-            output = multiply(rounder.inputs(x), rounder.weights(weight))
+            output = multiply(rounder.inputs(x), weights(weight))
         if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
             return output + _NoGradient.apply(x, weight)
         return output
@@ -57,11 +91,14 @@ def rounding(backend: Backend, layers: Sequence[LinearLayer], rounders: Mapping[
     @contextmanager
     def applied() -> Iterator[None]:
         by_block: dict[int, list[LinearLayer]] = {}
+        holds = record.running is None and _has_room(backend)
         with ExitStack() as stack:
             for layer in layers:
                 by_block.setdefault(layer.layer, []).append(layer)
                 for product in layer.products:
-                    stack.enter_context(product.through(partial(round_product, product, rounders[layer.name])))
+                    rounder = rounders[layer.name]
+                    weights = _Held(rounder) if holds else rounder.weights
+                    stack.enter_context(product.through(partial(round_product, product, rounder, weights)))
             for index, own in by_block.items():
                 stack.enter_context(tapped(backend, backend.blocks[index], partial(check_block, own)))
             yield
