@@ -13,6 +13,7 @@ from torch import Tensor
 from mechfourier.core.edit import Condition, Point, Positions, Rewiring
 from mechfourier.core.options import current_options
 from mechfourier.engine.check import Check, ShortcutError
+from mechfourier.engine.pushes import following
 from mechfourier.engine.shortcuts import Plan, token_budget
 from mechfourier.engine.stacking import Entry, Recording, Stack, entry_of, recording
 from mechfourier.models.backends import Backend
@@ -122,8 +123,10 @@ class Batch(ABC):
                 (reading,) = self._run_stack(track, {None: ()}, [Entry()], wanted)
             self._hold_to_plain(_Shortcuts(track.packing), (), wanted, reading)
             yield from ((name, reading) for name in intact)
+        follow = following(lambda real: self._run_stack(track, {None: real}, [Entry()], wanted))
         for names in self._groups(track, changed, entries):
-            readings = self._run_stack(track, {n: changed[n] for n in names}, [entries[n] for n in names], wanted)
+            stacked = {name: follow(changed[name]) for name in names}
+            readings = self._run_stack(track, stacked, [entries[name] for name in names], wanted)
             for copy, (name, reading) in enumerate(zip(names, readings, strict=True)):
                 if copy > 0 or len(names) == 1:  # Later copies have more ways to go wrong.
                     shortcuts = _Shortcuts(track.packing, stacked=copy > 0, late=entries[name].layer > 0)
