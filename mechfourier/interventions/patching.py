@@ -14,6 +14,7 @@ from mechfourier.interventions.intervention import Intervention
 from mechfourier.models.backends import backend_of
 from mechfourier.models.backends.base import Hook
 from mechfourier.models.hooks import attached
+from mechfourier.models.interrupts import interruptibly
 from mechfourier.models.record import claimed, record_of, setting
 from mechfourier.models.watching import guarding_recomputation, watching_calls
 
@@ -56,7 +57,7 @@ def patched(model: Any, *interventions: Intervention | Hook | list[Any]) -> Iter
             if not isinstance(step, Intervention):
                 stack.enter_context(model.hooks(fwd_hooks=[step]))
                 continue
-            change = step._bind(backend)
+            change = interruptibly(step._bind, backend)
             if isinstance(change, Edit) and not change.everywhere and not is_watching:
                 stack.enter_context(watching_calls(backend))
                 is_watching = True

@@ -12,6 +12,7 @@ from mechfourier.core.edit import Condition, Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends import Backend
 from mechfourier.models.hooks import attached, intercepted, tapped
+from mechfourier.models.interrupts import interruptibly, orderly_interrupts
 from mechfourier.models.layout import Pass
 from mechfourier.models.record import record_of, setting
 
@@ -36,7 +37,7 @@ def forward(backend: Backend, inputs: Pass, *, edits: Condition = (), readers: R
         return (pick(args[0], inputs.scored)[None], *args[1:]), kwargs
 
     trail = _Trail(backend)
-    with ExitStack() as stack:
+    with orderly_interrupts(), ExitStack() as stack:
         if narrow:
             stack.enter_context(intercepted(backend, backend.unembedding, keep_scored))
         output = _run(backend, inputs, edits, readers or {}, trail, stop=False)
@@ -48,7 +49,7 @@ def forward(backend: Backend, inputs: Pass, *, edits: Condition = (), readers: R
 def read(backend: Backend, inputs: Pass, readers: Readers, *, edits: Condition = ()) -> None:
     """Run as far as the last point that is read."""
     trail = _Trail(backend)
-    with suppress(_EverythingRead):
+    with orderly_interrupts(), suppress(_EverythingRead):
         _run(backend, inputs, edits, readers, trail, stop=inputs.shortcuts)
     trail.check()
 
@@ -76,7 +77,7 @@ def _run(backend: Backend, inputs: Pass, edits: Condition, readers: Readers, tra
             stack.enter_context(tapped(backend, backend.tap(point), partial(see, point)))
         if inputs.shortcuts:
             stack.enter_context(backend.fused())
-        output = backend.run(inputs.main, inputs.options)
+        output = interruptibly(backend.run, inputs.main, inputs.options)
     if unread:
         site, layer = min(unread, key=str)
         raise InputError(f"The {site!r} hook of layer {layer} never ran on {backend.name}, so it cannot be read.")

@@ -15,7 +15,8 @@ from mechfourier.core.errors import InputError
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, Spelling, find_spelling, spell_ids
 from mechfourier.models.backends import Backend
-from mechfourier.models.backends.torch_internals import added_hook_ids, without_added_hooks
+from mechfourier.models.backends.torch_internals import added_hook_ids, in_eval_mode, without_added_hooks
+from mechfourier.models.interrupts import interruptibly, orderly_interrupts
 from mechfourier.models.layout import Layout, Pass
 
 
@@ -65,30 +66,28 @@ def claimed(backend: Backend) -> Iterator[Record]:
     Another thread's run is waited for. Its open `patched` block is not, since that thread may be waiting for this one.
     """
     record = record_of(backend.model)
-    while not record.lock.acquire(timeout=0.05):
-        if record.open_blocks:
-            raise InputError(
-                f"Another thread is inside mf.patched on {backend.name}, and its interventions would reach this call. "
-                "Give each thread a model of its own, or compare the conditions with mf.sweep."
-            )
-    try:
-        yield record
-    finally:
-        record.lock.release()
+    with orderly_interrupts():
+        while not record.lock.acquire(timeout=0.05):
+            interruptibly(_keep_waiting, backend, record)
+        try:
+            yield record
+        finally:
+            record.lock.release()
+
+
+def _keep_waiting(backend: Backend, record: Record) -> None:
+    if record.open_blocks:
+        raise InputError(
+            f"Another thread is inside mf.patched on {backend.name}, and its interventions would reach this call. "
+            "Give each thread a model of its own, or compare the conditions with mf.sweep."
+        )
 
 
 @contextmanager
 def evaluating(backend: Backend) -> Iterator[None]:
     """No dropout and no graph, with each module's own mode put back afterwards."""
-    with claimed(backend), torch.no_grad():
-        training = [module for module in backend.modules if module.training]
-        try:
-            for module in training:
-                module.training = False
-            yield
-        finally:
-            for module in training:
-                module.training = True
+    with claimed(backend), torch.no_grad(), in_eval_mode(backend.modules):
+        yield
 
 
 @contextmanager

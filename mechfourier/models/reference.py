@@ -9,7 +9,9 @@ from transformers import PreTrainedModel
 
 from mechfourier.core.errors import InputError
 from mechfourier.models import hub
+from mechfourier.models.backends.torch_internals import in_eval_mode
 from mechfourier.models.copying import encoder_part
+from mechfourier.models.interrupts import orderly_interrupts
 from mechfourier.models.precision import agree
 
 _TOKENS = 12
@@ -34,12 +36,9 @@ class Reference:
     def of(cls, model: PreTrainedModel) -> "Reference":
         """Run a Hugging Face or PEFT model in eval mode, uncompiled, and leave it in the mode that it had."""
         model = encoder_part(model)
-        modes = {module: module.training for module in model.modules()}
         try:
-            for module in modes:
-                module.training = False
-            input = _trial_input(model)
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            input, uncompiled = _trial_input(model), torch.compiler.set_stance
+            with orderly_interrupts(), in_eval_mode(model.modules()), torch.no_grad(), uncompiled("force_eager"):
                 result = model(**{model.main_input_name: _placed(input, model)}, return_dict=True)
             return cls(input, main_output(result).cpu(), model.dtype)
         except Exception as error:  # Each architecture has its own way to reject an input.
@@ -47,9 +46,6 @@ class Reference:
                 f"{type(model).__name__} does not run on {model.main_input_name} alone, as every analysis needs: "
                 f"{hub.in_brief(error)}"
             ) from error
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
 
     def input_for(self, model: nn.Module) -> Tensor:
         """The trial input, on the device and in the precision of `model`."""

@@ -1,6 +1,6 @@
 """What all backends need of torch's private names: which hooks a module has, and a way around its call."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -27,6 +27,19 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     finally:
         own.pop(name, None)
         own.update(before)
+
+
+@contextmanager
+def in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """No dropout, with each module's own mode put back afterwards."""
+    training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def around_call(module: nn.Module, wrapper: Callable[[Callable[..., Any], Any, Any], Any]) -> AbstractContextManager:
