@@ -70,7 +70,19 @@ def plain(family, head=None, tokenizer=None, seed=0, **changes):
     settings = {"vocab_size": len(tokenizer), "hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 4}
     settings |= {"intermediate_size": 96, "max_position_embeddings": 130, "bos_token_id": 0, "eos_token_id": 0}
     settings |= {"pad_token_id": 1} if is_encoder else {"pad_token_id": None}
-    if family in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "mistral", "granite", "mixtral"):
+    if family in (
+        "llama",
+        "qwen2",
+        "qwen3",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "mistral",
+        "granite",
+        "mixtral",
+        "gpt_oss",
+        "gemma4_text",
+    ):
         settings |= {"num_key_value_heads": 2, "head_dim": 16}
     settings |= {
         "gptj": {"rotary_dim": 8},
@@ -79,6 +91,9 @@ def plain(family, head=None, tokenizer=None, seed=0, **changes):
         "opt": {"ffn_dim": 96},
         "mixtral": {"num_local_experts": 4},
         "qwen3_moe": {"num_key_value_heads": 2, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+        "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
+        "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+        "gemma4_text": {"global_head_dim": 16, "hidden_size_per_layer_input": 0},
         "modernbert": {"cls_token_id": 0, "sep_token_id": 2, "local_attention": 16},
         "esm": {"position_embedding_type": "rotary", "mask_token_id": 4, "emb_layer_norm_before": False},
     }.get(family, {})

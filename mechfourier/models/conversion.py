@@ -2,6 +2,7 @@
 
 import tempfile
 from importlib import import_module, metadata
+from typing import Any
 
 import torch
 from transformer_lens import HookedRootModule
@@ -12,7 +13,15 @@ from mechfourier.core.installed import installed
 from mechfourier.models import hub
 from mechfourier.models.backends import head_of
 from mechfourier.models.copying import shallow_copy
-from mechfourier.models.families import Family, context_length, family_of, is_registered, unknown_family
+from mechfourier.models.families import (
+    Family,
+    context_length,
+    family_of,
+    is_registered,
+    turns_by_length,
+    unknown_family,
+    windows_of,
+)
 from mechfourier.models.family_check import check_family
 from mechfourier.models.hooked import HookedModel
 from mechfourier.models.reference import Reference
@@ -139,7 +148,27 @@ def _hooked_transformer(plain: PreTrainedModel) -> HookedRootModule | None:
     config.tokenizer_name = None
     model = import_module("transformer_lens").HookedTransformer(config, move_to_device=False)
     model.load_state_dict(model.fill_missing_keys(weights), strict=False)
+    _compare_reach(model, plain)
     return model.to(plain.device, print_details=False)
+
+
+def _compare_reach(converted: Any, plain: PreTrainedModel) -> None:
+    """Require that a `HookedTransformer` treats distant tokens as the model does, which no short trial can show."""
+    config, context = plain.config, converted.cfg.n_ctx
+    if turns_by_length(config):
+        raise _UnfaithfulError("it keeps one set of rotary frequencies, where the model's depend on the text's length")
+    rotary = getattr(plain.base_model, "rotary_emb", None)
+    for layer, (block, window) in enumerate(zip(converted.blocks, windows_of(config), strict=True)):
+        own = converted.cfg.window_size if block.attn.attn_type == "local" else context
+        if min(own, context) != min(window or context, context):
+            raise _UnfaithfulError(f"its layer {layer} sees {own} tokens, where the model's sees {window or 'all'}")
+        if rotary is not None:
+            prefix = "" if hasattr(rotary, "inv_freq") else f"{config.layer_types[layer]}_"
+            wanted = getattr(rotary, f"{prefix}inv_freq").float().cpu().repeat(2).sort().values
+            turns = block.attn.rotary_sin[1].float().atan2(block.attn.rotary_cos[1].float()).cpu().sort().values
+            rounding = max(2 * torch.finfo(plain.dtype).eps, 1e-4)
+            if not torch.allclose(turns, wanted, rtol=rounding, atol=0.01 / context):
+                raise _UnfaithfulError(f"its layer {layer} has other rotary frequencies than the model's")
 
 
 def _compare_hooks(converted: HookedRootModule, plain: PreTrainedModel, family: Family, reference: Reference) -> None:

@@ -18,6 +18,9 @@ class Family:
         attention: In a block, the module that returns a tuple with the attention pattern in it.
         attn_proj: In a block, attention's output projection.
         mlp_proj: In a block, the MLP's output projection, or the whole of a mixture of experts.
+        qkv: In a block, the projections to queries, keys and values, or the one that makes all three. Without them
+            the sites "query", "key" and "value" cannot be read.
+        qkv_by_head: That one projection gives each head's query, key and value together, as in GPT-NeoX.
         write_norms: In a block, norms or scales that act on attention's and the MLP's output before it is added.
         final_norm: From the base model, the norm after the last block.
         embedding_norm: From the base model, the norm before the first block.
@@ -36,6 +39,8 @@ class Family:
     attention: str
     attn_proj: str
     mlp_proj: str
+    qkv: tuple[str, ...] = ()
+    qkv_by_head: bool = False
     write_norms: tuple[str, str] | None = None
     final_norm: str | None = None
     embedding_norm: str | None = None
@@ -49,12 +54,17 @@ class Family:
     encoder_only: bool = False
 
 
+def _under(attention: str, names: str = "q_proj k_proj v_proj") -> tuple[str, ...]:
+    return tuple(f"{attention}.{name}" for name in names.split())
+
+
 _LLAMA = Family(
     blocks="layers",
     norms=("input_layernorm", "post_attention_layernorm"),
     attention="self_attn",
     attn_proj="self_attn.o_proj",
     mlp_proj="mlp.down_proj",
+    qkv=_under("self_attn"),
     final_norm="norm",
     packs=True,
 )
@@ -72,6 +82,7 @@ _BERT = Family(
     attention="attention.self",
     attn_proj="attention.output.dense",
     mlp_proj="output.dense",
+    qkv=_under("attention.self", "query key value"),
     embedding_norm="embeddings.LayerNorm",
     position_embeddings="embeddings.position_embeddings",
     post_norm=True,
@@ -86,6 +97,7 @@ def _wav2vec2(config: Any) -> Family:
         attention="attention",
         attn_proj="attention.out_proj",
         mlp_proj="feed_forward.output_dense",
+        qkv=_under("attention"),
     )
     if config.do_stable_layer_norm:
         return replace(family, final_norm="encoder.layer_norm")
@@ -100,6 +112,7 @@ def _opt(config: Any) -> Family:
         attention="self_attn",
         attn_proj="self_attn.out_proj",
         mlp_proj="fc2",
+        qkv=_under("self_attn"),
         final_norm="decoder.final_layer_norm" if has_final_norm else None,
         position_embeddings="decoder.embed_positions",
         post_norm=not config.do_layer_norm_before,
@@ -115,13 +128,19 @@ def _dinov2(config: Any) -> Family:
         attention="attention",
         attn_proj="attention.o_proj",
         mlp_proj="mlp.down_proj" if config.use_swiglu_ffn else "mlp.fc2",
+        qkv=_under("attention"),
         write_norms=("layer_scale1", "layer_scale2"),
         final_norm="layernorm",
     )
     if installed("transformers") >= (5, 18):
         return family
-    mlp_proj = "mlp.weights_out" if config.use_swiglu_ffn else "mlp.fc2"
-    return replace(family, attention="attention.attention", attn_proj="attention.output.dense", mlp_proj=mlp_proj)
+    return replace(
+        family,
+        attention="attention.attention",
+        attn_proj="attention.output.dense",
+        mlp_proj="mlp.weights_out" if config.use_swiglu_ffn else "mlp.fc2",
+        qkv=_under("attention.attention", "query key value"),
+    )
 
 
 _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
@@ -131,6 +150,7 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         attention="attn",
         attn_proj="attn.c_proj",
         mlp_proj="mlp.c_proj",
+        qkv=("attn.c_attn",),
         final_norm="ln_f",
         position_embeddings="wpe",
         packs=True,
@@ -141,6 +161,7 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         attention="attn",
         attn_proj="attn.out_proj",
         mlp_proj="mlp.fc_out",
+        qkv=_under("attn"),
         final_norm="ln_f",
         packs=True,
     ),
@@ -149,6 +170,8 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         attention="attention",
         attn_proj="attention.dense",
         mlp_proj="mlp.dense_4h_to_h",
+        qkv=("attention.query_key_value",),
+        qkv_by_head=True,
         final_norm="final_layer_norm",
     ),
     "phi": replace(
@@ -158,7 +181,7 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         mlp_proj="mlp.fc2",
         final_norm="final_layernorm",
     ),
-    "phi3": _LLAMA,
+    "phi3": replace(_LLAMA, qkv=("self_attn.qkv_proj",)),
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "qwen2": _LLAMA,
@@ -180,6 +203,7 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         attention="attention",
         attn_proj="attention.out_lin",
         mlp_proj="ffn.lin2",
+        qkv=_under("attention", "q_lin k_lin v_lin"),
     ),
     "esm": replace(
         _ROBERTA,
@@ -195,6 +219,7 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         attention="attn",
         attn_proj="attn.Wo",
         mlp_proj="mlp.Wo",
+        qkv=("attn.Wqkv",),
         final_norm="final_norm",
         embedding_norm="embeddings.norm",
     ),
@@ -204,6 +229,7 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         attention="layer.0.SelfAttention",
         attn_proj="layer.0.SelfAttention.o",
         mlp_proj="layer.1.DenseReluDense.wo",
+        qkv=_under("layer.0.SelfAttention", "q k v"),
         final_norm="final_layer_norm",
         pattern_index=2,
         encoder_only=True,
@@ -214,6 +240,7 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         attention="attention",
         attn_proj="attention.o_proj",
         mlp_proj="mlp.fc2",
+        qkv=_under("attention"),
         final_norm="layernorm",
         position_embeddings="embeddings.position_embeddings",
     ),
@@ -225,6 +252,7 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         attention="self_attn",
         attn_proj="self_attn.out_proj",
         mlp_proj="fc2",
+        qkv=_under("self_attn"),
         final_norm="layer_norm",
         position_embeddings="embed_positions",
         encoder_only=True,
@@ -277,12 +305,23 @@ def context_length(config: Any) -> int:
     return length
 
 
+def windows_of(config: Any) -> list[int | None]:
+    """For each layer of a decoder: how many tokens one can see, itself included, or None if it sees all before it."""
+    if kinds := getattr(config, "attention_layers", None):  # GPT-Neo's names.
+        return [config.window_size if kind == "local" else None for kind in kinds]
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [getattr(config, "sliding_window", None) or None if kind == "sliding_attention" else None for kind in kinds]
+
+
+def turns_by_length(config: Any) -> bool:
+    """Whether its rotary scheme chooses its frequencies from the longest position in the batch."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    schemes = [rope, *(scheme for scheme in rope.values() if isinstance(scheme, dict))]  # Gemma 3 has one a layer type.
+    return any(scheme.get("rope_type") in ("dynamic", "longrope") for scheme in schemes)
+
+
 def shares_prefixes(config: Any, length: int) -> bool:
     """Whether packing sequences of up to this length as a prefix tree is known to be exact."""
     family = family_of(config)
     window = getattr(config, "sliding_window", None) or length + 1
-    # These rotary schemes choose their frequencies from the longest position in the batch.
-    rope = getattr(config, "rope_parameters", None) or {}
-    schemes = [rope, *(scheme for scheme in rope.values() if isinstance(scheme, dict))]  # Gemma 3 has one a layer type.
-    adaptive = any(scheme.get("rope_type") in ("dynamic", "longrope") for scheme in schemes)
-    return bool(family and family.packs) and window > length and not adaptive
+    return bool(family and family.packs) and window > length and not turns_by_length(config)

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm, rms_norm
 from transformers import PreTrainedModel
 
 from mechfourier.core.errors import InputError
-from mechfourier.models.backends.base import weight_of
+from mechfourier.models.backends.base import norm_of, weight_of
 from mechfourier.models.families import Family
 from mechfourier.models.hooked import find_module
 from mechfourier.models.precision import agree
@@ -47,7 +46,7 @@ def check_family(plain: PreTrainedModel, family: Family, trial_input: Tensor) ->
         if family.final_norm and not agree(calls[family.final_norm].input, last.output, plain.dtype):
             raise _MisfitError(f"final_norm={family.final_norm!r} is not given the last block's output")
         for path in filter(None, (family.embedding_norm, family.final_norm)):
-            _check_norm(calls[path], path, family, plain.dtype)
+            _check_norm(calls[path], path, family, plain)
     except _MisfitError as misfit:
         raise InputError(
             f"The family registered for {plain.config.model_type!r} does not fit this model: {misfit}. "
@@ -83,7 +82,7 @@ def _check_block(calls: dict[str, _Call], family: Family, path: str, plain: PreT
     writers = family.write_norms or (family.attn_proj, family.mlp_proj)
     attn, mlp = (calls[f"{path}.{name}"] for name in writers)
     for name, norm in zip(family.norms, norms, strict=True):
-        _check_norm(norm, f"{path}.{name}", family, dtype)
+        _check_norm(norm, f"{path}.{name}", family, plain)
     if norms[0].order > norms[-1].order or attn.order > mlp.order:
         raise _MisfitError("the modules that it names for attention run after those for the MLP")
     if family.post_norm:
@@ -115,16 +114,12 @@ def _is_sum(total: Tensor, start: Tensor, writes: list[Tensor], dtype: torch.dty
     return agree((parts @ factors).reshape(total.shape), total, dtype)
 
 
-def _check_norm(call: _Call, path: str, family: Family, dtype: torch.dtype) -> None:
+def _check_norm(call: _Call, path: str, family: Family, plain: PreTrainedModel) -> None:
     if isinstance(call.module, nn.Identity):
         return
-    gain, bias = weight_of(call.module), weight_of(call.module, "bias")
-    width = call.input.shape[-1:]
-    if call.output.shape != call.input.shape or (gain is not None and gain.shape != width):
+    width, weight = call.input.shape[-1], weight_of(call.module)
+    if call.output.shape != call.input.shape or (weight is not None and weight.shape != (width,)):
         raise _MisfitError(f"{path} is not a norm")
-    gain = 1.0 if gain is None else gain.cpu().double() + family.gain_offset
-    bias = 0.0 if bias is None else bias.cpu().double()
-    eps = getattr(call.module, "eps", None) or getattr(call.module, "variance_epsilon", 1e-5)
-    kinds = [normalise(call.input, width, eps=eps) for normalise in (layer_norm, rms_norm)]
-    if not any(agree(normalised * gain + bias, call.output, dtype) for normalised in kinds):
+    norm = norm_of(call.module, width, plain.device, plain.dtype)
+    if norm is None or (weight is not None and not norm.gain.equal(weight.cpu().double() + family.gain_offset)):
         raise _MisfitError(f"{path} is neither a LayerNorm nor an RMSNorm with gain_offset={family.gain_offset}")

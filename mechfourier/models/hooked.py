@@ -1,12 +1,15 @@
 """TransformerLens hook points on a Hugging Face model that TransformerLens cannot load itself."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from einops import rearrange
 from torch import Tensor, nn
 from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
+from transformers.pytorch_utils import Conv1D
 
 from mechfourier.core.errors import InputError
 from mechfourier.models.families import Family, context_length, is_encoder_only
@@ -85,6 +88,9 @@ class HookedModel(HookedRootModule):
         self._before(block, prefix + "hook_resid_pre")
         self._before(attn_proj, prefix + "attn.hook_z", lambda z: z.unflatten(-1, (self.cfg.n_heads, -1)))
         self._after(attn_proj, prefix + "attn.o.hook_out")
+        if family.qkv:
+            width = attn_proj.nx if isinstance(attn_proj, Conv1D) else attn_proj.in_features
+            self._wire_qkv(block, family, prefix, width // self.cfg.n_heads)
         if not family.experts:
             self._before(mlp_proj, prefix + "mlp.hook_post")
             self._after(mlp_proj, prefix + "mlp.out.hook_out")
@@ -98,11 +104,26 @@ class HookedModel(HookedRootModule):
         pattern = self._new_point(prefix + "attn.hook_pattern")
 
         def show_pattern(_module: nn.Module, _args: Any, output: Any) -> None:
-            used = output[family.pattern_index] if isinstance(output, tuple) else None
-            if used is not None and pattern(used) is not used:
-                raise InputError(f"{pattern.name} is read-only on this model: attention has already used the pattern.")
+            if isinstance(output, tuple) and output[family.pattern_index] is not None:
+                _show(pattern, output[family.pattern_index])
 
         find_module(block, family.attention).register_forward_hook(show_pattern)
+
+    def _wire_qkv(self, block: nn.Module, family: Family, prefix: str, d_head: int) -> None:
+        points = [self._new_point(f"{prefix}attn.hook_{name}") for name in "qkv"]
+        n_heads = self.cfg.n_heads
+
+        def show(own: list[HookPoint], _module: nn.Module, _args: Any, output: Tensor) -> None:
+            heads = output.unflatten(-1, (-1, d_head))
+            if family.qkv_by_head:
+                heads = rearrange(heads, "... (head part) d_head -> ... (part head) d_head", part=3)
+            parts = [heads] if len(own) == 1 else [heads[..., :n_heads, :], *heads[..., n_heads:, :].chunk(2, dim=-2)]
+            for point, part in zip(own, parts, strict=True):
+                _show(point, part)
+
+        for index, path in enumerate(family.qkv):
+            own = points if len(family.qkv) == 1 else [points[index]]
+            find_module(block, path).register_forward_hook(partial(show, own))
 
     def _after(self, module: nn.Module, name: str) -> None:
         point = self._new_point(name)
@@ -139,6 +160,11 @@ class HookedModel(HookedRootModule):
             parent = parent.get_submodule(step)
         parent.add_module(last, point := HookPoint())
         return point
+
+
+def _show(point: HookPoint, value: Tensor) -> None:
+    if point(value) is not value:
+        raise InputError(f"{point.name} is read-only on this model: attention does not use what a hook returns.")
 
 
 def find_module(parent: nn.Module, path: str) -> Any:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 _TOLERANCE = 2e-3
 _HALF_PRECISION_TOLERANCES = {torch.bfloat16: 1e-1, torch.float16: 2e-2}
+_ROUNDINGS_IN_A_STEP = 1.5  # In units of the precision's eps. Real models in bf16 reach about 0.5.
 
 
 def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype, *, up_to_constant: bool = False) -> bool:
@@ -26,6 +27,22 @@ def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype, *, up_to_constant: b
         ours, theirs = ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True)
     tolerance = _HALF_PRECISION_TOLERANCES.get(dtype, _TOLERANCE)
     return bool((ours - theirs).norm() <= tolerance * theirs.norm())
+
+
+def agree_in_one_step(ours: Tensor, theirs: Tensor, dtype: torch.dtype, *, terms: Tensor | None = None) -> bool:
+    """`agree` for the result of one sum, norm or product, which has no layers behind it for rounding to grow in.
+
+    Args:
+        ours: The values to check.
+        theirs: The values that they should equal.
+        dtype: The precision of the model that computed them.
+        terms: The values that were rounded, if those may be much larger than the result.
+    """
+    if not agree(ours, theirs, dtype):
+        return False
+    error = (ours.detach().cpu().double() - theirs.detach().cpu().double()).norm()
+    tolerance = max(_TOLERANCE, _ROUNDINGS_IN_A_STEP * torch.finfo(dtype).eps)
+    return bool(error <= tolerance * (theirs if terms is None else terms).detach().cpu().double().norm())
 
 
 def widened(x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from mechfourier.core.errors import InputError
 from mechfourier.models.backends import Backend
 from mechfourier.models.forward import forward
 from mechfourier.models.layout import Pass
-from mechfourier.models.precision import agree
+from mechfourier.models.precision import agree_in_one_step
 from mechfourier.models.record import active_changes, evaluating, has_foreign_hooks, suspended
 
 _PROBE_TOKENS = 3
@@ -76,15 +76,17 @@ def check_stream(backend: Backend, states: Mapping[Point, Tensor], logits: Tenso
         return
     stream = states[Point("embed")].cpu()
     for layer in backend.layers():
-        total = stream + sum(states[Point(site, layer)].cpu() for site in backend.writers())
+        terms = torch.stack([stream, *(states[Point(site, layer)].cpu() for site in backend.writers())])
         stream = states[Point("resid", layer)].cpu()
-        if not agree(total, stream, backend.dtype):
+        if not agree_in_one_step(terms.sum(0), stream, backend.dtype, terms=terms):
             raise _not_a_sum(backend)
     ids = range(min(256, logits.shape[-1]))
     ours = _build(backend, ids).logits(stream.double())
     if cap := backend.soft_cap:
         ours = cap * torch.tanh(ours / cap)
-    if not agree(ours, logits[:, : len(ids)], backend.dtype, up_to_constant=True):
+    theirs = logits[:, : len(ids)]
+    centred = [x - x.mean(-1, keepdim=True) for x in (ours, theirs)]  # Folding centres the unembedding.
+    if not agree_in_one_step(*centred, backend.dtype, terms=theirs):
         raise _no_final_norm(backend)
     _CHECKED[backend.model].add(("stream", backend.folded))
 
@@ -97,8 +99,9 @@ def require_linear_writers(backend: Backend, site: str) -> None:
     _, states = _probe(backend, backend.points((site, module)))
     for layer in backend.layers():
         total = states[Point(site, layer)].flatten(1) @ backend.projection(Point(site, layer)).cpu().float()
+        written = states[Point(module, layer)]
         # Differences between positions leave the bias out.
-        if not agree(total.diff(dim=0), states[Point(module, layer)].diff(dim=0), backend.dtype):
+        if not agree_in_one_step(total.diff(dim=0), written.diff(dim=0), backend.dtype, terms=written):
             raise InputError(
                 f"The {site}s of {backend.name} do not add up to what layer {layer} writes, because a norm or a "
                 "scale follows them. Use mf.fourier_lens, which reads whole modules."

@@ -143,7 +143,7 @@ def test_padding_stays_out_of_the_linear_layers_ranges(name):
 
 
 def test_what_a_family_lacks_is_refused():
-    with pytest.raises(mf.InputError, match="no 'neuron' site" if tiny.ON_VERSION_3 else "mixture of experts"):
+    with pytest.raises(mf.InputError, match="mixture of experts"):
         mf.activations(pair("mixtral")[1], tiny.texts(1), sites="neuron")
     with pytest.raises(mf.InputError, match="no 'ln1' site in layer 0"):
         mf.activations(pair("modernbert")[1], tiny.texts(1), sites="ln1", layers=0)

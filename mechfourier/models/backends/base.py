@@ -19,6 +19,7 @@ from mechfourier.data.tokenizing import output_size
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.prefixes import Prefixes
 from mechfourier.models.backends.torch_internals import modules_under, replaced
+from mechfourier.models.norms import Norm, identify_norm
 
 Hook = tuple[Any, Callable[..., Any]]
 """A TransformerLens hook: a name or a filter of names, and a function of (activation, hook)."""
@@ -32,22 +33,9 @@ HOOK_NAMES = {
     "neuron": ("mlp.out.hook_in", "mlp.hook_post"),
     "mlp_proj": ("mlp.out.hook_out",),  # Before any norm or scale that follows the matrix.
     "pattern": ("attn.hook_pattern",),
+    **{site: (f"attn.hook_{site[0]}",) for site in ("query", "key", "value")},  # Before any norm or rotary turn.
     **{site: (f"{site}.hook_out",) for site in NORM_SITES},
 }
-
-
-@dataclass(frozen=True)
-class Norm:
-    """`gain * (x - mean) / sqrt(variance + eps) + bias`, with the weights in float64 on the CPU.
-
-    Attributes:
-        centres: It subtracts the mean, as a LayerNorm does and an RMSNorm does not.
-    """
-
-    gain: Float[Tensor, " d_model"]
-    bias: Float[Tensor, " d_model"]
-    centres: bool
-    eps: float
 
 
 @dataclass(frozen=True)
@@ -95,32 +83,39 @@ class Backend(ABC):
 
     @property
     def name(self) -> str:
+        """What messages and results call the model."""
         return str(self.model.cfg.model_name)
 
     @property
     def has_tokenizer(self) -> bool:
+        """Whether it can read text."""
         return self.model.tokenizer is not None
 
     @property
     def tokenizer(self) -> Any:
+        """Its tokenizer. A model without one is refused."""
         if not self.has_tokenizer:
             raise InputError(f"{self.name} has no tokenizer, so it cannot read text.")
         return self.model.tokenizer
 
     @property
     def prepends_bos(self) -> bool:
+        """Whether its prompts start with a BOS token."""
         return bool(self.has_tokenizer and self.model.cfg.default_prepend_bos)
 
     @property
     def context(self) -> int:
+        """The most tokens that it takes."""
         return int(self.model.cfg.n_ctx)
 
     @property
     def vocab_size(self) -> int:
+        """How many tokens it has embeddings for."""
         return int(self.model.cfg.d_vocab)
 
     @property
     def n_logits(self) -> int:
+        """How many logits it gives at a position."""
         return output_size(self.model)
 
     @property
@@ -133,7 +128,13 @@ class Backend(ABC):
     def folded(self) -> bool:
         """Whether the norms' gains and biases have been folded into the other weights."""
 
+    @cached_property
+    def has_experts(self) -> bool:
+        """Whether any of its MLPs is a mixture of experts."""
+        return any(mark in type(module).__name__ for module in self.modules for mark in ("Expert", "MoE"))
+
     def require_unfolded(self, purpose: str) -> None:
+        """Refuse a folded model, and say that `purpose` needs the norms' own weights."""
         if self.folded:
             raise InputError(
                 f"{purpose} needs the norms' own gains and biases, but this model's are folded into its other weights. "
@@ -141,6 +142,7 @@ class Backend(ABC):
             )
 
     def require_head(self, purpose: str, *heads: str) -> None:
+        """Refuse a model that has none of these heads, and say that `purpose` needs one."""
         if self.head not in heads:
             has = "no head" if self.head == "none" else f"a {self.head} head"
             raise InputError(f"{purpose} needs a {' or '.join(heads)} head, but {self.name} has {has}.")
@@ -148,6 +150,7 @@ class Backend(ABC):
     # Its points.
 
     def layers(self, layers: Indices | None = None) -> tuple[int, ...]:
+        """The layers that a `layers=` argument names, checked. By default, all."""
         chosen = tuple(range(self.n_layers)) if layers is None else as_indices("layers", layers)
         if not chosen:
             raise InputError("layers= is empty. Leave it out to choose every layer.")
@@ -155,6 +158,7 @@ class Backend(ABC):
         return chosen
 
     def points(self, sites: Iterable[str], layers: Indices | None = None) -> tuple[Point, ...]:
+        """Each of these sites in each of these layers, site by site."""
         chosen = self.layers(layers)
         wanted = [Point(site, layer) for site in sites for layer in ([None] if site in OUTSIDE_BLOCKS else chosen)]
         # A norm that one layer lacks is passed over, unless that leaves nothing: `tap` then refuses it.
@@ -162,6 +166,7 @@ class Backend(ABC):
 
     @property
     def last_residual(self) -> Point:
+        """The output of the last block."""
         return Point("resid", self.n_layers - 1)
 
     def depth(self, point: Point) -> int:
@@ -185,10 +190,16 @@ class Backend(ABC):
         return self._hook_points[name]
 
     def require_site(self, site: str) -> None:
+        """Refuse a site that this kind of model does not have."""
         if site in NORM_SITES and site not in self.norm_sites():
             raise InputError(f"{self.name} has no {site!r}. Its norms are {', '.join(self.norm_sites()) or 'none'}.")
         if site in ("mlp", "neuron") and "mlp" not in self.writers():
             raise InputError(f"{self.name} has attention only, and so no {site!r} site.")
+        if site == "neuron" and self.has_experts:
+            raise InputError(
+                f"{self.name} is a mixture of experts, so its layers have no one set of neurons and no one output "
+                "matrix. The site 'mlp' is what the experts write together."
+            )
 
     def exported(self, point: Point, function: Callable[..., Tensor]) -> Hook:
         """A function of a point's activation as an ordinary hook."""
@@ -204,6 +215,7 @@ class Backend(ABC):
         return self.n_heads if point.site == "head" else len(self.projection(point))
 
     def norm_sites(self) -> tuple[str, ...]:
+        """The sites that are the output of a norm."""
         if self.model.cfg.normalization_type is None:
             return ()
         return ("ln1", "ln2", "ln_final") if "mlp" in self.writers() else ("ln1", "ln_final")
@@ -236,7 +248,8 @@ class Backend(ABC):
         return False
 
     @abstractmethod
-    def watched(self) -> Watched: ...
+    def watched(self) -> Watched:
+        """Where the inputs of a user's own call can be seen."""
 
     @abstractmethod
     def linear_inputs(self) -> dict[str, Product]:
@@ -249,18 +262,17 @@ class Backend(ABC):
     # Its weights.
 
     def norm(self, point: Point) -> Norm:
+        """The norm at one of the `norm_sites`, as it computes."""
         module = self._norm_module(point)
-        gain, bias = self._norm_weights(module)
-        ones = torch.ones(self.d_model, dtype=torch.float64)
-        eps = next((e for name in ("eps", "variance_epsilon") if (e := getattr(module, name, None)) is not None), 1e-5)
-        return Norm(
-            gain=ones if gain is None else gain.cpu().double() + self._gain_offset(module),
-            bias=0 * ones if bias is None else bias.cpu().double(),
-            centres=not getattr(module, "uses_rms_norm", "RMS" in type(module).__name__),
-            eps=float(eps),
-        )
+        if (norm := norm_of(module, self.d_model, self.device, self.dtype)) is None:
+            raise InputError(
+                f"The {point.site!r} of {self.name}, a {type(unwrapped(module)).__name__}, is neither a LayerNorm nor "
+                "an RMSNorm, so its gain and bias cannot be read."
+            )
+        return norm
 
     def final_norm(self) -> Norm | None:
+        """The norm after the last block, if there is one."""
         return self.norm(Point("ln_final")) if "ln_final" in self.norm_sites() else None
 
     def token_vectors(self, which: str, ids: Iterable[int]) -> Float[Tensor, "token width"]:
@@ -268,6 +280,7 @@ class Backend(ABC):
         return self._token_matrix(which).detach()[list(ids)].cpu().double()
 
     def unembedding_bias(self) -> Float[Tensor, " token"] | None:
+        """What the unembedding adds to each logit, if anything."""
         return weight_of(self.unembedding, "bias")
 
     @property
@@ -331,12 +344,6 @@ class Backend(ABC):
     def _norm_module(self, point: Point) -> nn.Module:
         return getattr(self.model if point.layer is None else self.blocks[point.layer], point.site)
 
-    def _norm_weights(self, module: nn.Module) -> tuple[Tensor | None, Tensor | None]:
-        return weight_of(module, "weight"), weight_of(module, "bias")
-
-    def _gain_offset(self, module: nn.Module) -> bool:
-        return bool(getattr(module, "uses_weight_offset", False))
-
     def _token_matrix(self, which: str) -> Tensor:
         return self.model.W_E if which == "embedding" else self.model.W_U.T
 
@@ -349,6 +356,15 @@ class Backend(ABC):
 def unwrapped(module: Any) -> Any:
     """The module inside a Bridge's component, or the module itself."""
     return getattr(module, "original_component", module)
+
+
+def norm_of(module: nn.Module, width: int, device: torch.device, dtype: torch.dtype) -> Norm | None:
+    """The norm that a module is, if it is one. It is tried on one vector, which no hook sees."""
+    inner, weight = unwrapped(module), weight_of(module)
+    eps = next((eps for name in ("eps", "variance_epsilon") if (eps := getattr(inner, name, None)) is not None), 1e-5)
+    like = torch.empty(0, device=device, dtype=dtype) if weight is None else weight
+    with torch.no_grad():
+        return identify_norm(lambda x: inner.forward(x.to(like)), weight, weight_of(module, "bias"), float(eps), width)
 
 
 def weight_of(module: Any, name: str = "weight") -> Any:

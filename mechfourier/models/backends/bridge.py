@@ -8,12 +8,22 @@ from torch import Tensor, nn
 
 from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError
-from mechfourier.models.backends.base import Backend, Norm, Watched
+from mechfourier.models.backends.base import Backend, Watched
 from mechfourier.models.backends.hugging_face import AroundHuggingFace, written_matrix
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
 from mechfourier.models.backends.torch_internals import modules_under
+from mechfourier.models.norms import Norm
 from mechfourier.models.versions import bridge_fault
+
+# Where a Bridge has no such matrix, it gives the usual short names to other things, such as the whole MLP's output.
+_AT_MATRICES = {
+    "head": "attn.o.hook_in",
+    "neuron": "mlp.out.hook_in",
+    "query": "attn.q.hook_out",
+    "key": "attn.k.hook_out",
+    "value": "attn.v.hook_out",
+}
 
 
 def _is_folded(bridge: Any) -> bool:
@@ -43,10 +53,12 @@ class Bridge(AroundHuggingFace):
         return self.norm(Point("ln_final")) if hasattr(self.model, "ln_final") else None
 
     def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
-        self.require_site(point.site)
+        self.tap(point)
         return _projection(self.blocks[point.layer or 0], point.site)
 
     def _hook_names(self, site: str) -> tuple[str, ...]:
+        if site in _AT_MATRICES:
+            return (_AT_MATRICES[site],)
         if self._follows_write(site):
             return (f"{site}_post.hook_out",)
         if site == "ln_final" and self.modality == "audio":

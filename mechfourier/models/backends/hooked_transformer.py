@@ -14,6 +14,7 @@ from mechfourier.models.backends.base import Backend, Hook, Watched, weight_of
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.linear_parameters import hugging_face_name, parameter_inputs, parameter_layers
 from mechfourier.models.backends.prefixes import PaddedPrefixes, Prefixes
+from mechfourier.models.norms import Norm
 
 
 class HookedTransformer(Backend):
@@ -57,10 +58,21 @@ class HookedTransformer(Backend):
     def linear_layers(self) -> list[LinearLayer]:
         return parameter_layers(self.model)
 
+    def norm(self, point: Point) -> Norm:
+        module, ones = self._norm_module(point), torch.ones(self.d_model, dtype=torch.float64)
+        gain, bias = weight_of(module, "w"), weight_of(module, "b")
+        return Norm(
+            gain=ones if gain is None else gain.cpu().double(),
+            bias=0 * ones if bias is None else bias.cpu().double(),
+            centres="RMS" not in type(module).__name__,
+            eps=float(self.model.cfg.eps),
+        )
+
     def unembedding_bias(self) -> Float[Tensor, " token"] | None:
         return weight_of(self.unembedding, "b_U")
 
     def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
+        self.require_site(point.site)
         block = self.model.blocks[point.layer or 0]
         return (block.attn.W_O.flatten(0, 1) if point.site == "head" else block.mlp.W_out).detach()
 
@@ -78,6 +90,3 @@ class HookedTransformer(Backend):
     def _unfused_gelus(self) -> list[tuple[nn.Module, str]]:
         functions = [(module, vars(module).get("act_fn")) for module in self.modules]
         return [(module, "act_fn") for module, function in functions if getattr(function, "__name__", "") == "gelu_new"]
-
-    def _norm_weights(self, module: nn.Module) -> tuple[Tensor | None, Tensor | None]:
-        return weight_of(module, "w"), weight_of(module, "b")

@@ -1,21 +1,30 @@
 """Backends that hold a Hugging Face model: what they share, and the one whose hooks are our own."""
 
-from functools import cached_property
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from mechfourier.core.edit import Point
-from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import HOOK_NAMES, Backend, Watched, unwrapped, weight_of
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
 from mechfourier.models.backends.prefixes import Prefixes, TreePrefixes
-from mechfourier.models.backends.torch_internals import modules_under
-from mechfourier.models.families import Family, context_length, family_of, shares_prefixes, unknown_family
+from mechfourier.models.backends.torch_internals import modules_under, replaced
+from mechfourier.models.families import (
+    Family,
+    context_length,
+    family_of,
+    shares_prefixes,
+    turns_by_length,
+    unknown_family,
+)
 from mechfourier.models.hooked import find_module
 
 _HEADS = {
@@ -38,6 +47,14 @@ def head_of(model: Any) -> str:
 def written_matrix(linear: Any) -> Float[Tensor, "inputs outputs"]:
     matrix = weight_of(linear)
     return matrix if isinstance(unwrapped(linear), Conv1D) else matrix.T
+
+
+def _turn_rows_apart(
+    rotary: Callable[..., tuple[Tensor, ...]], mask: Tensor, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
+    """Each row's rotary cosines and sines as it would have them alone, where they go by a batch's last position."""
+    own = position_ids * mask[:, -position_ids.shape[1] :].to(position_ids)
+    return tuple(map(torch.cat, zip(*(rotary(x, row[None], *args, **kwargs) for row in own), strict=True)))
 
 
 class AroundHuggingFace(Backend):
@@ -82,6 +99,10 @@ class AroundHuggingFace(Backend):
     def checkpoints_gradients(self) -> bool:
         return any(module.training and vars(module).get("gradient_checkpointing") for module in self.modules)
 
+    @cached_property
+    def has_experts(self) -> bool:
+        return bool(self._family and self._family.experts) or super().has_experts
+
     @property
     def logit_factor(self) -> float:
         scale, divisor = getattr(self.config, "logit_scale", None), getattr(self.config, "logits_scaling", None)
@@ -93,14 +114,6 @@ class AroundHuggingFace(Backend):
 
     def writers(self) -> tuple[str, ...]:
         return ("attn", "mlp")
-
-    def require_site(self, site: str) -> None:
-        super().require_site(site)
-        if site == "neuron" and self._family is not None and self._family.experts:
-            raise InputError(
-                f"{self.name} is a mixture of experts, so its layers have no one set of neurons and no one output "
-                "matrix. The site 'mlp' is what the experts write together."
-            )
 
     def norm_sites(self) -> tuple[str, ...]:
         outer = {"ln_final": self.family.final_norm, "embed_ln": self.family.embedding_norm}
@@ -129,7 +142,11 @@ class AroundHuggingFace(Backend):
         return (table[-self.context :] if self.modality == "text" else table).cpu().float()
 
     def run(self, main: Tensor, options: dict[str, Any]) -> Tensor:
-        return super().run(main, {"use_cache": False} | options if self.head == "causal" else options)
+        with ExitStack() as stack:
+            if turns_by_length(self.config) and (mask := options.get("attention_mask")) is not None:
+                for module in (module for module in self.modules if "rope_type" in vars(module)):
+                    stack.enter_context(replaced(module, "forward", partial(_turn_rows_apart, module.forward, mask)))
+            return super().run(main, {"use_cache": False} | options if self.head == "causal" else options)
 
     def prefixes(self, length: int) -> type[Prefixes] | None:
         return TreePrefixes if shares_prefixes(self.config, length) else None
@@ -142,9 +159,6 @@ class AroundHuggingFace(Backend):
         if site == "attn" and self.post_norm:
             return ("attn.o.hook_out",)  # A Bridge's hook_attn_out comes after the addition and the norm here.
         return HOOK_NAMES[site]
-
-    def _gain_offset(self, module: nn.Module) -> bool:
-        return bool(getattr(module, "uses_weight_offset", self._family and self._family.gain_offset))
 
     def _token_matrix(self, which: str) -> Tensor:
         return weight_of(self._inner.get_input_embeddings() if which == "embedding" else self.unembedding)
