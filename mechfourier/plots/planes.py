@@ -15,6 +15,7 @@ from mechfourier.plots.theme import COLOURS, CONTROL, literal, styled
 
 _MOST_CIRCLES = 12
 _MOST_LABELS = 12
+_VISIBLE = 0.05
 _SITES = {"embed": "embedding", "attn": "attention", "mlp": "MLP"}
 _BELOW = {"orientation": "h", "y": -0.22, "yanchor": "top"}
 
@@ -102,9 +103,15 @@ def fit_by_layer(tables: Mapping[str, pd.DataFrame], *, title: str) -> go.Figure
     """A panel for each quantity. An R² below 0 says only that nothing is read, so it is drawn at 0."""
     figure, periods = _panels(list(tables)), sorted(next(iter(tables.values()))["period"].unique())
     for panel, table in enumerate(tables.values(), 1):
-        shown = table.filter(["layer", "period", "frequency"]).join(table[["r2", "control_r2"]].clip(lower=0))
-        _add_line(figure, panel, shown.groupby("layer", as_index=False).max(), "control_r2", "shuffled values", CONTROL)
+        shown = table.filter(["layer", "period", "frequency"]).join(
+            table[["r2", "token_r2", "control_r2"]].clip(lower=0)
+        )
+        _add_line(figure, panel, shown.groupby("layer", as_index=False).max(), "control_r2", "scrambled order", CONTROL)
         _add_periods(figure, panel, shown, "r2", periods)
+        for period, colour in zip(periods, cycle(COLOURS)):
+            if (own := shown[shown["period"] == period])["token_r2"].max() > _VISIBLE:
+                _add_line(figure, panel, own, "token_r2", f"{wave_names(own)[period]}, tokens alone", colour)
+                figure.data[-1].update(mode="lines", line={"dash": "dot", "width": 1})
     figure.update_yaxes(range=[-0.04, 1.04]).update_yaxes(title_text="held-out R², from 0", col=1)
     return styled(figure.update_layout(legend=_BELOW), title, 460)
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import cohen_kappa_score
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
-from sklearn.pipeline import make_pipeline
+from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
 import mechfourier as mf
 from mechfourier import fourier
+from mechfourier.fourier.hidden.reading import Folds
 from tests import tiny
 
 
@@ -31,27 +31,23 @@ def circular():
 @pytest.mark.parametrize(("periods", "holds"), [([5, 10], True), ([7, 13], False)])
 def test_only_the_planted_helix_beats_random_periods(circular, periods, holds):
     found = fourier.fit_helix(circular, template="Put:{a} and", periods=periods, values=range(100), layers=0)
-    assert len(found.draws) == 20
-    assert ("Not beyond them" not in found.summary()) == holds
+    assert found.draws["control"].value_counts().to_dict() == {"periods": 19, "scrambled": 19, "real": 1, "tokens": 1}
+    assert ("is no finding" not in found.summary()) == holds
 
 
 def test_probes_equal_a_ridge_classifier_and_name_what_failed(circular):
     found = fourier.probe_residues(circular, template="Put:{a}", moduli=[2, 7], values=range(100), layers=1)
     states = mf.activations(circular, mf.Problems([f"Put:{n}" for n in range(100)], range(100)))["resid", 1]
-    probe, folds = make_pipeline(StandardScaler(), RidgeClassifier(6.4)), StratifiedKFold(shuffle=True, random_state=0)
+    states = StandardScaler().fit_transform(states.double().numpy())
+    folds = Folds.of(range(100), torch.Generator().manual_seed(0)).rows
+    splits = [(np.setdiff1d(range(100), rows), rows.numpy()) for rows in folds]
     for row in found.table.itertuples():
         residues = np.arange(100) % row.modulus
-        guesses = cross_val_predict(probe, states.double().numpy(), residues, cv=folds)
+        guesses = cross_val_predict(RidgeClassifier(6.4), states, residues, cv=splits)
         assert row.kappa == pytest.approx(cohen_kappa_score(residues, guesses))
     found = fourier.probe_residues(circular, template="Put:{a}", moduli=[5, 7], values=range(100))
-    assert "(p ≤ 0.05): modulo 5. Not beyond them: modulo 7" in found.summary()
-
-
-def test_a_last_digit_is_not_passed_off_as_a_finding():
-    plain, tokenizer = tiny.plain("gpt2", tokenizer=tiny.decoder_tokenizer(numbers=10, spaced=0))
-    model = mf.load(plain, tokenizer=tokenizer)
-    assert "token's identity" in fourier.operand_spectrum(model, values=range(40), layers=0).notes[0]
-    assert fourier.operand_spectrum(model, template="{a} is", values=range(40), layers=0).notes == []
+    assert "reads unseen numbers modulo 5 (κ = 1.00" in found.summary()
+    assert "Modulo 7, the number cannot be read" in found.summary()
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,16 @@ import pytest
 import torch
 from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.metrics import r2_score
+from sklearn.model_selection import cross_val_predict
 
 import mechfourier as mf
 from mechfourier.fourier import fit_planes
-from mechfourier.fourier.hidden.planes import regression
-from mechfourier.fourier.hidden.planes.quantities import Quantity, split
-from mechfourier.fourier.hidden.planes.scan import scan_periods
+from mechfourier.fourier.hidden.planes import fitting
+from mechfourier.fourier.hidden.planes.quantities import Quantity, held_out_together
+from mechfourier.fourier.hidden.planes.scan import scan_periods, wave_errors
+from mechfourier.fourier.hidden.reading import Folds, scrambles
+from mechfourier.fourier.hidden.reading import Ridge as OurRidge
 from mechfourier.fourier.hidden.waves import Waves
-from mechfourier.interventions.controls import Draws
 from tests import planted_adder, tiny
 from tests.planted_adder import PERIODS, UNITS, copied, digit_adder
 
@@ -60,14 +62,33 @@ def test_the_fit_equals_scikit_learns():
     writer, reader = LinearRegression().fit(f, x).coef_.T, ridge(slice(None)).coef_.T
     assert found.writer(1).numpy() == pytest.approx(writer, abs=1e-5)
     assert found.reader(1).numpy() == pytest.approx(reader @ np.linalg.inv(writer @ reader), rel=1e-3, abs=1e-2)
-    known, held_out = split(problems, "last", 0)
-    r2 = r2_score(f[held_out, -2:], ridge(known).predict(x[held_out])[:, -2:], multioutput="variance_weighted")
-    assert found.table["r2"].iloc[-1] == pytest.approx(r2, abs=1e-4)
+
+
+@pytest.mark.parametrize("width", [8, 100])
+def test_cross_validation_equals_refitting_without_each_fold(width):
+    generator = torch.Generator().manual_seed(0)
+    x, y = torch.randn(60, width + 3, generator=generator).double().add(5).split([width, 3], dim=1)
+    folds = Folds.of(torch.arange(60).remainder(23).tolist(), generator).rows
+    misses, ridge = OurRidge(x).without(folds).misses(y), Ridge(0.01 * float(x.var(0, correction=0).mean()) * 60)
+    splits = [(np.setdiff1d(range(60), rows), rows.numpy()) for rows in folds]
+    assert (y - misses).numpy() == pytest.approx(cross_val_predict(ridge, x.numpy(), y.numpy(), cv=splits))
+
+
+def test_the_r2_is_that_of_the_held_out_readings(planes):
+    wanted = r2_score(nine_waves(planes.values)[:, -2:], planes.readings[1, :, -2:], multioutput="variance_weighted")
+    assert planes.table.query("layer == 1")["r2"].iloc[-1] == pytest.approx(wanted, abs=1e-5)
+
+
+def test_errors_summed_by_distance_equal_the_quadratic_forms():
+    generator = torch.Generator().manual_seed(0)
+    values, orders = 30 * torch.rand(12, generator=generator).double(), scrambles(12, 2, generator)
+    root, waves = torch.randn(2, 12, 12, generator=generator).double(), Waves((2.0, 7.3), whole=False)
+    wanted = waves.by_period((root[:, None] @ waves(values)[orders]).square().sum(2))
+    torch.testing.assert_close(wave_errors(root.mT @ root, values, orders, waves.periods), wanted)
 
 
 def test_sums_gathered_batch_by_batch_give_the_same_planes(planes, monkeypatch):
-    monkeypatch.setattr(regression, "_MOST_KEPT", 50)
-    monkeypatch.setattr(regression, "_MOST_SCORED", 40)
+    monkeypatch.setattr(fitting, "_MOST_KEPT", 90)
     with mf.options(batch_size=32):
         streamed = fit_planes(digit_adder(), TRAIN, periods=PERIODS, layers=1)
     torch.testing.assert_close(streamed.writer(1), planes.writer(1), atol=1e-4, rtol=0)
@@ -111,7 +132,9 @@ def test_a_sweep_gives_them_controls_and_clears_the_decoy(planes):
 
 
 def scanned(states, values, seed=0):
-    table = scan_periods([states], Quantity("v", values.double()), Draws(seed=seed))
+    table = scan_periods(
+        [states], [[0]] * len(values), Quantity("v", values.double()), 19, torch.Generator().manual_seed(seed)
+    )
     return table["period"][table["found"]].tolist()
 
 
@@ -141,17 +164,11 @@ def test_periods_are_found_in_a_model_and_none_for_random_values(tmp_path):
         noise.steer(1)
 
 
-def test_an_operands_own_token_is_no_evidence_of_waves():
-    task = mf.addition(operands=range(40), templates="Put:{a},{b}+")
-    found = fit_planes(tiny.loaded("gpt2"), task.train[:300], of="a", periods=[2, 7, 10], position="a")
-    assert not found.table["readable"].any()
-
-
 def test_mirror_images_are_held_out_together():
     pairs = [(a, b) for a in range(12) for b in range(12)]
-    known, held_out = split(mf.Problems([f"{a},{b}" for a, b in pairs], map(sum, pairs), operands=pairs), "last", 0)
-    assert sorted(known + held_out) == list(range(144))
-    assert not {pairs[row][::-1] for row in held_out} & {pairs[row] for row in known}
+    problems = mf.Problems([f"{a},{b}" for a, b in pairs], map(sum, pairs), operands=pairs)
+    keys = dict(zip(pairs, held_out_together(problems, pairs, problems.answers), strict=True))
+    assert keys[3, 5] == keys[5, 3] != keys[4, 4]
 
 
 def test_a_quantity_may_be_a_name_a_function_or_values():

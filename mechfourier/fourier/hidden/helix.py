@@ -17,11 +17,11 @@ from torch.nn.functional import kl_div
 from mechfourier.core.edit import Condition, Edit, Indices, Owners, Point
 from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import p_value, ratio_columns
+from mechfourier.core.stats import LEVEL, p_value, ratio_columns, ratio_interval
 from mechfourier.engine.prompts import PromptBatch, Prompts
 from mechfourier.engine.tally import Tally
-from mechfourier.evaluation.verdicts import verdict
 from mechfourier.fourier.hidden.operands import VALUES, last_states, sweep_prompts
+from mechfourier.fourier.hidden.reading import HeldOut, Tokens
 from mechfourier.fourier.hidden.waves import Waves, as_periods, centred, writer_of
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import Backend, backend_of
@@ -30,6 +30,7 @@ from mechfourier.plots import charts
 
 _LEADING_COMPONENTS = 100
 _UNPATCHED = "unpatched"
+_CONTROLS = {"periods": "helices of random periods", "scrambled": "helices of the numbers in a scrambled order"}
 
 Patches = Mapping[Any, tuple[int, Tensor]]
 """By name, a layer and the state to put there for each held-out number."""
@@ -43,8 +44,10 @@ class HelixFit(Result):
     `agreement` is how often the top token becomes that of the number patched in.
 
     Attributes:
-        draws: What the helix and each draw of random periods recover on half the held-out numbers, in the layer that
-            the other half chose.
+        draws: What the helix, the fit from the tokens and each draw of its controls recover on half the held-out
+            numbers, in the layer that the other half chose.
+        beats_tokens: Whether the helix there explains more of the state than the fit from the tokens, and also recovers
+            more, by a paired interval.
     """
 
     title = "Helix"
@@ -56,6 +59,7 @@ class HelixFit(Result):
     }
 
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
+    beats_tokens: bool | None = None
 
     def summary(self) -> str:
         best = self.overview()
@@ -65,10 +69,19 @@ class HelixFit(Result):
         if recovered["helix"] <= recovered["PCA"]:
             sentences.append("The helix does no better than a PCA of its size.")
         if len(self.draws):
-            real, *drawn = self.draws["recovered"]
-            name = f"the helix in layer {self.draws['layer'].iloc[0]}"
-            sentences.append(verdict({name: p_value(real, drawn)}, beats="helices of random periods"))
+            sentences.append(self._verdict())
         return " ".join(sentences)
+
+    def _verdict(self) -> str:
+        recovered = self.draws.groupby("control")["recovered"].agg(list)
+        drawn = {name: recovered[name] for name in _CONTROLS if name in recovered}
+        beaten = {_CONTROLS[name]: p_value(recovered["real"][0], own) <= LEVEL for name, own in drawn.items()}
+        if self.beats_tokens is not None:
+            beaten["a fit from the number's own tokens"] = self.beats_tokens
+        opening = f"On fresh numbers, the helix in layer {self.draws['layer'].iloc[0]}"
+        if failed := [name for name, held in beaten.items() if not held]:
+            return f"{opening} is no finding: it does not beat {' or '.join(failed)}."
+        return f"{opening} beats {', and '.join(beaten)}."
 
     def overview(self) -> pd.DataFrame:
         """The layer in which the helix recovers most."""
@@ -102,6 +115,11 @@ class _Predictor:
         writer = writer_of(known, self._scores[self._known].T @ centred(known))
         return self._mean + (features[self._held_out] - known.mean(0)) @ writer @ self._axes
 
+    def from_tokens(self, fits: Sequence[HeldOut]) -> Tensor:
+        """The best of some fits on the tokens."""
+        scores = [(self._scores - fit.misses(self._scores))[self._held_out] for fit in fits]
+        return max((self._mean + own @ self._axes for own in scores), key=self.r2)
+
     def from_components(self, count: int) -> Tensor:
         return self._mean + self._scores[self._held_out, :count] @ self._axes[:count]
 
@@ -122,7 +140,8 @@ def fit_helix(
     """Fit a helix to the residual at a number, and patch it into runs on other numbers.
 
     A fifth of the values are held out of the fit and used for the patching. The helix is compared with the true
-    state, with a PCA of the same size, and with helices of random periods.
+    state, and with a PCA of the same size. To be a finding it must beat a linear fit from the number's own tokens,
+    helices of random periods, and its own periods over the numbers in a scrambled order.
 
     Args:
         model: A TransformerLens decoder.
@@ -130,8 +149,8 @@ def fit_helix(
         values: The numbers that `{a}` takes.
         periods: The helix's periods.
         layers: The layers to fit and patch in. By default, up to six spread over the model, before its last.
-        controls: How many helices of random periods the real one is ranked among, in its best layer.
-        seed: Fixes the held-out numbers, their partners and the random periods.
+        controls: How many helices of each random kind the real one is ranked among, in its best layer.
+        seed: Fixes the held-out numbers, their partners and the controls.
     """
     backend, periods, draws = backend_of(model), as_periods(periods), Draws(controls, seed)
     prompts = sweep_prompts(backend, template, values)
@@ -155,10 +174,11 @@ def fit_helix(
 
     unrelated, states = random_helix(), last_states(backend, openings, chosen).double()
     predictors = {layer: _Predictor(own, known, held_out) for layer, own in zip(chosen, states, strict=True)}
-    patches = {}
+    patches, by_tokens = {}, list(Tokens(openings).fits([torch.tensor(held_out)]))
     for layer, predictor in predictors.items():
         patches[layer, "helix"] = layer, predictor.from_features(helix)
         patches[layer, "random periods"] = layer, predictor.from_features(unrelated)
+        patches[layer, "tokens"] = layer, predictor.from_tokens(by_tokens)
         patches[layer, "PCA"] = layer, predictor.from_components(helix.shape[1])
         patches[layer, "true state"] = layer, predictor.actual
 
@@ -174,7 +194,10 @@ def fit_helix(
         rows.append(row | {"agreement": float(agrees[layer, name].mean())})
 
     best = min(chosen, key=lambda layer: float(divergence[layer, "helix"][::2].sum()))
-    rivals = [predictors[best].from_features(random_helix()) for _ in range(draws.count)]
+    rivals = {("periods", number): random_helix() for number in range(draws.count)}
+    rivals |= {("scrambled", number): helix[rng.sample(order, len(order))] for number in range(draws.count)}
+    fits = {("real", 0): patches[best, "helix"][1], ("tokens", 0): patches[best, "tokens"][1]}
+    fits |= {name: predictors[best].from_features(features) for name, features in rivals.items()}
     made = provenance(
         **model_facts(backend),
         template=template,
@@ -185,8 +208,9 @@ def fit_helix(
         seed=seed,
         unpatched_agreement=float(agrees[_UNPATCHED].mean()),
     )
-    ranked = _rank(patcher, best, patches[best, "helix"][1], rivals)
-    return HelixFit(table=pd.DataFrame(rows), draws=ranked, provenance=made)
+    ranked, beats_tokens = _rank(patcher, best, fits) if controls else (pd.DataFrame(), None)
+    beats_tokens = beats_tokens and predictors[best].r2(fits["real", 0]) > predictors[best].r2(fits["tokens", 0])
+    return HelixFit(table=pd.DataFrame(rows), draws=ranked, beats_tokens=beats_tokens, provenance=made)
 
 
 def _number_position(template: str, prompts: list[list[int]], openings: list[list[int]]) -> int:
@@ -235,12 +259,11 @@ class _Patcher:
         return Edit((Point("resid", layer),), put, (self._position,), "a fit of the number", examples=len(states))
 
 
-def _rank(patcher: _Patcher, layer: int, real: Tensor, rivals: list[Tensor]) -> pd.DataFrame:
-    """What the real fit and its rivals recover on the odd held-out numbers, since the even ones chose the layer."""
-    if not rivals:
-        return pd.DataFrame()
-    fits = {("real", 0): real} | {("periods", number): fit for number, fit in enumerate(rivals)}
-    divergence, _ = patcher.run({name: (layer, fit) for name, fit in fits.items()}, range(1, len(real), 2))
-    gap = divergence[_UNPATCHED].sum()
-    rows = [(layer, *name, float(1 - divergence[name].sum() / gap)) for name in fits]
-    return pd.DataFrame(rows, columns=["layer", "control", "draw", "recovered"])
+def _rank(patcher: _Patcher, layer: int, fits: dict[tuple[str, int], Tensor]) -> tuple[pd.DataFrame, bool]:
+    """What each fit recovers on the odd held-out numbers, since the even ones chose the layer; and `beats_tokens`."""
+    odd = range(1, len(fits["real", 0]), 2)
+    divergence, _ = patcher.run({name: (layer, fit) for name, fit in fits.items()}, odd)
+    gap = divergence[_UNPATCHED]
+    rows = [(layer, *name, float(1 - divergence[name].sum() / gap.sum())) for name in fits]
+    _, least_gain, _ = ratio_interval(divergence["tokens", 0] - divergence["real", 0], gap)
+    return pd.DataFrame(rows, columns=["layer", "control", "draw", "recovered"]), least_gain > 0

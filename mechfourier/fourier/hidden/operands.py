@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+import torch
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
@@ -12,11 +13,12 @@ from torch import Tensor
 from mechfourier.core.edit import Indices
 from mechfourier.core.errors import InputError
 from mechfourier.core.result import provenance
-from mechfourier.data.spelling import find_spelling
 from mechfourier.data.tasks import check_template
 from mechfourier.data.tokenizing import bos_id
 from mechfourier.engine.prompts import PromptBatch, Prompts
 from mechfourier.engine.tally import Tally
+from mechfourier.fourier.hidden.reading import Folds, Ridge, Tokens, WaveScore, beyond_tokens
+from mechfourier.fourier.hidden.waves import Waves
 from mechfourier.fourier.spectra import Spectra, background_fields
 from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.record import model_facts
@@ -24,16 +26,16 @@ from mechfourier.plots import spectra
 
 TEMPLATE = "Calculate {a}"
 VALUES = range(300)
-LAST_DIGIT_NOTE = (
-    "This tokenizer writes digit by digit, so at a number's last token period 10 and its harmonics (2, 2.5, 3.33 and "
-    "5) are that token's identity. Any such model has them."
-)
 _FEWEST_VALUES, _MOST_VALUES = 20, 10_000
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class OperandSpectrum(Spectra):
-    """The residual's spectrum over an operand's value, by `layer`, tested against its own smooth background."""
+    """The residual's spectrum over an operand's value, by `layer`, tested against its own smooth background.
+
+    Where numbers take several tokens, a wave also has a `p_value` of 1 unless it is read from the state far better than
+    from those tokens. Any network has period 10 and its harmonics from a number's last digit.
+    """
 
     title = "Hidden state over an operand"
     keys = ("site", "layer")
@@ -68,12 +70,6 @@ def sweep_prompts(backend: Backend, template: str, values: range) -> list[list[i
     return prompts
 
 
-def last_digit_notes(backend: Backend, template: str) -> list[str]:
-    """Says so if the template's last token is just the number's last digit."""
-    is_last_digit = template.endswith("}") and find_spelling(backend.tokenizer).by_digit
-    return [LAST_DIGIT_NOTE] if is_last_digit else []
-
-
 def last_states(
     backend: Backend, prompts: list[list[int]], layers: Sequence[int]
 ) -> Float[Tensor, "layer value d_model"]:
@@ -97,10 +93,22 @@ def operand_spectrum(
         layers: The layers to read. By default, all.
     """
     backend = backend_of(model)
-    chosen = backend.layers(layers)
-    states = last_states(backend, sweep_prompts(backend, template, values), chosen)
-    return OperandSpectrum(
-        **background_fields(pd.DataFrame({"site": "resid", "layer": chosen}), list(states)),
-        provenance=provenance(**model_facts(backend), template=template, values=values),
-        notes=last_digit_notes(backend, template),
-    )
+    prompts, chosen = sweep_prompts(backend, template, values), backend.layers(layers)
+    states = dict(zip(chosen, last_states(backend, prompts, chosen), strict=True))
+    found = background_fields(pd.DataFrame({"site": "resid", "layer": chosen}), list(states.values()))
+    table = found["table"]
+    table.loc[_from_tokens(table[table["p_value"] < 1], states, Tokens(prompts), values), "p_value"] = 1.0
+    return OperandSpectrum(**found, provenance=provenance(**model_facts(backend), template=template, values=values))
+
+
+def _from_tokens(waves: pd.DataFrame, states: dict[int, Tensor], tokens: Tokens, values: range) -> list[int]:
+    """The rows, each a `period` in a `layer`, that the state does not give far better than the tokens do."""
+    if waves.empty or not tokens.are_shared:
+        return []
+    folds = Folds.of(values, torch.Generator().manual_seed(0))
+    score = WaveScore(Waves(tuple(waves["period"].unique())), torch.tensor(values).double(), tokens, folds, slice(None))
+    rows = []
+    for layer, own in waves.groupby("layer"):
+        read = pd.DataFrame(score.rows(Ridge(states[layer]).without(folds.rows)))
+        rows += own.index[~own["period"].isin(read["period"][beyond_tokens(read, "r2")])].tolist()
+    return rows

@@ -4,61 +4,75 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 import pandas as pd
+import torch
+from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
+from torch import Tensor
+from torch.nn.functional import one_hot
 
 from mechfourier.core.edit import Indices, as_indices
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import interval_columns, p_value, proportion_interval
-from mechfourier.evaluation.verdicts import verdict
-from mechfourier.fourier.hidden.operands import TEMPLATE, VALUES, last_digit_notes, last_states, sweep_prompts
+from mechfourier.core.stats import interval_columns, paired_rate_interval, rate_interval
+from mechfourier.fourier.hidden.operands import TEMPLATE, VALUES, last_states, sweep_prompts
+from mechfourier.fourier.hidden.reading import (
+    GLOSSARY,
+    Folds,
+    HeldOut,
+    Ridge,
+    Tokens,
+    best_rows,
+    failures,
+    judged,
+    p_values,
+    scrambles,
+)
+from mechfourier.fourier.hidden.waves import named
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
 from mechfourier.models.record import model_facts
 from mechfourier.plots import charts
 
-_FOLDS = 5
 _MOST_MODULI = 100
-_MOST_OUTPUTS = 4096  # How many classes' scores are fitted at once.
-
-Folds = list[tuple[np.ndarray, np.ndarray]]
+_FEWEST_OF_A_RESIDUE = 5
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Probes(Result):
     """Cohen's `kappa` of a linear probe for the operand modulo T, on held-out numbers, by `layer` and `modulus`.
 
-    `control_kappa` is the same with the residues shuffled among the numbers, as the mean of the draws. `p_value` ranks
-    the probe among each draw's best layer, so it allows for picking a layer.
+    `token_kappa` is the same from the prompt's tokens alone, and `control_kappa` for the numbers in a scrambled order.
     """
 
     title = "Probes modulo T"
     glossary: ClassVar = {
+        **GLOSSARY,
         "kappa": ("number", "Cohen's kappa of a linear probe on held-out numbers: 0 by chance, 1 if always right."),
-        "control_kappa": ("number", "The kappa with the remainders shuffled among the numbers."),
-        "control_kappa_max": ("number", "The largest kappa of any shuffle."),
+        "token_kappa": ("number", "The kappa of a probe on the prompt's one-hot tokens, with no model."),
+        "control_kappa": ("number", "The mean kappa for the numbers in a scrambled order."),
+        "control_kappa_max": ("number", "The largest kappa of any scrambled order."),
     }
 
     def summary(self) -> str:
         best = self.overview()
-        scores = ", ".join(f"{row.kappa:.2f} modulo {row.modulus} (layer {row.layer})" for row in best.itertuples())
-        if "p_value" in best:
-            p_values = {f"modulo {row.modulus}": row.p_value for row in best.itertuples()}
-            controls = verdict(p_values, beats="shuffled residues")
-        else:
-            controls = f"With shuffled residues, at most {self.table['control_kappa'].max():.2f}."
-        return f"Best κ on held-out numbers: {scores}. {controls} A probe does not show that the model uses a residue."
+        read = [f"{r.modulus} (κ = {r.kappa:.2f} in layer {r.layer})" for r in best[best["readable"]].itertuples()]
+        sentences = [f"A probe reads unseen numbers modulo {', '.join(read)}."] if read else []
+        sentences += [
+            f"Modulo {named(own['modulus'])}, the number {reason}." for reason, own in failures(best, "kappa")
+        ]
+        if read:
+            sentences.append("A probe does not show that the model uses a remainder.")
+        return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
         """Each modulus in its best layer."""
-        return self.table.loc[self.table.groupby("modulus")["kappa"].idxmax()]
+        return best_rows(self.table, "modulus", "kappa").drop(columns=["gain", "gain_low", "gain_high"])
 
     def figure(self) -> Figure:
         real = self.table.assign(probe=self.table["modulus"].map("modulo {}".format))
         control = self.table.groupby("layer", as_index=False).agg(kappa=("control_kappa", "mean"))
-        table = pd.concat([real, control.assign(probe="random residues")])
+        table = pd.concat([real, control.assign(probe="scrambled order")])
         labels = {"kappa": "Cohen's κ"}
         return charts.chart("line", table, "layer", "kappa", color="probe", labels=labels, title=self.title)
 
@@ -73,9 +87,9 @@ def probe_residues(
     controls: int = DRAWS,
     seed: int = 0,
 ) -> Probes:
-    """Whether a ridge classifier can read the operand modulo T from the residual, by five-fold cross-validation.
+    """Whether a ridge classifier can read the operand modulo T from the residual, on numbers that it has not seen.
 
-    A peak at period T does not prove that it can.
+    It must do far better than a probe on the prompt's own tokens, and better than for the numbers in a scrambled order.
 
     Args:
         model: A TransformerLens decoder.
@@ -83,68 +97,56 @@ def probe_residues(
         template: A prompt with `{a}`. The residual is read at its last token.
         values: The numbers that `{a}` takes.
         layers: The layers to read. By default, all.
-        controls: How many times the residues are shuffled.
-        seed: Fixes the folds and the shuffles.
+        controls: How many scrambled orders of the numbers the real one is ranked among.
+        seed: Fixes the folds and the scrambled orders.
     """
-    backend, draws = backend_of(model), Draws(controls, seed)
+    backend = backend_of(model)
+    Draws(controls, seed)
     prompts, chosen = sweep_prompts(backend, template, values), backend.layers(layers)
     moduli = as_indices("moduli", moduli)
     if not 1 <= len(moduli) <= _MOST_MODULI:
         raise InputError(f"moduli= must list from 1 to {_MOST_MODULI} moduli.")
     for modulus in moduli:
         check_count("moduli", modulus, 2)
-        if modulus * _FOLDS > len(values):
-            raise InputError(f"Modulo {modulus} needs {modulus * _FOLDS} values, so that each fold has every residue.")
-    states = last_states(backend, prompts, chosen).double().numpy()
-    by_modulus = {modulus: _probe(states, np.array(values) % modulus, draws) for modulus in moduli}
-    rows = [
-        {"layer": layer, "modulus": modulus, **by_modulus[modulus][place]}
-        for place, layer in enumerate(chosen)
-        for modulus in moduli
-    ]
+        if (needed := modulus * _FEWEST_OF_A_RESIDUE) > len(values):
+            raise InputError(f"Modulo {modulus} needs {needed} values, so that every residue comes several times.")
+    generator = torch.Generator().manual_seed(seed)
+    folds, numbers = Folds.of(values, generator).rows, torch.tensor(values)[scrambles(len(values), controls, generator)]
+    by_tokens = [[_Guesses(fit, numbers[0] % modulus) for modulus in moduli] for fit in Tokens(prompts).fits(folds)]
+    rivals = [max(guesses, key=lambda own: own.kappa) for guesses in zip(*by_tokens, strict=True)]
+    rows, kappas = [], []
+    for layer, states in zip(chosen, last_states(backend, prompts, chosen), strict=True):
+        # Each dimension is scaled to the same variance, and the penalty is a tenth of their number.
+        fit = Ridge(states / states.std(0).clamp(min=1e-4 * states.std())).without(
+            folds, 0.1 * states.shape[1] / len(values)
+        )
+        for modulus, rival in zip(moduli, rivals, strict=True):
+            guesses = [_Guesses(fit, order % modulus) for order in numbers]
+            rows.append({"layer": layer, "modulus": modulus, **guesses[0].columns(rival)})
+            kappas.append([own.kappa for own in guesses])
+    scrambled = pd.DataFrame(kappas).iloc[:, 1:]
+    table = pd.DataFrame(rows).assign(
+        control_kappa=scrambled.mean(axis=1),
+        control_kappa_max=scrambled.max(axis=1),
+        p_value=p_values(torch.tensor(kappas, dtype=torch.float64).T),
+    )
     made = provenance(**model_facts(backend), template=template, values=values, controls=controls, seed=seed)
-    return Probes(table=pd.DataFrame(rows), provenance=made, notes=last_digit_notes(backend, template))
+    return Probes(table=judged(table, "kappa"), provenance=made)
 
 
-def _probe(states: np.ndarray, residues: np.ndarray, draws: Draws) -> list[dict[str, float]]:
-    """The columns of one modulus, for each layer of `states`."""
-    from sklearn.model_selection import StratifiedKFold
+class _Guesses:
+    """A ridge classifier's held-out guesses: which are `hits`, and how many would be by `chance`."""
 
-    folds = list(StratifiedKFold(_FOLDS, shuffle=True, random_state=draws.seed % 2**32).split(residues, residues))
-    rng, labellings = np.random.default_rng(draws.seed), np.tile(residues, (1 + draws.count, 1))
-    for _, held_out in folds:  # Within each fold, so that the shuffles are stratified as the residues are.
-        labellings[1:, held_out] = rng.permuted(labellings[1:, held_out], axis=1)
-    step = max(1, _MOST_OUTPUTS // (residues.max() + 1))
-    groups = np.split(labellings, range(step, len(labellings), step))
-    guesses = [np.concatenate([_guesses(own, group, folds) for group in groups]) for own in states]
-    shuffled = np.array([[_kappa(*pair) for pair in zip(labellings[1:], own[1:], strict=True)] for own in guesses])
-    rows = []
-    for own, controls in zip(guesses, map(pd.Series, shuffled), strict=True):
-        chance, hits = _chance(residues, own[0]), int((own[0] == residues).sum())
-        rates = (hits / len(residues), *proportion_interval(hits, len(residues)))
-        row = interval_columns("kappa", *((rate - chance) / (1 - chance) for rate in rates))
-        row |= {"control_kappa": controls.mean(), "control_kappa_max": controls.max()}
-        rows.append(row | {"p_value": p_value(row["kappa"], shuffled.max(0))})
-    return rows
+    def __init__(self, fit: HeldOut, labels: Int[Tensor, " row"]) -> None:
+        classes = one_hot(labels).double()
+        guesses = (classes - fit.misses(classes)).argmax(1)
+        self.hits: Float[Tensor, " row"] = (guesses == labels).double()
+        self.chance = float(classes.mean(0)[guesses].mean())
+        self.kappa = (float(self.hits.mean()) - self.chance) / (1 - self.chance)
 
-
-def _guesses(states: np.ndarray, labellings: np.ndarray, folds: Folds) -> np.ndarray:
-    """A ridge classifier's held-out guesses, [labelling, number]. One regression serves every labelling."""
-    from sklearn.linear_model import Ridge
-    from sklearn.model_selection import cross_val_predict
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
-
-    one_hot = np.eye(labellings.max() + 1)[labellings.T]
-    probe = make_pipeline(StandardScaler(), Ridge(alpha=0.1 * states.shape[1]))
-    scores = cross_val_predict(probe, states, one_hot.reshape(len(states), -1), cv=folds)
-    return scores.reshape(one_hot.shape).argmax(-1).T
-
-
-def _chance(labels: np.ndarray, guesses: np.ndarray) -> float:
-    return float(np.bincount(labels) @ np.bincount(guesses, minlength=labels.max() + 1)) / len(labels) ** 2
-
-
-def _kappa(labels: np.ndarray, guesses: np.ndarray) -> float:
-    chance = _chance(labels, guesses)
-    return (float((labels == guesses).mean()) - chance) / (1 - chance)
+    def columns(self, rival: "_Guesses") -> dict[str, float]:
+        ones, token_kappa = torch.ones_like(self.hits), max(rival.kappa, 0.0)
+        kappa = ((rate - self.chance) / (1 - self.chance) for rate in rate_interval(self.hits, ones))
+        change, *ends = paired_rate_interval(self.hits - rival.hits, ones)
+        gain = (self.kappa - token_kappa + (end - change) / (1 - self.chance) for end in (change, *ends))
+        return {**interval_columns("kappa", *kappa), "token_kappa": token_kappa, **interval_columns("gain", *gain)}

@@ -39,7 +39,7 @@ class OperandGrid(Result):
 
     A wave is `cos(2π (frequency_a · a / rows + frequency_b · b / columns) + phase)`, and `along` says whether that is a
     function of a, b, a + b or a − b. For a model that reads text, `period_a` and `period_b` say the same in numbers.
-    The `p_value` sets it against the strongest wave of each shuffled grid.
+    The `p_value` sets it against the strongest wave of the same grid with its operands in a scrambled order.
 
     Attributes:
         grid: The value at each pair, `[a, b]`. It is NaN where there was no problem.
@@ -73,7 +73,7 @@ class OperandGrid(Result):
         parts = ", ".join(f"{by_line.get(line, 0):.0%} with {line}" for line in _LINES)
         sentence = f"{opening} varies {parts}. Its strongest wave, {self._name(top)}, holds {top['share']:.1%}"
         if top["p_value"] > LEVEL:
-            return f"{sentence}, which is not beyond a shuffled grid's (p = {top['p_value']:.2g})."
+            return f"{sentence}, no more than with the operands in a scrambled order (p = {top['p_value']:.2g})."
         return f"{sentence}."
 
     def _name(self, wave: pd.Series) -> str:
@@ -130,8 +130,8 @@ def operand_grid(
         operands: For a template or a task, the consecutive values of both operands. By default the task's first 40,
             or 0 to 39.
         numbers: The number space whose spelling the prompts use.
-        controls: How many times the grid is shuffled for the p-values.
-        seed: Fixes the shuffles.
+        controls: How many scrambled orders of the operands the waves are ranked among.
+        seed: Fixes those orders.
     """
     backend, draws, where = backend_of(model), Draws(controls, seed), as_positions(position)
     if where == "all" or (not isinstance(where, str) and len(where) > 1):
@@ -158,7 +158,9 @@ def operand_grid(
     if not dataset.spelling.ids:
         table.insert(2, "period_a", len(a) / table["frequency_a"].replace(0, math.nan))
         table.insert(3, "period_b", len(b) / table["frequency_b"].abs().replace(0, math.nan))
-    table["p_value"] = _p_values(table["share"].to_numpy(), grid, draws)
+    table["p_value"] = _p_values(
+        table["share"].to_numpy(), grid, (a, b), dataset.spelling.by_digit and not dataset.spelling.ids, draws
+    )
     facts = {"unit": name, "position": position, "prompt": asked.prompts[0], "controls": controls, "seed": seed}
     return OperandGrid(
         table=table,
@@ -200,15 +202,32 @@ def wave_table(spectrum: Float[Tensor, "a b"]) -> pd.DataFrame:
     return table[(own > 0) & (own <= mirror)].sort_values("share", ascending=False, kind="stable", ignore_index=True)
 
 
-def _p_values(shares: np.ndarray, grid: Tensor, draws: Draws) -> np.ndarray:
+def _p_values(shares: np.ndarray, grid: Tensor, axes: tuple[range, range], by_digit: bool, draws: Draws) -> np.ndarray:
+    """Whole rows and columns change places, since any network's units vary with each operand's own tokens."""
     if not draws.count:
         return np.full_like(shares, math.nan)
-    generator, present = torch.Generator().manual_seed(draws.seed), ~grid.isnan()
-    at_least = np.zeros_like(shares)
+    rng, at_least = np.random.default_rng(draws.seed), np.zeros_like(shares)
     for _ in range(draws.count):
-        shuffled = grid.masked_scatter(present, grid[present][torch.randperm(int(present.sum()), generator=generator)])
-        at_least += wave_table(grid_spectrum(shuffled))["share"].iloc[0] >= shares
+        orders = {axis: _scrambled(axis, by_digit, rng) for axis in axes}
+        strongest = wave_table(grid_spectrum(grid[orders[axes[0]]][:, orders[axes[1]]]))["share"].iloc[0]
+        at_least += strongest >= shares - 1e-9
     return (1 + at_least) / (1 + draws.count)
+
+
+def _scrambled(values: range, by_digit: bool, rng: np.random.Generator) -> np.ndarray:
+    """A random order. Written by digit, numbers keep their decades, and every decade gets one order of the digits."""
+    if not by_digit:
+        return rng.permutation(len(values))
+    decades, digits = np.divmod(np.array(values), 10)
+    decades -= decades[0]
+    # A last decade or a first that is not whole stays in its place, so that the digits still repeat every ten.
+    whole, places = np.flatnonzero(np.bincount(decades) == 10), np.arange(decades[-1] + 1)
+    places[whole] = rng.permutation(whole)
+    ranks, is_first, is_last = np.arange(10), np.arange(10) >= digits[0], np.arange(10) <= digits[-1]
+    for kind in range(4):
+        alike = np.flatnonzero(2 * is_first + is_last == kind)
+        ranks[alike] = rng.permutation(alike)
+    return np.lexsort((ranks[digits], places[decades]))
 
 
 def _problems_for(backend: Backend, given: Any, operands: Any) -> Problems:

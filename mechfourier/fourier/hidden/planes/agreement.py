@@ -13,11 +13,11 @@ from mechfourier.core.edit import STREAM_SITES
 from mechfourier.core.errors import InputError
 from mechfourier.core.projection import span
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import p_value
 from mechfourier.data.spelling import Numbers
 from mechfourier.evaluation.verdicts import verdict
 from mechfourier.fourier.hidden.planes.experiment import check_planes, output_waves
 from mechfourier.fourier.hidden.planes.result import Planes
+from mechfourier.fourier.hidden.reading import p_values
 from mechfourier.fourier.hidden.waves import centred, listing, with_frequencies
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
@@ -31,7 +31,7 @@ from mechfourier.plots.spectra import wave_names
 class LensAgreement(Result):
     """For each `period` and `layer`: the `overlap` of the fitted plane with the plane that the lens reads.
 
-    `p_value` ranks the overlap among each draw's best layer, so it allows for picking a layer.
+    `p_value` ranks the overlap among each draw's best layer and period, so it allows for picking those.
 
     Attributes:
         draws: The overlap with the lens's plane after each shuffle of the number tokens.
@@ -86,7 +86,7 @@ def lens_agreement(
     ids, basis = output_waves(planes, settled(backend, planes.circle if numbers is None else numbers))
     directions = centred(readout(backend, ids).directions)
     shuffles = draws.each("numbers", lambda generator: torch.randperm(len(ids), generator=generator))
-    rows, drawn = [], []
+    rows, drawn, scores = [], [], []
     for period in planes.periods:
         waves = basis[:, planes._waves.columns([period])]
         if waves.abs().max() < 1e-6:  # The digit that is asked for does not show this period.
@@ -98,14 +98,16 @@ def lens_agreement(
         for layer, own in written.items():
             logits, overlap = directions @ planes.writer(layer, periods=period).T, _overlap(own, lens)
             row = {"period": period, "layer": layer, "overlap": overlap, "control_overlap": null[layer].mean()}
-            row["p_value"] = p_value(overlap, null.max(axis=1).tolist())
+            scores.append([overlap, *null[layer]])
             row["reader_overlap"] = _overlap(span(planes.reader(layer, periods=period).T), lens)
             rows.append(row | {"in_phase": float(torch.cosine_similarity(logits.flatten(), waves.flatten(), dim=0))})
             drawn += [(period, layer, number, value) for number, value in enumerate(null[layer])]
     if not rows:
         raise InputError("None of the planes' periods shows in the digit that they were fitted for.")
     return LensAgreement(
-        table=with_frequencies(pd.DataFrame(rows), planes.circle),
+        table=with_frequencies(
+            pd.DataFrame(rows).assign(p_value=p_values(torch.tensor(scores).double().T)), planes.circle
+        ),
         draws=pd.DataFrame(drawn, columns=["period", "layer", "draw", "overlap"]),
         provenance=provenance(**model_facts(backend), subject=planes._subject, controls=controls, seed=seed),
     )

@@ -1,6 +1,7 @@
 """`fit_planes`."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 import pandas as pd
@@ -8,20 +9,23 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechfourier.core.edit import SITES, Indices, as_positions, listed_positions
+from mechfourier.core.edit import SITES, Indices, Point, Positions, as_positions, listed_positions
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.result import provenance
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, Spelling
 from mechfourier.engine.answers import ProblemSet
-from mechfourier.fourier.hidden.operands import LAST_DIGIT_NOTE
+from mechfourier.engine.prompts import PromptBatch
+from mechfourier.engine.tally import Tally
 from mechfourier.fourier.hidden.planes import quantities
 from mechfourier.fourier.hidden.planes.quantities import Quantity, QuantityLike, quantity_of
-from mechfourier.fourier.hidden.planes.regression import States, Target, fit_layers
+from mechfourier.fourier.hidden.planes.regression import Sample, Target
 from mechfourier.fourier.hidden.planes.result import Planes
 from mechfourier.fourier.hidden.planes.scan import MOST_FOUND, MOST_SCANNED_ROWS, scan_periods
+from mechfourier.fourier.hidden.reading import Folds, Ridge, Tokens
 from mechfourier.fourier.hidden.waves import (
     Periods,
+    Sums,
     Waves,
     as_periods,
     centred,
@@ -32,6 +36,9 @@ from mechfourier.fourier.hidden.waves import (
 from mechfourier.interventions.controls import DRAWS, Draws
 from mechfourier.models.backends import backend_of
 
+_FEWEST_PROBLEMS = 12
+_MOST_KEPT = 3000  # The states of any further problems are only added to sums, so that memory stays flat.
+_MOST_BYTES = 4 * 2**30
 _DISTINCT = 0.05  # Waves with less variance of their own than this cannot be told from the others.
 
 
@@ -51,8 +58,9 @@ def fit_planes(
 ) -> Planes:
     """Find where the hidden state holds the cosine and sine of a number, for each period. It suits any tokenizer.
 
-    The fit is scored on operand pairs that were held out of it, and then made again on all the problems. Test its
-    `remove` and `steer` on other problems. Several hundred problems are needed for a model of ordinary width.
+    A period is readable if the state gives it on held-out problems, far better than a linear fit on the prompt's own
+    tokens does, and better than the same values in a scrambled order. The planes are then fitted on all the problems.
+    Test their `remove` and `steer` on others. Several hundred problems are needed for a model of ordinary width.
 
     Args:
         model: A TransformerLens decoder.
@@ -60,17 +68,19 @@ def fit_planes(
             `problems.at_digit(0)`.
         of: The number: "answer" (the whole of it, also after `at_digit`), "a", "b", "a + b", "a - b", a function of
             (a, b), or one value for each problem.
-        periods: The periods to fit. By default they are found, by a scan against shuffled values.
+        periods: The periods to fit. By default they are found, by a scan of 70% of the problems, and
+            scored on the rest.
         site: Where to read the states: any one of the sites that `Intervention` lists.
         layers: The layers to fit, each by itself. By default, all.
         position: The token to read: "last", "a", "b", or an index.
         decoy: A second number to fit in the same states, given as `of` is, or None. By default the answer gets a - b,
             or a + b if it is itself a - b. Periods at which the decoy follows from the real number are left out.
-        controls: How many times the values are shuffled.
+        controls: How many scrambled orders of the values the real one is ranked among.
         numbers: The number space whose spelling the prompts use.
-        seed: Fixes the held-out problems and the shuffles.
+        seed: Fixes the held-out problems and the scrambled orders.
     """
-    backend, draws, where = backend_of(model), Draws(controls, seed), as_positions(position)
+    backend, where = backend_of(model), as_positions(position)
+    Draws(controls, seed)
     check_choice("site", site, SITES)
     if where == "all" or len(listed_positions(where)) > 1:
         raise InputError(f"position={position!r} must be one token: 'last', 'a', 'b', or an index.")
@@ -82,49 +92,101 @@ def fit_planes(
     other = _decoy(problems, real, decoy)
     waves = None if periods is None else _varying(Waves(as_periods(periods), real.whole), real)
     circle = _circle(dataset.spelling, of, waves)
-    known, held_out = quantities.split(problems, where, seed)
-    states = States(dataset, points, where, known, held_out)
+    if (count := len(set(quantities.questions(problems)))) < _FEWEST_PROBLEMS:
+        raise InputError(f"Fitting planes needs {_FEWEST_PROBLEMS} different problems, and there are {count}.")
 
-    scan = pd.DataFrame()
+    generator = torch.Generator().manual_seed(seed)
+    order = torch.randperm(len(problems), generator=generator).tolist()
+    kept, further = order[:_MOST_KEPT], order[_MOST_KEPT:]
+    _check_memory(backend, points, further)
+    (place,) = listed_positions(where)
+    prompts = [dataset.rows[row][: dataset.index_of(place, row) + 1] for row in kept]
+    states = dataset.take(kept).total(lambda b: Tally(rows=_read(b, points)), "Planes", positions=where).rows
+
+    scan, scored = pd.DataFrame(), torch.arange(len(kept))
     if waves is None:
-        sample = replace(real, values=real.values[known[:MOST_SCANNED_ROWS]])
-        scan = scan_periods((own[:MOST_SCANNED_ROWS] for own in states.known.values()), sample, draws, circle)
+        folds = Folds.of(quantities.questions(problems[kept]), generator).rows
+        scored, choosing = torch.cat(folds[:3]).sort().values, torch.cat(folds[3:])[:MOST_SCANNED_ROWS]
+        own = replace(real, values=real.values[kept][choosing])
+        layers_ = (states[point][choosing] for point in points)
+        scan = scan_periods(layers_, [prompts[row] for row in choosing], own, controls, generator, circle)
         waves = Waves(tuple(scan["period"][scan["found"]]), real.whole)
-    targets = [Target(real, waves, draws)]
-    if other is not None and (own := _decoy_waves(other, waves, real)).periods:
-        targets.append(Target(other, own, draws))
-    fits = list(fit_layers(states, targets))
+    sample = Sample(kept, Tokens(prompts), scored)
+
+    def target(quantity: Quantity, own: Waves) -> Target:
+        keys = quantities.held_out_together(problems[kept], prompts, quantity.values[kept].tolist())
+        return Target(quantity, own, sample, keys, controls, seed)
+
+    targets = [target(real, waves)]
+    if other is not None and (of_decoy := _decoy_waves(other, waves, real)).periods:
+        targets.append(target(other, of_decoy))
+    features, sizes = torch.cat([own.features for own in targets], dim=1), [own.features.shape[1] for own in targets]
+    rest = _sums(dataset, further, points, where, features)
+    means, fits = [], {}
+    for point in points:
+        sums, ridge = Sums.of(states[point], features[kept]), Ridge(states[point])
+        sums = sums + rest[point] if further else sums
+        parts = zip(targets, sums.covariation.split(sizes, 1), sums.ridge().split(sizes, 1), strict=True)
+        fits[backend.depth(point)] = [own.fit(ridge, *regression) for own, *regression in parts]
+        means.append(sums.mean)
 
     notes = list(dataset.notes)
     if periods is None and len(waves.periods) == MOST_FOUND:
         notes.append(f"The scan stops at the {MOST_FOUND} periods that are read best. `scan` shows any others.")
-    if where in ("a", "b") and dataset.spelling.by_digit:
-        notes.append(LAST_DIGIT_NOTE)
-    facts = {"held_out": len(states.scored_rows), "site": site, "position": where, "digit": problems.digit}
+    facts = {"held_out": len(scored), "site": site, "position": where, "digit": problems.digit}
     shared: dict[str, Any] = {
         "site": site,
         "position": where,
         "digit": problems.digit,
         "circle": circle,
         "layers": tuple(map(backend.depth, points)),
-        "means": torch.stack([mean for mean, _ in fits]),
+        "means": torch.stack(means),
         "fitted": quantities.checksums(problems).unique(),
         "targets": torch.tensor(problems.targets).unique(),
     }
     results = []
-    for place, target in enumerate(targets):
-        own_facts = {"of": target.quantity.name, "periods": target.waves.periods, "controls": controls, "seed": seed}
-        fields = target.fields([own[place] for _, own in fits], shared["layers"], states.scored_rows)
-        fields["table"] = with_frequencies(fields["table"], circle)
+    for number, own in enumerate(targets):
+        own_facts = {"of": own.quantity.name, "periods": own.waves.periods, "controls": controls, "seed": seed}
+        found = own.fields({layer: of_layer[number] for layer, of_layer in fits.items()})
+        found["table"] = with_frequencies(found["table"], circle)
         results.append(
             Planes(
                 **shared,
-                **fields,
+                **found,
                 provenance=provenance(**dataset.facts(), **facts, **own_facts, first_prompt=dataset.prompts[0]),
-                notes=notes + _notes_on(target.waves, target.quantity),
+                notes=notes + _notes_on(own.waves, own.quantity),
             )
         )
     return replace(results[0], scan=with_frequencies(scan, circle), decoy=results[1] if len(results) > 1 else None)
+
+
+def _read(batch: PromptBatch, points: Sequence[Point]) -> dict[Point, Tensor]:
+    return {point: x.flatten(1) for point, x in batch.run(points=points, logits=False).states.items()}
+
+
+def _sums(
+    dataset: ProblemSet, rows: list[int], points: Sequence[Point], position: Positions, features: Tensor
+) -> dict[Point, Sums]:
+    if not rows:
+        return {}
+
+    def work(batch: PromptBatch) -> Tally:
+        columns, tally = features[[rows[row] for row in batch.rows]], Tally()
+        for point, states in _read(batch, points).items():
+            tally.sums |= {(point, name): value for name, value in vars(Sums.of(states, columns)).items()}
+        return tally
+
+    sums = dataset.take(rows).total(work, "Planes", positions=position).sums
+    return {point: Sums(*(sums[point, field.name] for field in fields(Sums))) for point in points}
+
+
+def _check_memory(backend: Any, points: Sequence[Point], further: list[int]) -> None:
+    width = backend.units(points[0]) if points[0].site == "neuron" else backend.d_model
+    if further and (needed := 8 * width**2 * len(points)) > _MOST_BYTES:
+        raise InputError(
+            f"Sums over so many problems would take {needed / 2**30:.0f} GB for these {len(points)} layers. "
+            f"Give fewer layers=, or at most {_MOST_KEPT:,} problems."
+        )
 
 
 def _circle(spelling: Spelling, of: QuantityLike, waves: Waves | None) -> int | None:

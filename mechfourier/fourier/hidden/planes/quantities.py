@@ -1,6 +1,5 @@
 """The number that planes are fitted to, and which problems are held out of the fit."""
 
-import random
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -11,11 +10,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechfourier.core.edit import Positions
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.data.problems import Problems
+from mechfourier.fourier.hidden.reading import Prompts, one_fact_decides, token_facts
 
-FEWEST_PROBLEMS = 16
 _OF_OPERANDS: dict[str, Callable[[int, int], float]] = {
     "a": lambda a, b: a,
     "b": lambda a, b: b,
@@ -93,19 +91,15 @@ def checksums(problems: Problems) -> Int[Tensor, " problem"]:
     return torch.tensor([zlib.crc32(ascii(question).encode()) for question in questions(problems)])
 
 
-def split(problems: Problems, position: Positions, seed: int) -> tuple[list[int], list[int]]:
-    """The rows to fit and those to score the fit on, each in random order.
+def held_out_together(problems: Problems, prompts: Prompts, values: list[float]) -> Sequence[Hashable]:
+    """A key for each problem. A fit that has seen one problem is never scored on another with the same key.
 
-    At an operand's own token the state names that operand, and so any function of it could be looked up. Whole values
-    of the operand are held out there.
+    Where one token or one operand decides the value, any function of the value could be looked up, so the key is the
+    value itself.
     """
-    keys = questions(problems)
-    if len(set(keys)) < FEWEST_PROBLEMS:
-        raise InputError(f"Fitting planes needs {FEWEST_PROBLEMS} different problems, and there are {len(set(keys))}.")
-    if position in ("a", "b") and problems.operands is not None:
-        operand: list[Hashable] = [a if position == "a" else b for a, b in problems.operands]
-        keys = operand if len(set(operand)) >= FEWEST_PROBLEMS else keys
-    rng, distinct = random.Random(seed), list(dict.fromkeys(keys))
-    held_out = set(rng.sample(distinct, max(len(distinct) // 8, min(len(distinct) // 4, 64))))
-    order = rng.sample(range(len(keys)), len(keys))
-    return [row for row in order if keys[row] not in held_out], [row for row in order if keys[row] in held_out]
+    facts = [token_facts(prompt) for prompt in prompts]
+    for own, (a, b) in zip(facts, problems.operands or (), strict=False):
+        own |= {("a", a), ("b", b)}
+    if one_fact_decides(facts, values):
+        return values
+    return questions(problems)

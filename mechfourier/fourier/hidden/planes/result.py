@@ -17,20 +17,22 @@ from mechfourier.core.errors import InputError
 from mechfourier.core.projection import LowRankMap, null_projection
 from mechfourier.core.result import Result
 from mechfourier.fourier.hidden.planes.edits import OnPlanes, PlaneRemoval
+from mechfourier.fourier.hidden.reading import GLOSSARY, best_rows, failures
 from mechfourier.fourier.hidden.waves import Periods, Waves, as_periods, listing, named
 from mechfourier.interventions.intervention import Intervention
 from mechfourier.plots import planes as plots
 from mechfourier.plots.spectra import wave_names
 
-READABLE = 0.5
-"""A period is readable where its held-out R² reaches this, and beats shuffled values."""
+_SHOWN = ["frequency", "period", "layer", "readable", "readable_from", "r2", "r2_low", "r2_high", "token_r2"]
+_SHOWN += ["control_r2", "p_value"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Planes(Result):
     """For each `layer` and `period`: how well a number's waves are read from the state, as `r2` on held-out problems.
 
-    `control_r2` is the same for shuffled values. `remove` and `steer` test whether the model uses what can be read.
+    `token_r2` is the same from the prompt's tokens alone, and `control_r2` for the values in a scrambled order.
+    `remove` and `steer` test whether the model uses what can be read.
 
     Attributes:
         of: The name of the number.
@@ -48,7 +50,7 @@ class Planes(Result):
         readings: The waves as they were read from each held-out problem.
         fitted: A checksum of each problem that was used, so that a test can tell whether its own are new.
         targets: The answers, or their digits, that occur among those problems.
-        draws: The R² of every shuffle.
+        draws: The R² of every scrambled order.
         scan: If the periods were found, every candidate's R² on unseen values.
         decoy: The planes of a second number in the same states, or None.
         circle: For a model without a tokenizer, the number of residues. Tables then give each period's `frequency`.
@@ -56,11 +58,12 @@ class Planes(Result):
 
     title = "Fitted planes"
     glossary: ClassVar = {
-        "readable": ("verdict", f"Whether the R² is at least {READABLE}, and beyond shuffled values."),
+        **GLOSSARY,
         "readable_from": ("label", "The first layer in which the period is readable."),
         "layer": ("label", "The layer in which it is read best, counting from 0."),
         "r2": ("number", "The share of the waves' variance that is read on held-out problems."),
-        "control_r2": ("number", "The mean R² with the values shuffled among the problems."),
+        "control_r2": ("number", "The mean R² for the same values in a scrambled order."),
+        "token_r2": ("number", "The R² of a linear fit on the prompt's one-hot tokens, with no model."),
         "decoy_r2": ("number", "The R² of the decoy's waves in the same layer."),
     }
 
@@ -152,45 +155,30 @@ class Planes(Result):
         return int(self.table.groupby("layer")["r2"].mean().fillna(-math.inf).idxmax())
 
     def summary(self) -> str:
-        subject = f"The waves of {self._subject}"
-        if not self.periods:
-            return f"{subject}: no period beats shuffled values."
-        best = self.overview()
         wave, plural = ("period", "periods") if self.circle is None else ("frequency", "frequencies")
+        if not self.periods:
+            return f"For {self._subject}, no {wave} is read better than from the tokens and in a scrambled order."
+        best = self.overview()
         read = [
             f"{getattr(row, wave):.4g} from layer {row.readable_from} (R² up to {row.r2:.2f})"
             for row in best[best["readable"]].itertuples()
         ]
-        sentences = [f"{subject}. Readable {plural}: {listing(read) or 'none'}."]
-        if not best["readable"].all():
-            sentences.append(f"Not readable: {named(best[wave][~best['readable']])}.")
+        sentences = [f"The waves of {self._subject}. Readable {plural}: {listing(read) or 'none'}."]
+        for reason, own in failures(best, "r2"):
+            sentences.append(f"{(wave if len(own) == 1 else plural).capitalize()} {named(own[wave])} {reason}.")
         if self.decoy is not None:
             decoy = self.decoy.table
             periods = named(decoy[wave][decoy["readable"]].drop_duplicates().sort_values())
-            sentences.append(f"Of the decoy, {self.decoy.of}: {periods or 'none'}.")
+            sentences.append(f"Readable for the decoy, {self.decoy.of}: {periods or 'none'}.")
         if read:
             sentences.append("Only an intervention shows whether the model uses them.")
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
         """Each period in the layer where it is read best."""
-        best = self.table.sort_values("r2", ascending=False).drop_duplicates("period").sort_values("period")
+        best = best_rows(self.table, "period", "r2")
         first = self.table[self.table["readable"]].groupby("period")["layer"].min()
-        best = best.assign(readable_from=best["period"].map(first).astype("Int64"))
-        shown = best.filter(
-            [
-                "frequency",
-                "period",
-                "layer",
-                "readable",
-                "readable_from",
-                "r2",
-                "r2_low",
-                "r2_high",
-                "control_r2",
-                "p_value",
-            ]
-        )
+        shown = best.assign(readable_from=best["period"].map(first).astype("Int64")).filter(_SHOWN)
         if self.decoy is None:
             return shown
         decoy = self.decoy.table[["layer", "period", "r2"]].rename(columns={"r2": "decoy_r2"})

@@ -9,27 +9,30 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechfourier.core.errors import InputError
-from mechfourier.core.stats import LEVEL, p_value
+from mechfourier.core.stats import LEVEL
 from mechfourier.fourier.hidden.planes.quantities import Quantity
-from mechfourier.fourier.hidden.waves import PENALTY, Waves, centred, unexplained
-from mechfourier.interventions.controls import Draws
+from mechfourier.fourier.hidden.reading import Folds, Prompts, Ridge, Tokens, p_values, scrambles
+from mechfourier.fourier.hidden.waves import Waves, centred, unexplained
 
 MOST_SCANNED_ROWS = 1000
-_FOLDS = 5
+MOST_FOUND = 12
 _FEWEST_VALUES = 10
 _FINEST_GRID = 2000
-MOST_FOUND = 12
-_LEAST_GAIN = 0.3  # Of a period's variance, beyond what the periods already found would give it.
+_LEAST_GAIN = 0.3  # Of a period's variance, beyond what the tokens or the periods already found would give it.
 _ROUND_BONUS = 0.02  # So that noise does not turn 10 into 9.98.
 
 
 def scan_periods(
-    states: Iterable[Float[Tensor, "row width"]], quantity: Quantity, draws: Draws, circle: int | None = None
+    states: Iterable[Float[Tensor, "row width"]],
+    prompts: Prompts,
+    quantity: Quantity,
+    controls: int,
+    generator: torch.Generator,
+    circle: int | None = None,
 ) -> pd.DataFrame:
-    """Each candidate `period` with its `r2` in the best of these layers, its `p_value`, and whether it is `found`.
+    """Each candidate `period` with its best `r2` in these layers, its `token_r2` and `p_value`, and if it is `found`.
 
-    The R² is cross-validated over values, since a state that merely names its value would let any period be looked
-    up. The null shuffles the values among themselves, and takes each draw's best period and layer. Round a
+    Whole values are held out, since a state that merely names its value would let any period be looked up. Round a
     `circle` of residues only whole frequencies are candidates: a period near one would fit as well, and not close.
     """
     values, which = quantity.values.unique(return_inverse=True)
@@ -39,23 +42,17 @@ def scan_periods(
         periods = candidates(float(values[-1] - values[0]))
     else:
         periods = tuple(circle / k for k in range(circle // 2, 0, -1))
+    folds, one_hot = Folds.of(which.tolist(), generator).rows, torch.nn.functional.one_hot(which).double()
+    fits = [*(Ridge(layer).without(folds) for layer in states)]
+    orders = scrambles(len(values), controls, generator)
+    # Unfitted, the misses are the deviations from the mean, so the first errors are the variances.
+    misses = [centred(one_hot), *(fit.misses(one_hot) for fit in (*fits, *Tokens(prompts).fits(folds)))]
+    variance, *errors = wave_errors(torch.stack([own.T @ own for own in misses]), values, orders, periods)
+    r2 = (1 - torch.stack(errors) / variance).where(variance > 1e-3, math.nan)
+    best, by_tokens = r2[: len(fits)].amax(0), r2[len(fits) :, 0].amax(0).clamp(min=0)
+    table = pd.DataFrame({"period": periods, "r2": best[0], "token_r2": by_tokens, "p_value": p_values(best)})
     waves = Waves(periods, quantity.whole)
-    features = waves(values)
-    folds = torch.randperm(len(values), generator=torch.Generator().manual_seed(draws.seed_for("folds"))) % _FOLDS
-    orders = [torch.arange(len(values)), *draws.each("scan", lambda rng: torch.randperm(len(values), generator=rng))]
-    variances = [waves.by_period(centred(features[order][which]).square().sum(0)) for order in orders]
-
-    best = torch.full([len(orders), len(waves.periods)], -math.inf, dtype=torch.float64)
-    for layer in states:
-        errors = _error_form(layer.double(), which, folds[which]).float()
-        for draw, (order, variance) in enumerate(zip(orders, variances, strict=True)):
-            own = features[order].float()
-            r2 = 1 - waves.by_period((own * (errors @ own)).sum(0)) / variance
-            best[draw] = best[draw].maximum(r2.where(variance > 1e-3, -math.inf))
-    null = best[1:].amax(1).tolist()
-    table = pd.DataFrame({"period": waves.periods, "r2": best[0].nan_to_num(neginf=math.nan).numpy()})
-    table["p_value"] = [p_value(r2, null) for r2 in table["r2"]]
-    return table.assign(found=table["period"].isin(_distinct(table, waves, features[which])))
+    return table.assign(found=table["period"].isin(_distinct(table, waves, waves(quantity.values))))
 
 
 def candidates(span: float) -> tuple[float, ...]:
@@ -68,32 +65,32 @@ def candidates(span: float) -> tuple[float, ...]:
     return tuple(sorted(period for period in periods if period <= 2 * (span + 1)))
 
 
-def _error_form(
-    states: Float[Tensor, "row width"], which: Int[Tensor, " row"], folds: Int[Tensor, " row"]
-) -> Float[Tensor, "value value"]:
-    """The matrix Q for which fᵀQf is the cross-validated squared error of a ridge regression on any f(value)."""
-    one_hot, states = torch.nn.functional.one_hot(which).double(), centred(states)
-    products, misses = states @ states.T, torch.empty_like(one_hot)
-    for fold in range(_FOLDS):
-        known, held_out = folds != fold, folds == fold
-        kernel = products[:, known] - products[known][:, known].mean(0)  # Centred on the known rows.
-        kernel = kernel - kernel.mean(1, keepdim=True)
-        gram = kernel[known]
-        gram.diagonal().add_(PENALTY * gram.trace() / states.shape[1] + 1e-12)
-        weights = torch.cholesky_solve(centred(one_hot[known]), torch.linalg.cholesky(gram))
-        misses[held_out] = kernel[held_out] @ weights + one_hot[known].mean(0) - one_hot[held_out]
-    return misses.T @ misses
+def wave_errors(
+    forms: Float[Tensor, "form value value"],
+    values: Float[Tensor, " value"],
+    orders: Int[Tensor, "order value"],
+    periods: tuple[float, ...],
+) -> Float[Tensor, "form order period"]:
+    """cᵀQc + sᵀQs for each matrix Q, where c and s are a period's cosine and sine of the values in some order.
+
+    That is the sum of Q·cos(2π·distance/period), so Q is first summed by the distance between its two values.
+    """
+    distances, place = (values[:, None] - values).abs().unique(return_inverse=True)
+    totals = forms.new_zeros(len(forms), len(distances))
+    by_distance = torch.stack([totals.index_add(1, place[o][:, o].flatten(), forms.flatten(1)) for o in orders], dim=1)
+    parts = torch.tensor(periods, dtype=torch.float64).split(max(2**24 // len(distances), 1))
+    return torch.cat([by_distance @ (2 * math.pi * distances[:, None] / part).cos() for part in parts], dim=-1)
 
 
 def _distinct(table: pd.DataFrame, waves: Waves, features: Float[Tensor, "row wave"]) -> list[float]:
     """The periods that beat the null, best first, without those that are only the flank of one already taken."""
-    r2, beats_null = torch.tensor(table["r2"].to_numpy()), torch.tensor((table["p_value"] <= LEVEL).to_numpy())
+    r2, by_tokens, p = torch.tensor(table[["r2", "token_r2", "p_value"]].to_numpy()).T
     is_round = torch.tensor([period % 1 == 0 or round(100 / period, 9) % 1 == 0 for period in waves.periods])
     variance = waves.by_period(centred(features).square().sum(0))
     found: list[float] = []
-    explained = torch.zeros_like(r2)
-    while len(found) < MOST_FOUND and (eligible := beats_null & (r2 - explained >= _LEAST_GAIN)).any():
+    explained = by_tokens
+    while len(found) < MOST_FOUND and (eligible := (p <= LEVEL) & (r2 - explained >= _LEAST_GAIN)).any():
         found.append(waves.periods[int((r2 + _ROUND_BONUS * is_round).where(eligible, -math.inf).argmax())])
         rest = unexplained(features, features[:, waves.columns(found)])
-        explained = 1 - waves.by_period(rest.square().sum(0)) / variance
+        explained = by_tokens.maximum(1 - waves.by_period(rest.square().sum(0)) / variance)
     return found
