@@ -166,7 +166,7 @@ def outliers(
     ] = None,
     corpus: Annotated[Path | None, typer.Option(help="Count tokens in this corpus, of any size.")] = None,
     encoding: Annotated[
-        str | None, typer.Option(help="That of --data, --counts and --corpus, if not UTF-8, UTF-16 or Windows-1252.")
+        str | None, typer.Option(help="That of --data, --counts and --corpus. By default it is detected.")
     ] = None,
     dims: Dims = None,
     only: OutliersOnly = None,

@@ -7,7 +7,7 @@ import warnings
 import typer
 
 from mechfourier.cli import analyses, demo, experiment, jobs, modular
-from mechfourier.core.errors import MechFourierError, MechFourierWarning
+from mechfourier.core.errors import MechFourierError
 from mechfourier.core.memory import OUT_OF_MEMORY, is_out_of_memory
 
 app = typer.Typer(
@@ -24,7 +24,7 @@ for job in (jobs.train, jobs.finetune, jobs.pretrain, jobs.emergence, experiment
 
 
 def main() -> None:
-    warnings.simplefilter("ignore", MechFourierWarning)  # They are printed as notes, beside their results.
+    warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Without a network, the hub would report every retry.
     try:
         app(prog_name="mechfourier")

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -99,7 +100,8 @@ def opened(out: Path, as_json: bool, *, is_silent: bool, by_name: bool) -> Itera
     """The command fails, once all else is done, if an analysis lacked memory, or was refused though asked `by_name`."""
     output = Output(out, as_json, is_silent)
     try:
-        yield output
+        with _other_warnings_last(output):
+            yield output
     except BaseException:
         if output.report:
             output.close()
@@ -109,6 +111,19 @@ def opened(out: Path, as_json: bool, *, is_silent: bool, by_name: bool) -> Itera
     for name, why in output.report.skipped.items():
         if by_name or why == OUT_OF_MEMORY:
             raise InputError(f"The analysis {name} was not run. {why}")
+
+
+@contextmanager
+def _other_warnings_last(output: Output) -> Iterator[None]:
+    """Most warnings are printed as a result's notes. Each of the others is shown once, at the end."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+    finally:
+        notes = {note for result in output.report.values() for note in result.notes}
+        for text, each in {str(each.message): each for each in caught}.items():
+            if text not in notes:
+                warnings.showwarning(each.message, each.category, each.filename, each.lineno)
 
 
 def _entry(result: Result) -> dict[str, Any]:

@@ -14,9 +14,10 @@ from torch import Tensor
 from mechfourier.core.errors import InputError, warn
 from mechfourier.core.files import PathLike
 from mechfourier.core.options import progress
-from mechfourier.data.decoding import END_OF_FILE_MARK, existing, format_of, open_text
+from mechfourier.data.decoding import existing, format_of, read_text
 from mechfourier.data.messages import brief
-from mechfourier.data.tables import TOTALS, json_values, read_table, totals_error
+from mechfourier.data.tables.json_files import json_values
+from mechfourier.data.tables.reading import TOTALS, read_table, totals_error
 from mechfourier.data.texts import stream_texts
 
 _COLUMNS = {"token": ("token", "word"), "count": ("count", "frequency")}
@@ -71,7 +72,7 @@ def count_tokens(model: Any, corpus: PathLike | Iterable[str], *, encoding: str 
     Args:
         model: The model, or its tokenizer.
         corpus: What `mf.read_texts` reads, a DataFrame, a `datasets` object, or any iterable of strings.
-        encoding: The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The files' encoding. By default it is detected, but a text file of over 16 MiB is UTF-8.
     """
     tokenizer = model.tokenizer if hasattr(model, "hook_dict") else model
     texts = iter(progress(stream_texts(corpus, encoding=encoding), "Counting tokens"))
@@ -88,7 +89,7 @@ def read_counts(path: PathLike, *, encoding: str | None = None) -> Counts:
 
     Args:
         path: The file. A token that it lists twice gets the sum of its counts.
-        encoding: The file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The file's encoding. By default it is detected.
     """
     pairs = _json_pairs(path, encoding) if format_of(existing(path)) == ".json" else None
     if pairs is None:
@@ -101,9 +102,8 @@ def read_counts(path: PathLike, *, encoding: str | None = None) -> Counts:
 
 def _json_pairs(path: PathLike, encoding: str | None) -> list[tuple[str, float]] | None:
     """The entries of an object of counts or of a list of pairs, or None if the file is laid out as a table."""
-    with open_text(path, encoding=encoding) as file:
-        # Objects come as tuples of their entries, since a dict would drop a token that is listed twice.
-        content, *more_lines = json_values(str(path), file.read().rstrip(END_OF_FILE_MARK), tuple).values()
+    # Objects come as tuples of their entries, since a dict would drop a token that is listed twice.
+    content, *more_lines = json_values(str(path), read_text(path, encoding), tuple).values()
     if more_lines:
         return None
     if not isinstance(content, list | tuple) or not content:

@@ -5,15 +5,16 @@ import gzip
 import io
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-import charset_normalizer
+import chardet
 
-from mechfourier.core.errors import InputError
+from mechfourier.core.errors import InputError, warn
 from mechfourier.core.files import PathLike
 from mechfourier.data.messages import brief
 
@@ -25,8 +26,15 @@ BYTE_ORDER_MARK = "\ufeff"
 END_OF_FILE_MARK = "\x1a"
 """Some Windows programs end a text file with it."""
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # UTF-16 and UTF-32 are only taken with a byte-order mark.
-_SAMPLE_BYTES = 2**20
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
+_CODE_PAGES = {
+    rb"": ("cp1252",),
+    rb"[\x80-\xff](?:[A-Za-z]|(?<=[A-Za-z].))": ("cp1250",),
+    rb"[\x80-\xff]{2}": ("cp1251", "cp932", "cp949", "gb18030", "big5"),
+}
+"""Each under what its words always hold. Otherwise chardet takes the lone × of "3 × 7" for the Russian letter Ч."""
+_LEAST_CONFIDENCE = 0.002
+_LARGEST_DETECTED_CORPUS = 2**24
 _REMEDY = "Pass its encoding as encoding=, or save it as UTF-8."
 
 
@@ -63,11 +71,8 @@ def open_bytes(path: PathLike, *, streamed: bool = False) -> Iterator[BinaryIO]:
     opener: Callable[..., object] = UNPACKERS.get(path.suffix.lower(), open)
     try:
         with cast(BinaryIO, opener(path, "rb")) as file:
-            if not streamed:
-                file.seek(MAX_FILE_BYTES)
-                if file.read(1):
-                    raise InputError(f"{path} is too large to read whole: the limit is 1 GiB. Take a sample of it.")
-                file.seek(0)
+            if not streamed and _exceeds(file, MAX_FILE_BYTES):
+                raise InputError(f"{path} is too large to read whole: the limit is 1 GiB. Take a sample of it.")
             yield file
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
@@ -81,13 +86,14 @@ def open_text(
 
     Args:
         path: The file, which may be compressed.
-        encoding: Any encoding that Python knows. By default it is UTF-8, UTF-16 or Windows-1252.
+        encoding: Any encoding that Python knows. By default it is detected, but a large streamed file is UTF-8.
         streamed: Whether the caller reads piece by piece, so that the file may have any size.
         newline: As for `open`. By default every kind of line ending becomes a line feed.
     """
     with open_bytes(path, streamed=streamed) as binary:
         if encoding is None:
-            encoding = _encoding_of(path, _sample(binary))
+            is_large = streamed and _exceeds(binary, _LARGEST_DETECTED_CORPUS)
+            encoding = "utf-8" if is_large else _encoding_of(path, binary.read())
             binary.seek(0)
         try:
             file = io.TextIOWrapper(binary, encoding=encoding, newline=newline)
@@ -105,23 +111,32 @@ def open_text(
             raise InputError(f"{path} is not {encoding} text throughout. {_REMEDY}") from error
 
 
-def _encoding_of(path: PathLike, sample: bytes) -> str:
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False)
-    if not matches:
-        raise InputError(f"{path} is binary, or text that is not UTF-8, UTF-16 or Windows-1252. {_REMEDY}")
-    # The library's own ranking favours prose, and would take UTF-8 that is full of symbols for Windows-1252.
-    return min((match.encoding for match in matches), key=_ENCODINGS.index)
+def read_text(path: PathLike, encoding: str | None, *, newline: str | None = None) -> str:
+    with open_text(path, encoding=encoding, newline=newline) as file:
+        return file.read().rstrip(END_OF_FILE_MARK)
 
 
-def _sample(file: BinaryIO) -> bytes:
-    """The file from its first block that is not plain ASCII, for two blocks, since a corpus may not fit in memory."""
-    while block := file.read(_SAMPLE_BYTES):
-        if block.isascii():
-            continue
-        sample = block + file.read(_SAMPLE_BYTES)
-        end = len(sample)
-        if file.read(1):  # In each of the encodings, two ASCII bytes at a multiple of four end a character.
-            while not sample[end - 2 : end].isascii():
-                end -= 4
-        return sample[:end]
-    return b""
+def _exceeds(file: BinaryIO, size: int) -> bool:
+    file.seek(size)
+    beyond = file.read(1)
+    file.seek(0)
+    return bool(beyond)
+
+
+def _encoding_of(path: PathLike, data: bytes) -> str:
+    data = data.removesuffix(END_OF_FILE_MARK.encode())
+    pages = [page for sign, pages in _CODE_PAGES.items() if re.search(sign, data) for page in pages]
+    found = chardet.detect(
+        data,
+        max_bytes=len(data) or 1,
+        include_encodings=[*_UNICODE, *pages],
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )
+    encoding = found["encoding"]
+    if encoding is None or ("cp932" in pages and found["confidence"] < _LEAST_CONFIDENCE):
+        raise InputError(f"{path} is binary, or text whose encoding cannot be told. {_REMEDY}")
+    if encoding not in _UNICODE and not data.isascii():
+        sample = next(line for line in data.splitlines() if not line.isascii()).decode(encoding, "replace")
+        warn(f"{path} is not Unicode, and is read as {encoding}: {brief(sample)}. Is that wrong? {_REMEDY}")
+    return encoding

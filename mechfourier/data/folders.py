@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mechfourier.core.errors import InputError, warn
 from mechfourier.data.decoding import format_of, is_packed, unpacked_name
-from mechfourier.data.tables import BINARY_TABLE_SUFFIXES
+from mechfourier.data.tables.reading import BINARY_TABLE_SUFFIXES
 
 _HIDDEN_PREFIXES = (".", "__MACOSX", "~$")
 

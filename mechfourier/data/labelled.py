@@ -66,7 +66,7 @@ def read_labelled(
         text: The header of the texts. If it is given, there is no second text unless `pair` is given too.
         pair: The header of the second texts.
         label: The header of the labels.
-        encoding: The file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The file's encoding. By default it is detected.
     """
     required: dict[str, Sequence[str]] = {"text": TEXT_COLUMNS, "label": LABEL_COLUMNS}
     named = {"text": text, "pair": pair, "label": label}

@@ -9,7 +9,7 @@ from typing import Any
 
 from mechfourier.core.errors import InputError, check_choice, check_count, import_extra
 from mechfourier.core.files import PathLike
-from mechfourier.data.decoding import existing, format_of, open_text, unpacked_name
+from mechfourier.data.decoding import existing, format_of, read_text, unpacked_name
 from mechfourier.data.folders import only_one
 from mechfourier.data.labelled import Labelled, labelled_from, read_labelled
 from mechfourier.data.media import Images, read_images
@@ -96,7 +96,7 @@ def glue(task: str, source: PathLike | Mapping[str, Any] | None = None, *, encod
     Args:
         task: CoLA, SST-2, MRPC, STS-B, QQP, MNLI, QNLI or RTE.
         source: GLUE's folder or the task's own, or a `DatasetDict`. By default the task is fetched with `datasets`.
-        encoding: The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The files' encoding. By default it is detected.
     """
     name = {_hub_name(known): known for known in GLUE}.get(_hub_name(task), task)
     check_choice("task", name, GLUE)
@@ -127,21 +127,16 @@ def _read_glue(path: Path, task: str, encoding: str | None) -> Labelled:
 
 def _read_cola(path: Path, encoding: str | None) -> Labelled:
     """CoLA has no header and no quoting. Its columns are the source, the label, the author's mark and the sentence."""
-    labels, texts, origins = [], [], []
-    with open_text(path, encoding=encoding) as file:
-        for row, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            cells = line.split("\t", 3)
-            if len(cells) < 4:
-                raise InputError(f"{path}, row {row}, has {len(cells)} cells between tabs, but CoLA has 4.")
-            labels.append(cells[1])
-            texts.append(cells[3])
-            origins.append(f"{path}, row {row},")
-    if not origins:
+    lines = enumerate(read_text(path, encoding).split("\n"), 1)
+    rows = {f"{path}, row {row},": line.split("\t", 3) for row, line in lines if line.strip()}
+    if not rows:
         raise InputError(f"{path} is empty.")
-    columns = {"label": labels, "text": texts}
-    return labelled_from({role: Column(role, [role], cells, origins) for role, cells in columns.items()})
+    for origin, cells in rows.items():
+        if len(cells) < 4:
+            raise InputError(f"{origin} has {len(cells)} cells between tabs, but CoLA has 4.")
+    _, labels, _, texts = zip(*rows.values(), strict=True)
+    origins = list(rows)
+    return Labelled(Column("text", [], texts, origins).texts(), Column("label", [], labels, origins).whole_numbers(1))
 
 
 def folder_task(folder: PathLike, *, encoding: str | None = None) -> LabelledTask:
@@ -149,7 +144,7 @@ def folder_task(folder: PathLike, *, encoding: str | None = None) -> LabelledTas
 
     Args:
         folder: The folder, whose name becomes the task's.
-        encoding: The tables' encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The tables' encoding. By default it is detected.
     """
     root = existing(folder)
     candidates: dict[str, list[Path]] = {}

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from typing import Protocol
+from unicodedata import normalize
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ class ClassifierConfig(Protocol):
 
 def parse_labels(column: Column) -> list[Label]:
     """Class numbers if all the labels are whole numbers, scores if they are other numbers, and otherwise names."""
-    names = column.texts()
+    names = column.names()
     if _are_numbers(column, names):
         numbers = column.numbers()
         for row, number in enumerate(numbers):
@@ -43,7 +44,7 @@ def parse_labels(column: Column) -> list[Label]:
         if _SPREADSHEET_ERROR.fullmatch(name):
             raise column.refusal(row, "which marks a missing value. Fill it in, or delete the row.")
     first_spelling: dict[str, str] = {}
-    return [first_spelling.setdefault(name.casefold(), name) for name in names]
+    return [first_spelling.setdefault(normalize("NFKC", name).casefold(), name) for name in names]
 
 
 def _are_numbers(column: Column, names: Sequence[str]) -> bool:

@@ -133,7 +133,7 @@ def read_images(path: PathLike, *, encoding: str | None = None) -> Images:
 
     Args:
         path: The folder, or one image.
-        encoding: The table's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The table's encoding. By default it is detected.
     """
     root, files = _listing(path, "images", _IMAGE_SUFFIXES, _UNREADABLE_IMAGES)
     for file in files:
@@ -150,13 +150,13 @@ def read_audio(path: PathLike, *, encoding: str | None = None) -> Audio:
 
     Args:
         path: The folder, or one clip.
-        encoding: The table's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The table's encoding. By default it is detected.
     """
     root, files = _listing(path, "audio files", _AUDIO_SUFFIXES, _UNREADABLE_AUDIO)
     for file in files:
         _open_clip(file).close()
     if table := _side_table(root, "transcripts"):
-        return Audio(files, _cells_of(files, table, "transcript", TRANSCRIPT_COLUMNS, encoding).texts())
+        return Audio(files, _cells_of(files, table, "transcript", TRANSCRIPT_COLUMNS, encoding).names())
     return Audio(files)
 
 
@@ -200,7 +200,7 @@ def _cells_of(files: Sequence[Path], path: Path, role: str, headers: Sequence[st
     table = read_table(path, {"file": ("file", "file_name", "path"), role: headers}, encoding=encoding)
     names, values = table["file"], table[role]
     rows: dict[Path, int] = {}
-    for row, name in enumerate(names.texts()):
+    for row, name in enumerate(names.names()):
         file = path.parent / name.replace("\\", "/")
         if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises for a very long name)
             raise names.refusal(row, f"which does not exist in {path.parent}.")

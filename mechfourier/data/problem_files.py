@@ -13,7 +13,7 @@ def read_problems(source: PathLike | pd.DataFrame, *, encoding: str | None = Non
 
     Args:
         source: A CSV, TSV, JSON, JSON Lines, Parquet or Excel file, or a DataFrame.
-        encoding: The file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The file's encoding. By default it is detected.
     """
     required = {"prompt": ("prompt",), "answer": ("answer",)}
     table = read_table(source, required, {"operand a": ("a",), "operand b": ("b",)}, encoding=encoding)

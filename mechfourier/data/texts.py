@@ -29,7 +29,7 @@ def read_texts(path: PathLike, *, encoding: str | None = None) -> list[str]:
 
     Args:
         path: The file or folder. Files may be compressed with gzip, bzip2 or xz.
-        encoding: The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The files' encoding. By default it is detected.
     """
     texts = list(_texts(existing(path), encoding, streamed=False))
     if not texts:

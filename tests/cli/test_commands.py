@@ -214,3 +214,11 @@ def test_a_device_map_reaches_the_loader(run, monkeypatch, command):
     assert run(f"{command} --device-map auto")[2] == "Error: 'auto'\n"
     assert run(f'{command} --device-map {{"":"cpu"}}')[2] == "Error: {'': 'cpu'}\n"
     assert "not both" in run(f"{command} --device-map auto --device cpu")[2]
+
+
+def test_a_readers_warning_is_not_silenced_as_the_results_notes_are(run, tmp_path):
+    (tmp_path / "mine.csv").write_text("prompt,answer\nAdd the café's bill:,3\n", encoding="cp1252")
+    with pytest.warns(mf.MechFourierWarning) as caught:
+        assert "cannot do this task" in run("fourier tiny-gpt2 --problems mine.csv --only lens")[1]
+    told = " ".join(str(warning.message) for warning in caught)
+    assert ("is not Unicode" in told, "cannot do this task" in told) == (True, False)

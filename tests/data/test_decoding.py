@@ -2,6 +2,7 @@ import bz2
 import gzip
 import json
 import lzma
+import re
 import tracemalloc
 
 import pandas as pd
@@ -24,7 +25,7 @@ def test_any_unicode_text_comes_back(tmp_path_factory, line, encoding):
     assert mf.read_texts(saved(tmp_path_factory.getbasetemp(), "any.txt", line, encoding)) == [line]
 
 
-@pytest.mark.parametrize("line", ["é", "£5", "Straße", "“so” – she said…", "5 × 3 ÷ 2 ± ½", "naïve charset=utf-8"])
+@pytest.mark.parametrize("line", ["café", "£5", "Straße", "“so” – she said…", "5 × 3 ÷ 2 ± ½", "naïve charset=utf-8"])
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
 def test_short_western_texts(tmp_path, line, encoding):
     assert mf.read_texts(saved(tmp_path, "a.txt", line, encoding)) == [line]
@@ -35,12 +36,45 @@ def test_utf_8_that_reads_like_no_language_is_still_utf_8(tmp_path):
     assert list(mf.read_counts(path).by_token) == ["т", "ও", "##マ"]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [
+        ("cp1251", "Сколько будет 3 плюс 5?"),
+        ("gb18030", "三加五等于多少？"),
+        ("big5", "三加五等於多少？"),
+        ("cp932", "三足す五は何ですか"),
+        ("cp949", "3 더하기 5는 얼마입니까?"),
+        ("cp1250", "Ile wynosi trzy dodać pięć?"),
+        ("cp1252", "3 × 5 ÷ 2 ="),
+        ("cp1252", "Somme de 3 à 5 :"),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 200])
+def test_what_excel_saves_around_the_world_is_read_and_the_guess_is_told(tmp_path, encoding, prompt, rows):
+    path = saved(tmp_path, "a.csv", "prompt,answer\r\n" + f"{prompt},8\r\n" * rows, encoding)
+    with pytest.warns(mf.MechFourierWarning, match=f"is read as .*{re.escape(prompt)}"):
+        assert mf.read_problems(path).prompts == [prompt] * rows
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
-@pytest.mark.parametrize("shift", range(4))
-def test_accents_far_into_a_corpus_and_across_the_edge_of_the_sample(tmp_path, monkeypatch, encoding, shift):
-    monkeypatch.setattr(decoding, "_SAMPLE_BYTES", 64, raising=False)
-    lines = ["x" * (200 + shift), *["a “café” for €€"] * 20]
+def test_accents_far_into_a_corpus(tmp_path, encoding):
+    lines = [*["the ferry leaves at nine." * 40] * 300, *["a “café” for 5 €"] * 20]
     assert list(stream_texts(saved(tmp_path, "a.txt", "\n".join(lines), encoding))) == lines
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("é", "cp1252"), ("text\nりんごが3つあります", "cp932")])
+def test_too_little_to_tell_the_encoding_by_gets_a_message(tmp_path, text, encoding):
+    with pytest.raises(mf.InputError, match="Pass its encoding"):
+        mf.read_texts(saved(tmp_path, "a.txt", text, encoding))
+
+
+def test_a_large_corpus_is_utf_8_unless_told_otherwise(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_LARGEST_DETECTED_CORPUS", 10, raising=False)
+    assert list(stream_texts(saved(tmp_path, "a.txt", "un café au lait"))) == ["un café au lait"]
+    path = saved(tmp_path, "a.txt", "un café au lait", "cp1252")
+    with pytest.raises(mf.InputError, match="not utf-8 text"):
+        list(stream_texts(path))
+    assert list(stream_texts(path, encoding="cp1252")) == ["un café au lait"]
 
 
 @pytest.mark.parametrize("encoding", ["cp1251", "shift_jis", "utf-16-le"])

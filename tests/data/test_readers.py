@@ -48,7 +48,10 @@ def test_problem_files_as_people_save_them(tmp_path, name, text, encoding):
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(
     st.lists(
-        st.tuples(st.text('ab ,;"\n\t=é', min_size=1).map(str.strip).filter(bool), st.integers(-(10**9), 10**9)),
+        st.tuples(
+            st.text('ab ,;"\n\t=é', min_size=1).map(lambda text: text.strip(" \t")).filter(str.strip),
+            st.integers(-(10**9), 10**9),
+        ),
         min_size=1,
     ),
     st.sampled_from(",;\t"),
@@ -79,7 +82,7 @@ def test_a_dataframe_is_a_table():
         ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "row 3, has a stray quotation mark"),
         ("a.csv", "prompt,answer\na,1\nTotal,1\n", "row 3, looks like a spreadsheet's totals"),
         ("a.csv", "prompt,answer\na,1e99\n", "limit"),
-        ("a.jsonl", '{"prompt": "a", "answer": 1}\n{"prompt": "b"}', "row 2, has no 'answer'"),
+        ("a.jsonl", '{"prompt": "a", "answer": 1}\n{"prompt": "b"}', "row 2, has no answer"),
         ("a.json", '[{"prompt": "a", "answer": true}]', "row 1.*not a number"),
         ("a.json", "[{", "not valid JSON"),
         ("a.csv", "PK\0\0", "binary"),

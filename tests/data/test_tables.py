@@ -242,3 +242,29 @@ def test_a_huge_cell_is_not_echoed(tmp_path, read, name, template):
     with pytest.raises(mf.InputError) as raised:
         read(saved(tmp_path, name, template.replace("@", LONG)))
     assert len(str(raised.value)) < 500
+
+
+@pytest.mark.parametrize("suffix", ["", "json", "jsonl", "parquet", "csv", "xlsx"])
+def test_a_final_line_break_is_part_of_a_text_and_so_are_the_spaces_that_a_program_wrote(tmp_path, suffix):
+    texts = ["Q: 1 + 2\nA:\n", " 1\xa0+ 2 = "]
+    frame = pd.DataFrame({"prompt": texts, "text": texts, "answer": 3, "label": ["yes\n", " yes"]})
+    source = tmp_path / f"a.{suffix}" if suffix else frame
+    writers = {"json": frame.to_json, "parquet": frame.to_parquet, "csv": frame.to_csv, "xlsx": frame.to_excel}
+    writers["jsonl"] = lambda path: frame.to_json(path, orient="records", lines=True)
+    if suffix:
+        writers[suffix](source)
+    wanted = [texts[0], "1 + 2 ="] if suffix in ("csv", "xlsx") else texts
+    assert mf.read_problems(source).prompts == wanted
+    assert mf.read_labelled(source) == mf.data.Labelled(wanted, ["yes", "yes"])
+
+
+def test_a_text_may_read_like_its_header_but_joined_files_still_lose_theirs(tmp_path):
+    pd.DataFrame({"text": ["a", "text", "b"]}).to_excel(tmp_path / "a.xlsx", index=False)
+    for path in (tmp_path / "a.xlsx", saved(tmp_path, "a.csv", "text\na\ntext\nb\n")):
+        assert mf.read_texts(path) == ["a", "text", "b"]
+    for text in ("id,text\n1,a\nid,text\n2,b\n", "\ufefftext\na\n\ufefftext\nb\n"):
+        assert mf.read_texts(saved(tmp_path, "a.csv", text)) == ["a", "b"]
+
+
+def test_a_label_in_full_width_letters_or_with_loose_accents_is_the_same_class(tmp_path):
+    assert scores(tmp_path, "café", "cafe\u0301", "ｃａｆé", "tea") == ["café", "café", "café", "tea"]

@@ -28,6 +28,7 @@ class Column:
         cells: One value for each row.
         origins: Where each row stands, for messages.
         delimiter: What separates the cells in the file, if it is delimited text.
+        is_exact: Whether a program wrote the cells, as in JSON, so that none of their spaces is padding.
     """
 
     role: str
@@ -35,6 +36,7 @@ class Column:
     cells: Sequence[object]
     origins: Sequence[str]
     delimiter: str | None = None
+    is_exact: bool = False
 
     def take(self, rows: Sequence[int]) -> "Column":
         return replace(self, cells=[self.cells[row] for row in rows], origins=[self.origins[row] for row in rows])
@@ -53,13 +55,18 @@ class Column:
                 raise InputError(f"{origin} has no text for its {self.role}.")
         return [str(cell) for cell in self.cells]
 
+    def names(self) -> list[str]:
+        """The cells without their outer spaces and line breaks. None may be blank."""
+        return [text.replace("\xa0", " ").strip() for text in self.texts()]
+
     def texts(self) -> list[str]:
-        """The cells without their outer spaces. None may be blank."""
-        # A no-break space looks like a space, but tokenizes otherwise.
-        texts = [string.replace("\xa0", " ").strip() for string in self.strings()]
-        if "" in texts:
-            raise InputError(f"{self.origins[texts.index('')]} has no text for its {self.role}.")
-        return texts
+        """The cells as a model is to read them. None may be blank."""
+        texts = self.strings()
+        for origin, text in zip(self.origins, texts, strict=True):
+            if text.isspace():
+                raise InputError(f"{origin} has no text for its {self.role}.")
+        # Typing leaves padding, and no-break spaces, which tokenize otherwise. A line break in a cell is meant.
+        return texts if self.is_exact else [text.replace("\xa0", " ").strip(" \t") for text in texts]
 
     def are_numbers(self) -> list[bool]:
         """For each cell, whether it can be read as a number."""

@@ -3,12 +3,17 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+import pandas as pd
+
 from mechfourier.core.errors import InputError, warn
+from mechfourier.data.decoding import BYTE_ORDER_MARK
 from mechfourier.data.messages import brief
 from mechfourier.data.tables.columns import is_blank
 
 HEADER_WITHIN = 50
 """How many rows may stand above a header."""
+
+Rows = Sequence[Sequence[object]]
 
 Wanted = Mapping[str, Sequence[str]]
 """For each role, the headers that its column may have, the likeliest first."""
@@ -39,7 +44,42 @@ def missing_columns(row: Iterable[object], required: Wanted) -> str:
     return " and ".join(brief(names[0]) for role, names in required.items() if role not in found)
 
 
-def check_is_header(name: str, rows: Sequence[Sequence[object]], place: int, required: Wanted) -> None:
+def header_place(rows: Rows, required: Wanted) -> int | None:
+    return next((place for place, row in enumerate(rows[: HEADER_WITHIN + 1]) if names_all(row, required)), None)
+
+
+def under_header(name: str, rows: Rows, required: Wanted, remedy: str) -> pd.DataFrame:
+    """The table under the first row that names the required columns. `remedy` is for a cell beyond the last header."""
+    place = header_place(rows, required)
+    if place is None:
+        number, first = next(((number, row) for number, row in enumerate(rows, 1) if _width(row)), (1, []))
+        missing = missing_columns(first, required)
+        raise InputError(f"{name} has no column {missing}. Its row {number} reads {brief(list(first))}.")
+    _check_is_header(name, rows[: place + 2], place, required)
+    width = _width(rows[place])
+    headers, kept = rows[place][:width], {}
+    for number, cells in enumerate(rows[place + 1 :], place + 2):
+        if (filled := _width(cells)) > width:
+            raise InputError(f"{name}, row {number}, has {filled} cells under {width} headers. {remedy}")
+        if not _is_repeated(cells[:width], headers):
+            kept[number] = [*cells[:width], *[""] * (width - len(cells))]
+    return pd.DataFrame(list(kept.values()), index=list(kept), columns=headers, dtype=object)
+
+
+def _is_repeated(cells: Sequence[object], headers: Sequence[object]) -> bool:
+    """Files that were joined end to end repeat their header. But in a single column, "text" may well be a text."""
+    first = str(cells[0]) if cells else ""
+    if len(headers) == 1 and not first.startswith(BYTE_ORDER_MARK):
+        return False
+    return [first.removeprefix(BYTE_ORDER_MARK), *cells[1:]] == headers
+
+
+def _width(cells: Sequence[object]) -> int:
+    """The number of cells up to the last that is filled."""
+    return next((width for width in range(len(cells), 0, -1) if not is_blank(cells[width - 1])), 0)
+
+
+def _check_is_header(name: str, rows: Rows, place: int, required: Wanted) -> None:
     """Refuse the row at this place if it may be data that happens to hold a word such as "text".
 
     It is the header if it names several columns, or if the rows above it are narrower, as titles are. It is

@@ -1,13 +1,12 @@
 """Tables in JSON and JSON Lines. These skip pandas's reader, which would turn "007" into 7 and 1 into 1.0."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import pandas as pd
 
 from mechfourier.core.errors import InputError
 from mechfourier.data.tables.headers import Wanted, names_all
-from mechfourier.data.tables.records import Record
 
 PairsHook = Callable[[list[tuple[str, object]]], object]
 
@@ -37,16 +36,15 @@ def json_values(name: str, text: str, object_hook: PairsHook | None = None) -> d
         raise InputError(f"{name} holds a number with thousands of digits. Remove it.") from error
 
 
-def json_records(name: str, text: str, required: Wanted, *, by_line: bool) -> Iterator[Record]:
+def json_frame(name: str, text: str, required: Wanted, *, by_line: bool) -> pd.DataFrame:
     """The rows of a JSON or JSON Lines file. `by_line` says that its suffix promises one row to a line."""
     rows = json_values(name, text)
     if len(rows) == 1:
         (content,) = rows.values()
         if not (by_line and _is_row(content, required)):
             rows = dict(enumerate(_rows_in(name, content), 1))
-    for number, row in rows.items():
-        cells = row if isinstance(row, dict) else {"text": row}
-        yield Record(number, tuple(cells), tuple(cells.values()))
+    records = [row if isinstance(row, dict) else {"text": row} for row in rows.values()]
+    return pd.DataFrame(records, index=list(rows), dtype=object)
 
 
 def _is_row(content: object, required: Wanted) -> bool:

@@ -1,19 +1,18 @@
-"""From a file or a DataFrame to the columns that are wanted."""
+"""From a file or a DataFrame to the columns that are wanted. Each format gives a DataFrame, indexed by row number."""
 
-from collections.abc import Iterable
+import zipfile
 
 import pandas as pd
 
 from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike
-from mechfourier.data.decoding import END_OF_FILE_MARK, existing, format_of, open_bytes, open_text
+from mechfourier.data import decoding
+from mechfourier.data.decoding import existing, format_of, open_bytes, read_text
 from mechfourier.data.messages import brief
-from mechfourier.data.tables.binary_files import parquet_records, workbook_records
 from mechfourier.data.tables.columns import Column, Table, is_blank
-from mechfourier.data.tables.delimited import delimited_records
-from mechfourier.data.tables.headers import Wanted, match_columns, missing_columns
-from mechfourier.data.tables.json_files import json_records
-from mechfourier.data.tables.records import Record, frame_records
+from mechfourier.data.tables.delimited import delimited_frame
+from mechfourier.data.tables.headers import Wanted, header_place, match_columns, missing_columns, under_header
+from mechfourier.data.tables.json_files import json_frame
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 BINARY_TABLE_SUFFIXES = (".parquet", ".xlsx")
@@ -38,25 +37,34 @@ def read_table(
         encoding: The encoding of a text file.
         of_tokens: Whether cells may be any token, so that a carriage return and the word "Total" are data.
     """
-    wanted = {**required, **(optional or {})}
+    name, delimiter, is_exact = str(source), None, True
     if isinstance(source, pd.DataFrame):
-        return _columns("The DataFrame", frame_records(source), required, wanted)
-    name, suffix = str(source), format_of(existing(source))
-    if suffix == ".parquet":
-        with open_bytes(source) as file:
-            return _columns(name, parquet_records(name, file), required, wanted)
-    if suffix in JSON_SUFFIXES:
-        text = _text(source, required, encoding)
-        return _columns(name, json_records(name, text, required, by_line=suffix != ".json"), required, wanted)
-    if suffix == ".xlsx":
-        with open_bytes(source) as file:
-            table = _columns(name, workbook_records(name, file, required), required, wanted)
+        name, frame = "The DataFrame", _with_named_index(source)
+    elif (suffix := format_of(existing(source))) == ".parquet":
+        frame = _parquet_frame(source)
+    elif suffix == ".xlsx":
+        frame, is_exact = _workbook_frame(source, required), False
+    elif not (text := read_text(source, encoding, newline="" if of_tokens else None)).strip():
+        raise InputError(f"{name} is empty: row 1 should name the columns {' and '.join(required)}.")
+    elif suffix in JSON_SUFFIXES:
+        frame = json_frame(name, text, required, by_line=suffix != ".json")
     else:
-        text = _text(source, required, encoding, newline="" if of_tokens else None)
-        records, delimiter = delimited_records(name, text, required)
-        table = _columns(name, records, required, wanted, delimiter)
-    if not of_tokens:
-        _check_no_totals(table[role] for role in required)
+        (frame, delimiter), is_exact = delimited_frame(name, text, required), False
+
+    frame = frame.loc[[not all(map(is_blank, cells)) for cells in frame.itertuples(index=False, name=None)]]
+    if frame.empty:
+        raise InputError(f"{name} has no rows of data.")
+    if missing := missing_columns(frame.columns, required):
+        raise InputError(f"{name} has no {missing} column. It has {brief(list(frame.columns))}.")
+    origins = [f"{name}, row {row}," for row in frame.index]
+    table = {
+        role: Column(role, list(frame.columns[places]), list(frame.iloc[:, places[0]]), origins, delimiter, is_exact)
+        for role, places in match_columns(frame.columns, {**required, **(optional or {})}).items()
+    }
+    if not is_exact and not of_tokens:
+        for *above, last in (table[role].cells for role in required):
+            if str(last).strip() in TOTALS and last not in above:
+                raise totals_error(origins[-1])
     return table
 
 
@@ -64,39 +72,42 @@ def totals_error(origin: str) -> InputError:
     return InputError(f"{origin} looks like a spreadsheet's totals. Delete it, or move it up if it is data.")
 
 
-def _text(path: PathLike, required: Wanted, encoding: str | None, newline: str | None = None) -> str:
-    with open_text(path, encoding=encoding, newline=newline) as file:
-        text = file.read().rstrip(END_OF_FILE_MARK)
-    if not text.strip():
-        raise InputError(f"{path} is empty: row 1 should name the columns {' and '.join(required)}.")
-    return text
+def _with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
+    """An index with a name counts as a column."""
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return frame.reset_index(named).set_axis(frame.index) if named else frame
 
 
-def _columns(
-    name: str, records: Iterable[Record], required: Wanted, wanted: Wanted, delimiter: str | None = None
-) -> Table:
-    origins: list[str] = []
-    cells: dict[str, list[object]] = {role: [] for role in wanted}
-    named_by: dict[str, list[object]] = {}
-    headers: tuple[object, ...] | None = None
-    for record in records:
-        if all(map(is_blank, record.cells)):
-            continue
-        origins.append(f"{name}, row {record.row},")
-        if record.headers != headers:
-            headers, places = record.headers, match_columns(record.headers, wanted)
-            if missing := missing_columns(headers, required):
-                raise InputError(f"{origins[-1]} has no {missing} column. It has {brief(list(headers))}.")
-            named_by |= {role: [headers[place] for place in found] for role, found in places.items()}
-        for role, column in cells.items():
-            column.append(record.cells[places[role][0]] if role in places else None)
-    if not origins:
-        raise InputError(f"{name} has no rows of data.")
-    return {role: Column(role, names, cells[role], origins, delimiter) for role, names in named_by.items()}
+def _parquet_frame(path: PathLike) -> pd.DataFrame:
+    with open_bytes(path) as file:
+        try:
+            frame = pd.read_parquet(file)
+        except (ValueError, OSError, NotImplementedError) as error:
+            raise _unreadable(path, "Parquet", error) from error
+    return _with_named_index(frame).set_axis(range(1, len(frame) + 1))
 
 
-def _check_no_totals(columns: Iterable[Column]) -> None:
-    for column in columns:
-        *above, last = column.cells
-        if str(last).strip() in TOTALS and last not in above:
-            raise totals_error(column.origins[-1])
+def _workbook_frame(path: PathLike, required: Wanted) -> pd.DataFrame:
+    """The one sheet that has the required columns."""
+    sheets = {title: sheet.to_numpy().tolist() for title, sheet in _sheets(path).items()}
+    fitting = [title for title, rows in sheets.items() if header_place(rows, required) is not None]
+    if len(fitting) > 1:
+        raise InputError(
+            f"{path} has such a table on each of the sheets {brief(fitting)}. Save the one you mean by itself."
+        )
+    rows = sheets[fitting[0]] if fitting else next(filter(None, sheets.values()), [])
+    return under_header(str(path), rows, required, "Give that column a header.")
+
+
+def _sheets(path: PathLike) -> dict[str, pd.DataFrame]:
+    with open_bytes(path) as file:
+        try:
+            if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) <= decoding.MAX_FILE_BYTES:
+                return pd.read_excel(file, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+        except (zipfile.BadZipFile, KeyError, ValueError, TypeError, SyntaxError) as error:
+            raise _unreadable(path, "an Excel workbook", error) from error
+    raise InputError(f"{path} is too large once unpacked: the limit is 1 GiB. Take a sample of it.")
+
+
+def _unreadable(path: PathLike, kind: str, error: Exception) -> InputError:
+    return InputError(f"{path} cannot be read as {kind}: {brief(str(error))}. Save it again, or as CSV.")
