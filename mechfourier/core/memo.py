@@ -2,26 +2,18 @@
 
 import hashlib
 from collections.abc import Callable, Hashable
-from functools import wraps
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from cachetools import LRUCache, cached
 from torch import Tensor
 
-_KEPT = 16
 Value = TypeVar("Value")
 
 
 def by_content(function: Callable[..., Value]) -> Callable[..., Value]:
     """Cache a function of a CPU tensor by the tensor's bytes, so that changed weights never get a stale answer."""
-    kept: dict[Any, Value] = {}
+    return cached(LRUCache(maxsize=16), key=_key)(function)
 
-    @wraps(function)
-    def remembered(tensor: Tensor, *others: Hashable) -> Value:
-        key = (hashlib.sha256(tensor.contiguous().numpy().data).digest(), tensor.shape, others)
-        value = kept.pop(key) if key in kept else function(tensor, *others)
-        kept[key] = value
-        if len(kept) > _KEPT:
-            del kept[next(iter(kept))]
-        return value
 
-    return remembered
+def _key(tensor: Tensor, *others: Hashable) -> Hashable:
+    return hashlib.sha256(tensor.contiguous().numpy().data).digest(), tensor.shape, tensor.dtype, others

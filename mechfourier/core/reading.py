@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Decimal
 from itertools import takewhile
 from numbers import Integral, Real
 
@@ -27,7 +28,7 @@ def _number(value: float) -> str:
         return "0"
     if abs(value) >= 1e9:
         return f"{value:.2e}"
-    decimals = 2 - math.floor(math.log10(abs(float(f"{value:.3g}"))))
+    decimals = 2 - Decimal(f"{value:.3g}").adjusted()
     return f"{value:z,.{min(max(decimals, 0), _MOST_DECIMALS)}f}"
 
 
@@ -50,7 +51,7 @@ def _p_value(value: float) -> str:
     """Rounded up, so that 0.0504 does not pass for 0.05. The inner rounding forgives single precision."""
     if value < 0.001:
         return "<0.001"
-    return f"{math.ceil(round(value * 1000, 4)) / 1000:.3f}"
+    return str(Decimal(f"{value:.7f}").quantize(Decimal("0.001"), ROUND_CEILING))
 
 
 def _label(value: float) -> str:
