@@ -142,6 +142,15 @@ def test_a_sentence_encoder_is_scored_by_its_similarities(pooling, tmp_path):
         outliers.dim_damage(model, SHORT[:1] * 4, 3, controls=0)
 
 
+def test_a_half_precision_sentence_encoder_is_ranked_by_its_similarities_too():
+    plain, tokenizer = tiny.plain("bert", "")
+    model = mf.load(plain, tokenizer=tokenizer, dtype="bfloat16")
+    texts = [f"{text[:20]} {row}" for row, text in enumerate(tiny.texts(8) * 16)]  # More than the draws are scored on.
+    found = outliers.dim_damage(model, texts, range(8), pooling="mean", controls=1, test_each=False)
+    on_half = outliers.dim_damage(model, texts[::2], range(8), pooling="mean", controls=1, test_each=False)
+    assert found.draws["damage"].tolist() == pytest.approx(on_half.draws["damage"].tolist(), rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("analysis", "options", "message"),
     [

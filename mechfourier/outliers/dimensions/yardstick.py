@@ -20,6 +20,7 @@ from mechfourier.models.pooling import POOLINGS, saved_pooling
 from mechfourier.outliers.states import FEWEST_TOKENS, count_predictions
 
 FEWEST_EXAMPLES = 4
+OF_TOKENS = ("masked-LM", "next-token")
 _MOST_ANCHORS = 256
 _ROUNDING = 1e-6
 
@@ -72,7 +73,7 @@ class Yardstick:
 
 def can_be_tested(samples: Samples) -> bool:
     """Whether there is enough data for a rank among controls to mean anything."""
-    if samples.objective in ("masked-LM", "next-token"):
+    if samples.objective in OF_TOKENS:
         return count_predictions(samples, FEWEST_TOKENS) >= FEWEST_TOKENS
     return len(samples) >= FEWEST_EXAMPLES
 
@@ -93,7 +94,9 @@ def _by_similarity(pooled: Evidence) -> Evidence:
         for name, controls in pooled.draws.items()
     }
     scores = {name: scored(own, every_row) for name, own in pooled.scores.items()}
-    return replace(pooled, intact=scored(pooled.intact, every_row), scores=scores, draws=draws)
+    # In half precision the draws are ranked beside a second run of the real conditions, which rounds as they do.
+    rescored = {name: scored(own, pooled.rows) for name, own in pooled.rescored.items()}
+    return replace(pooled, intact=scored(pooled.intact, every_row), scores=scores, draws=draws, rescored=rescored)
 
 
 def _cosines(
