@@ -106,12 +106,16 @@ def sampled(
     return samples
 
 
-def check_enough_tokens(count: float, purpose: str, kind: str = "tokens") -> None:
-    if count < FEWEST_TOKENS:
-        raise InputError(
-            f"There is too little data: {purpose} needs at least {FEWEST_TOKENS} {kind}, and this gives {count:.0f}. "
-            "Sixteen short paragraphs are enough."
-        )
+def check_enough_tokens(samples: Samples, count: float, purpose: str, kind: str = "tokens") -> None:
+    if count >= FEWEST_TOKENS:
+        return
+    remedy = "Sixteen short paragraphs are enough."
+    if samples.skips_massive:
+        remedy = "skip_massive=True leaves out every token that holds a massive value. Give more data, or leave it off."
+    raise InputError(
+        f"There is too little data: {purpose} needs at least {FEWEST_TOKENS} {kind}, and this gives {count:.0f}. "
+        f"{remedy}"
+    )
 
 
 def count_predictions(samples: Samples, enough: int) -> int:

@@ -71,12 +71,19 @@ def test_attention_correlation(whole, any_batch_size):
         assert row.pearson == pytest.approx(wanted, abs=1e-4)
 
 
-def test_a_decoders_token_receives_attention_only_from_those_that_can_see_it():
-    (plain, model), text = tiny.pair("gpt2"), tiny.texts(1)[0]
-    output = plain(torch.tensor([model.tokenizer.encode(text)]), output_attentions=True, output_hidden_states=True)
-    pattern, sizes = output.attentions[1][0].mean(0).detach(), output.hidden_states[2][0, :, 3].abs().detach()
-    received = [float(pattern[key:, key].mean()) for key in range(len(pattern))]
-    found = outliers.attention_correlation(model, [text], 3, controls=0).by_layer.query("layer == 1 and special_tokens")
+@pytest.mark.parametrize(
+    ("family", "settings", "back", "ahead"),
+    [("gpt2", {}, 999, 0), ("mistral", {"sliding_window": 6}, 5, 0), ("modernbert", {}, 8, 8)],
+)
+def test_a_token_receives_attention_only_from_those_that_can_see_it(family, settings, back, ahead):
+    (plain, tokenizer), texts = tiny.plain(family, **settings), tiny.texts(3)
+    model, sizes, received = mf.load(plain, tokenizer=tokenizer), [], []
+    for text in texts:
+        output = plain(torch.tensor([tokenizer.encode(text)]), output_attentions=True, output_hidden_states=True)
+        pattern = output.attentions[1][0].mean(0).detach()
+        sizes += output.hidden_states[2][0, :, 3].abs().tolist()
+        received += [float(pattern[max(0, key - ahead) : key + back + 1, key].mean()) for key in range(len(pattern))]
+    found = outliers.attention_correlation(model, texts, 3, controls=0).by_layer.query("layer == 1 and special_tokens")
     assert found["pearson"].item() == pytest.approx(stats.pearsonr(sizes, received)[0], abs=1e-4)
 
 
@@ -147,6 +154,25 @@ def test_choosing_the_strongest_layer_does_not_flatter_the_p_value():
 def test_one_token_gives_no_finding(whole, analysis):
     with pytest.raises(mf.InputError, match=r"too little|too short"):
         analysis(tiny.loaded("bert"), whole["counts"])
+
+
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        outliers.frequency_correlation,
+        outliers.frequency_geometry,
+        outliers.attention_correlation,
+        outliers.anisotropy,
+        outliers.position_profile,
+    ],
+)
+def test_skipping_every_token_as_massive_is_refused_by_name(analysis):
+    plain, tokenizer = tiny.plain("gpt2")
+    plain.transformer.wpe.weight.data[:, 7] = 5000
+    model, texts = mf.load(plain, tokenizer=tokenizer), tiny.texts(2)
+    counts = [mf.count_tokens(model, texts)] if "frequency" in analysis.__name__ else []
+    with pytest.raises(mf.InputError, match="skip_massive=True leaves"):
+        analysis(model, texts, 3, *counts, skip_massive=True)
 
 
 def test_what_does_not_vary_has_no_correlation(whole):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 import torch
+from einops import einsum
 from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 from torch import Tensor
@@ -214,13 +215,22 @@ def _ranked_bars(real: pd.DataFrame, drawn: dict[str, list[pd.DataFrame]]) -> tu
 
 
 def received(
-    pattern: Float[Tensor, "batch head pos pos"], real: Bool[Tensor, "batch pos"], causal: bool
+    pattern: Float[Tensor, "batch head pos pos"], real: Bool[Tensor, "batch pos"]
 ) -> Float[Tensor, "batch pos head"]:
-    """The mean attention that each token gets from the real tokens that can see it."""
+    """The mean attention that each token gets from the real tokens that can see it.
+
+    How far a query sees, back and ahead, is read from the pattern itself, so that any causal mask or window counts.
+    """
     real = real.to(pattern.device)
-    watchers = real.flip(1).cumsum(1).flip(1) if causal else real.sum(1, keepdim=True)
-    total = torch.where(real[:, None, :, None], pattern.float(), 0).sum(2)
-    return (total / watchers.clamp(min=1)[:, None]).transpose(1, 2).cpu()
+    seen = (pattern.amax(1) > 0).logical_and_(real[:, :, None]).any(0)
+    places = torch.arange(len(seen), device=seen.device)
+    first, from_end = seen.max(1).indices, seen.flip(1).max(1).indices
+    back, ahead = (int(reach[seen.any(1)].max()) for reach in (places - first, places.flip(0) - from_end))
+    in_reach = torch.ones_like(seen).tril_(ahead).triu_(-back)
+    watchers = (real[:, :, None] & in_reach).sum(1)
+    pattern = widened(pattern)
+    total = einsum(pattern, real.to(pattern), "batch head query key, batch query -> batch key head")
+    return (total / watchers.clamp(min=1)[..., None]).cpu()
 
 
 def attention_correlation(
@@ -261,7 +271,9 @@ def attention_correlation(
                 spool.append(("sizes", layer), tokens.states[Point("resid", layer)][:, columns].abs())
             return Tally({"ordinary": tokens.ordinary.sum()})
 
-        check_enough_tokens(float(samples.total(work, "Attention correlation").sums["ordinary"]), "a correlation")
+        check_enough_tokens(
+            samples, float(samples.total(work, "Attention correlation").sums["ordinary"]), "a correlation"
+        )
         ordinary = spool.recall("ordinary", 1)[:, 0] > 0
         r = np.empty((2, backend.n_layers, all_heads + 1, len(columns)))
         for layer in backend.layers():
@@ -292,7 +304,7 @@ def _states_and_attention(batch: SampleBatch) -> Tokens:
         layouts.append(batch.inputs.layout_for(x[:, 0] if point.site == "pattern" else x))
         real = layouts[-1].select("all")
         if point.site == "pattern":
-            x = received(x, real, backend.head == "causal")
+            x = received(x, real)
         states[point] = widened(pick(x, real))
 
     read(backend, batch.inputs, {point: partial(see, point) for point in backend.points(["pattern", "resid"])})

@@ -132,10 +132,10 @@ def frequency_correlation(
             return Tally({"covered": known.ordinary.sum(), "ordinary": tokens.ordinary.sum()})
 
         sums = samples.total(work, "Frequency correlation").sums
-        check_enough_tokens(float(sums["ordinary"]), "a correlation")
+        check_enough_tokens(samples, float(sums["ordinary"]), "a correlation")
         coverage = float(sums["covered"] / sums["ordinary"])
         notes = coverage_notes(coverage)
-        check_enough_tokens(float(sums["covered"]), "a correlation", "tokens that have a count")
+        check_enough_tokens(samples, float(sums["covered"]), "a correlation", "tokens that have a count")
         ids, ordinary = spool.recall("tokens", 2).astype(int).T
         count = count_of.numpy()[ids]
         subsets = {False: ordinary > 0, True: np.ones(len(ids), dtype=bool)}

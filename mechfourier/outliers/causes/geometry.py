@@ -145,7 +145,7 @@ def anisotropy(
         row[group] = False
 
     sums = samples.total(lambda batch: _tally(batch, kept), "Anisotropy").sums
-    check_enough_tokens(float(sums["count"]), "a mean cosine")
+    check_enough_tokens(samples, float(sums["count"]), "a mean cosine")
     parts = cosine_parts(sums)
     shares, cosines = parts[0] / parts[0].sum(1, keepdim=True), parts.sum(2).numpy()
     drawn = pd.DataFrame(cosines[2:], columns=layers).rename_axis(index="draw", columns="layer")

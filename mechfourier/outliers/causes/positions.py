@@ -10,7 +10,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from mechfourier.core.edit import MAX_INDICES, Indices
-from mechfourier.core.errors import check_count
+from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
 from mechfourier.engine.samples import SampleBatch
 from mechfourier.engine.tally import Tally
@@ -112,8 +112,10 @@ def position_profile(
         return tally
 
     sums = samples.total(work, "Positions").sums
-    check_enough_tokens(float(sums.pop("tokens")), "a profile by position")
+    check_enough_tokens(samples, float(sums.pop("tokens")), "a profile by position")
     seen = sorted({position for _, position in sums})
+    if not seen:
+        raise InputError(f"skip_massive=True leaves no token at the first {positions} positions. Raise positions=.")
     means = torch.stack([sums["sizes", position] / sums["count", position] for position in seen], dim=-1)
     index = pd.MultiIndex.from_product([stream_points(backend), columns, seen], names=["layer", "dim", "position"])
     table = index.to_frame(index=False)

@@ -243,7 +243,7 @@ def _prepare(
     backend.require_head("Predicting tokens", "masked", "causal")
     removals = Removals(backend, checked_dims(backend, dims), removal_points(backend), draws)
     samples = sampled(backend, texts, sample, max_tokens, draws.seed)
-    check_enough_tokens(count_predictions(samples, FEWEST_TOKENS), "a share of predictions", "predictions")
+    check_enough_tokens(samples, count_predictions(samples, FEWEST_TOKENS), "a share of predictions", "predictions")
     return removals, samples
 
 

@@ -99,7 +99,7 @@ def frequency_geometry(
 
     sums = samples.total(work, "Rare and frequent tokens").sums
     rare_size, frequent_size, covered, ordinary = sums["sizes"].tolist()
-    check_enough_tokens(ordinary, "comparing rare and frequent tokens")
+    check_enough_tokens(samples, ordinary, "comparing rare and frequent tokens")
     notes = coverage_notes(covered / ordinary)
     if min(rare_size, frequent_size) < _SMALLEST_GROUP:
         raise InputError(
