@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.linalg
 import torch
 import transformers
 from PIL import Image
@@ -37,6 +38,62 @@ def test_a_random_model_has_no_outlier(family):
     assert found.undecided == ([31] if family == "esm" else [])  # It costs 0.08, too near the floor for so few texts.
     assert found.table["verdict"].eq("not one").sum() >= 12 - len(found.undecided)
     assert found.table["role"].eq("control").sum() == 19
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "settings", "pooling"),
+    [
+        ("gpt2", None, {}, None),
+        ("gpt2", "", {}, None),
+        ("bert", None, {}, None),
+        ("bert", "", {}, None),
+        ("bert", "", {}, "mean"),
+        ("bert", "ForSequenceClassification", {}, None),
+        ("bert", "ForSequenceClassification", {"num_labels": 1}, None),
+    ],
+)
+def test_an_untrained_model_has_no_outlier_whatever_it_is_scored_by(family, head, settings, pooling):
+    for seed in range(3):
+        plain, tokenizer = tiny.plain(family, head, seed=seed, num_hidden_layers=2, **settings)
+        model = mf.load(plain, tokenizer=tokenizer)
+        assert mf.find_outliers(model, tiny.texts(), max_tokens=32, pooling=pooling, seed=seed).dims == []
+
+
+CYCLE = "!#$%&*+-/:;<=>?@"
+
+
+def mostly_idle(gain_of_first=1):
+    """A GPT-2 that is 128 wide, whose last norm passes 8 dimensions alone. They vote for the next letter of a cycle."""
+    plain, tokenizer = tiny.plain("gpt2", hidden_size=128, num_hidden_layers=1, tie_word_embeddings=False)
+    letters, body = tokenizer.convert_tokens_to_ids(list(CYCLE)), plain.transformer
+    codes = torch.tensor(scipy.linalg.hadamard(8), dtype=torch.float32)
+    codes = torch.cat([codes, -codes])
+    for weight in (body.wte.weight, body.wpe.weight, plain.lm_head.weight, body.ln_f.bias, body.ln_f.weight[8:]):
+        weight.data.zero_()
+    body.wte.weight.data[letters, :8] = 50 * codes
+    plain.lm_head.weight.data[letters, :8] = 0.1 * codes.roll(1, 0)
+    plain.lm_head.weight.data[:, 0] *= gain_of_first
+    return mf.load(plain, tokenizer=tokenizer)
+
+
+def test_ordinary_dimensions_are_no_outliers_just_because_the_others_are_idle():
+    texts = [(CYCLE * 3)[start : start + 17] for start in range(8)]
+    found = mf.find_outliers(mostly_idle(), texts)
+    assert (found.table.set_index("dim").loc[range(8), "damage_low"] > 0.1).all()
+    assert found.dims == []
+    assert "Only 8 of the 128 dimensions are in use" in found.notes[0]
+    assert mf.find_outliers(mostly_idle(gain_of_first=12), texts).dims == [0]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "esm"])
+def test_a_model_built_in_inference_mode_gives_the_same_answer_and_stays_as_it_was(family):
+    with torch.inference_mode():
+        plain, tokenizer = tiny.plain(family)
+        model = mf.load(plain, tokenizer=tokenizer)
+    weights = list(model.parameters())
+    found, usual = (mf.find_outliers(own, tiny.texts(), candidates=2) for own in (model, tiny.loaded(family)))
+    assert found.table["screen"].tolist() == pytest.approx(usual.table["screen"].tolist(), rel=1e-4)
+    assert all(now is before for now, before in zip(model.parameters(), weights, strict=True))
 
 
 def test_the_screen_is_the_squared_derivative_of_each_sequences_loss():
@@ -137,7 +194,7 @@ def test_too_little_text_is_refused(texts):
 )
 def test_a_verdict_follows_from_the_interval(mean, margin, verdict, is_close):
     step = margin / 12.706  # Student's quantile for two pieces.
-    rises, rule = Rises(torch.tensor([mean - step, mean + step]), torch.ones(2)), Rule(floor=0.1, chance=0.01)
+    rises, rule = Rises(torch.tensor([mean - step, mean + step]), torch.ones(2)), Rule(threshold=0.1, chance=0.01)
     assert (rule.verdict(rises), rule.is_close(rises)) == (verdict, is_close)
 
 
@@ -171,13 +228,16 @@ def test_only_a_close_case_gets_more_data_and_without_any_it_is_called_undecided
     assert table.loc[17, "damage"] == pytest.approx(on_all, rel=1e-5)
 
 
-def test_the_screens_last_nominees_are_spared_only_by_default():
-    plain, tokenizer = tiny.planted_outlier("ForSequenceClassification")
-    model = mf.load(plain, tokenizer=tokenizer)
-    for candidates, is_spared in ((None, True), (12, False)):
-        table = mf.find_outliers(model, tiny.texts(4), candidates=candidates).table.nlargest(12, "screen")
-        assert table["damage"].isna().any() == is_spared
-        assert table["damage"].head(8).notna().all()
+def test_a_dimension_that_is_clearly_harmless_on_a_quarter_of_the_text_is_spared_the_rest():
+    plain, tokenizer = tiny.plain("gpt2", tie_word_embeddings=False)
+    plain.transformer.ln_f.bias.data[17] = 20
+    model, texts = mf.load(plain, tokenizer=tokenizer), [text[:60] for text in mf.sample_texts()[:24]]
+    found = mf.find_outliers(model, texts, floor=0.1)
+    table, intact = found.table.set_index("dim"), mf.evaluate(model, texts).loss
+    assert found.provenance["intact_loss"] == pytest.approx(intact, rel=1e-6)
+    assert table["pieces"][table["pieces"] > 8].to_dict() == {17: 24}
+    with mf.patched(model, mf.zero_dims(17)):
+        assert table.loc[17, "damage"] == pytest.approx(mf.evaluate(model, texts).loss - intact, rel=1e-4)
 
 
 def test_the_units_of_a_score_change_no_verdict():

@@ -1,11 +1,9 @@
 """Finding outlier dimensions: nominate by gradient, weight and size, then remove the nominees and measure."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
-import torch
 
 from mechfourier.core.edit import Sites
 from mechfourier.core.errors import InputError, check_count
@@ -15,30 +13,30 @@ from mechfourier.data.sources import as_data
 from mechfourier.engine.samples import Samples
 from mechfourier.evaluation.evidence import Evidence, Trial
 from mechfourier.interventions.controls import DRAWS, MAX_DRAWS, Draws
-from mechfourier.models.backends import Backend, backend_of
-from mechfourier.outliers.dimensions.damage import damage_columns
+from mechfourier.models.backends import backend_of
 from mechfourier.outliers.dimensions.deciding import (
     CLEARLY,
+    FEWEST_PREDICTIONS,
     NOT_ONE,
     OUTLIER,
     UNDECIDED,
     Rises,
     Rule,
+    Search,
     further_samples,
-    settle,
 )
 from mechfourier.outliers.dimensions.found import Outliers
 from mechfourier.outliers.dimensions.screen import Screen, gradient_screen
 from mechfourier.outliers.dimensions.weights import NormWeights, check_size, norm_weights
-from mechfourier.outliers.dimensions.yardstick import FEWEST_EXAMPLES, Yardstick
-from mechfourier.outliers.dimensions.zeroing import control_dims, drawn_dims, removal, removal_points, sites_of
+from mechfourier.outliers.dimensions.yardstick import FEWEST_EXAMPLES, OF_TOKENS, Yardstick
+from mechfourier.outliers.dimensions.zeroing import control_dims, removal, removal_points, sites_of
 from mechfourier.outliers.states import count_predictions, sampled
 
 _BY_GRADIENT, _BY_WEIGHT, _BY_SIZE = 12, 4, 3
-_ALWAYS_TRIED, _MISSES_IN_A_ROW = 8, 6
 _SAMPLE, _MAX_TOKENS = 32, 64
 _MOST_GROWTH = 8
-_FEWEST_PREDICTIONS = 40
+_FEWEST_ORDINARY = 4
+"""Fewer dimensions in use than this stand apart from all the others, and cannot be each other's controls."""
 _FLOOR_IN_NATS = 0.1
 _FLOOR_OF_VARIANCE = 0.1
 _ROUNDING = 1e-6
@@ -61,21 +59,22 @@ def find_outliers(
 ) -> Outliers:
     """Find the few dimensions that a model cannot lose.
 
-    The threshold is `floor`, or five times the damage of random dimensions if that is more. A candidate is an
-    "outlier" if its damage reaches the threshold and its interval lies above what random dimensions do; it is "not one"
-    if its interval lies below the threshold; otherwise it is "undecided". While an interval holds the threshold, that
-    candidate is removed on more of the data.
+    The threshold is `floor`, or five times the damage of random dimensions if that is more: 25 times, where damage is
+    the square of the output's change. If most dimensions are idle, those are drawn among the ones in use. A candidate
+    is an "outlier" if its damage reaches the threshold and its interval lies above what random dimensions do; it is
+    "not one" if its interval lies below the threshold; otherwise it is "undecided". While an interval holds the
+    threshold, that candidate is removed on more of the data.
 
     Args:
         model: A TransformerLens model with unfolded weights.
         data: Anything that `evaluate` takes but problems. Sixteen short paragraphs are enough. Without data, only
             the weight rules are applied.
-        candidates: How many dimensions the gradient screen nominates. By default 12, of which the last four are
-            spared if an outlier was found and the six before them are harmless.
+        candidates: How many dimensions the gradient screen nominates. By default 12.
         controls: How many random dimensions are the control. By default 19, or `candidates` if that is given.
         floor: The least damage that counts. By default 0.1 nats. A loss in other units has a floor in those: the
             damage that changes the output by a tenth of its variance.
-        sample: Begin with this many pieces of the data, drawn at random. None uses all.
+        sample: Use this many pieces of the data, drawn at random. None uses all. A dimension that is clearly harmless
+            on a quarter of them is not removed on the rest.
         max_sample: The most pieces that a close case is removed on. By default, eight times `sample`.
         max_tokens: Texts are split into pieces of at most this length. A labelled text is never split.
         norms: The norms from whose outputs dimensions are removed, with the choices and the default of `zero_dims`. The
@@ -110,43 +109,47 @@ def find_outliers(
             yield from further_samples(samples, sampled(backend, data, most, window, seed), most)
 
     screen = gradient_screen(samples, points)
-    ranked = screen.gradient.argsort(descending=True)[: min(candidates or _BY_GRADIENT, backend.d_model // 3)].tolist()
+    by_gradient = screen.gradient.argsort(descending=True).tolist()
+    ranked = by_gradient[: min(candidates or _BY_GRADIENT, backend.d_model // 3)]
     by_weight = weights.overview()["dim"].head(_BY_WEIGHT).tolist()
-    by_size = screen.size.argsort(descending=True)[:_BY_SIZE].tolist()
-    nominees = list(dict.fromkeys(ranked + by_weight + by_size))
+    nominees = list(dict.fromkeys(ranked + by_weight + screen.size.argsort(descending=True)[:_BY_SIZE].tolist()))
     if not (others := control_dims(backend, nominees, draws)):
         raise InputError(f"{backend.name} is only {backend.d_model} wide, which leaves no dimension as a control.")
-    groups = _groups(backend, {"best two by gradient": ranked[:2], "best by weight": by_weight}, nominees, seed)
-    reserve = [] if candidates else [dim for dim in ranked[_ALWAYS_TRIED:] if dim not in by_weight + by_size]
-    tried = [dim for dim in nominees if dim not in reserve]
-    first = remove(samples, _alone(tried + others) | groups)
 
     floor = _usual_floor(yardstick, screen) if floor is None else floor
-    rule = Rule(floor, chance=float(torch.tensor(_damage(first, others)).square().mean().sqrt()))
-    if reserve and not _has_run_dry([rule.verdict(Rises.of(first, dim)) for dim in ranked[:_ALWAYS_TRIED]]):
-        first, tried = replace(first, scores=first.scores | remove(samples, _alone(reserve)).scores), nominees
-    rises = {dim: Rises.of(first, dim) for dim in tried}
-    rises = settle(rises, rule, more_data(), lambda pieces, dims: remove(pieces, _alone(dims)))
-    table = _table(_measured(first, rises, others, rule), screen, weights)
-    together = [
-        {"removed": name, "dims": dims, **damage_columns(first.scores[name], first.intact)}
-        for name, dims in groups.items()
-    ]
-    facts: dict[str, Any] = {
-        "intact_loss": first.intact.mean_loss,
-        "threshold": rule.threshold,
-        "floor": floor,
-        "controls": len(others),
-    }
-    facts |= {"max_tokens": window, "max_sample": max_sample, "sigma": sigma, "norms": sites_of(points)}
+    search = Search(samples, remove, floor, is_squared=samples.objective == "distance")
+    intact_loss, notes = search.begin(nominees, others), list(samples.notes)
+    rule = search.rule(others)
+    if any(rule.verdict(search.rises[dim]) != NOT_ONE for dim in nominees):
+        in_use = search.in_use(by_gradient)
+        if _FEWEST_ORDINARY <= len(in_use) < backend.d_model:
+            ordinary = search.ordinary(in_use, draws)
+            nominees += [dim for dim in ordinary if dim not in nominees + others]
+            if search.rule(ordinary).threshold > rule.threshold:
+                rule = search.rule(ordinary)
+                notes.append(
+                    f"Only {len(in_use)} of the {backend.d_model} dimensions are in use: the model can lose all the "
+                    "rest together. An outlier therefore has to stand out among those in use."
+                )
+    search.settle(nominees, rule, more_data())
+    measured = _measured(search.rises, nominees, others, rule)
+    if search.is_squared and backend.head != "none" and rule.chance > floor:
+        is_outsized = screen.size[measured.index.tolist()].numpy() > CLEARLY**2 / backend.d_model
+        measured.loc[(measured["verdict"] == OUTLIER) & ~is_outsized, "verdict"] = UNDECIDED
+        notes.append(
+            "Random dimensions move the score by more than it varies, as in an untrained model. Only a dimension that "
+            "is also far larger than the others is then called an outlier. Labels would give damage a scale."
+        )
+    table = _table(measured, screen, weights)
+    facts = {"intact_loss": intact_loss, "threshold": rule.threshold, "floor": floor, "controls": len(others)}
+    options = {"max_tokens": window, "max_sample": max_sample, "sigma": sigma, "norms": sites_of(points)}
     return Outliers(
         table=table,
         dims=table["dim"][table["outlier"]].tolist(),
         confirmed=True,
-        together=pd.DataFrame(together),
         weights=weights,
-        provenance=provenance(**yardstick.facts(samples), **facts),
-        notes=samples.notes + _doubts(table, rule, ranked),
+        provenance=provenance(**yardstick.facts(samples), **facts, **options),
+        notes=notes + _doubts(table, rule, floor, ranked),
     )
 
 
@@ -175,7 +178,6 @@ def _by_weights_alone(weights: NormWeights, unused: list[str]) -> Outliers:
         table=pd.concat([named, weights.rules.drop(named.index)], ignore_index=True),
         dims=named["dim"].tolist(),
         confirmed=False,
-        together=pd.DataFrame(),
         weights=weights,
         provenance=weights.provenance,
         notes=["No data was given, so nothing was removed: these are only candidates. Pass some data to test them."],
@@ -188,30 +190,13 @@ def _check_enough(samples: Samples) -> None:
             f"There is too little data: {len(samples)} examples cannot tell damage from chance. "
             f"Give at least {FEWEST_EXAMPLES}; sixteen short paragraphs are enough."
         )
-    if samples.objective in ("masked-LM", "next-token"):
-        predictions = count_predictions(samples, _FEWEST_PREDICTIONS)
-        if predictions < _FEWEST_PREDICTIONS:
+    if samples.objective in OF_TOKENS:
+        predictions = count_predictions(samples, FEWEST_PREDICTIONS)
+        if predictions < FEWEST_PREDICTIONS:
             raise InputError(
                 f"There is too little text: it gives {predictions} predictions to score, and an answer needs "
-                f"{_FEWEST_PREDICTIONS}. Sixteen short paragraphs are enough."
+                f"{FEWEST_PREDICTIONS}. Sixteen short paragraphs are enough."
             )
-
-
-def _alone(dims: Sequence[int]) -> dict[Any, list[int]]:
-    return {dim: [dim] for dim in dims}
-
-
-def _has_run_dry(verdicts: list[str]) -> bool:
-    """Whether the screen, going down its ranking, has found an outlier and then only harmless dimensions."""
-    return OUTLIER in verdicts and set(verdicts[-_MISSES_IN_A_ROW:]) == {NOT_ONE}
-
-
-def _groups(backend: Backend, best: dict[str, list[int]], nominees: list[int], seed: int) -> dict[str, list[int]]:
-    """The best candidates as sets, and one random set of each size."""
-    groups = {name: dims for name, dims in best.items() if len(dims) > 1}
-    for size in dict.fromkeys(map(len, list(groups.values()))):
-        (groups[f"random {size}"],) = drawn_dims(backend, nominees, size, Draws(1, seed))
-    return groups
 
 
 def _usual_floor(yardstick: Yardstick, screen: Screen) -> float:
@@ -224,37 +209,30 @@ def _usual_floor(yardstick: Yardstick, screen: Screen) -> float:
     return _FLOOR_OF_VARIANCE * screen.variance
 
 
-def _damage(evidence: Evidence, dims: Sequence[int]) -> list[float]:
-    return [evidence.scores[dim].mean_loss - evidence.intact.mean_loss for dim in dims]
-
-
-def _measured(first: Evidence, candidates: dict[int, Rises], controls: list[int], rule: Rule) -> pd.DataFrame:
-    """A row for each dimension that was removed. A p-value is of the first sample, which the controls share."""
-    chance, rows = _damage(first, controls), {}
-    for (dim, rises), damage in zip(candidates.items(), _damage(first, list(candidates)), strict=True):
-        rows[dim] = interval_columns("damage", *rises.damage) | {
-            "role": "candidate",
-            "verdict": rule.verdict(rises),
-            "pieces": len(rises.total),
-            "p_value": p_value(damage, chance, _ROUNDING),
-        }
-    for dim in controls:
-        rises = Rises.of(first, dim)
-        rows[dim] = interval_columns("damage", *rises.damage) | {"role": "control", "pieces": len(rises.total)}
+def _measured(rises: dict[int, Rises], candidates: list[int], controls: list[int], rule: Rule) -> pd.DataFrame:
+    """A row for each dimension that was removed."""
+    rows = {}
+    for dim, own in rises.items():
+        rows[dim] = interval_columns("damage", *own.damage) | {"role": "control", "pieces": len(own.total)}
+        if dim in candidates:
+            chance = [rises[other].damage[0] for other in controls]
+            p = p_value(own.damage[0], chance, _ROUNDING)
+            rows[dim] |= {"role": "candidate", "verdict": rule.verdict(own), "p_value": p}
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
 def _table(measured: pd.DataFrame, screen: Screen, weights: NormWeights) -> pd.DataFrame:
-    table = weights.rules[["dim"]].join(measured).assign(screen=(screen.gradient / screen.gradient.median()).numpy())
+    table = weights.rules[["dim"]].join(measured)
+    table["screen"] = (screen.gradient / screen.gradient[screen.gradient > 0].median()).numpy()
     table["verdict"] = table["verdict"].fillna("")
     table.insert(1, "outlier", table["verdict"] == OUTLIER)
     table = table.join(weights.rules.drop(columns="dim")).join(screen.criteria)
     return table.sort_values(["outlier", "damage", "screen"], ascending=False, ignore_index=True)
 
 
-def _doubts(table: pd.DataFrame, rule: Rule, ranked: list[int]) -> list[str]:
+def _doubts(table: pd.DataFrame, rule: Rule, floor: float, ranked: list[int]) -> list[str]:
     notes = []
-    if undecided := table["dim"][table["verdict"] == UNDECIDED].tolist():
+    if undecided := table["dim"][(table["verdict"] == UNDECIDED) & (table["damage_low"] < rule.threshold)].tolist():
         notes.append(
             f"The intervals of {undecided} are too wide to tell. More data or a larger max_sample= may decide."
         )
@@ -263,7 +241,7 @@ def _doubts(table: pd.DataFrame, rule: Rule, ranked: list[int]) -> list[str]:
     if 3 * table["outlier"][table["dim"].isin(ranked)].sum() > 2 * len(ranked):
         notes.append("Most candidates are outliers, so there may be more. Raise candidates= to look further.")
     worst = table[table["role"] == "control"].iloc[0]
-    if worst.damage >= rule.floor and CLEARLY * rule.chance > rule.floor:
+    if worst.damage >= floor and rule.threshold > floor:
         notes.append(
             f"The random dimension {worst.dim} itself adds {worst.damage:+.2g}, which raises the threshold. "
             "Milder outliers may lie below it."

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
@@ -11,7 +10,6 @@ from mechfourier.core.result import Result
 from mechfourier.outliers.dimensions.criteria import CRITERIA
 from mechfourier.outliers.dimensions.deciding import NOT_ONE, OUTLIER, UNDECIDED
 from mechfourier.outliers.dimensions.weights import WEIGHT_RULES, NormWeights
-from mechfourier.outliers.findings import judged
 from mechfourier.plots import dimensions
 
 
@@ -28,8 +26,6 @@ class Outliers(Result):
     Attributes:
         dims: The outliers, most damaging first. It may be empty.
         confirmed: False if there was no data, so that `dims` comes from the weight rules alone.
-        together: The damage of the best candidates removed together, beside one set of as many random dimensions.
-            This is a hint and no verdict: `dim_damage` tests a set.
         weights: The gains and biases.
     """
 
@@ -39,14 +35,16 @@ class Outliers(Result):
         **CRITERIA,
         "verdict": ("verdict", "Whether its damage passes the threshold, falls short of it, or could do either."),
         "damage": ("change", "The rise in loss without it."),
-        "pieces": ("count", "On how many pieces of the data that was measured. Close cases get more."),
+        "pieces": (
+            "count",
+            "On how many pieces of the data that was measured. Harmless ones get fewer, and close cases more.",
+        ),
         "p_value": ("p_value", "How often a random dimension does as much. This alone makes no outlier."),
         "screen": ("ratio", "Its squared gradient over the median dimension's. This nominates the candidates."),
     }
 
     dims: list[int]
     confirmed: bool
-    together: pd.DataFrame
     weights: NormWeights
 
     @property
@@ -54,39 +52,28 @@ class Outliers(Result):
         """The candidates that are not confirmed, but whose damage may still pass the threshold."""
         if not self.confirmed:
             return []
-        return self.table["dim"][self._verdicts() == UNDECIDED].tolist()
-
-    def _verdicts(self) -> pd.Series:
-        if "verdict" in self.table:
-            return self.table["verdict"]
-        # Version 0.1 saved no verdicts, but all that decides them.
-        is_open = self.table["damage_high"] > self.provenance["threshold"]
-        cases = [self.table["role"] != "candidate", self.table["outlier"], is_open]
-        return pd.Series(np.select(cases, ["", OUTLIER, UNDECIDED], NOT_ONE), index=self.table.index)
+        return self.table["dim"][self.table["verdict"] == UNDECIDED].tolist()
 
     def summary(self) -> str:
         if not self.confirmed:
             return f"Unconfirmed, from the weight rules alone: {self.dims or 'none'}."
-        facts, verdicts = self.provenance, self._verdicts()
-        setting = f"{facts['objective']} loss {facts['intact_loss']:.3g}, threshold +{facts['threshold']:.2g}"
-        outliers, undecided, others = (self.table[verdicts == kind] for kind in (OUTLIER, UNDECIDED, NOT_ONE))
-        if not outliers.empty:
-            named = ", ".join(f"{row.dim} ({row.damage:+.2f})" for row in outliers.itertuples())
-            sentences = [f"Outliers, with the rise in loss without each: {named} ({setting})."]
-            if "p_value" in outliers:
-                p_values = dict(zip(outliers["dim"].map(str), outliers["p_value"], strict=True))
-                sentences.append(judged(p_values, int((self.table["role"] == "control").sum())))
-        elif undecided.empty:
-            sentences = [f"No outlier ({setting})."]
+        facts = self.provenance
+        outliers, undecided, others = (
+            self.table[self.table["verdict"] == own] for own in (OUTLIER, UNDECIDED, NOT_ONE)
+        )
+        loss = f"The {facts['objective']} loss, which is {facts['intact_loss']:.3g} intact,"
+        if outliers.empty:
+            opening = "No outlier" if undecided.empty else "No outlier is confirmed"
+            sentences = [f"{opening}. {loss} would have to rise by {facts['threshold']:.2g} without one dimension."]
         else:
-            sentences = [f"No outlier is confirmed ({setting})."]
+            rises = ", ".join(f"{row.damage:.2f} without {row.dim}" for row in outliers.itertuples())
+            sentences = [f"Outliers: {self.dims}. {loss} rises by {rises}. It takes {facts['threshold']:.2g} to count."]
         if not undecided.empty:
             rows = undecided.itertuples()
             named = ", ".join(f"{row.dim} ({row.damage_low:+.2g} to {row.damage_high:+.2g})" for row in rows)
             sentences.append(f"Undecided: {named}.")
         if not others.empty:
-            top = others.iloc[0]
-            sentences.append(f"Candidates that are no outliers: {len(others)}, led by {top.dim} ({top.damage:+.2g}).")
+            sentences.append(f"The worst of the {len(others)} other candidates adds {others['damage'].max():.2g}.")
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
@@ -100,5 +87,4 @@ class Outliers(Result):
         if not self.confirmed:
             return self.weights.figure()
         title = f"Rise in {self.provenance['objective']} loss when {self.provenance['model']} loses one dimension"
-        table = self.table.assign(verdict=self._verdicts())
-        return dimensions.damage_bars(table, self.provenance["threshold"], title=title)
+        return dimensions.damage_bars(self.table, self.provenance["threshold"], title=title)
