@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
+from math import nan
 from typing import Any
 
 import pandas as pd
@@ -21,7 +22,7 @@ class Change:
         columns: The same for the columns of its table.
         new_columns: For a column that the table may lack, its value or a function of the table.
         new_fields: For a field that the file may lack, its value or a function of the fields.
-        rest: From the fields to those that change in any other way.
+        rewritten: For a field that changes in any other way, a function of the fields.
     """
 
     kind: str | None = None
@@ -29,10 +30,23 @@ class Change:
     columns: Mapping[str, str | None] = field(default_factory=dict)
     new_columns: Mapping[str, Any] = field(default_factory=dict)
     new_fields: Mapping[str, Any] = field(default_factory=dict)
-    rest: Callable[[Saved], Saved] = lambda _: {}
+    rewritten: Mapping[str, Callable[[Saved], Any]] = field(default_factory=dict)
 
 
-CHANGES: dict[str, Change] = {}
+def _unmeasured(*columns: str) -> dict[str, float]:
+    return dict.fromkeys(columns, nan)
+
+
+_GAIN = _unmeasured("gain", "gain_low", "gain_high")
+
+CHANGES: dict[str, Change] = {
+    "Planes": Change(new_columns=_unmeasured("token_r2") | _GAIN),
+    "Probes": Change(
+        new_columns=_unmeasured("p_value", "token_kappa")
+        | _GAIN
+        | {"readable": lambda table: (table["kappa"] >= 0.5) & ~(table["p_value"] > 0.05)}
+    ),
+}
 
 
 def from_format_1(kind: str, saved: Saved) -> tuple[str, Saved]:
@@ -43,7 +57,7 @@ def from_format_1(kind: str, saved: Saved) -> tuple[str, Saved]:
     for name, value in change.new_fields.items():
         if name not in content:
             content[name] = value(content) if callable(value) else copy(value)
-    return change.kind or kind, content | change.rest(content)
+    return change.kind or kind, content | {name: rewrite(content) for name, rewrite in change.rewritten.items()}
 
 
 def _changed(table: pd.DataFrame, names: Mapping[str, str | None], added: Mapping[str, Any]) -> pd.DataFrame:
