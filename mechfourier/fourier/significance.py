@@ -1,4 +1,4 @@
-"""What a peak has to beat: random directions through the same readout, or the spectrum's own smooth background."""
+"""What a peak has to beat: random directions through the readout, shuffled answers, or a smooth background."""
 
 import math
 
@@ -49,6 +49,30 @@ def readout_p_values(
     null = _largest_by_chance(rows, max(_DRAWS, 100 * len(observed)))
     beaten_by = len(null) - torch.searchsorted(null, observed.double().contiguous())
     return (len(observed) * (beaten_by + 1).double() / (len(null) + 1)).clamp(max=1)
+
+
+def alignment_test(
+    power: Float[Tensor, "spectrum component"],
+    lengths: Float[Tensor, "spectrum #component"],
+    rows: Float[Tensor, "component 2 width"],
+) -> tuple[Float[Tensor, "spectrum component"], Float[Tensor, "spectrum component"]]:
+    """Each amplitude over that of a random direction as long, and its p-value corrected for all of them.
+
+    It needs no other component as a background, so it can succeed where there are few and all are strong.
+
+    Args:
+        power: The squared amplitude that some vectors have through the readout.
+        lengths: Their squared lengths.
+        rows: The readout.
+    """
+    ratio = (power / (lengths * rows.square().mean(-1).sum(-1))).nan_to_num(0, posinf=0).sqrt()
+    # The tail is heaviest if all the variance lies along one axis of the complex plane, as it does for period 2.
+    return ratio, (torch.erfc(ratio / math.sqrt(2)) * ratio.numel()).clamp(max=1)
+
+
+def tracking_p_values(tracking: Float[Tensor, "*batch"], problems: int) -> Float[Tensor, "*batch"]:
+    """An upper bound on the chance that noise goes this well with the answers' wave."""
+    return (1 - tracking.nan_to_num(0).square()).clamp(min=0) ** (max(problems - 2, 0) / 2)
 
 
 def background_test(

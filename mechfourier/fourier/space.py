@@ -22,6 +22,7 @@ from mechfourier.models.record import circle_for, settled
 CUTOFF_PERIOD = 10.4
 _MOST_TRIMMED, _MOST_TRIMMED_UNSAID = 0.02, 0.002
 _ON_A_BIN = 1e-3
+_FEW_COMPONENTS = 12
 Periods = float | Iterable[float]
 Frequencies = Sequence[float]
 """How often each wave repeats across the number space: a component's index, or a float between two of them."""
@@ -58,6 +59,11 @@ class NumberLine:
         self.start = self.spelling.values.start
         self.periods = periods_of(self.cycle)
         self.components = list(range(1, len(self.periods) + 1))
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the components are too few to be each other's background, as those of digits or months are."""
+        return len(self.components) <= _FEW_COMPONENTS
 
     def facts(self) -> dict[str, Any]:
         span = [self.start, self.start + self.size - 1]

@@ -13,11 +13,19 @@ from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
 from mechfourier.fourier.modular.measures import KEY_SHARE
 from mechfourier.fourier.peaks import find_peaks
-from mechfourier.fourier.significance import background_test, excess, readout_p_values
+from mechfourier.fourier.significance import (
+    alignment_test,
+    background_test,
+    excess,
+    readout_p_values,
+    tracking_p_values,
+)
 from mechfourier.fourier.space import NumberSpace
 from mechfourier.fourier.transform import periods_of, phases, transform
 
-_MOST_NAMED = 8
+_MOST_NAMED = 10
+_LEAST_MOVING = 0.25
+"""This share of a peak's amplitude must move with the answer. A large constant with a small ripple is no peak."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -31,7 +39,7 @@ class Spectra(Result):
         cycle: The longest period.
         power: Each coefficient's mean square.
         coherence: How each coefficient goes with the next, which places a period between two bins.
-        readout_rows: `F @ W_U`, for the null. None where `table` has p-values from the spectrum's own background.
+        readout_rows: `F @ W_U`, for the null. None where `table` has p-values from another test.
     """
 
     keys: ClassVar[tuple[str, ...]]
@@ -49,8 +57,10 @@ class Spectra(Result):
     def peaks(self, *, level: float = 0.05) -> pd.DataFrame:
         """One row for each peak, strongest first.
 
-        `p_value` is corrected for every component of every spectrum here. `period` is estimated where a wave lies
-        between bins, and `component` is its nearest bin. The peak is harmonic number `harmonic` of `base_period`.
+        A peak stands out from its null and, where the spectra come from problems, moves with their answers.
+        `p_value` is the larger of those two tests', corrected for every component of every spectrum here. `period` is
+        estimated where a wave lies between bins, and `component` is its nearest bin. The peak is harmonic number
+        `harmonic` of `base_period`.
 
         Args:
             level: The largest p-value that counts as a peak. Under the null, the chance of any row at all is at most
@@ -63,6 +73,8 @@ class Spectra(Result):
             p_values = self.table["p_value"].to_numpy().reshape(self.power.shape)
         else:
             p_values = readout_p_values(observed, self.readout_rows).numpy()
+        if "tracking" in self.table:
+            p_values = np.maximum(p_values, self._tracking_p_values(tests=(p_values <= level).sum()))
         arrays = zip(p_values <= level, observed.numpy(), self.power.numpy(), self.coherence.numpy(), strict=True)
         found = {
             spectrum * self.power.shape[1] + peak.component - 1: peak
@@ -77,6 +89,13 @@ class Spectra(Result):
         table = table[first + [name for name in table if name not in first]]
         return table.sort_values("excess", ascending=False, kind="stable").reset_index(drop=True)
 
+    def _tracking_p_values(self, tests: int) -> np.ndarray:
+        constant, varying, tracking = torch.tensor(self.table[["constant", "varying", "tracking"]].to_numpy()).T
+        problems = self.provenance["examples"] - self.provenance.get("outside", 0)
+        by_chance = (tests * tracking_p_values(tracking, problems)).clamp(max=1)
+        moves = tracking * varying >= _LEAST_MOVING * torch.hypot(constant, varying)
+        return by_chance.where(moves, 1).reshape(self.power.shape).numpy()
+
     def overview(self) -> pd.DataFrame:
         """Each peak component where it is strongest."""
         return self._shown(self.peaks().drop_duplicates("component"))
@@ -88,10 +107,22 @@ class Spectra(Result):
     def _peak_sentence(self) -> str:
         best = self.peaks().drop_duplicates("component") if self.by_frequency else self.overview()
         if best.empty:
-            return "No component stands out from its null."
+            if "tracking" not in self.table:
+                return "No wave stands out from its background."
+            if self.table["tracking"].isna().all():
+                return "A peak has to move with the answer, and these answers do not vary enough to show one."
+            return "No wave both stands out from its background and moves with the answer."
         column, plural = ("frequency", "frequencies") if self.by_frequency else ("period", "periods")
-        named = [f"{wave:.4g} ({excess:.1f}×)" for wave, excess in zip(best[column], best["excess"], strict=True)]
-        return f"Peaks at {plural} {_first_few(named)}."
+        waves, top = [f"{wave:.4g}" for wave in best[column]], best.iloc[0]
+        if len(best) == 1:
+            return f"One wave stands out: {column} {waves[0]}, at {top.excess:.1f} times its background."
+        sentence = (
+            f"The waves that stand out have the {plural} {first_few(waves)}. The strongest, {waves[0]}, is "
+            f"{top.excess:.1f} times its background."
+        )
+        if len(best) == self.power.shape[1]:
+            sentence += " That is every wave, so it shows where the answer is, and not that waves compute it."
+        return sentence
 
 
 def power_sentence(spectrum: pd.DataFrame, whose: str) -> str:
@@ -103,12 +134,14 @@ def power_sentence(spectrum: pd.DataFrame, whose: str) -> str:
     if strong.empty:
         return f"No frequency has over {KEY_SHARE:.0%} of {whose} power."
     named = [f"{row.frequency} ({row.share:.0%})" for row in strong.itertuples()]
-    return f"Over {KEY_SHARE:.0%} of {whose} power is in frequencies {_first_few(named)}."
+    return f"Over {KEY_SHARE:.0%} of {whose} power is in frequencies {first_few(named)}."
 
 
-def _first_few(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+def first_few(names: list[str]) -> str:
+    """A list as it is read aloud: "2, 5 and 10"."""
+    if len(names) > _MOST_NAMED:
+        names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def sums_of(coefficients: Complex[Tensor, "row spectrum component"]) -> dict[str, Tensor]:
@@ -147,6 +180,14 @@ def tracking_sums(
     }
 
 
+def length_sums(vectors: Float[Tensor, "row spectrum width"], answers: Tensor, space: NumberSpace) -> dict[str, Tensor]:
+    """Sums for the part of the vectors themselves that moves with the answer, which a short space's test needs."""
+    places = answers.double() - space.start
+    inside = (places >= 0) & (places < space.size)
+    chosen, turns = vectors.cpu()[inside].to(torch.complex128), phases(places[inside], space.cycle)
+    return {"vector": chosen.sum(0)[:, None], "turned_vector": torch.einsum("rsw,rk->skw", chosen, turns)}
+
+
 def _tracking_columns(sums: dict[str, Tensor], periods: Tensor) -> dict[str, Tensor]:
     mean, square, turn, turned = (sums[name] / sums["inside"] for name in ("sum", "square", "turn", "turned"))
     varying = (square - mean.abs().square()).clamp(min=0).sqrt()
@@ -178,12 +219,26 @@ def readout_fields(labels: pd.DataFrame, sums: dict[str, Tensor], space: NumberS
     magnitude = sums["amplitude"] / sums["count"]
     if not magnitude.isfinite().all():
         raise InputError("The vectors hold NaN or infinity, so they have no spectrum.")
-    rows = space.rows.float()
-    columns = {"magnitude": magnitude, "excess": excess(magnitude, rows)}
+    power, coherence = (sums[name] / sums["count"] for name in ("power", "coherence"))
+    columns, rows = {"magnitude": magnitude}, None
+    if space.is_short:
+        columns["excess"], columns["p_value"] = alignment_test(*_powers_and_lengths(sums, space), space.rows)
+        coherence = torch.zeros_like(coherence)  # A neighbour is a wave of its own here, and no spill.
+    else:
+        rows = space.rows.float()
+        columns["excess"] = excess(magnitude, rows)
     if "inside" in sums:
         columns |= _tracking_columns(sums, space.periods)
-    power, coherence = (sums[name] / sums["count"] for name in ("power", "coherence"))
     return _fields(labels, columns, power, coherence, space.cycle, space.spelling.ids) | {"readout_rows": rows}
+
+
+def _powers_and_lengths(sums: dict[str, Tensor], space: NumberSpace) -> tuple[Tensor, Tensor]:
+    """Of the part of the vectors that moves with the answer; or without answers, of the whole vectors."""
+    if "inside" not in sums:
+        return sums["power"], sums["length"]
+    moving = sums["turned_vector"] - sums["vector"] * sums["turn"][:, None] / sums["inside"]
+    coefficients = (moving * torch.view_as_complex(space.rows.mT.contiguous())).sum(-1)
+    return coefficients.abs().square(), moving.abs().square().sum(-1)
 
 
 def background_fields(

@@ -21,6 +21,9 @@ SITE_NAMES = {"attn": "attention", "mlp": "MLP", "resid": "residual stream"}
 _TICKS = (2, 2.5, 3, 4, 5, 10, 20, 50, 100)
 _TICK_GAP, _LABEL_GAP = 0.04, 0.035
 """How far apart two labels must lie on the axis, which is about 0.7 long."""
+_MARGIN = 0.007
+_THINNEST = 0.02
+"""In a heat map, a wave that is stronger than its neighbours covers at least this share of the axis."""
 
 
 class _Axis(ABC):
@@ -72,7 +75,9 @@ class _Periods(_Axis):
         return np.asarray(waves, dtype=float) ** -0.5
 
     def bin_edges(self) -> np.ndarray:
-        return np.sqrt((np.arange(self.waves.nunique() + 1) + 0.5) / self.waves.max())
+        edges = np.sqrt((np.arange(self.waves.nunique() + 1) + 0.5) / self.waves.max())
+        edges[-1] += _MARGIN  # Period 2 has no neighbour on this side to lend it room.
+        return edges
 
     def layout(self) -> dict[str, Any]:
         periods, longest = self.waves, self.waves.max()
@@ -80,7 +85,7 @@ class _Periods(_Axis):
         ticks = sorted(self.apart([longest, *wanted], _TICK_GAP))
         first_edge, last_edge = np.sqrt([0.5 / longest, 1 / periods.min() + 0.5 / longest])
         labels = {"tickvals": self.place(ticks).tolist(), "ticktext": [_wave_text(tick) for tick in ticks]}
-        return {**labels, "tickangle": 0, "tickfont_size": 11, "range": [first_edge, last_edge + 0.01]}
+        return {**labels, "tickangle": 0, "tickfont_size": 11, "range": [first_edge, last_edge + _MARGIN]}
 
 
 class _Frequencies(_Axis):
@@ -140,6 +145,7 @@ def _add_map(figure: go.Figure, panel: int, table: pd.DataFrame, peaks: pd.DataF
     names, axis = list(table[rows].unique()), _axis_of(table)
     heights = np.arange(len(names))
     grid = table[[value, *axis.details]].to_numpy(np.float32).reshape(len(names), -1, 4)
+    grid = _widened(grid, axis.place(grid[0, :, 1]))
     hover = f"{rows} %{{y}}, {axis.hover}"
     heat = go.Heatmap(
         z=grid[..., 0],
@@ -167,6 +173,15 @@ def _add_map(figure: go.Figure, panel: int, table: pd.DataFrame, peaks: pd.DataF
     step = max(1, len(names) // most_ticks)
     ticks = {"tickvals": heights[::step].tolist(), "ticktext": [literal(str(name)) for name in names[::step]]}
     figure.update_yaxes(ticks, range=[-0.5, top], showgrid=False, zeroline=False, row=panel)
+
+
+def _widened(grid: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Where bins are too thin to see, each cell shows the strongest wave near it."""
+    reach = _THINNEST * np.ptp(places) / 2
+    starts, ends = np.searchsorted(places, places - reach), np.searchsorted(places, places + reach, side="right")
+    values = np.nan_to_num(grid[..., 0], nan=-np.inf)
+    strongest = [start + values[:, start:end].argmax(1) for start, end in zip(starts, ends, strict=True)]
+    return np.take_along_axis(grid, np.stack(strongest, axis=1)[..., None], axis=1)
 
 
 def spectrum_lines(

@@ -98,6 +98,15 @@ def test_what_is_the_same_for_every_prompt_is_set_apart():
     assert shifted.query("period > 2")["crest_offset"].to_numpy() == pytest.approx(1, abs=0.05)
 
 
+def test_the_shortest_periods_are_wide_enough_to_see_in_the_heat_map():
+    model, problems = tiny.planted_periods([2, 5], 400)
+    heat = mf.fourier_lens(model, problems[::9]).figure().data[-2]
+    edges, strong = np.array(heat.x), heat.z[-1] > 0.5 * heat.z[-1].max()
+    for period in (2, 5):
+        own = strong & (heat.customdata[-1, :, 0] == period)
+        assert np.diff(edges)[own].sum() > 0.015 * np.ptp(edges)
+
+
 def test_accuracy_by_layer_shows_where_the_answer_appears():
     model, problems = tiny.planted_periods([2, 5, 8, 40])
     lens = mf.fourier_lens(model, mf.Problems(problems.prompts[2:], [n - n % 2 * 2 for n in problems.answers[2:]]))

@@ -10,7 +10,7 @@ from scipy import ndimage, signal, stats
 
 import mechfourier as mf
 from mechfourier.fourier import OperandSpectrum
-from mechfourier.fourier.significance import background_test, excess, readout_p_values
+from mechfourier.fourier.significance import alignment_test, background_test, excess, readout_p_values
 from mechfourier.fourier.spectra import background_fields
 from mechfourier.fourier.transform import transform
 from tests import tiny
@@ -96,8 +96,65 @@ def test_random_directions_through_gpt2s_readout_have_no_peaks(adder):
     assert_calibrated(
         sum(bool((readout_p_values(run, spectrum.readout_rows) <= 0.05).any()) for run in over.split(20)), 200
     )
-    planted = mf.remove_periods(13).basis(adder)[:, 0]
+    planted = mf.remove_periods(13, hold=[]).basis(adder)[:, 0]
     assert mf.spectrum(adder, directions[0] + 15 * planted).peaks()["period"][0] == 13
+
+
+@pytest.mark.parametrize("periods", [[2, 5], [2, 2.5, 10 / 3, 5, 10]])
+def test_among_ten_digits_the_planted_periods_are_peaks_even_if_all_are(periods):
+    model, problems = tiny.planted_periods(periods, 10)
+    peaks = mf.fourier_lens(model, problems).peaks()
+    assert set(zip(peaks["site"], peaks["layer"], strict=True)) == {("mlp", 1), ("resid", 1), ("resid", 2)}
+    for _, found in peaks.groupby(["site", "layer"]):
+        assert sorted(found["period"]) == pytest.approx(periods)
+
+
+def test_among_ten_digits_a_vector_along_one_wave_has_that_peak():
+    model = tiny.loaded("gpt2")
+    along = mf.remove_periods(5, hold=[], numbers=10).basis(model)[:, 0]
+    assert mf.spectrum(model, along, numbers=10).peaks()["period"].tolist() == [5]
+
+
+def test_the_test_for_few_components_is_calibrated_under_a_lopsided_readout():
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randn(5, 2, 64, generator=generator) * torch.randn(64, generator=generator).exp()
+    rows[-1, 1] = 0
+    vectors = torch.randn(2000, 64, generator=generator)
+    power, lengths = (rows @ vectors.T).square().sum(1).T, vectors.square().sum(1, keepdim=True)
+    alarms = sum(
+        bool(alignment_test(p[None], n[None], rows)[1].min() <= 0.05) for p, n in zip(power, lengths, strict=True)
+    )
+    assert_calibrated(alarms, 2000)
+    assert alarms > 10
+
+
+@pytest.mark.filterwarnings("ignore::mechfourier.MechFourierWarning")
+def test_untrained_models_have_no_peaks_among_digits():
+    """The size of a sum is linear in its operands' tokens, and a copy is its own last token through tied weights."""
+    sums, copies = (
+        mf.addition(operands=range(10, 50)).train[:48],
+        mf.Problems([f"{n}" for n in range(110, 150)], [n % 10 for n in range(110, 150)]),
+    )
+    plain, tokenizer = tiny.plain("gpt2", tokenizer=tiny.decoder_tokenizer(10, 0), num_hidden_layers=2)
+    model, results = mf.load(plain, tokenizer=tokenizer), []
+    for seed in range(8):
+        generator = torch.Generator().manual_seed(seed)
+        for weight in model.parameters():
+            if weight.ndim > 1:
+                weight.data.normal_(std=0.02, generator=generator)
+        results += [mf.fourier_lens(model, problems) for problems in (sums.at_digit(0), sums.at_digit(1), copies)]
+    assert max(lens.table["tracking"].max() for lens in results) > 0.9
+    assert_calibrated(sum(not lens.peaks().empty for lens in results), len(results))
+
+
+@pytest.mark.parametrize("size", [10, 40])
+def test_a_wave_that_does_not_move_with_the_answer_is_no_peak(size):
+    model, problems = tiny.planted_periods([2, 5], size)
+    evens = mf.Problems(problems.prompts[::2] * 4, problems.answers[::2] * 4)
+    assert set(mf.fourier_lens(model, evens).peaks()["period"]) == {5}
+    unrelated = mf.Problems(problems.prompts * 2, [n for n in (0, 1) for _ in range(size)])
+    assert mf.fourier_lens(model, unrelated).peaks().empty
+    assert "do not vary enough" in mf.fourier_lens(model, problems[3]).summary()
 
 
 def test_a_silent_signal_has_no_peaks():

@@ -8,6 +8,7 @@ from mechfourier.core.stats import LEVEL
 from mechfourier.engine.answers import ProblemSet
 from mechfourier.engine.prompts import PromptBatch
 from mechfourier.engine.tally import Tally
+from mechfourier.fourier.significance import tracking_p_values
 from mechfourier.fourier.space import NumberSpace
 from mechfourier.fourier.transform import phases, transform
 
@@ -46,8 +47,7 @@ def tracking_waves(logits: Float[Tensor, "problem number"], places: Int[Tensor, 
     varying, answers_vary = (x.abs().square().mean(0).sqrt() for x in (coefficients, turns))
     amplitude = torch.where(answers_vary > 1e-5, (coefficients * turns).mean(0).abs() / answers_vary, 0)
     tracking = (amplitude / varying).nan_to_num(0).clamp(max=1)
-    # An upper bound on the chance of such a correlation in noise, at any of the components.
-    by_chance = len(tracking) * (1 - tracking.square()) ** ((len(logits) - 2) / 2)
+    by_chance = len(tracking) * tracking_p_values(tracking, len(logits))
     amplitude = torch.where((tracking >= _LEAST_TRACKING) & (by_chance <= LEVEL), amplitude, 0)
     least = max(floor, _LEAST_SHARE * amplitude.max())
     return [index + 1 for index in amplitude.argsort(descending=True).tolist() if amplitude[index] > least]

@@ -17,7 +17,7 @@ from mechfourier.engine.prompts import PromptBatch
 from mechfourier.engine.tally import Tally
 from mechfourier.fourier.readout.selection import one_token_answers
 from mechfourier.fourier.space import NumberSpace, wave_name
-from mechfourier.fourier.spectra import Spectra, readout_fields, sums_of, tracking_sums
+from mechfourier.fourier.spectra import Spectra, length_sums, readout_fields, sums_of, tracking_sums
 from mechfourier.fourier.transform import transform
 from mechfourier.models.backends import backend_of
 from mechfourier.models.readout import require_linear_writers
@@ -72,13 +72,22 @@ def head_lens(model: Any, problems: Problems, *, layers: Indices | None = None, 
             outputs, by_head = outputs.unflatten(1, (heads, -1)), matrix.unflatten(0, (heads, -1))
             coefficients = transform(einsum(outputs, by_head, "row head unit, head unit number -> row head number"))
             parts.append(sums_of(coefficients) | tracking_sums(coefficients, chosen.answers[batch.rows], space))
+            if space.is_short:
+                weight = backend.projection(point).to(matrix).unflatten(0, (heads, -1))
+                writes = einsum(outputs, weight, "row head unit, head unit width -> row head width")
+                parts[-1] |= length_sums(writes, chosen.answers[batch.rows], space)
         return Tally(_joined(parts), rows={"top": top})
 
     total = chosen.prompts.total(work, "Heads")
     labels = pd.DataFrame([(point.layer, head) for point in points for head in range(heads)], columns=["layer", "head"])
     return HeadLens(
         **readout_fields(labels, total.sums, space),
-        provenance=provenance(**model_facts(backend), **space.facts(), examples=len(chosen.prompts)),
+        provenance=provenance(
+            **model_facts(backend),
+            **space.facts(),
+            examples=len(chosen.prompts),
+            outside=len(chosen.prompts) - total.sums["inside"],
+        ),
         notes=space.notes + chosen.notes_after(total.rows["top"]),
     )
 
@@ -86,6 +95,6 @@ def head_lens(model: Any, problems: Problems, *, layers: Indices | None = None, 
 def _joined(layers: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     """The layers' sums as one. Those with a row for each head are stacked, and the rest are the same in all."""
     return {
-        name: torch.cat([sums[name].cpu() for sums in layers]) if value.ndim == 2 else value
+        name: torch.cat([sums[name].cpu() for sums in layers]) if value.ndim >= 2 else value
         for name, value in layers[0].items()
     }

@@ -21,7 +21,7 @@ from mechfourier.engine.tally import Tally
 from mechfourier.fourier.modular.measures import KEY_SHARE
 from mechfourier.fourier.readout.selection import Selection, one_token_answers
 from mechfourier.fourier.space import NumberSpace
-from mechfourier.fourier.spectra import Spectra, power_sentence, readout_fields, sums_of, tracking_sums
+from mechfourier.fourier.spectra import Spectra, length_sums, power_sentence, readout_fields, sums_of, tracking_sums
 from mechfourier.fourier.transform import transform
 from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.readout import check_stream, whole_stream
@@ -89,12 +89,12 @@ class FourierLens(Spectra):
 
     def summary(self) -> str:
         judged = self.provenance.get("judged", len(self.problems))
-        sample = f" of a sample of {judged}" if judged < len(self.problems) else ""
-        opening = f"{len(self.problems):,} problems, {self.accuracy:.1%}{sample} answered rightly."
+        sample = f"a sample of {judged} of the " if judged < len(self.problems) else ""
+        opening = f"The model gets {self.accuracy:.1%} of {sample}{len(self.problems):,} problems right."
         if not self.by_frequency:
             return f"{opening} {self._peak_sentence()}"
         power = power_sentence(self._last_residual(), "the last residual's")
-        return f"{opening} {power} Against the readout's own spectrum: {self._peak_sentence()}"
+        return f"{opening} {power} {self._peak_sentence()}"
 
     def overview(self) -> pd.DataFrame:
         """Each peak where it is strongest. Over residues, the last residual's frequencies with over 1% of its power."""
@@ -193,6 +193,14 @@ def stream_logits(
     return torch.cat([space.project(writes / space.scale(residuals[:, :, -1:])), space.residual_logits(residuals)], 1)
 
 
+def _written(space: NumberSpace, reading: Reading, points: tuple[Point, ...]) -> Float[Tensor, "row spectrum width"]:
+    """What the layers wrote. The embedding is left out, since tied to the readout it would pass untrained."""
+    states = reading.stacked(points).unflatten(1, (len({point.site for point in points}), -1))
+    writes, residuals, embedding = states[:, :-1], states[:, -1:], reading.states[Point("embed")][:, None, None]
+    scales = space.scale(residuals)
+    return torch.cat([writes / scales[:, :, -1:], (residuals - embedding.to(states)) / scales], 1).flatten(1, 2)
+
+
 def _lens(
     backend: Backend, space: NumberSpace, chosen: Selection, keep_coefficients: bool, **facts: Any
 ) -> FourierLens:
@@ -207,6 +215,8 @@ def _lens(
         coefficients = transform(logits[..., : space.size], space.convention)
         by_spectrum = coefficients.flatten(1, 2)
         sums = sums_of(by_spectrum) | tracking_sums(by_spectrum, chosen.answers[batch.rows], space)
+        if space.is_short:
+            sums |= length_sums(_written(space, reading, points), chosen.answers[batch.rows], space)
         rows = {"top": top, "guess": logits[:, -1].argmax(-1).int()}
         if keep_coefficients:
             rows["coefficients"] = coefficients
@@ -219,6 +229,7 @@ def _lens(
         **space.facts(),
         examples=len(chosen.prompts),
         judged=len(correct),
+        outside=len(chosen.prompts) - total.sums["inside"],
         first_prompt=chosen.prompts.prompts[0],
         **facts,
     )

@@ -39,9 +39,9 @@ class Spectrum(Spectra):
         return self.coefficients.abs()
 
     def summary(self) -> str:
-        opening = f"{self.coefficients[..., 0].numel():,} vectors."
+        opening = f"This is the mean spectrum of {self.coefficients[..., 0].numel():,} vectors."
         if self.by_frequency:
-            opening += f" {power_sentence(self.table, 'their')} Against the readout's own spectrum:"
+            opening += f" {power_sentence(self.table, 'their')}"
         return f"{opening} {self._peak_sentence()}"
 
     def figure(self) -> Figure:
@@ -87,6 +87,8 @@ def spectrum(
     logits = space.residual_logits(x) if is_residual else space.project(x)
     coefficients = transform(logits[..., : space.size], convention).cpu()
     sums = sums_of(coefficients.reshape(-1, 1, len(space.periods)).to(torch.complex128))
+    scaled = x / space.scale(x) if is_residual else x
+    sums["length"] = scaled.cpu().double().square().sum().view(1, 1)
     return Spectrum(
         **readout_fields(pd.DataFrame(index=[0]), sums, space),
         coefficients=coefficients,
