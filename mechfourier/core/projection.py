@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
@@ -40,6 +39,11 @@ class LowRankMap:
         return rows.T - part if self.complete else part
 
     @property
+    def is_orthogonal(self) -> bool:
+        """Whether it writes along the directions that it reads, as the nearest-point projections do."""
+        return torch.equal(self.reads.T, self.writes)
+
+    @property
     def width(self) -> int:
         return len(self.reads)
 
@@ -52,6 +56,8 @@ class LowRankMap:
 @by_content
 def _split_space(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Orthonormal bases of the rows' span, and of its complement if that is the thinner."""
+    if len(rows) > rows.shape[1]:  # The triangle has the same span and strengths, and is only as tall as it is wide.
+        rows = torch.linalg.qr(rows, mode="r").R
     count, width = rows.shape
     basis, triangle = torch.linalg.qr(rows.T, mode="complete" if 2 * count > width else "reduced")
     strengths = torch.linalg.svdvals(triangle[:count])
@@ -74,10 +80,25 @@ def null_projection(rows: Float[Tensor, "row width"]) -> LowRankMap:
     return LowRankMap(seen, seen.T)
 
 
-def holding_projection(rows: Float[Tensor, "row width"], held: Float[Tensor, "held width"]) -> LowRankMap:
-    """Maps x to the nearest y with `rows @ y = 0` and `held @ y = held @ x`."""
-    seen = span(rows)
-    return LowRankMap(seen, torch.linalg.pinv(_outside(seen, held), atol=_ROUNDING))
+def holding(rows: Float[Tensor, "row width"], held: Float[Tensor, "held width"]) -> Float[Tensor, "row width"]:
+    """For each row, the shortest vector that raises its reading by 1, and leaves the others' and `held`'s alone."""
+    return torch.linalg.pinv(_outside(rows.T, held), rtol=_ROUNDING)
+
+
+def sparing(
+    rows: Float[Tensor, "row width"], others: Float[Tensor, "other width"], penalty: float
+) -> Float[Tensor, "row width"]:
+    """As `holding`, for too many `others` to hold: each vector v has the least `|v|² + penalty * |others @ v|²`."""
+    strengths, axes = _principal_axes(others)
+    along = rows @ axes.T
+    cheap = rows - along @ axes + (along / (1 + penalty * strengths.square())) @ axes
+    basis = span(cheap)
+    return torch.linalg.pinv(rows @ basis, rtol=_ROUNDING).T @ basis.T
+
+
+@by_content
+def _principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.linalg.svd(rows, full_matrices=False)[1:]
 
 
 def separation(rows: Float[Tensor, "row width"], held: Float[Tensor, "held width"]) -> float:
@@ -97,10 +118,19 @@ def random_projection(width: int, rank: int, generator: torch.Generator) -> LowR
     return LowRankMap(basis, basis.T, complete=thinner < rank)
 
 
-def rotation(rows: Float[Tensor, "component 2 width"], angles: Float[Tensor, " component"]) -> LowRankMap:
-    """The smallest change that multiplies each component's coefficient by `exp(i·angle)`."""
+def randomly_placed(linear: LowRankMap, generator: torch.Generator) -> LowRankMap:
+    """The same map in directions that are drawn uniformly, so that it changes a random vector by as much."""
+    if linear.is_orthogonal:
+        return random_projection(linear.width, linear.rank, generator)
+    own = span(torch.cat([linear.reads.T, linear.writes]))
+    other = torch.linalg.qr(torch.randn(own.shape, dtype=torch.float64, generator=generator)).Q
+    return LowRankMap(other @ (own.T @ linear.reads), (linear.writes @ own) @ other.T)
+
+
+def turned(
+    rows: Float[Tensor, "component 2 width"], angles: Float[Tensor, " component"]
+) -> Float[Tensor, "component 2 width"]:
+    """The rows that read each component's coefficient times `exp(i·angle)`."""
     real, imaginary = rows.unbind(1)
     cos, sin = angles.cos()[:, None], angles.sin()[:, None]
-    turned = torch.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], dim=1)
-    flat, change = (rearrange(x, "k part width -> (k part) width") for x in (rows, rows - turned))
-    return LowRankMap(change.T, torch.linalg.pinv(flat, rtol=_ROUNDING).T)
+    return torch.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], dim=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from mechfourier.core.edit import SITES, Edit, Indices, Point, Sites, as_sites
 from mechfourier.core.errors import InputError
 from mechfourier.core.fingerprint import fingerprint
-from mechfourier.core.projection import LowRankMap, null_projection, random_projection
+from mechfourier.core.projection import LowRankMap, null_projection, randomly_placed, span
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.engine.states import mean_states, readable
@@ -64,11 +65,14 @@ class LearntProjection:
 
     @property
     def rank(self) -> int:
-        return null_projection(torch.atleast_2d(self.directions).detach().cpu().double()).rank
+        return removal_of(self.directions.detach()).rank
 
     def now(self) -> LowRankMap:
-        rows = widened(torch.atleast_2d(self.directions))
-        return LowRankMap(torch.linalg.pinv(rows), rows)
+        rows = _unit_rows(self.directions)
+        # The same span in orthonormal rows: the inverse of nearly parallel ones would not survive single precision.
+        basis = span(rows.detach())
+        moving = torch.linalg.pinv(rows.detach() @ basis) @ rows
+        return LowRankMap(torch.linalg.pinv(moving), moving)
 
 
 def with_map(edit: Edit, linear: LowRankMap, label: str) -> Edit:
@@ -103,9 +107,10 @@ def function_of(edit: Edit) -> Callable[..., Tensor]:
 
 
 def random_removals(like: "LowRankMap | LearntProjection", draws: Draws) -> list[LowRankMap]:
-    """Removals of as many directions, drawn uniformly."""
-    width, rank = like.width, like.rank
-    return draws.each(("directions", width, rank), lambda generator: random_projection(width, rank, generator))
+    """The same removal in directions that are drawn uniformly. Orthogonal ones of equal rank share their draws."""
+    linear = removal_of(like.directions.detach()) if isinstance(like, LearntProjection) else like
+    shape = () if linear.is_orthogonal else (round(float(linear.writes.norm()), 6),)
+    return draws.each(("directions", linear.width, linear.rank, *shape), partial(randomly_placed, linear))
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -199,8 +204,14 @@ def _as_tensor(given: Any) -> Tensor:
 def removal_of(directions: Tensor) -> LowRankMap | LearntProjection:
     if directions.requires_grad:
         return LearntProjection(directions)
-    # Of equal length, so that a short direction is not taken for rounding beside a long one.
-    return null_projection(torch.nn.functional.normalize(torch.atleast_2d(directions), dim=1, eps=1e-300))
+    return null_projection(_unit_rows(directions))
+
+
+def _unit_rows(directions: Tensor) -> Float[Tensor, "direction width"]:
+    """Of equal length, so that a short direction is not taken for rounding beside a long one."""
+    rows = torch.atleast_2d(directions).cpu().double()
+    lengths = rows.detach().abs().amax(1, keepdim=True)
+    return rows / lengths.where(lengths > 0, 1)
 
 
 def remove_directions(

@@ -159,7 +159,7 @@ ANALYSES: dict[str, Analysis[Study]] = {
     "errors_without_low_mlp": Analysis(lambda s: s.errors_under(fourier.high_pass, "mlp"), _EITHER_CONVENTION),
     "errors_without_high_attn": Analysis(lambda s: s.errors_under(fourier.low_pass, "attn"), _EITHER_CONVENTION),
     "single_pass": _exact_only(
-        lambda s: fourier.single_pass_analysis(s.model, s.solved(), mean_from=s.validation, numbers=s.numbers)
+        lambda s: fourier.single_pass_analysis(s.model, s.solved(), keep_mean=s.validation, numbers=s.numbers)
     ),
     "causal_map": _exact_only(
         lambda s: fourier.causal_map(s.model, s.solved(), validation=s.validation, numbers=s.numbers, seed=s.seed)

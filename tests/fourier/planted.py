@@ -31,6 +31,17 @@ def copier(*periods, size=40):
 
 
 @cache
+def quiet_copier(*periods, size=40):
+    """The same with a tenth of the noise in its readout, which would make any push as harmful as losing a wave."""
+
+    def load(plain, tokenizer):
+        plain.lm_head.weight.data[:, 8 * len(periods) :] *= 0.1
+        return mf.load(plain, tokenizer=tokenizer)
+
+    return tiny.planted_periods(list(periods), size=size, load=load)
+
+
+@cache
 def circle():
     """A model with no tokenizer whose residual carries its last token to the logits, as waves modulo 59.
 

@@ -5,7 +5,7 @@ import torch
 
 import mechfourier as mf
 from tests import tiny
-from tests.fourier.planted import copier
+from tests.fourier.planted import quiet_copier
 
 MLP = "blocks.1.hook_mlp_out"
 CONTROLS = ["control", "component_control", "push_control"]
@@ -38,7 +38,7 @@ def test_the_norm_is_measured_where_the_filter_acts(positions, measured):
 
 
 def test_a_planted_period_gets_the_smallest_p_value_and_an_unused_one_does_no_damage():
-    model, problems = copier(2, size=60)
+    model, problems = quiet_copier(2, size=60)
     filters = {"parity": mf.remove_periods(2), "unused": mf.remove_periods(5, hold=2)}
     found = mf.ablate(model, problems[:12], filters=filters)
     _, parity, unused = found.table.to_dict("records")

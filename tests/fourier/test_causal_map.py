@@ -9,13 +9,13 @@ import mechfourier as mf
 from mechfourier import fourier
 from mechfourier.fourier.readout.final import tracking_waves
 from tests import tiny
-from tests.fourier.planted import CONSTANT, UNUSED, circle, copier
+from tests.fourier.planted import CONSTANT, UNUSED, circle, quiet_copier
 
 LAST = {"sites": "resid", "layers": 1}
 
 
 def test_the_map_points_at_the_planted_module_and_residues():
-    model, problems = copier(2, 5, 60, size=60)
+    model, problems = quiet_copier(2, 5, 60, size=60)
     found = fourier.causal_map(model, problems)
     real, controls = found.table.query("not control"), found.table.query("control")
     assert real["period"].unique().tolist() == [2, 5, 60]

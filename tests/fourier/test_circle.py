@@ -22,15 +22,17 @@ def accuracy(model, problems, change):
         return mf.evaluate(model, problems).accuracy
 
 
-def test_a_frequency_that_the_clock_does_not_use_seems_to_matter_only_through_leakage(clock):
+def test_a_frequency_that_the_clock_does_not_use_is_not_blamed(clock):
     model, problems = clock
-    plain, held = mf.remove_periods(components=14), mf.remove_periods(components=14, hold_components=[13, 16, 21])
+    assert accuracy(model, problems, mf.remove_periods(components=14)) == 1
+    assert accuracy(model, problems, mf.steer(2, components=14)) == 1
+    assert accuracy(model, problems, mf.remove_periods(components=14, hold_components=[13, 16, 21])) == 1
+    plain = mf.remove_periods(components=14, hold=[])
     assert accuracy(model, problems, plain) == pytest.approx(0.753, abs=0.001)
-    assert accuracy(model, problems, held) == 1
-    # The embedding has frequency 17, but the logits do without it either way.
-    assert accuracy(model, problems, mf.remove_periods(components=17)) == 1
     assert plain.leakage(model, problems[::13]) > 0.9
-    assert accuracy(model, problems, mf.remove_periods(components=13, hold_components=[16, 21])) < 0.6
+    assert accuracy(model, problems, mf.remove_periods(components=13)) < 0.6
+    unused = {k: mf.remove_periods(components=k) for k in range(1, 30) if k not in (13, 16, 21)}
+    assert mf.sweep(model, problems[::13], unused, controls=0).table["accuracy"].min() == 1
 
 
 def test_the_lens_and_the_experiments_find_the_clocks_frequencies_unasked(clock):

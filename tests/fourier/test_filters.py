@@ -16,7 +16,7 @@ MLP = "blocks.1.hook_mlp_out"
         (mf.high_pass, [1, 2, 3]),
         (mf.low_pass, list(range(4, 21))),
         (lambda **options: mf.single_pass(period=5, **options), [k for k in range(1, 21) if k != 8]),
-        (lambda **options: mf.remove_periods([2, 2.5], components=3, **options), [20, 16, 3]),
+        (lambda **options: mf.remove_periods([2, 2.5], components=3, hold=[], **options), [20, 16, 3]),
     ],
 )
 def test_a_filter_is_the_papers_constrained_least_squares(make, removed, convention):
@@ -106,7 +106,7 @@ def spectra_of(chosen, model, vectors):
 def test_holding_other_peaks_leaves_them_exactly_as_they_were():
     model, x = tiny.loaded("gpt2"), torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
     held, place = [0, 15, 19], {"sites": "mlp", "layers": 1}
-    before, plain = spectra_of(mf.remove_periods(5, **place), model, x)
+    before, plain = spectra_of(mf.remove_periods(5, hold=[], **place), model, x)
     assert (plain - before)[:, held].abs().mean() > 0.05 * before.abs().mean()
     chosen = mf.remove_periods(5, hold=[2, 2.5, 5], hold_components=1, **place)
     _, after = spectra_of(chosen, model, x)
@@ -115,7 +115,22 @@ def test_holding_other_peaks_leaves_them_exactly_as_they_were():
     basis, ((_, hook),) = chosen.basis(model), chosen.hooks(model)
     change = x - hook(x[:, None], hook=None)[:, 0]
     torch.testing.assert_close(change @ basis @ basis.T, change, atol=1e-5, rtol=0)
-    assert chosen != mf.remove_periods(5, **place) == mf.remove_periods(5, hold=[], **place)
+    assert len({chosen, mf.remove_periods(5, **place), mf.remove_periods(5, hold=[], **place)}) == 3
+
+
+@pytest.mark.parametrize(("period", "component"), [(5, 8), (2, 20)])
+def test_by_default_a_removal_spares_all_the_other_waves(period, component):
+    model, x = tiny.loaded("gpt2"), torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
+    spectra = torch.einsum("kpn,wn->kpw", slow_basis(40, "exact"), logits_of(model, torch.eye(64)).double())
+    own = spectra[component - 1][: 1 if period == 2 else 2]
+    others = spectra[torch.arange(20) != component - 1].flatten(0, 1)
+    gram = others.T @ others
+    cheap = torch.linalg.solve(torch.eye(64) + 10 * gram / gram.diagonal().mean(), own.T)
+    wanted = x - (cheap @ torch.linalg.solve(own @ cheap, own @ x.double().T)).T.float()
+    chosen = mf.remove_periods(period, sites="mlp", layers=1)
+    ((_, hook),) = chosen.hooks(model)
+    torch.testing.assert_close(hook(x[:, None], hook=None)[:, 0], wanted, atol=1e-5, rtol=1e-4)
+    assert chosen.leakage(model) < 0.1 * mf.remove_periods(period, hold=[]).leakage(model)
 
 
 def test_more_held_waves_than_the_model_can_keep_apart_are_refused():
@@ -181,6 +196,8 @@ def test_a_filter_that_would_leave_nothing_is_refused():
         (lambda: mf.remove_periods(3, numbers=tiny.WEEKDAYS), "between components"),
         (lambda: mf.remove_periods(5, hold=True), "hold=True must be a number"),
         (lambda: mf.remove_periods(torch.linspace(3, 4, 99)), "99 periods are chosen"),
+        (lambda: mf.steer(1, 5, layers=[1, 2]), "once for each"),
+        (lambda: mf.steer(1, 5, sites=["resid", "mlp"]), "once for each"),
         (lambda: mf.single_pass(1.5), "no period"),
         (lambda: mf.remove_periods(components=[0]), "no component 0"),
         (lambda: mf.remove_periods([]), "No component"),

@@ -7,7 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from mechfourier.core.projection import holding_projection, null_projection, random_projection, rotation, span
+from mechfourier.core.projection import (
+    LowRankMap,
+    holding,
+    null_projection,
+    random_projection,
+    randomly_placed,
+    span,
+    sparing,
+    turned,
+)
 from mechfourier.fourier.transform import band_limited, component_rows, transform, waves
 
 seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)
@@ -64,7 +73,29 @@ def test_a_holding_projection_solves_its_constrained_least_squares():
         {"type": "eq", "fun": lambda y: held.numpy() @ (y - x.numpy())},
     ]
     slow = minimize(lambda y: np.square(y - x.numpy()).sum(), np.zeros(12), constraints=conditions, tol=1e-12).x
-    assert holding_projection(rows, held)(x).numpy() == pytest.approx(slow, abs=1e-5)
+    assert LowRankMap(rows.T, holding(rows, held))(x).numpy() == pytest.approx(slow, abs=1e-5)
+
+
+@pytest.mark.parametrize("count", [5, 40])
+def test_a_sparing_projection_solves_its_penalised_least_squares(count):
+    rows, others, x = noise(2, 12), noise(count, 12, seed=2), noise(12, seed=1)
+
+    def cost(change):
+        return np.square(change).sum() + 0.3 * np.square(others.numpy() @ change).sum()
+
+    condition = {"type": "eq", "fun": lambda change: rows.numpy() @ (x.numpy() + change)}
+    slow = x.numpy() + minimize(cost, np.zeros(12), constraints=condition, tol=1e-12).x
+    assert LowRankMap(rows.T, sparing(rows, others, 0.3))(x).numpy() == pytest.approx(slow, abs=1e-5)
+
+
+def test_the_random_control_of_a_slanted_projection_changes_vectors_by_as_much():
+    rows, eye = noise(2, 12), torch.eye(12, dtype=torch.float64)
+    real = LowRankMap(rows.T, holding(rows, noise(7, 12, seed=2)))
+    change, drawn = (eye - each(eye) for each in (real, randomly_placed(real, torch.Generator().manual_seed(0))))
+    assert torch.linalg.svdvals(change)[0] > 1.5
+    torch.testing.assert_close(torch.linalg.svdvals(drawn), torch.linalg.svdvals(change))
+    torch.testing.assert_close(drawn @ drawn, drawn)
+    assert (drawn - change).norm() > change.norm()
 
 
 @seeded
@@ -84,10 +115,10 @@ def test_projections_are_idempotent_and_of_the_stated_rank(rank):
 def test_turning_every_component_shifts_the_signal(size, shift):
     readout, x = noise(size, 30, seed=size), noise(30)
     angles = -2 * math.pi * shift * torch.arange(1, size // 2 + 1, dtype=torch.float64) / size
-    moved, wanted = readout @ rotation(component_rows(readout, "exact"), angles)(x), (readout @ x).roll(shift)
-    torch.testing.assert_close(moved - moved.mean(), wanted - wanted.mean())
+    moved = turned(component_rows(readout, "exact"), angles) @ x
+    torch.testing.assert_close(moved, torch.view_as_real(transform((readout @ x).roll(shift))))
 
 
 def test_shapes_are_checked_while_the_tests_run():
     with pytest.raises(TypeError):
-        rotation(noise(3, 2, 8), noise(4))
+        turned(noise(3, 2, 8), noise(4))

@@ -18,7 +18,7 @@ def planted():
 
 def test_one_period_alone_gives_the_answer_modulo_it(planted):
     model, problems = planted
-    table = fourier.single_pass_analysis(model, problems, periods=[2, 5, 40], mean_from=problems).table
+    table = fourier.single_pass_analysis(model, problems, periods=[2, 5, 40], keep_mean=problems).table
     assert table["accuracy"].tolist() == [1] * 9
     assert table["p_value"].tolist() == pytest.approx(
         [modulus**-40 for modulus in table["modulus"].tolist()], rel=1e-6, abs=0

@@ -49,13 +49,15 @@ def test_the_bundled_model_has_the_papers_peaks_and_a_filter_clears_them(adder):
     problems = mf.addition().test[:24]
     lens = mf.fourier_lens(adder, problems)
     assert {2, 2.5, 5} <= set(lens.peaks()["period"])
+    assert lens.peaks()["layer"].min() >= 7  # The earlier residuals hold a large wave that is the same for all.
     with mf.patched(adder, mf.low_pass(sites="mlp")):
         share = mf.fourier_lens(adder, problems).table["magnitude"] / lens.table["magnitude"]
     assert share[lens.table.eval("site == 'mlp' and period <= 10.4")].max() < 1e-4
 
 
-def test_removing_component_5_from_the_bundled_model_leaks_over_a_quarter(adder):
-    assert mf.remove_periods(components=5).leakage(adder) == pytest.approx(0.27, abs=0.01)
+def test_removing_component_5_from_the_bundled_model_leaks_a_quarter_only_as_a_plain_projection(adder):
+    assert mf.remove_periods(components=5, hold=[]).leakage(adder) == pytest.approx(0.27, abs=0.01)
+    assert mf.remove_periods(components=5).leakage(adder) < 0.01
 
 
 @pytest.fixture(scope="module")

@@ -98,10 +98,13 @@ def test_removal_leaves_nothing_along_the_directions_and_can_keep_the_mean():
 
 def test_patching_within_a_filter_moves_those_periods_and_nothing_else():
     model, problems, others = tiny.loaded("gpt2"), tiny.problems(12)[:6], tiny.problems(12)[6:]
-    basis, read = mf.remove_periods([2, 5]).basis(model), partial(mf.activations, model, layers=1, positions="b")
+    basis, read = (
+        mf.remove_periods([2, 5], hold=[]).basis(model),
+        partial(mf.activations, model, layers=1, positions="b"),
+    )
     own, source = read(problems)["resid", 1], read(others)["resid", 1]
     for given in (others, read(others)):
-        swap = mf.patch_from(given, sites="resid", layers=1, positions="b", within=mf.remove_periods([2, 5]))
+        swap = mf.patch_from(given, sites="resid", layers=1, positions="b", within=mf.remove_periods([2, 5], hold=[]))
         with mf.patched(model, swap):
             patched = read(problems)["resid", 1]
         torch.testing.assert_close(patched, own + (source - own) @ basis @ basis.T, atol=1e-5, rtol=1e-4)

@@ -10,7 +10,7 @@ from mechfourier.core.edit import Indices, Sites, as_indices, as_list
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
-from mechfourier.fourier.filters.filter import Filter, Steering
+from mechfourier.fourier.filters.filter import Filter, Holder, Steering
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace, Periods
 from mechfourier.interventions.intervention import MODULES, abridged
 
@@ -122,15 +122,16 @@ def remove_periods(
     numbers: Numbers = None,
     keep_mean: Problems | None = None,
 ) -> Filter:
-    """Remove any set of waves, given by period, by index or both.
+    """Remove any set of waves, given by period, by index or both, and spare all the others.
 
-    The readout's rows are not orthogonal, so removing one wave changes others; `Filter.leakage` says by how much.
+    The readout's rows are not orthogonal, so the nearest vector without one wave has other waves changed too. This
+    takes a somewhat longer step that leaves them nearly as they were. `Filter.leakage` says what is left of that.
 
     Args:
         periods: The periods to remove. One between two bins, such as 100 among 520 numbers, is removed as it is.
         components: Waves to remove by index, which for a modular model is their frequency.
-        hold: Periods whose coefficients must not change, such as the lens's peaks. One within half a bin of a removed
-            wave is that same peak, and is not held. A few peaks can be held, but not a whole band.
+        hold: Keep just these periods exactly as they are, and let the rest change. With `[]` the filter is the plain
+            projection. A period within half a bin of a removed wave is that same peak, and is not held.
         hold_components: Waves to hold, by index.
         sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
         layers: The layers to act in. By default, all.
@@ -142,11 +143,9 @@ def remove_periods(
         keep_mean: Problems on which to take the intact model's mean. Only the deviation from that mean is then
             filtered. It needs `positions="last"`.
     """
-    choose, held = _Listed.of(periods, components), _Listed.read("hold", hold, "hold_components", hold_components)
-    label, place = f"remove {choose.label()}", (sites, layers, positions)
-    if not held.label():
-        return Filter(label, choose, *place, convention, numbers, keep_mean)
-    return Filter(f"{label}, holding {held.label()}", choose, *place, convention, numbers, keep_mean, hold=held)
+    choose, (held, holding) = _Listed.of(periods, components), _holder(hold, hold_components)
+    label = f"remove {choose.label()}{holding}"
+    return Filter(label, choose, sites, layers, positions, convention, numbers, keep_mean, hold=held)
 
 
 def steer(
@@ -154,6 +153,8 @@ def steer(
     periods: Periods | None = None,
     *,
     components: Indices | None = None,
+    hold: Periods | None = None,
+    hold_components: Indices | None = None,
     sites: Sites = "resid",
     layers: Indices | None = None,
     positions: str | Indices = "last",
@@ -161,14 +162,16 @@ def steer(
     numbers: Numbers = None,
     keep_mean: Problems | None = None,
 ) -> Steering:
-    """Turn the chosen waves, by the smallest change that does so, so that the answer should move by `shift`.
+    """Turn the chosen waves and spare all the others, so that the answer should move by `shift`.
 
     Args:
         shift: How far to move the answer. It may be negative.
         periods: The periods to turn, on the bins or between them. Give these, `components` or both.
         components: Waves to turn by index, which for a modular model is their frequency.
-        sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
-        layers: The layers to act in. By default the last if "resid" is among the sites, and otherwise all.
+        hold: Keep just these periods exactly as they are, as in `remove_periods`. With `[]` the change is the smallest.
+        hold_components: Waves to hold, by index.
+        sites: Where to act: "resid", or one or several of "attn", "mlp" and "embed".
+        layers: The layers to act in: for the residual one, by default the last. For the modules, by default all.
         positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
         convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
             unembedding and the basis of Zhou et al.
@@ -178,8 +181,25 @@ def steer(
             It needs `positions="last"`.
     """
     _check_number("shift", shift)
-    choose = _Listed.of(periods, components)
-    return Steering(shift, choose.label(), choose, sites, layers, positions, convention, numbers, keep_mean)
+    choose, (held, holding) = _Listed.of(periods, components), _holder(hold, hold_components)
+    label = f"steer {choose.label()} by {shift:+}{holding}"
+    return Steering(shift, label, choose, sites, layers, positions, convention, numbers, keep_mean, hold=held)
+
+
+def _holder(periods: Periods | None, components: Indices | None) -> tuple[Holder, str]:
+    """What a filter holds, and the end of its label."""
+    if periods is None and components is None:
+        return _all_others, ""
+    listed = _Listed.read("hold", periods, "hold_components", components)
+    return (listed, f", holding {listed.label()}") if listed.label() else (_nothing, ", holding nothing")
+
+
+def _all_others(_space: NumberSpace) -> None:
+    return None
+
+
+def _nothing(_space: NumberSpace) -> list[float]:
+    return []
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,9 @@ from mechfourier.evaluation.evidence import (
 from mechfourier.evaluation.verdicts import verdict
 from mechfourier.fourier.filters import columns, maps
 from mechfourier.fourier.filters.choice import (
-    MOST_FOLLOWED,
-    Choice,
     choose_waves,
     notes_in,
     other_components,
-    tracked_in,
 )
 from mechfourier.fourier.space import NumberSpace, Periods, period_of, wave_name
 from mechfourier.fourier.splits import set_aside
@@ -142,13 +139,13 @@ class _Removals:
     """The removal of each real and each random wave, and the trials that are made of them."""
 
     def __init__(
-        self, space: NumberSpace, real: list[float], held: list[float], points: tuple[Point, ...], draws: Draws
+        self, space: NumberSpace, real: list[float], held: maps.Held, points: tuple[Point, ...], draws: Draws
     ) -> None:
-        self.real, self.random = real, [k for (k,) in other_components(space, [*real, *held], 1, draws)]
+        self.real, self.random = real, [k for (k,) in other_components(space, [*real, *(held or [])], 1, draws)]
         self.maps: dict[float, LowRankMap] = {}
         self.unheld: list[float] = []
         for k in (*self.real, *self.random):
-            others = maps.other_than(held, [k])
+            others = held and maps.other_than(held, [k])
             if not maps.can_hold(space, [k], others):
                 others = []
                 self.unheld.append(k)
@@ -167,7 +164,7 @@ class _Removals:
         if not controlled or not draws.count:
             return Trial([edit])
         controls: dict[str, list[Condition]] = {
-            "directions": draws.once((points, linear.rank), lambda: conditions(random_removals(linear, draws))),
+            "directions": conditions(random_removals(linear, draws)),
             "components": draws.once(points, lambda: conditions([self.maps[k] for k in self.random])),
             "push": [[push] for push in pushes(edit, draws)],
         }
@@ -227,7 +224,7 @@ def causal_map(
     if modulus is None:
         modulus = space.cycle if space.spelling.ids else 10
     choice = choose_waves(backend, space, problems, periods, components, validation, seed)
-    held = _held(space, choice, hold)
+    held = None if hold is None else as_list("hold", hold) and space.frequencies(hold)
     removals = _Removals(space, choice.frequencies, held, points, draws)
     evidence = weigh(choice.problems, removals.trials(), "Causal map", control_examples=control_examples)
     tests = [evidence]
@@ -252,7 +249,7 @@ def causal_map(
     drawn = pd.concat([test.draws_table(labels) for test in tests], ignore_index=True)
     made = provenance(
         **choice.facts(space),
-        held=[period_of(space, k) for k in held],
+        held=held and [period_of(space, k) for k in held],
         intact_accuracy=evidence.intact.accuracy,
         modulus=modulus,
         controls=controls,
@@ -272,15 +269,6 @@ def causal_map(
         provenance=made,
         notes=notes,
     )
-
-
-def _held(space: NumberSpace, choice: Choice, hold: Periods | None) -> list[float]:
-    if hold is not None:
-        listed = as_list("hold", hold)
-        return space.frequencies(listed) if listed else []
-    if choice.chosen_on:
-        return choice.frequencies
-    return choice.frequencies + maps.other_than(tracked_in(space, choice.problems)[:MOST_FOLLOWED], choice.frequencies)
 
 
 def _test_worst_module(

@@ -25,11 +25,12 @@ from mechfourier.interventions.intervention import present
 from mechfourier.models.backends import Backend, backend_of
 
 Chooser = Callable[[NumberSpace], Frequencies]
+Holder = Callable[[NumberSpace], maps.Held]
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class Filter(OnDirections):
-    """Replaces each vector by the nearest one in which some components are zero. `low_pass` and its kin build these.
+    """Changes each vector so that some components are zero. `low_pass` and its kin build these.
 
     Its controls are as many random directions, as many random components, and a random push of the same length.
 
@@ -43,14 +44,15 @@ class Filter(OnDirections):
         numbers: The number space, or None for the tokenizer's longest run of numbers from 0.
         keep_mean: Problems on which to take the intact model's mean, so that only the deviation from it is filtered.
             None filters the whole vector.
-        hold: A function from the number space to the indices of the components that must not change.
+        hold: A function from the number space to the indices of the components that must not change, or to None to
+            spare all the others. Without it, each vector goes to the nearest one that lacks the components.
     """
 
     convention: str
     numbers: Numbers
     _label: str
     _choose: Chooser
-    _hold: Chooser | None
+    _hold: Holder | None
 
     def __init__(
         self,
@@ -63,7 +65,7 @@ class Filter(OnDirections):
         numbers: Numbers,
         keep_mean: Problems | None,
         *,
-        hold: Chooser | None = None,
+        hold: Holder | None = None,
     ) -> None:
         check_choice("convention", convention, CONVENTIONS)
         if keep_mean is not None and not isinstance(keep_mean, Problems):
@@ -84,14 +86,15 @@ class Filter(OnDirections):
         return list(self._choose(self._space(backend_of(model))))
 
     def basis(self, model: Any) -> Float[Tensor, "d_model rank"]:
-        """Orthonormal columns spanning the directions that it acts on, in at least fp32 on the model's device.
+        """Orthonormal columns spanning the directions that it changes, in at least fp32 on the model's device.
 
         Args:
             model: The decoder whose readout decides the directions.
         """
         backend = backend_of(model)
         space = self._space(backend)
-        rows = self._checked_map(space).writes if self._held(space) else maps.constraint(space, self._choose(space))
+        is_plain = self._held(space) == []
+        rows = maps.constraint(space, self._choose(space)) if is_plain else self._checked_map(space).writes
         return span(rows).to(backend.device, torch.promote_types(backend.dtype, torch.float32), copy=True)
 
     def leakage(self, model: Any, problems: Problems | None = None) -> float:
@@ -125,8 +128,9 @@ class Filter(OnDirections):
     def _space(self, backend: Backend) -> NumberSpace:
         return NumberSpace(backend, self.numbers, self.convention)
 
-    def _held(self, space: NumberSpace) -> list[float]:
-        return [] if self._hold is None else maps.other_than(self._hold(space), self._choose(space))
+    def _held(self, space: NumberSpace) -> maps.Held:
+        held = [] if self._hold is None else self._hold(space)
+        return None if held is None else maps.other_than(held, self._choose(space))
 
     def _map_of(self, space: NumberSpace, frequencies: Frequencies) -> LowRankMap:
         """What it would do to these waves."""
@@ -161,9 +165,9 @@ class Filter(OnDirections):
     def _on_random_components(self, backend: Backend, bound: Edit, draws: Draws) -> list[Edit]:
         space = NumberSpace(backend, bound.numbers, self.convention)
         chosen, held = [round(k) for k in self._choose(space)], self._held(space)
-        pool, key = maps.other_than(space.components, held), ("components", space.cycle, tuple(chosen))
+        pool, key = maps.other_than(space.components, held or []), ("components", space.cycle, tuple(chosen))
         groups = draws.subsets(key, pool, min(len(chosen), len(pool)), chosen)
-        same_maps = (key, self._label, tuple(held), self.convention, space.spelling)
+        same_maps = (key, self._label, repr(held), self.convention, space.spelling)
         drawn = draws.once(same_maps, lambda: [self._map_of(space, group) for group in groups])
         return [with_map(bound, linear, "random components") for linear in drawn]
 
@@ -174,26 +178,30 @@ class Steering(Filter):
 
     shift: float
 
-    def __init__(self, shift: float, label: str, *arguments: Any) -> None:
-        super().__init__(f"steer {label} by {shift:+}", *arguments)
+    def __init__(self, shift: float, label: str, *arguments: Any, hold: Holder) -> None:
+        super().__init__(label, *arguments, hold=hold)
+        if "resid" in self.sites and (len(self.sites) > 1 or len(self.layers or ()) > 1):
+            raise InputError(
+                "The residual carries a turn onward, so turning it in several places would move the answer once for "
+                "each. Steer the residual of one layer, or only the modules."
+            )
         self._set(shift=shift)
 
     def _points(self, backend: Backend) -> tuple[Point, ...]:
         return steering_points(backend, self.sites, self.layers)
 
     def _map_of(self, space: NumberSpace, frequencies: Frequencies) -> LowRankMap:
-        return maps.turning(space, frequencies, self.shift)
+        return maps.turning(space, frequencies, self.shift, self._held(space))
 
     def _removal(self, backend: Backend) -> LowRankMap:
         space = self._space(backend)
-        return maps.removal(space, self._choose(space))
+        return maps.removal(space, self._choose(space), self._held(space))
 
     def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
         return {"components": self._on_random_components(backend, bound, draws), "push": pushes(bound, draws)}
 
 
 def steering_points(backend: Backend, sites: tuple[str, ...], layers: Indices | None) -> tuple[Point, ...]:
-    # The residual carries a turn onward, so turning it in every layer would move the answer once for each.
     return backend.points(
         present(backend, sites), backend.n_layers - 1 if layers is None and "resid" in sites else layers
     )

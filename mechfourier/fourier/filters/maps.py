@@ -9,13 +9,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechfourier.core.errors import InputError
-from mechfourier.core.projection import LowRankMap, holding_projection, null_projection, rotation, separation, span
+from mechfourier.core.projection import LowRankMap, holding, null_projection, separation, span, sparing, turned
 from mechfourier.fourier.space import Frequencies, NumberSpace, between_bins, bins_among
 from mechfourier.fourier.transform import component_rows
 
 _LEAST_SEPARATION = 0.1
 """Below this, holding some waves could make the change ten times as long as the plain removal's."""
+_PENALTY = 10
+"""What a change to the other waves costs beside the change's own length, for a readout scaled to unit size."""
 
+Held = Frequencies | None
+"""The waves that must not change at all, or None to spare all the others as far as that is cheap."""
 Frequency = TypeVar("Frequency", bound=float)
 
 
@@ -38,20 +42,38 @@ def other_than(frequencies: Sequence[Frequency], these: Frequencies) -> list[Fre
     return [k for k in frequencies if all(abs(k - other) > 0.5 for other in these)]
 
 
-def can_hold(space: NumberSpace, removed: Frequencies, held: Frequencies) -> bool:
+def can_hold(space: NumberSpace, removed: Frequencies, held: Held) -> bool:
     return not held or separation(space.rows_of(removed), space.rows_of(held)) >= _LEAST_SEPARATION
 
 
-def removal(space: NumberSpace, removed: Frequencies, held: Frequencies = ()) -> LowRankMap:
-    """The smallest change that brings some waves to zero, and leaves the `held` ones as they are."""
-    rows = constraint(space, removed)
-    return holding_projection(rows, space.rows_of(held)) if held else null_projection(rows)
+def removal(space: NumberSpace, frequencies: Frequencies, held: Held) -> LowRankMap:
+    """The change that brings some waves to zero. With nothing held it is the orthogonal projection."""
+    rows = constraint(space, frequencies)
+    if held is not None and not held:
+        return null_projection(rows)
+    basis = span(rows)
+    return LowRankMap(basis, _writers(space, basis.T, frequencies, held))
 
 
-def turning(space: NumberSpace, frequencies: Frequencies, shift: float) -> LowRankMap:
-    """The smallest change that moves these waves along the number line."""
+def turning(space: NumberSpace, frequencies: Frequencies, shift: float, held: Held) -> LowRankMap:
+    """The change that moves these waves along the number line."""
     constraint(space, frequencies)
-    return rotation(space.coefficient_rows(frequencies), angles_of(space, frequencies, shift))
+    rows = space.coefficient_rows(frequencies)
+    change = rows - turned(rows, angles_of(space, frequencies, shift))
+    return LowRankMap(change.flatten(0, 1).T, _writers(space, rows.flatten(0, 1), frequencies, held))
+
+
+def _writers(
+    space: NumberSpace, rows: Float[Tensor, "row d_model"], named: Frequencies, held: Held
+) -> Float[Tensor, "row d_model"]:
+    """For each of the named waves' rows, the vector to add that raises it by 1."""
+    if held is not None:
+        return holding(rows, space.rows_of(held) if held else torch.zeros_like(rows))
+    # The named waves' change is fixed, so penalising them too alters nothing, and all filters share one factorisation.
+    every = space.rows.flatten(0, 1)
+    total = float(every.square().sum())
+    others = max(total - float(space.rows_of(named).square().sum()), 1e-4 * total)
+    return sparing(rows, every, _PENALTY * every.shape[1] / others)
 
 
 def angles_of(space: NumberSpace, frequencies: Frequencies, shift: float) -> Float[Tensor, " wave"]:

@@ -110,7 +110,7 @@ def single_pass_analysis(
     *,
     periods: Periods | None = None,
     components: Indices | None = None,
-    mean_from: Problems | None = None,
+    keep_mean: Problems | None = None,
     numbers: Numbers = None,
 ) -> SinglePassAnalysis:
     """Keep one period at a time: in every module as the paper does, around each module's mean, and in the logits.
@@ -121,16 +121,16 @@ def single_pass_analysis(
         periods: The periods to keep, one at a time. By default 2, 5, 10 (those that fall on bins) and the longest.
             Round a circle of residues, they are the waves that track the answer on the problems that give the means.
         components: Waves to keep by index, which for a modular model is their frequency.
-        mean_from: Other problems, for the modules' means. By default every fourth problem is set aside for that.
+        keep_mean: Other problems, for the modules' means. By default every fourth problem is set aside for that.
         numbers: The number space, as in `fourier_lens`.
     """
     backend = backend_of(model)
     space, notes = NumberSpace(backend, numbers, problems=problems), []
     scored = ProblemSet(backend, problems, space.spelling)
-    if mean_from is not None:
-        averaged = ProblemSet(backend, mean_from, space.spelling)
+    if keep_mean is not None:
+        averaged = ProblemSet(backend, keep_mean, space.spelling)
     elif len(scored) < 2:
-        raise InputError("One problem is too few to set some aside for the mean. Give more, or mean_from=.")
+        raise InputError("One problem is too few to set some aside for the mean. Give more, or keep_mean=.")
     else:
         rows = range(len(scored))
         averaged, scored = scored.take(rows[::4]), scored.take([row for row in rows if row % 4])
@@ -138,7 +138,7 @@ def single_pass_analysis(
         _usual(space, averaged) if periods is None and components is None else space.choose(periods, components)
     )
     try:
-        filters = {kept: maps.removal(space, maps.other_than(space.components, [kept])) for kept in components}
+        filters = {kept: maps.removal(space, maps.other_than(space.components, [kept]), []) for kept in components}
     except InputError as refusal:
         filters = {}
         notes.append(f"Only the final logits are filtered. {refusal}")
@@ -154,7 +154,7 @@ def single_pass_analysis(
         table.append(space.frequency_column(kept) | labels | _modulo(modulus, predicted, targets, error))
         if kept == min(components):
             errors.append(pd.DataFrame({"where": where, "error": error.numpy()}))
-    facts = scored.facts() | space.facts() | {"examples": len(scored), "mean_from": len(averaged)}
+    facts = scored.facts() | space.facts() | {"examples": len(scored), "keep_mean": len(averaged)}
     return SinglePassAnalysis(
         table=pd.DataFrame(table),
         errors=pd.concat(errors, ignore_index=True),

@@ -164,7 +164,7 @@ def steering_test(
     backend, sites, draws = backend_of(model), as_sites(sites), Draws(controls, seed)
     check_control_examples(control_examples)
     space, shifts = NumberSpace(backend, numbers, problems=problems), _checked_shifts(shifts)
-    points, means = steering_points(backend, sites, layers), None
+    points, means = steering_points(backend, sites, max(backend.layers(layers)) if "resid" in sites else layers), None
     choice = choose_waves(backend, space, problems, periods, components, validation, seed)
     wraps = space.spelling.circular or (problems.digit is not None and space.size == 10)
     usable = [shift for shift in shifts if shifted(space, choice.problems, shift, wraps).isfinite().any()]

@@ -111,7 +111,7 @@ class Turner:
         self.shifts, self._space, self._wraps, self._draws = shifts, space, wraps, draws
         groups = [frequencies, *other_components(space, frequencies, len(frequencies), draws)]
         self._functions = {
-            shift: [Applied(turning(space, group, shift), means) for group in groups] for shift in shifts
+            shift: [Applied(turning(space, group, shift, None), means) for group in groups] for shift in shifts
         }
 
     def surveyed(self, problems: ProblemSet, places: list[Points]) -> dict[Points, Turns]:
