@@ -47,10 +47,10 @@ def assert_holds(value, saved, arrays):
             change = CHANGES.get(kind, Change())
             assert type(value).__name__ == (change.kind or kind)
             for old, _, content in parts.pop("table")["table"]:
-                if (new := change.columns.get(old, old)) and "table" not in change.rewritten:
+                if (new := change.columns.get(old, old)) and old not in change.retired:
                     assert_holds(value.table[new], content, arrays)
             for old, content in parts.items():
-                if (new := change.fields.get(old, old)) and new not in change.rewritten:
+                if (new := change.fields.get(old, old)) and new not in change.rewritten and old not in change.retired:
                     assert_holds(getattr(value, new), content, arrays)
         case {"table": columns}:
             for name, _, content in columns:
