@@ -9,14 +9,15 @@ from typing import NamedTuple, get_args
 import mechfourier as mf
 
 PAGE = Path(__file__).with_name("api.md")
-PACKAGES = ("fourier", "outliers", "training", "data")
+PACKAGES = ("fourier", "outliers", "study", "training", "data")
 
 # Each section takes the names that these modules and folders define. The longest match wins.
 SECTIONS = {
     "Loading models": ["models"],
     "Problems and tasks": ["data.problems", "data.problem_files", "data.tasks"],
     "Texts, images, audio and counts": ["data"],
-    "Scoring and reading a model": ["evaluation", "engine", "core.options"],
+    "Scoring and reading a model": ["study.study", "study.shorthand", "study.sweep", "evaluation", "core.options"],
+    "Writing an analysis": ["study", "engine", "interventions.controls", "models.backends", "models.readout"],
     "Interventions": ["interventions"],
     "Whole analyses": ["suites", "overlap"],
     "The Fourier lens": ["fourier"],

@@ -3,6 +3,7 @@
 from . import data as data
 from . import fourier as fourier
 from . import outliers as outliers
+from . import study as study
 from . import training as training
 from .core.errors import InputError as InputError
 from .core.errors import MechFourierError as MechFourierError
@@ -23,9 +24,6 @@ from .data.tasks import multiplication as multiplication
 from .data.tasks import subtraction as subtraction
 from .data.texts import read_texts as read_texts
 from .data.texts import sample_texts as sample_texts
-from .evaluation.activations import activations as activations
-from .evaluation.score import evaluate as evaluate
-from .evaluation.sweep import sweep as sweep
 from .fourier.filters.ablation import ablate as ablate
 from .fourier.filters.bands import high_pass as high_pass
 from .fourier.filters.bands import low_pass as low_pass
@@ -48,6 +46,10 @@ from .outliers.quantization.simulation import quantized as quantized
 from .overlap import outlier_overlap as outlier_overlap
 from .report import Report as Report
 from .report import load_result as load_result
+from .study.shorthand import activations as activations
+from .study.shorthand import evaluate as evaluate
+from .study.shorthand import sweep as sweep
+from .study.study import Study as Study
 from .suites import analyse_fourier as analyse_fourier
 from .suites import analyse_outliers as analyse_outliers
 from .training.arithmetic import train as train

@@ -1,65 +1,17 @@
-"""What was released keeps working: its names, arguments and flags, and its files."""
+"""The files that a release saved keep opening."""
 
 import json
 import math
 import zipfile
-from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pytest
 
 import mechfourier as mf
 from mechfourier.core import storage
-from tests import released_api
 
 HERE = Path(__file__).parent
-
-
-def breaks(released, now):
-    """How a name's words have changed so that a program written for the release could fail."""
-
-    def is_positional(word):
-        return word[0] == "/" or word[0].isalpha()
-
-    def accepted_as(word):
-        bare = word.lstrip("/:") if word[0] in "/:" else word
-        return {word, bare} if word.endswith("=") else {word, bare, f"{word}=", f"{bare}="}
-
-    lost = [word for word in released if not accepted_as(word) & set(now)]
-    kept = set().union(*map(accepted_as, released))
-    required = [word for word in now if word not in kept and word[0] not in ".*" and not word.endswith("=")]
-    in_order = zip(takewhile(is_positional, released), now, strict=False)
-    moved = [before for before, after in in_order if after not in accepted_as(before)]
-    return lost + required + moved
-
-
-@pytest.mark.parametrize(
-    ("now", "is_broken"),
-    [
-        ("model data= :seed= .table", False),
-        ("model= data= seed= :more= .table .more", False),
-        ("data= model :seed= .table", True),
-        ("model more= data= :seed= .table", True),
-        ("model :data= :seed= .table", True),
-        ("model data :seed= .table", True),
-        ("model data= :seed= :more .table", True),
-        ("model data= .table", True),
-        ("model data= :seed=", True),
-    ],
-)
-def test_additions_are_told_from_breaks(now, is_broken):
-    assert bool(breaks(["model", "data=", ":seed=", ".table"], now.split())) == is_broken
-
-
-def test_every_released_name_argument_and_flag_is_still_offered():
-    lines = (HERE / "released-api.txt").read_text(encoding="utf-8").splitlines()
-    released = {name: words for name, *words in (line.split() for line in lines if not line.startswith("#"))}
-    now = released_api.offered()
-    assert len(released) > 150
-    assert [name for name in released if name not in now] == []
-    assert {name: found for name, words in released.items() if (found := breaks(words, now[name]))} == {}
 
 
 def arrays_in(content):

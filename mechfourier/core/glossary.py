@@ -13,7 +13,8 @@ COMMON: Glossary = {
     "loss": ("number", "The mean loss. Lower is better."),
     "model": ("label", "The model's name."),
     "neuron": ("label", "The MLP neuron, counting from 0."),
-    "p_value": ("p_value", "How often chance alone would give as much. A finding needs 0.05 or less."),
+    "p_value": ("p_value", "How often chance alone would give as much."),
+    "q_value": ("p_value", "The p-value, allowing for the number of conditions. A finding needs 0.05 or less."),
     "period": ("label", "After how many numbers the wave repeats."),
     "position": ("label", "The token's place in its input, counting from 0."),
     "site": ("label", "Where in the model: attn is attention's output, mlp the MLP's, and resid the residual stream."),
@@ -22,7 +23,11 @@ COMMON: Glossary = {
 
 _OURS: Glossary = {
     "component": ("label", "The wave's index: how many times it repeats across the number space."),
-    "control": ("label", "Whether the row is a random control."),
+    "control": ("label", "The kind of random change that comes closest to doing as much."),
+    "control_accuracy": ("share", "The mean accuracy of that control's draws."),
+    "control_loss": ("number", "The mean loss of that control's draws."),
+    "draws": ("count", "How many draws that control got."),
+    "verdict": ("label", "Found needs q ≤ 0.05, and a paired interval that excludes zero."),
     "damage": ("change", "The rise in loss over the intact model, in nats, on the same data."),
     "frequency": ("label", "How many times the wave repeats round the circle of residues."),
     "loss": ("number", "The mean cross-entropy, in nats. Lower is better."),

@@ -80,6 +80,12 @@ def p_value(real: float, draws: Sequence[float], tolerance: float = 0.0) -> floa
     return (1 + sum(not draw < real - tolerance for draw in draws)) / (1 + len(draws))
 
 
+def evenly_spaced(size: int, count: int | None) -> list[int]:
+    """That many of the places 0 to `size` - 1. None is all of them."""
+    count = size if count is None else min(count, size)
+    return [place * size // count for place in range(count)]
+
+
 def interval_columns(name: str, value: float, low: float, high: float) -> dict[str, float]:
     return {name: value, f"{name}_low": low, f"{name}_high": high}
 

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Self, TypeVar
 
-import torch
-from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor
 
 from mechfourier.core.edit import Condition, Positions, edits_in
 from mechfourier.core.errors import InputError, warn
+from mechfourier.core.memory import is_out_of_memory
 from mechfourier.core.options import progress
 from mechfourier.data.spelling import Spelling
 from mechfourier.engine.batch import Batch, Name
@@ -159,7 +158,7 @@ class Dataset(ABC, Generic[OwnBatch]):
                         plan = Plan()
                         most = min(most, min(map(len, self.batches(plan)[:-1]), default=most))
                     except (RuntimeError, MemoryError) as error:
-                        if not _is_out_of_memory(error) or (len(rows) == 1 and not plan.stacks):
+                        if not is_out_of_memory(error) or (len(rows) == 1 and not plan.stacks):
                             raise
                         most = most if plan.stacks else len(rows) // 2
                         plan = replace(plan, stacks=False)
@@ -168,7 +167,3 @@ class Dataset(ABC, Generic[OwnBatch]):
                         bar.update(len(rows))
                         waiting = waiting[len(rows) :]
         return total
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)

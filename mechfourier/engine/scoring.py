@@ -31,7 +31,14 @@ _TOTALS = ("loss", "count", "hits", "trials")
 class Scores:
     """One condition, row by row: the total `loss` over `count` units, and the `hits` out of `trials`.
 
-    `scores[name]` gives any other measure, such as a problem's "predicted" number or what an observer returned.
+    `scores[name]` gives any other measure, such as a problem's "predicted" number and "answer", or what was observed.
+
+    Attributes:
+        loss: Each row's total loss.
+        count: How many tokens or labels that is a total over.
+        hits: How many of its predictions are right.
+        trials: How many predictions it has.
+        others: The other measures, by name.
     """
 
     loss: Float[Tensor, " row"]
@@ -123,6 +130,9 @@ def score(
     measures: dict[Name, dict[str, Any]] = {name: {} for name in conditions}
     for (name, key), values in (total.rows | total.items).items():
         measures[name][key] = values
+    if isinstance(dataset, ProblemSet) and all(isinstance(target, int) for target in dataset.targets):
+        answers = {"answer": torch.tensor(dataset.targets, dtype=torch.float64)}
+        measures = {name: own | answers for name, own in measures.items()}
     return {name: Scores(**{key: own.pop(key) for key in _TOTALS}, others=own) for name, own in measures.items()}
 
 

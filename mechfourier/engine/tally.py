@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mechfourier.core.errors import InputError
+
 
 @dataclass
 class Tally:
@@ -26,6 +28,11 @@ class Tally:
     def add(self, part: "Tally", rows: list[int], size: int) -> None:
         for name, value in part.sums.items():
             value = value.cpu().to(torch.complex128 if value.is_complex() else torch.float64)
+            if name in self.sums and self.sums[name].shape != value.shape:
+                raise InputError(
+                    f"A total cannot add {list(value.shape)} to {list(self.sums[name].shape)}. Each batch must give "
+                    "the same shape, so sum over its vectors first."
+                )
             self.sums[name] = self.sums[name] + value if name in self.sums else value
         for name, value in part.maxima.items():
             self.maxima[name] = torch.maximum(self.maxima.get(name, value.cpu()), value.cpu())

@@ -5,12 +5,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from mechfourier.core.edit import Change, Condition
 from mechfourier.core.errors import check_count
-from mechfourier.core.stats import LEVEL, p_value
+from mechfourier.core.stats import LEVEL, evenly_spaced, p_value
 from mechfourier.engine.dataset import Dataset, Observer
 from mechfourier.engine.scoring import INTACT, Scores, mean_of, score
 from mechfourier.interventions.controls import Controls, Draws
@@ -176,12 +175,6 @@ def removal_table(evidence: Evidence, name: str, kind: str) -> pd.DataFrame:
         random |= {column.removeprefix("control_"): value for column, value in ranges.items()}
     real = {"removed": name, **evidence.row(name), "p_value": evidence.p_value(name)}
     return pd.DataFrame([{"removed": "none", **evidence.row(INTACT)}, real, random])
-
-
-def evenly_spaced(size: int, count: int | None) -> list[int]:
-    if count is None or count >= size:
-        return list(range(size))
-    return (np.arange(count) * size // count).tolist()
 
 
 def check_control_examples(control_examples: int | None) -> None:

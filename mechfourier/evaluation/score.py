@@ -1,4 +1,4 @@
-"""`mf.evaluate`."""
+"""The result of `mf.evaluate`."""
 
 import math
 from dataclasses import dataclass
@@ -11,15 +11,13 @@ from torch import Tensor
 
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import Interval
-from mechfourier.data.spelling import Numbers
 from mechfourier.engine.answers import ProblemSet
-from mechfourier.engine.dataset import Measures
+from mechfourier.engine.dataset import Dataset, Measures
 from mechfourier.engine.logits import top_tokens
 from mechfourier.engine.losses import units
 from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.scoring import INTACT, Scores, dataset_for, errors_of, notes_on, position_notes, score
-from mechfourier.evaluation.metrics import Metric, metric_observer
-from mechfourier.models.backends import backend_of
+from mechfourier.engine.scoring import INTACT, Scores, errors_of, notes_on, position_notes, score
+from mechfourier.evaluation.metrics import Metric, observer_of
 from mechfourier.models.record import active_edits
 from mechfourier.plots import charts
 
@@ -66,36 +64,9 @@ class Score(Result):
         return charts.histogram(self.table, "loss", title="Loss by example")
 
 
-def evaluate(
-    model: Any,
-    data: Any,
-    *,
-    metric: Metric | None = None,
-    numbers: Numbers = None,
-    decode: bool = False,
-    max_tokens: int | None = None,
-    seed: int = 0,
-) -> Score:
-    """Score a model, under whatever `patched` has made active.
-
-    Texts are scored by masked-LM loss on an encoder and next-token loss on a decoder; labelled data by its labels;
-    anything else by divergence from the intact model.
-
-    Args:
-        model: A TransformerLens model.
-        data: Problems, a list of texts, labelled texts, images, audio, a `Path` or a `datasets` object.
-        metric: `metric(logits, targets)`, giving one value for each row: a problem's first answer token, a scored
-            token, or a labelled example.
-        numbers: For problems, the number space whose spelling the answers use.
-        decode: For problems, decode even one-token answers until the number ends, so that "12" followed by "00"
-            is not taken for 12. Longer answers always are.
-        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
-        seed: Fixes which tokens are masked.
-    """
-    dataset = dataset_for(
-        backend_of(model), data, numbers=numbers, decode=decode, max_tokens=max_tokens, seed=seed, against_bare=True
-    )
-    measure, facts = metric_observer(dataset, metric), dataset.facts()
+def score_of(dataset: Dataset, metric: Metric | None, decode: bool, is_part: bool) -> Score:
+    """Unless the dataset `is_part` of the data, a text with nothing to score keeps its row."""
+    measure, facts = observer_of(dataset, metric, bare=True), dataset.facts()
     notes = position_notes(dataset, active_edits(dataset.backend))
 
     def observe(batch: Any, logits: Tensor) -> Measures:
@@ -109,8 +80,9 @@ def evaluate(
         scores, (table, predictions) = by_row, _by_problem(dataset, by_row)
         facts |= {"objective": dataset.objective, "decode": decode}
     else:
-        scores, predictions = _by_example(dataset.origin, dataset.size, by_row)
-        table = pd.DataFrame({"example": range(dataset.size), "scored": scores.count.long().numpy()})
+        examples = sorted(set(dataset.origin)) if is_part else list(range(dataset.size))
+        scores, predictions = _by_example(dataset.origin, examples, by_row)
+        table = pd.DataFrame({"example": examples, "scored": scores.count.long().numpy()})
         table = table.assign(loss=(scores.loss / scores.count).numpy(), accuracy=(scores.hits / scores.trials).numpy())
     if metric is not None:
         table["metric"] = (scores["metric"] / scores.count).numpy()
@@ -141,14 +113,15 @@ def _by_problem(problems: ProblemSet, scores: Scores) -> tuple[pd.DataFrame, lis
     return pd.DataFrame(columns), [None if math.isnan(value) else int(value) for value in scores["predicted"].tolist()]
 
 
-def _by_example(origin: list[int], size: int, by_piece: Scores) -> tuple[Scores, list[Any]]:
+def _by_example(origin: list[int], examples: list[int], by_piece: Scores) -> tuple[Scores, list[Any]]:
     """The scores and predictions of each text's pieces, put together again."""
+    size, places = len(examples), torch.searchsorted(torch.tensor(examples), torch.tensor(origin))
 
     def summed(values: Tensor) -> Tensor:
-        return values.new_zeros(size).index_add(0, torch.tensor(origin), values)
+        return values.new_zeros(size).index_add(0, places, values)
 
     predictions: list[Any] = [None] * size
-    for example, predicted in zip(origin, by_piece["predicted"], strict=True):
+    for example, predicted in zip(places.tolist(), by_piece["predicted"], strict=True):
         predictions[example] = (predictions[example] or []) + predicted if isinstance(predicted, list) else predicted
     others = {"metric": summed(by_piece["metric"])} if "metric" in by_piece.others else {}
     loss, count, hits, trials = map(summed, (by_piece.loss, by_piece.count, by_piece.hits, by_piece.trials))

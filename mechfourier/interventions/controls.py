@@ -4,9 +4,7 @@ import hashlib
 import math
 import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import combinations, product
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -14,8 +12,10 @@ from torch import Tensor
 
 from mechfourier.core.edit import Change, Edit, Point
 from mechfourier.core.errors import check_count
+from mechfourier.core.projection import LowRankMap, random_projection
+from mechfourier.core.verdicts import check_controls
+from mechfourier.engine.pushes import Push
 from mechfourier.models.backends import Backend
-from mechfourier.models.precision import widened
 
 DRAWS = 19
 """The fewest draws that can give a p-value of 0.05."""
@@ -29,57 +29,140 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Draws:
-    """How many draws each control of one analysis gets, and their randomness.
+    """The randomness of one analysis's controls. `Study.draws` makes it, and a `Trial`'s controls are given it.
 
-    A draw depends on the seed, its key and its number alone, and so not on what else is in the analysis.
+    A draw depends on the seed, its key and its number alone: not on how many there are, or on what else is tested.
+
+    Attributes:
+        count: How many draws each control gets.
+        seed: Fixes them all.
     """
 
     count: int = DRAWS
     seed: int = 0
+    _drawn: dict[Hashable, list[Any]] = field(default_factory=dict, repr=False, compare=False)
     _made: dict[Hashable, list[Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        check_count("controls", self.count, 0, MAX_DRAWS)
+        check_controls(self.count)
         check_count("seed", self.seed, 0)
 
+    def up_to(self, count: int) -> "Draws":
+        """The same draws, and more after them.
+
+        Args:
+            count: How many in all.
+        """
+        return Draws(count, self.seed, self._drawn)
+
     def seed_for(self, *key: Hashable) -> int:
+        """A seed of its own for each key.
+
+        Args:
+            *key: What the randomness is for.
+        """
         return int.from_bytes(hashlib.sha256(repr((int(self.seed), key)).encode()).digest()[:7])
 
     def apart(self, number: int) -> "Draws":
-        """Draws that are independent of these, and of those with any other number. Number 0 gives these themselves."""
+        """Draws that are independent of these.
+
+        Args:
+            number: Each gives others, and 0 gives these themselves.
+        """
         if number == 0:
             return self
-        return self.once(("apart", number), lambda: [Draws(self.count, self.seed_for("apart", number))])[0]
+        return self.once(("apart", number), lambda: [Draws(self.count, self.seed_for("apart", number), self._drawn)])[0]
 
     def each(self, key: Hashable, make: Callable[[torch.Generator], Value]) -> list[Value]:
-        """One value for each draw. They are made once for each key."""
-        seeds = (self.seed_for(key, number) for number in range(self.count))
-        return self.once(key, lambda: [make(torch.Generator().manual_seed(seed)) for seed in seeds])
+        """One value for each draw.
+
+        Args:
+            key: What is drawn. The same key gives the same values, which are made once.
+            make: Makes one value from a seeded generator.
+        """
+        values = self._drawn.setdefault((self.seed, key), [])
+        seeds = [self.seed_for(key, number) for number in range(len(values), self.count)]
+        values += [make(torch.Generator().manual_seed(seed)) for seed in seeds]
+        return values[: self.count]
 
     def once(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
-        """What is costly to build from some draws, so that conditions with the same key share it."""
+        """Something that is built from the draws. Conditions that share it also share its runs of the model.
+
+        Args:
+            key: What is built.
+            make: Builds it, the first time that it is asked for.
+        """
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
 
     def subsets(self, key: Hashable, pool: Sequence[Value], size: int, real: Sequence[Value] = ()) -> list[list[Value]]:
-        """Different random subsets of `pool`, none of them `real`. Where fewer exist than draws, all of them.
+        """Different random subsets, or all where fewer exist than draws. A repeat would be no new evidence.
 
-        A repeat would be no new evidence: among 11 other heads, no p-value can honestly be below 1 in 12.
+        Args:
+            key: What is drawn.
+            pool: What to draw from.
+            size: How many are in a subset.
+            real: The subset that is tested, which is never drawn.
         """
         return [groups[0] for groups in self.subsets_of_each(key, [(pool, size, real)])]
+
+    def directions(self, width: int, rank: int) -> list[LowRankMap]:
+        """Projections that each remove some uniformly random directions.
+
+        Args:
+            width: The vectors' width.
+            rank: How many directions.
+        """
+        return self.each(("directions", width, rank), lambda generator: random_projection(width, rank, generator))
+
+    def pushes(self, edit: Edit) -> list[Change]:
+        """Edits that move each vector exactly as far as the real one would, in a random direction.
+
+        Each draw turns all the real changes by one rotation, so they keep their lengths and their angles to each other.
+
+        Args:
+            edit: The real change, as `Study.bind` gives it.
+        """
+
+        seeds = (self.seed_for("push", edit.points, number) for number in range(self.count))
+        return [Push.of(edit, RandomTurn(seed)) for seed in seeds]
+
+    def units(self, parts: Backend, real: Units, *, alike: bool = False) -> list[Units]:
+        """As many random heads or neurons in each layer. Where one layer has too few, those next to it lend theirs.
+
+        Args:
+            parts: The study's `parts`.
+            real: The units that are tested, at each (site, layer).
+            alike: A draw takes the same ones in every layer.
+        """
+        points, key = list(real), ("units", *real.items())
+        groups = [(range(parts.units(point)), len(real[point]), real[point]) for point in points]
+        if len(points) > 1 and not alike:
+            return [dict(zip(points, map(tuple, draw), strict=True)) for draw in self.subsets_of_each(key, groups)]
+        drawn = [dict.fromkeys(points, tuple(units)) for units in self.subsets(key, *groups[0])]
+        if len(points) == 1:
+            site, own = points[0]
+            for layer in sorted(set(parts.layers()) - {own}, key=lambda layer: abs(layer - (own or 0))):
+                if len(drawn) < self.count:
+                    lent = self.subsets((key, layer), range(parts.units(Point(site, layer))), groups[0][1])
+                    drawn += [{Point(site, layer): tuple(units)} for units in lent]
+        return drawn[: self.count]
 
     def subsets_of_each(
         self, key: Hashable, groups: Sequence[tuple[Sequence[Value], int, Sequence[Value]]]
     ) -> list[list[list[Value]]]:
-        """The same for draws that take a subset from each of several (pool, size, real)."""
+        """Different draws that each take a subset from several pools.
+
+        Args:
+            key: What is drawn.
+            groups: Each pool as (pool, size, real), as `subsets` takes them.
+        """
         rng, taken = random.Random(self.seed_for(key)), {tuple(frozenset(real) for _, _, real in groups)}
-        if math.prod(math.comb(len(pool), size) for pool, size, _ in groups) <= 4 * (self.count + 1):
-            every = list(product(*(combinations(pool, size) for pool, size, _ in groups)))
-            others = [[list(part) for part in draw] for draw in every if tuple(map(frozenset, draw)) not in taken]
-            return rng.sample(others, min(self.count, len(others)))
+        can_draw_real = all(len(set(real)) == size and set(real) <= set(pool) for pool, size, real in groups)
+        others = math.prod(math.comb(len(set(pool)), size) for pool, size, _ in groups) - can_draw_real
         drawn: list[list[list[Value]]] = []
-        while len(drawn) < self.count:
+        while len(drawn) < min(self.count, others):
             draw = [rng.sample(pool, size) for pool, size, _ in groups]
             if (name := tuple(map(frozenset, draw))) not in taken:
                 taken.add(name)
@@ -118,33 +201,8 @@ class RandomTurn:
 
 
 def pushes(edit: Edit, draws: Draws) -> list[Change]:
-    """Edits that move each vector exactly as far as `edit` would, in a random direction.
-
-    Each draw turns all the real changes by one rotation, so they keep their lengths and their angles to each other.
-    """
-
-    def pushed(turn: RandomTurn, x: Tensor, *where: Any) -> Tensor:
-        before = widened(x)
-        return before + turn(edit.function(x.clone() if edit.foreign else x, *where) - before)
-
-    turns = [RandomTurn(draws.seed_for("push", edit.points, number)) for number in range(draws.count)]
-    return [replace(edit, function=partial(pushed, turn), label="a random push") for turn in turns]
+    return draws.pushes(edit)
 
 
 def random_units(backend: Backend, real: Units, draws: Draws, *, alike: bool = False) -> list[Units]:
-    """As many random heads or neurons in each layer. With `alike`, a draw takes the same ones in every layer.
-
-    Where one layer has too few sets for the draws, the layers next to it lend theirs.
-    """
-    points, key = list(real), ("units", *real.items())
-    groups = [(range(backend.units(point)), len(real[point]), real[point]) for point in points]
-    if len(points) > 1 and not alike:
-        return [dict(zip(points, map(tuple, draw), strict=True)) for draw in draws.subsets_of_each(key, groups)]
-    drawn = [dict.fromkeys(points, tuple(units)) for units in draws.subsets(key, *groups[0])]
-    if len(points) == 1:
-        site, own = points[0]
-        for layer in sorted(set(backend.layers()) - {own}, key=lambda layer: abs(layer - (own or 0))):
-            if len(drawn) < draws.count:
-                lent = draws.subsets((key, layer), range(backend.units(Point(site, layer))), groups[0][1])
-                drawn += [{Point(site, layer): tuple(units)} for units in lent]
-    return drawn[: draws.count]
+    return draws.units(backend, real, alike=alike)

@@ -17,6 +17,11 @@ _CONTROLS = {
 _ROW_HEIGHT, _TALLEST = 46, 1600
 
 
+def control_name(kind: str) -> str:
+    """What sentences and legends call a kind of control."""
+    return _CONTROLS.get(kind, (kind,))[0]
+
+
 def beside_draws(
     real: pd.DataFrame, draws: pd.DataFrame, name: str, value: str, *, label: str, title: str, percent: bool = False
 ) -> go.Figure:

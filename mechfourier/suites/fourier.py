@@ -11,12 +11,12 @@ from mechfourier.core.result import Result
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.engine.answers import COMPETENT, ProblemSet
-from mechfourier.evaluation.score import evaluate
 from mechfourier.fourier.transform import CONVENTIONS
 from mechfourier.interventions.patching import patched
 from mechfourier.models.backends import backend_of
 from mechfourier.models.record import circle_for, settled
 from mechfourier.report import Report
+from mechfourier.study.shorthand import evaluate
 from mechfourier.suites import runner
 from mechfourier.suites.planes import PlaneStudy
 from mechfourier.suites.runner import Analysis

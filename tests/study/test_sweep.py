@@ -10,10 +10,9 @@ from scipy import stats
 from torch.nn.functional import cross_entropy
 
 import mechfourier as mf
-from mechfourier.engine.scoring import dataset_for
-from mechfourier.evaluation.evidence import trial_of, weigh
 from mechfourier.interventions.controls import Draws
 from mechfourier.models.backends import backend_of
+from mechfourier.study.trials import Binder
 from tests import tiny
 from tests.evaluation.test_activations import token_rows
 
@@ -159,7 +158,7 @@ def test_p_values_are_calibrated_where_the_real_condition_is_a_random_draw():
     ranks = []
     for seed in range(120):
         real = mf.remove_directions(torch.randn(4, tiny.WIDTH, generator=generator), sites="mlp", layers=2)
-        draws = mf.sweep(model, problems, {"real": real}, seed=seed).draws
+        draws = mf.sweep(model, problems, {"real": real}, controls=19, seed=seed).draws
         losses = draws.set_index("control")["loss"]
         ranks.append(1 + int((losses["directions"] >= losses["real"]).sum()))
     assert stats.binomtest(ranks.count(1), len(ranks), 0.05).pvalue > 0.01
@@ -175,24 +174,25 @@ def test_a_planted_cause_gets_the_smallest_p_value_and_an_unused_one_does_not():
     }
     result = mf.sweep(model, problems, conditions)
     table = result.table.set_index("condition")
-    assert table["p_value"].tolist()[1:] == [0.05, 1.0, 0.05]
+    assert table["p_value"].tolist()[1:] == [1 / 40, 1.0, 1 / 40]  # Two findings among three need 0.033.
+    assert table["verdict"].tolist()[1:] == ["found", "not found", "found"]
     assert table.loc["unused", "damage"] == pytest.approx(0, abs=1e-6)
     assert table.loc["used", "accuracy_change_high"] < -0.5
     counts = result.draws.groupby(["condition", "control"]).size()
-    assert counts["periods"].to_dict() == {"components": 19, "directions": 19, "push": 19, "real": 1}
-    assert "Not beyond them: unused" in result.summary()
+    assert counts["periods"].to_dict() == {"components": 39, "directions": 39, "push": 39, "real": 1}
+    assert "unused" not in counts
+    assert "No effect beyond the controls is shown for unused." in result.summary()
 
 
 def test_the_real_condition_is_ranked_on_the_same_examples_as_its_draws():
     model, problems, cut = tiny.loaded("gpt2"), tiny.problems(128), mf.remove_directions(DIRECTIONS, layers=2)
     swap = mf.patch_from(problems[::-1], sites="mlp", layers=2)
-    whole = mf.sweep(model, problems, {"cut": cut, "swap": swap}, controls=3)
+    whole = mf.sweep(model, problems, {"cut": cut, "swap": swap}, controls=3, direction="rise")
     swap = mf.patch_from(problems[::-1][::2], sites="mlp", layers=2)
-    part = mf.sweep(model, problems[::2], {"cut": cut, "swap": swap}, controls=3)
+    part = mf.sweep(model, problems[::2], {"cut": cut, "swap": swap}, controls=3, direction="rise")
     assert whole.draws["loss"].tolist() == pytest.approx(part.draws["loss"].tolist(), abs=1e-5)
     assert whole.table["p_value"][1:].tolist() == part.table["p_value"][1:].tolist()
     assert whole.table["loss"][1] != pytest.approx(part.table["loss"][1], abs=1e-4)
-    assert "cannot be below 0.25" in whole.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_a_head_is_set_against_every_other_head_once(make):
     model, problems = tiny.loaded("gpt2"), tiny.problems(6)
     heads = {(layer, head): make(sites="head", layers=layer, units=head) for layer in range(3) for head in range(4)}
     losses = mf.sweep(model, problems, heads, controls=0).table["loss"][1:]
-    result = mf.sweep(model, problems, {"one": heads[1, 2]})
+    result = mf.sweep(model, problems, {"one": heads[1, 2]}, controls=19, direction="rise")
     assert sorted(result.draws.query("control != 'push'")["loss"]) == pytest.approx(sorted(losses), abs=1e-5)
     if result.table["control"][1] == "units":
         assert result.table["p_value"][1] == pytest.approx((losses >= losses.iloc[6]).mean())
@@ -223,7 +223,7 @@ def test_a_metric_gets_its_paired_change():
         ([mf.high_pass()], {}, "must map names"),
         ({"intact": mf.high_pass()}, {}, "always the first row"),
         ({"a": mf.high_pass}, {}, "sweep takes"),
-        ({"a": mf.high_pass()}, {"controls": 10**6}, "the limit is 1,000"),
+        ({"a": mf.high_pass()}, {"controls": 10**6}, "the limit is 1,279"),
         ({"a": mf.remove_directions(torch.ones(3))}, {}, "3 wide"),
         ({"a": mf.patch_from(tiny.problems(3))}, {}, "each of 3 rows"),
         ({"a": mf.patch_from(tiny.problems(12)[6:], positions="all")}, {}, "equal length"),
@@ -251,7 +251,7 @@ def test_conditions_that_join_late_run_on_images_under_an_active_edit():
 def test_the_control_of_two_removals_takes_out_as_many_directions_as_they_do():
     def rank_of_control(*directions):
         cuts = [mf.remove_directions(own, sites="resid", layers=1) for own in directions]
-        (draw,) = trial_of(backend_of(tiny.loaded("gpt2")), cuts, Draws(1)).controls["directions"]
+        (draw,) = Binder(backend_of(tiny.loaded("gpt2"))).own_controls(cuts, Draws(1))["directions"]
         kept = torch.eye(tiny.WIDTH, dtype=torch.float64)
         for edit in draw:
             kept = edit.function(kept, edit.points[0])
@@ -286,13 +286,12 @@ def test_the_number_space_reaches_the_filters_and_the_scores():
 def test_in_half_precision_a_condition_is_ranked_in_the_same_batches_as_its_draws():
     """Rounding depends on the batch. The batch's size stands in for it here, since that is the same on any machine."""
     plain, tokenizer = tiny.plain("gpt2")
-    backend = backend_of(mf.load(plain.bfloat16(), tokenizer=tokenizer))
-    evidence = weigh(
-        dataset_for(backend, tiny.problems(70)),
-        {"nothing": trial_of(backend, [mf.Intervention(torch.clone, sites="resid", layers=2)], Draws(2))},
-        "Sweep",
-        observe=lambda batch, logits: {"size": torch.full([len(logits)], float(len(logits)))},
-        effect=lambda name, scores, dataset: float(scores["size"].mean()),
+    evidence = mf.Study(mf.load(plain.bfloat16(), tokenizer=tokenizer), tiny.problems(70)).weigh(
+        {"nothing": mf.Intervention(torch.clone, sites="resid", layers=2)},
+        controls=2,
+        observe={"size": lambda logits, targets: torch.full([len(logits)], float(len(logits)))},
+        measure="size",
+        direction="rise",
     )
     assert evidence.scores["nothing"]["size"].min() > 64
-    assert evidence.p_value("nothing") == 1
+    assert evidence.draws()["size"].tolist() == [64] * 3

@@ -1,0 +1,206 @@
+"""Running a dataset to read it: states, attention patterns and gradients, totalled batch by batch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from mechfourier.core.edit import Condition, Edit, Point, Positions
+from mechfourier.core.errors import InputError
+from mechfourier.engine.batch import Batch as Runnable
+from mechfourier.engine.dataset import Dataset
+from mechfourier.engine.losses import UNLABELLED
+from mechfourier.engine.massive import massive_tokens
+from mechfourier.engine.predictions import Predictions, predictions_of
+from mechfourier.engine.tally import Tally
+from mechfourier.evaluation.metrics import Measurer, Metric
+from mechfourier.models.forward import NotFiniteError, forward, pick, read
+from mechfourier.models.gradients import differentiable
+from mechfourier.models.layout import Layout
+from mechfourier.models.precision import widened
+from mechfourier.study.batch import Batch
+
+Reduce = Callable[[Point, Tensor, Batch], Tensor]
+_PARTS = ("sums", "maxima", "rows", "items")
+
+
+@dataclass(frozen=True)
+class Reader:
+    """What `Study.total` was asked to read."""
+
+    dataset: Dataset
+    points: tuple[Point, ...]
+    positions: Positions
+    logits: bool
+    gradient_of: Metric | None
+    reduce: Reduce | None
+    skip_massive: bool
+
+    def total(
+        self, function: Callable[[Batch], Any], conditions: Mapping[Any, Condition], label: str
+    ) -> dict[Any, Any]:
+        """For each condition, the total of `function` in the form in which that returns its values."""
+        self._check()
+        dataset, names = self.dataset, list(conditions)
+        blank = Batch(
+            [], *[torch.zeros(0, dtype=torch.long)] * 3, _tokens=dataset.token_rows(), _special=self._special()
+        )
+        run = self._whole if self._needs_whole_rows() else self._with_shortcuts
+
+        def work(runnable: Runnable) -> Tally:
+            examples, tally = torch.tensor([dataset.origin[row] for row in runnable.rows]), Tally()
+            for batch in run(runnable, replace(blank, rows=runnable.rows, examples=examples), conditions):
+                form, own = _as_tally(function(self._without_massive(batch) if self.skip_massive else batch))
+                for part in _PARTS:
+                    number = names.index(batch.condition)
+                    getattr(tally, part).update({(number, form, key): x for key, x in getattr(own, part).items()})
+            return tally
+
+        positions = "all" if self._needs_whole_rows() else self.positions
+        total = dataset.total(work, label, conditions=conditions.values(), positions=positions)
+        return {name: _as_returned(total, number) for number, name in enumerate(names)}
+
+    def _check(self) -> None:
+        if self.skip_massive and (self.positions != "all" or self.reduce is not None):
+            raise InputError("skip_massive= judges each token beside its whole text. Give positions='all', no reduce=.")
+        if self.gradient_of == "loss" and self.dataset.objective in (*UNLABELLED, "CTC"):
+            raise InputError(f"The {self.dataset.objective} loss has no gradient to read. Give a function instead.")
+        if self.gradient_of not in (None, "loss") and "intact" in Measurer(self.gradient_of).asks_for:
+            raise InputError("A distance from the intact model has no gradient at it. Give 'loss', or a function.")
+
+    def _needs_whole_rows(self) -> bool:
+        """A gradient and a pattern reach into the prefix, which therefore cannot be shared."""
+        has_patterns = any(point.site == "pattern" for point in self.points)
+        return has_patterns or self.gradient_of is not None or self.reduce is not None
+
+    def _read_points(self) -> tuple[Point, ...]:
+        stream = self.dataset.backend.points(["resid"]) if self.skip_massive else ()
+        return tuple(dict.fromkeys([*self.points, *stream]))
+
+    def _special(self) -> Tensor | None:
+        backend = self.dataset.backend
+        if backend.modality == "image":
+            return torch.tensor([0])
+        if backend.modality != "text" or not backend.has_tokenizer:
+            return None
+        return getattr(self.dataset, "special", torch.tensor(backend.tokenizer.all_special_ids, dtype=torch.long))
+
+    def _without_massive(self, batch: Batch) -> Batch:
+        texts = batch.by_row(batch.stacked("resid"))
+        kept = batch.where(~torch.cat([massive_tokens(own.transpose(0, 1)) for own in texts]))
+        return replace(kept, _states={point: kept[point] for point in self.points})
+
+    def _placed(self, batch: Batch, layout: Layout, has_whole_rows: bool) -> Batch:
+        chosen = layout.select(self.positions)
+        if has_whole_rows or layout.example is None:
+            owners = chosen.nonzero()[:, 0]
+        else:
+            owners = layout.example.expand_as(chosen)[chosen].unique_consecutive(return_inverse=True)[1]
+        return replace(batch, owners=owners, positions=layout.index[chosen])
+
+    def _with_shortcuts(self, runnable: Runnable, batch: Batch, conditions: Mapping[Any, Condition]) -> Iterator[Batch]:
+        points = self._read_points()
+        for name, reading in runnable.run_each(conditions, points=points, logits=self.logits):
+            if reading.layout is not None:
+                batch = self._placed(
+                    batch, reading.layout, runnable.track(conditions[name]).inputs.examples is not None
+                )
+            seen = predictions_of(self.dataset, runnable, reading.logits) if self.logits else None
+            states = {point: reading.states[point] for point in points}
+            yield replace(batch, condition=name, _states=states, _predictions=seen)
+
+    def _whole(self, runnable: Runnable, batch: Batch, conditions: Mapping[Any, Condition]) -> Iterator[Batch]:
+        for name, condition in conditions.items():
+            with nullcontext() if self.gradient_of is None else differentiable(runnable.backend):
+                found = self._one_pass(runnable, replace(batch, condition=name), condition)
+            yield found
+
+    def _one_pass(self, runnable: Runnable, batch: Batch, condition: Condition) -> Batch:
+        backend, inputs, points = runnable.backend, runnable.track(condition).inputs, self._read_points()
+        states: dict[Point, Tensor] = {}
+        probes: dict[Point, Tensor] = {}
+
+        def vectors(point: Point, x: Tensor) -> Tensor:
+            nonlocal batch
+            x = x.detach().transpose(1, 2) if point.site == "pattern" else x.detach()
+            batch = self._placed(batch, layout := inputs.layout_for(x), has_whole_rows=True)
+            return widened(pick(x, layout.select(self.positions)))
+
+        def keep(point: Point, x: Tensor) -> None:
+            x = vectors(point, x)
+            states[point] = x if self.reduce is None else self.reduce(point, x, batch)
+
+        def probed(x: Tensor, point: Point) -> Tensor:
+            probes[point] = torch.zeros_like(x, requires_grad=True)
+            return x + probes[point]
+
+        readers, seen, gradients = {point: partial(keep, point) for point in points}, None, {}
+        if self.gradient_of is not None:
+            condition = [*condition, Edit(self.points, probed, "all", "a gradient's probe")]
+        if self.logits or self.gradient_of is not None:
+            output = widened(forward(backend, inputs, edits=condition, readers=readers))
+            seen = predictions_of(self.dataset, runnable, output)
+        else:
+            read(backend, inputs, readers, edits=condition)
+        if seen is not None and self.gradient_of is not None:
+            taken = torch.autograd.grad(self._objective(seen), list(probes.values()), materialize_grads=True)
+            gradients = {point: _finite(vectors(point, own)) for point, own in zip(probes, taken, strict=True)}
+            seen = replace(seen, logits=seen.logits.detach())
+        return replace(batch, _states={p: states[p] for p in points}, _gradients=gradients, _predictions=seen)
+
+    def _objective(self, seen: Predictions) -> Tensor:
+        """The sum over the batch. Examples do not meet, so each vector gets the gradient of its own example's."""
+        if self.gradient_of != "loss":
+            assert self.gradient_of is not None
+            if not (values := Measurer(self.gradient_of).checked(seen)).requires_grad:
+                raise InputError("gradient_of= gave values without a gradient. Compute them from the logits, in torch.")
+            return values.sum()
+        if self.dataset.objective == "regression":
+            return (seen.logits[:, 0] - seen.targets).square().sum()
+        return cross_entropy(seen.logits, seen.targets, reduction="sum")
+
+
+def _finite(gradient: Tensor) -> Tensor:
+    if not gradient.isfinite().all():
+        raise NotFiniteError(
+            "The gradient is not finite (NaN or infinity). In fp16 that is usually its narrow range: load the model "
+            "with dtype='float32' or 'bfloat16'. Otherwise check the weights, and any intervention that is active."
+        )
+    return gradient
+
+
+def _as_tally(value: Any) -> tuple[str, Tally]:
+    """What a function returned, and the name of its form."""
+    if isinstance(value, Tally):
+        return "tally", value
+    if isinstance(value, Mapping):
+        form, named = "mapping", dict(value)
+    elif isinstance(value, tuple):
+        form, named = "tuple", dict(enumerate(value))
+    else:
+        form, named = "value", {0: value}
+    try:
+        return form, Tally({key: torch.as_tensor(own).detach() for key, own in named.items()})
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"A function that is totalled returns a tensor or a number, a dict or a tuple of those, or a Tally, and "
+            f"not this {type(value).__name__}."
+        ) from None
+
+
+def _as_returned(total: Tally, number: int) -> Any:
+    own, form = Tally(), "tally"
+    for part in _PARTS:
+        for (condition, returned, key), value in getattr(total, part).items():
+            if condition == number:
+                getattr(own, part)[key], form = value, returned
+    if form == "tally":
+        return own
+    if form == "mapping":
+        return own.sums
+    return tuple(own.sums.values()) if form == "tuple" else own.sums[0]

@@ -1,0 +1,492 @@
+"""`mf.Study`: a model and its data."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from mechfourier.core.edit import SITES, Change, Indices, Point, Sites, as_list, as_positions, as_sites, edits_in
+from mechfourier.core.errors import InputError, check_count, warn
+from mechfourier.core.result import provenance
+from mechfourier.core.stats import evenly_spaced
+from mechfourier.core.verdicts import check_controls
+from mechfourier.data.problems import Problems
+from mechfourier.data.spelling import Numbers, Spelling
+from mechfourier.engine.answers import ProblemSet
+from mechfourier.engine.dataset import Dataset
+from mechfourier.engine.losses import UNLABELLED
+from mechfourier.engine.samples import Samples
+from mechfourier.engine.scoring import INTACT, Scores, dataset_for, notes_on, position_notes, score
+from mechfourier.engine.states import Activations
+from mechfourier.evaluation.activations import activations_of
+from mechfourier.evaluation.metrics import Metric, needs_intact, observer_of
+from mechfourier.evaluation.score import Score, score_of
+from mechfourier.interventions.controls import Draws
+from mechfourier.interventions.patching import check_hook, patched, steps_in
+from mechfourier.models.backends import backend_of
+from mechfourier.models.readout import Readout, readout
+from mechfourier.models.record import active_edits, circle_for, model_facts, settled, suspended, writing_numbers
+from mechfourier.study.batch import Batch
+from mechfourier.study.evidence import Evidence
+from mechfourier.study.reading import Reader, Reduce
+from mechfourier.study.splits import set_aside
+from mechfourier.study.sweep import Sweep
+from mechfourier.study.trials import Binder, Trial, is_change
+from mechfourier.study.weighing import Derive, Weighing
+
+CONTROL_EXAMPLES = 64
+"""Draws are scored on this many evenly spaced examples, and the real condition is ranked on the same ones."""
+READABLE_SITES = (*SITES, "pattern", "query", "key", "value")
+
+
+class Study:
+    """A model and its data. Every analysis here is a function of one, and yours can be too.
+
+    A study has rows: one for each problem, image or clip, and one for each piece of a text. It runs the model as it
+    stands at each call, under whatever `patched` has made active.
+
+    Args:
+        model: A TransformerLens model.
+        data: Problems, texts, labelled texts, images, audio, a `Path` or a `datasets` object. Without any, only the
+            model's weights can be read.
+        numbers: For problems, the number space of the answers and of every filter that names none. By default, the
+            filters' own.
+        sample: For texts, images and audio, use this many pieces, drawn at random.
+        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
+        seed: Fixes the sample, the masks, the splits and the controls.
+
+    Attributes:
+        parts: The model's `Parts`: its sizes, sites and weights, by the same names whatever its kind.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any = None,
+        numbers: Numbers = None,
+        sample: int | None = None,
+        max_tokens: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        check_count("seed", seed, 0)
+        self.model, self.parts, self.seed = model, backend_of(model), seed
+        self.data = list(data) if hasattr(data, "__next__") else data
+        self._numbers, self._options = numbers, {"sample": sample, "max_tokens": max_tokens, "seed": seed}
+        self._rows: list[int] | None = None
+        self._notes: list[str] = []
+        self._datasets: dict[Hashable, Dataset] = {}
+
+    def __len__(self) -> int:
+        return len(self._dataset()) if self._rows is None else len(self._rows)
+
+    def __repr__(self) -> str:
+        return f"Study({self.parts.name}, {'no data' if self.data is None else f'{len(self):,} rows'})"
+
+    # What it holds.
+
+    @property
+    def examples(self) -> list[int]:
+        """For each row, the place of its example in the data that you gave."""
+        return self._dataset().origin
+
+    @property
+    def token_ids(self) -> Sequence[Sequence[int]]:
+        """Each row's tokens, as the model is given them, but for any masks."""
+        if (rows := self._dataset().token_rows()) is None:
+            raise InputError(f"{self.parts.name} takes {self.parts.modality}, which has no tokens.")
+        return rows
+
+    @property
+    def answers(self) -> list[Any]:
+        """Each problem's answer, or the digit of it that is asked for."""
+        return self._problems().targets
+
+    @property
+    def answer_ids(self) -> list[list[int]]:
+        """The tokens of each problem's answer."""
+        return self._problems().answer_ids
+
+    @property
+    def numbers(self) -> Spelling:
+        """The number space: its `values`, and the `token_ids` that spell them."""
+        return settled(self.parts, self._asked_numbers())
+
+    @property
+    def objective(self) -> str:
+        """What its loss measures, such as "answer", "next-token", "masked-LM", "label" or "divergence"."""
+        return self._dataset().objective
+
+    @property
+    def notes(self) -> list[str]:
+        """Warnings about the data, for a result's notes."""
+        return list(dict.fromkeys([*self._notes, *(() if self.data is None else self._dataset().notes)]))
+
+    def provenance(self, **facts: Any) -> dict[str, Any]:
+        """For a result: the model, what acts on it, the size of the data, the seed and the libraries' versions.
+
+        Args:
+            **facts: The analysis's own options.
+        """
+        own = model_facts(self.parts) if self.data is None else self._facts(self._dataset())
+        return provenance(**own | facts)
+
+    def readout(self, token_ids: Sequence[int]) -> Readout:
+        """The final norm and the unembedding as linear algebra. A model that this would misdescribe is refused.
+
+        Args:
+            token_ids: The tokens whose logits it gives.
+        """
+        return readout(self.parts, token_ids)
+
+    def draws(self, count: int) -> Draws:
+        """The randomness of some controls, from the study's seed.
+
+        Args:
+            count: How many draws each control gets.
+        """
+        return Draws(count, self.seed)
+
+    def bare(self) -> AbstractContextManager[None]:
+        """Within this `with` block, no intervention and no hook acts on the model."""
+        return suspended(self.parts)
+
+    def bind(self, condition: Any) -> list[Change]:
+        """A condition as the changes that it makes to this model. They can stand wherever a condition can.
+
+        Args:
+            condition: An intervention, or a list of them.
+        """
+        with self._in_its_numbers():
+            return Binder(self.parts).bind(condition)
+
+    # Holding data out.
+
+    def take(self, rows: Iterable[int]) -> "Study":
+        """The study of some of the rows. They keep their places in your data, so patches and metrics still fit.
+
+        Args:
+            rows: Which of this study's rows, each at most once.
+        """
+        own, part = range(len(self)) if self._rows is None else self._rows, copy.copy(self)
+        chosen = as_list("rows", rows)
+        if not chosen or len(set(chosen)) < len(chosen) or not all(0 <= row < len(own) for row in chosen):
+            raise InputError(f"rows= must list some of the rows 0 to {len(own) - 1}, each at most once.")
+        part._rows = [own[row] for row in chosen]
+        return part
+
+    def at_most(self, count: int | None) -> "Study":
+        """The study of evenly spaced rows.
+
+        Args:
+            count: How many. None keeps all.
+        """
+        return self if count is None or count >= len(self) else self.take(evenly_spaced(len(self), count))
+
+    def split(
+        self, validation: Any = None, *, share: float | None = None, by: Sequence[Hashable] | None = None
+    ) -> tuple["Study", "Study"]:
+        """Rows to choose on, and others to test the choice on. They are drawn at random, by the study's seed.
+
+        Rows that are alike stay on one side, and so do the pieces of a text, where there are enough texts for that.
+
+        Args:
+            validation: Other data to choose on. All of this study then tests.
+            share: The share that chooses. By default a quarter, but up to a half where that would be under 32.
+            by: A label for each row, such as its answer. Rows with the same label stay on one side.
+        """
+        if validation is not None:
+            numbers = self._problems().spelling if isinstance(self.data, Problems) else None
+            choosing, testing = Study(self.model, validation, numbers, **self._options), copy.copy(self)
+            seen = set(map(tuple, choosing._dataset().token_rows() or ()))
+            if shared := sum(tuple(row) in seen for row in self._dataset().token_rows() or ()):
+                testing._notes = [
+                    *self._notes,
+                    f"{shared:,} test rows are also validation rows, so they score too well.",
+                ]
+            return choosing, testing
+        aside, rest = set_aside(self._dataset(), by, share, self.seed)
+        return self.take(aside), self.take(rest)
+
+    # Reading.
+
+    def activations(
+        self,
+        *,
+        sites: Sites = "resid",
+        layers: Indices | None = None,
+        positions: Any = "last",
+        skip_massive: bool = False,
+    ) -> Activations:
+        """Read activations in batches, and keep them all. Padding is never among them, and texts are not masked.
+
+        Args:
+            sites: One or several of the sites that `Intervention` lists, or "query", "key" or "value".
+            layers: The layers to read. By default, all. The model is run no further than the last.
+            positions: "last", "all", "a", "b", or indices among each example's real tokens.
+            skip_massive: Leave out each token that holds a massive value in any layer. It costs one more whole pass.
+        """
+        if "pattern" in as_list("sites", sites):
+            raise InputError(
+                "A pattern grows with the square of the length, so it is not kept. Read it with Study.total."
+            )
+        if self._numbers is not None and not isinstance(self.data, Problems):
+            raise InputError("numbers= says how to write answers, so it needs problems as the data.")
+        points, where = self._points(sites, layers), as_positions(positions)
+        dataset = self._dataset(scored=False, whole=True)
+        blank = dataset.size - len(set(dataset.origin))
+        if blank and self._rows is None and self._options["sample"] is None:
+            warn(
+                f"{blank:,} texts have no tokens, and so no rows. `index['example']` says which text each row is from."
+            )
+        return activations_of(dataset, points, where, skip_massive)
+
+    def total(
+        self,
+        function: Callable[[Batch], Any],
+        *,
+        sites: Sites | Iterable[Point] = "resid",
+        layers: Indices | None = None,
+        positions: Any = "last",
+        gradient_of: Metric | None = None,
+        logits: bool = False,
+        under: Mapping[Any, Any] | None = None,
+        reduce: Reduce | None = None,
+        skip_massive: bool = False,
+        label: str = "Reading",
+    ) -> Any:
+        """The sum of `function(batch)` over the data, in float64 and in flat memory.
+
+        Args:
+            function: Takes a `Batch`. It returns a tensor or a number, a dict or a tuple of those, or a `Tally`, which
+                can also hold maxima and a value for each row. It may be run again on a batch, so it must have no side
+                effects.
+            sites: The sites to read: those that `Intervention` lists, "pattern", "query", "key" or "value". It may also
+                list (site, layer) pairs.
+            layers: The layers to read. By default, all. Without logits the model is run no further than the last.
+            positions: "last", "all", "a", "b", or indices among each example's real tokens.
+            gradient_of: "loss", or a function as in `metric=`. `batch.gradient(site, layer)` is then the gradient of
+                each example's total. Of a problem, that is the first answer token's.
+            logits: Compute `batch.logits` too. With these or a gradient, an encoder's texts are masked.
+            under: Maps names to conditions, which share their passes. The result then maps each name to its total.
+            reduce: `reduce(point, x, batch)` shrinks each activation while the pass runs, so that the patterns of all
+                the layers are never in memory together. The batch then holds what that returned.
+            skip_massive: Leave out each token that holds a massive value in any layer.
+            label: For the progress bar.
+        """
+        conditions = {name: self.bind(own) for name, own in ({None: []} if under is None else under).items()}
+        dataset = self._dataset(conditions.values(), scored=logits or gradient_of is not None)
+        points, where = self._points(sites, layers), as_positions(positions)
+        totals = Reader(dataset, points, where, logits, gradient_of, reduce, skip_massive).total(
+            function, conditions, label
+        )
+        return totals[None] if under is None else totals
+
+    def mean(
+        self, *, sites: Sites | Iterable[Point] = "resid", layers: Indices | None = None, positions: Any = "last"
+    ) -> dict[Point, Tensor]:
+        """The mean activation at each (site, layer), in float64.
+
+        Args:
+            sites: The sites to read.
+            layers: The layers to read. By default, all.
+            positions: The tokens to average over.
+        """
+
+        def sums(batch: Batch) -> dict[Any, Any]:
+            return {None: len(batch.owners)} | {point: x.cpu().double().sum(0) for point, x in batch.items()}
+
+        totals = self.total(sums, sites=sites, layers=layers, positions=positions, label="Mean activations")
+        count = totals.pop(None)
+        return {point: total / count for point, total in totals.items()}
+
+    # Scoring.
+
+    def evaluate(self, *, metric: Metric | None = None, decode: bool = False) -> Score:
+        """Score the model. Without labels, and for a metric's `intact`, it is compared with the model with no hook.
+
+        Args:
+            metric: "kl" or "agreement", or `metric(logits, targets)`, which gives one value for each row: a problem's
+                first answer token, a scored token, or a labelled example. It may also take `rows`, their places in your
+                data, and `intact`, the intact model's logits.
+            decode: For problems, decode even one-token answers until the number ends.
+        """
+        is_part = self._rows is not None or self._options["sample"] is not None
+        return score_of(self._dataset(decode=decode, against_bare=True), metric, decode, is_part)
+
+    def sweep(self, conditions: Mapping[Any, Any], **options: Any) -> Sweep:
+        """Score the model under each of some conditions, beside the random controls that each has to beat.
+
+        Args:
+            conditions: Maps each name to an intervention, a list of them that apply together, or a `Trial`.
+            **options: Those of `weigh`, such as `metric` and `controls`.
+        """
+        if not conditions:
+            raise InputError("conditions= must map names to interventions, and it is empty.")
+        evidence = self.weigh(conditions, **{"label": "Sweep"} | options)
+        steps = {str(name): steps_in(_as_trial(own).condition) for name, own in conditions.items()}
+        return Sweep.of(evidence, conditions={name: [_label(step) for step in own] for name, own in steps.items()})
+
+    def weigh(
+        self,
+        conditions: Mapping[Any, Any],
+        *,
+        controls: int | None = None,
+        control_examples: int | None = CONTROL_EXAMPLES,
+        metric: Metric | None = None,
+        measure: str | None = None,
+        direction: str | None = None,
+        observe: Mapping[str, Metric] | None = None,
+        derive: Derive | None = None,
+        baseline: Any = INTACT,
+        label: str = "Scoring",
+    ) -> Evidence:
+        """The work of `sweep`, as evidence for a result of your own.
+
+        Args:
+            conditions: Maps each name to an intervention, a list of them that apply together, or a `Trial`. A list may
+                also hold ordinary `(hook name, function)` pairs; that condition then runs by itself, and is untested.
+            controls: How many draws each control gets. By default they come in rounds, until the verdict can be given.
+                0 draws none.
+            control_examples: The draws are scored on this many evenly spaced rows, at least 64. None uses all.
+            metric: "kl", "agreement" or a function, as in `evaluate`. Conditions are then judged by it.
+            measure: Judge by this instead: "loss", "accuracy", or a name from `observe` or `derive`.
+            direction: Which way the measure should move: "rise", "fall" or "either". By default that is harm for a
+                removal, towards the source for a patch, and the predicted shift for steering. Where that is not known
+                beforehand, as for the harm to a function of yours, it is "either".
+            observe: Further functions like `metric`, by name. Their values may have more axes, and each row's total
+                is kept in the scores.
+            derive: `derive(name, scores, intact)` gives further values for each row, by name, from the scores of that
+                condition or of one of its draws, and from the intact model's on the same rows. It may replace "loss".
+            baseline: The condition that changes are measured from.
+            label: For the progress bar.
+        """
+        check_controls(controls)
+        if control_examples is not None:
+            check_count("control_examples", control_examples, CONTROL_EXAMPLES)
+        trials, binder = self._trials(conditions, measure, direction), Binder(self.parts)
+        steps = {name: steps_in(trial.condition) for name, trial in trials.items()}
+        hooked = {name: own for name, own in steps.items() if not all(map(is_change, own))}
+        with self._in_its_numbers():
+            bound = [binder.bind([step for step in own if is_change(step)]) for own in steps.values()]
+            dataset, active = self._dataset(bound), active_edits(self.parts)
+            facts = self._facts(dataset) | {"objective": dataset.objective}
+            notes = position_notes(dataset, [*active, *(edit for own in bound for edit in edits_in(own))])
+            apart = {name: self._score_hooked(dataset, own, metric, observe, facts) for name, own in hooked.items()}
+            run = {name: trial for name, trial in trials.items() if name not in hooked}
+            options = controls, control_examples, metric, observe, derive, baseline, self.seed, label
+            found = Weighing(dataset, binder, run, *options).run(apart, list(trials))
+        notes += self._notes + notes_on(dataset, found.scores[INTACT], competence=not facts["active"]) + found.notes
+        return replace(found, provenance=facts | found.provenance, notes=list(dict.fromkeys(notes)))
+
+    def survey(
+        self, conditions: Mapping[Any, Any], *, top: int = 1, validation: Any = None, **options: Any
+    ) -> tuple[Evidence, Evidence]:
+        """Score many conditions on some rows, and test the strongest on the others. It returns the evidence of both.
+
+        One finding among m conditions needs 20m − 1 draws, so this is the way to search all heads or all layers.
+
+        Args:
+            conditions: Maps each name to a condition, as in `weigh`.
+            top: How many of them to test.
+            validation: Other data for the survey. Without it, the study is split in half.
+            **options: Those of `weigh`.
+        """
+        check_count("top", top)
+        choosing, testing = self.split(validation, share=0.5)
+        surveyed = choosing.weigh(conditions, **options | {"controls": 0})
+        baseline = options.get("baseline", INTACT)
+        chosen = {name: conditions[name] for name in [own for own in surveyed.strongest() if own != baseline][:top]}
+        if baseline != INTACT:
+            chosen[baseline] = conditions[baseline]
+        return surveyed, testing.weigh(chosen, **options)
+
+    # Its data as the engine takes it.
+
+    def _asked_numbers(self) -> Numbers:
+        return circle_for(self.parts, self.data, self._numbers)
+
+    def _in_its_numbers(self) -> AbstractContextManager[None]:
+        asked = self._asked_numbers() if self.data is None or isinstance(self.data, Problems) else None
+        return writing_numbers(self.parts, None if asked is None else settled(self.parts, asked))
+
+    def _dataset(
+        self, conditions: Iterable[Sequence[Change]] = (), *, scored: bool = True, whole: bool = False, **how: bool
+    ) -> Dataset:
+        """The rows, spelled as these conditions need. Unless `scored`, texts are unmasked; if `whole`, also uncut."""
+        if self.data is None:
+            raise InputError("This study has no data. Give problems, texts, images or audio as its second argument.")
+        options: dict[str, Any] = self._options | {name: True for name, value in how.items() if value}
+        if isinstance(self.data, Problems):
+            edits = tuple(edit for condition in conditions for edit in edits_in(condition))
+            options["numbers"] = settled(self.parts, self._asked_numbers(), edits)
+            options.pop("against_bare", None)
+        elif not scored and self._rows is None:
+            options["scored"] = False
+            options["max_tokens"] = options["max_tokens"] or (max(self.parts.context, 4) if whole else None)
+        if (key := tuple(options.items())) not in self._datasets:
+            self._datasets[key] = dataset_for(self.parts, self.data, **{"numbers": self._numbers} | options)
+        if self._rows is None:
+            return self._datasets[key]
+        part = self._datasets[key].take(self._rows)
+        if isinstance(part, Samples):
+            part.scored = scored
+        return part
+
+    def _problems(self) -> ProblemSet:
+        if not isinstance(dataset := self._dataset(), ProblemSet):
+            raise InputError("This needs problems with answers, such as mf.addition().test, and the data is not.")
+        return dataset
+
+    def _facts(self, dataset: Dataset) -> dict[str, Any]:
+        counted = {} if self._rows is None else {"examples": len(set(dataset.origin))}
+        return dataset.facts() | counted | {"seed": self.seed}
+
+    def _points(self, sites: Any, layers: Indices | None) -> tuple[Point, ...]:
+        given = as_list("sites", sites)
+        if all(isinstance(site, tuple) for site in given):
+            points = tuple(Point(*site) for site in given)
+        else:
+            points = self.parts.points(as_sites(given, READABLE_SITES), layers)
+        for point in points:
+            self.parts.tap(point)
+        return points
+
+    def _trials(self, conditions: Any, measure: str | None, direction: str | None) -> dict[Any, Trial]:
+        if not isinstance(conditions, Mapping):
+            raise InputError(
+                "conditions= must map names to interventions, such as {'no parity': mf.remove_periods(2)}."
+            )
+        if INTACT in conditions:
+            raise InputError(f"The condition {INTACT!r} is always the first row. Leave it out, or rename yours.")
+        trials = {name: _as_trial(own) for name, own in conditions.items()}
+        for step in (step for trial in trials.values() for step in steps_in(trial.condition) if not is_change(step)):
+            check_hook(self.model, step, "sweep")
+        return {
+            name: replace(trial, measure=trial.measure or measure, direction=trial.direction or direction)
+            for name, trial in trials.items()
+        }
+
+    def _score_hooked(
+        self, dataset: Dataset, steps: list[Any], metric: Metric | None, observe: Any, facts: dict[str, Any]
+    ) -> Scores:
+        if dataset.objective in UNLABELLED:
+            raise InputError(
+                "Without labels, a sweep compares interventions only. Score ordinary hooks with mf.evaluate."
+            )
+        if facts["active"] and any(map(needs_intact, [metric, *(observe or {}).values()])):
+            raise InputError(
+                "Inside mf.patched, an ordinary hook cannot be set against the intact logits. Sweep outside."
+            )
+        with patched(self.model, steps):
+            return score(dataset, {INTACT: ()}, "Sweep", observer_of(dataset, metric, observe, bare=True))[INTACT]
+
+
+def _as_trial(condition: Any) -> Trial:
+    return condition if isinstance(condition, Trial) else Trial(condition)
+
+
+def _label(step: Any) -> str:
+    return f"hook on {step[0]}" if isinstance(step, tuple) else getattr(step, "label", None) or repr(step)
