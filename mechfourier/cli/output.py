@@ -45,15 +45,16 @@ class Output:
         self.report = Report({**others, **report}, title=report.title, skipped=self.report.skipped | report.skipped)
         if self._is_silent or not self.report:
             return
-        for name, result in new.items():
-            self._entries[name] = _entry(result)
-            self._sections.pop(name, None)
-            if not self._as_json:
+        self._entries |= {name: _entry(result) for name, result in new.items()}
+        self._sections = {name: drawn for name, drawn in self._sections.items() if name not in new}
+        try:
+            for result in () if self._as_json else new.values():
                 print_result(self._console, result, self._explained)
-        if self._page == self._out:
-            self._write_page(self._page)
-        else:
-            self._write_folder(new, _files_of_run(self._out) if is_first else [])
+        finally:  # The terminal may have gone.
+            if self._page == self._out:
+                self._write_page(self._page)
+            else:
+                self._write_folder(new, _files_of_run(self._out) if is_first else [])
 
     def add_each(self, title: str, results: Iterable[tuple[str, Result]]) -> None:
         for name, result in results:
