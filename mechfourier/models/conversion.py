@@ -13,6 +13,7 @@ from mechfourier.core.installed import installed
 from mechfourier.models import hub
 from mechfourier.models.backends import head_of
 from mechfourier.models.copying import shallow_copy
+from mechfourier.models.devices import free_memory
 from mechfourier.models.families import (
     Family,
     context_length,
@@ -97,7 +98,8 @@ def _converted(plain: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
     if head == "causal" and family is not None and family.post_norm:
         return None  # In OPT-350m, a hook on a Bridge's ln2 would hand the next block the wrong shape.
     if installed("transformer-lens") < (4,):
-        is_supported = head == "causal" and not hasattr(plain, "hf_device_map")
+        has_room_for_a_copy = plain.get_memory_footprint() < free_memory(plain.device) / 2
+        is_supported = head == "causal" and not hasattr(plain, "hf_device_map") and has_room_for_a_copy
         converted = _hooked_transformer(plain) if is_supported else None
     else:
         is_supported = head in ("causal", "masked", "ctc") or (head == "classifier" and tokenizer is None)

@@ -2,6 +2,7 @@
 
 import os
 
+import psutil
 import torch
 from accelerate import PartialState
 
@@ -22,6 +23,21 @@ def check_device(device: str | torch.device | None) -> None:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"device={device!r} cannot be used here: {str(error).splitlines()[0]}") from error
+
+
+def free_memory(device: torch.device) -> int:
+    """How many more bytes a device can hold."""
+    module = torch.get_device_module(device.type)
+    if not (hasattr(module, "mem_get_info") and module.is_available()):  # It uses the host's memory.
+        return int(psutil.virtual_memory().available)
+    return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
+
+
+def every_device() -> list[torch.device]:
+    """Each accelerator, or else the CPU."""
+    if (first := default_device()).type == "cpu":
+        return [first]
+    return [torch.device(first.type, index) for index in range(torch.accelerator.device_count())]
 
 
 def default_device() -> torch.device:

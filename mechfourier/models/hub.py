@@ -1,5 +1,6 @@
 """Plain Hugging Face models and tokenizers, from a hub name or a folder."""
 
+import copy
 import json
 import os
 import pickle
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
@@ -218,6 +220,15 @@ def saved_class(config: PretrainedConfig, *, trust_remote_code: bool = False) ->
         "To keep the head, build the model yourself and pass it to mf.load."
     )
     return transformers.AutoModel
+
+
+def count_weights(kind: Any, config: PretrainedConfig, *, trust_remote_code: bool = False) -> int:
+    """How many weights a model has, without reading or making room for any."""
+    config = copy.deepcopy(config)
+    with fetching(config.name_or_path), torch.device("meta"):
+        is_auto = hasattr(kind, "from_config")
+        empty = kind.from_config(config, trust_remote_code=trust_remote_code) if is_auto else kind(config)
+    return int(empty.num_parameters())
 
 
 def load_weights(name: str | None, kind: Any, **options: Any) -> tuple[PreTrainedModel, set[str]]:

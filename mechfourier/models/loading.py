@@ -19,7 +19,7 @@ from mechfourier.core.files import PathLike
 from mechfourier.models import copying, hub
 from mechfourier.models.adapters import Adapter
 from mechfourier.models.conversion import with_hooks
-from mechfourier.models.devices import check_device, default_device
+from mechfourier.models.devices import check_device, default_device, every_device, free_memory
 from mechfourier.models.families import is_encoder_only
 from mechfourier.models.merging import merged
 from mechfourier.models.reference import Reference
@@ -27,6 +27,7 @@ from mechfourier.models.tokenization import settle_bos, settle_padding
 from mechfourier.models.toys import load_toy, toy_files
 
 _DTYPES = {"float64": torch.float64, "float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_SHARE_FOR_WEIGHTS = 0.85  # The rest is for activations.
 
 
 def load(
@@ -54,7 +55,8 @@ def load(
         adapter: The hub name or the folder of a PEFT adapter to merge in, with its head and its added tokens.
         device: The device to put the model on. By default a model that you pass stays where it is, and any other goes
             to the GPU if there is one.
-        dtype: The type of its weights. By default a model that you pass keeps its own, and any other is fp32.
+        dtype: The type of its weights. By default a model that you pass keeps its own. Any other is fp32, or keeps
+            its checkpoint's precision if fp32 would not fit on the device.
         prepend_bos: Whether prompts start with a BOS token. By default, as in training if `mechfourier train` made
             the model, and otherwise as the Hugging Face tokenizer does.
         tokenizer: The tokenizer, or image or audio processor, or its name. By default the one saved with the adapter,
@@ -78,7 +80,7 @@ def load(
     with torch.random.fork_rng(devices=[]):  # Building layers would move the user's seed along.
         if isinstance(model, str | os.PathLike):
             name, source = str(model), hub.resolve(model, adapter, revision)
-            plain, reference = _from_files(source, precision or torch.float32, device, device_map, trust_remote_code)
+            plain, reference = _from_files(source, precision, device, device_map, trust_remote_code)
         else:
             given = _checked_model(model, device_map)
             name = given.config.name_or_path or type(given).__name__
@@ -147,16 +149,24 @@ def _check_unquantized(model: PreTrainedModel) -> None:
 
 
 def _from_files(
-    source: hub.Source, dtype: torch.dtype, device: str | torch.device | None, device_map: Any, trust_remote_code: bool
+    source: hub.Source,
+    dtype: torch.dtype | None,
+    device: str | torch.device | None,
+    device_map: Any,
+    trust_remote_code: bool,
 ) -> tuple[PreTrainedModel, Reference]:
     """A checkpoint with its adapter merged, and what it computed before the merge."""
     adapter = None if source.adapter is None else Adapter.read(source.adapter)
     options = {"revision": source.revision, "trust_remote_code": trust_remote_code}
     config = hub.load_config(source.base, **options)
     _check_config(config)
+    kind, place = hub.saved_class(config, trust_remote_code=trust_remote_code), torch.device(device or default_device())
+    count = hub.count_weights(kind, config, trust_remote_code=trust_remote_code)
+    dtype = _precision_that_fits(source.base, count, dtype, config.dtype, place if device_map is None else None)
     read: Callable[..., tuple[PreTrainedModel, set[str]]]
-    read = partial(hub.load_weights, source.base, dtype=dtype, device_map=device_map, **options)
-    plain, unfilled = read(kind=hub.saved_class(config, trust_remote_code=trust_remote_code))
+    places = device_map if device_map is not None or place.type == "cpu" else {"": place}
+    read = partial(hub.load_weights, source.base, dtype=dtype, device_map=places, **options)
+    plain, unfilled = read(kind=kind)
     _check_unquantized(plain)
 
     if adapter is not None and copying.is_offloaded(plain):
@@ -173,10 +183,30 @@ def _from_files(
     elif adapter is not None:
         adapter.merge_bundled(plain)
     if device_map is None:
-        plain.to(device or default_device())
+        vars(plain).pop("hf_device_map", None)  # It is an ordinary model on one device.
+        plain.to(place)
     plain.set_attn_implementation("eager")  # What the hooks need, and what computes every soft cap.
     reference = Reference.of(plain)
     return merged(plain).eval().requires_grad_(), reference
+
+
+def _precision_that_fits(
+    name: str, count: int, wanted: torch.dtype | None, saved: torch.dtype | None, device: torch.device | None
+) -> torch.dtype:
+    """The precision to load `count` weights in. With no `device` they are spread over all, and may be offloaded."""
+    free = sum(map(free_memory, every_device() if device is None else [device]))
+    is_tight = count * torch.float32.itemsize > _SHARE_FOR_WEIGHTS * free
+    keeps_own = wanted is None and is_tight and saved is not None and saved.itemsize == 2
+    dtype = saved if keeps_own else wanted or torch.float32
+    if device is not None and (size := count * dtype.itemsize) > free:
+        halve = "Pass dtype='bfloat16' to halve that, or" if dtype.itemsize > 2 else "Pass"
+        raise InputError(
+            f"In {dtype}, {name} takes {size / 1e9:.3g} GB, but {device} has {free / 1e9:.3g} GB free. "
+            f"{halve} device_map='auto' to spread it over your devices and the host."
+        )
+    if keeps_own:
+        warn(f"In fp32, {name} would leave too little of the {free / 1e9:.3g} GB that is free, so it stays in {saved}.")
+    return dtype
 
 
 def _offloaded(plain: PreTrainedModel, places: dict[str, Any]) -> PreTrainedModel:

@@ -311,3 +311,25 @@ def test_loading_leaves_the_random_state_and_mixed_modes_alone():
     mf.load(plain, tokenizer=tokenizer)
     assert [module.training for module in plain.modules()] == modes
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_checkpoint_keeps_its_precision_where_fp32_would_not_fit_and_is_refused_where_that_would_not(
+    tmp_path, monkeypatch
+):
+    plain, tokenizer = tiny.plain("llama")
+    plain.bfloat16().save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    count = sum(weight.numel() for weight in plain.parameters())
+
+    def precision(bytes_for_each, **options):
+        monkeypatch.setattr("mechfourier.models.loading.free_memory", lambda device: bytes_for_each * count)
+        return next(mf.load(tmp_path, device="cpu", **options).parameters()).dtype
+
+    assert precision(5) == torch.float32
+    with pytest.warns(UserWarning, match="stays in torch.bfloat16"):
+        assert precision(3) == torch.bfloat16
+    (tmp_path / "model.safetensors").unlink()  # No weight is read before a refusal.
+    with pytest.raises(mf.InputError, match="dtype='bfloat16' to halve"):
+        precision(3, dtype="float32")
+    with pytest.raises(mf.InputError, match="Pass device_map='auto'"):
+        precision(1)
