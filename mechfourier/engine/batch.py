@@ -1,27 +1,29 @@
 """Some examples, ready to be run under any number of conditions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, Point, Positions, Rewiring
+from mechfourier.core.edit import Condition, Point, Positions, Rewiring, edits_in
 from mechfourier.core.options import current_options
 from mechfourier.engine.check import Check, ShortcutError
 from mechfourier.engine.pushes import following
 from mechfourier.engine.shortcuts import Plan, token_budget
 from mechfourier.engine.stacking import Entry, Recording, Stack, entry_of, recording
 from mechfourier.models.backends import Backend
-from mechfourier.models.forward import NotFiniteError, forward, pick, read
+from mechfourier.models.forward import LazyLogits, NotFiniteError, forward_lazily, pick, read
 from mechfourier.models.layout import Layout, Pass
 from mechfourier.models.precision import widened
+from mechfourier.models.record import active_edits
 
 Name = TypeVar("Name", bound=Hashable)
+_CHECKED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,19 @@ class Reading:
     """What one condition gave, in at least fp32, on the model's device.
 
     Attributes:
-        logits: The output, with one row for each scored position if it has positions. Empty if it was not asked for.
+        output: The logits, which may be computed only as they are sliced. Take them in parts to keep memory flat.
         states: The activations, with one row for each position that was read, example after example.
         layout: Where the vectors of the pass stood, if any were read.
     """
 
-    logits: Tensor
+    output: Tensor | LazyLogits
     states: dict[Point, Tensor]
     layout: Layout | None = None
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """The output, with one row for each scored position if it has positions. Empty if it was not asked for."""
+        return self.output[:]
 
     def stacked(self, points: Sequence[Point]) -> Tensor:
         """[row, point, d_model], on the device of the last point."""
@@ -120,7 +127,7 @@ class Batch(ABC):
         entries = self._entries(track, changed, wanted, recording_is_free=bool(intact))
         if intact or any(entry.layer > len(track.recorded) for entry in entries.values()):
             with recording(self.backend, track.recorded) if self.plan.resumes else nullcontext():
-                (reading,) = self._run_stack(track, {None: ()}, [Entry()], wanted)
+                (reading,) = self._run_stack(track, {None: ()}, [Entry()], wanted, is_recorded=self.plan.resumes)
             self._hold_to_plain(_Shortcuts(track.packing), (), wanted, reading)
             yield from ((name, reading) for name in intact)
         follow = following(lambda real: self._run_stack(track, {None: real}, [Entry()], wanted))
@@ -141,7 +148,7 @@ class Batch(ABC):
             return
 
         def compared(own: Reading) -> Tensor:
-            return own.states[deepest[0]] if deepest else own.logits
+            return own.states[deepest[0]] if deepest else own.output[-_CHECKED_ROWS:]
 
         def run_plainly(changes: Condition) -> Tensor:
             try:
@@ -172,7 +179,13 @@ class Batch(ABC):
         return [names[start : start + most] for start in range(0, len(names), most)] + [[name] for name in alone]
 
     def _run_stack(
-        self, track: Track, conditions: Mapping[Any, Condition], entries: list[Entry], wanted: _Wanted
+        self,
+        track: Track,
+        conditions: Mapping[Any, Condition],
+        entries: list[Entry],
+        wanted: _Wanted,
+        *,
+        is_recorded: bool = False,
     ) -> list[Reading]:
         backend, one, copies = self.backend, track.inputs, len(conditions)
         stack = Stack(backend, one, list(conditions.values()), entries, track.recorded)
@@ -187,14 +200,20 @@ class Batch(ABC):
         if isinstance(wanted.logits, Tensor) and one.scored is not None:
             one = replace(one, scored=one.scored.masked_scatter(one.scored, wanted.logits))
         readers = {point: partial(keep, point) for point in wanted.points}
-        logits = [torch.empty(0)] * copies
+        options: dict[str, Any] = {"edits": stack.changes()}
+        if not is_recorded:  # A later run may want other positions of the recording.
+            options["needed"] = self._needed(one, conditions.values(), wanted)
+        logits: Sequence[Tensor | LazyLogits] = [torch.empty(0)] * copies
         try:
             with stack.joining():
                 if wanted.logits is False:
-                    read(backend, one.repeated(copies), readers, edits=stack.changes())
-                else:
-                    output = forward(backend, one.repeated(copies), edits=stack.changes(), readers=readers)
+                    read(backend, one.repeated(copies), readers, **options)
+                elif isinstance(
+                    output := forward_lazily(backend, one.repeated(copies), readers=readers, **options), Tensor
+                ):
                     logits = _split(widened(output), copies)
+                else:
+                    logits = [replace(output, states=part) for part in _split(output.states, copies)]
         except NotFiniteError as error:
             culprits = list(conditions) if error.row is None else [list(conditions)[error.row // len(one.main)]]
             if culprits == [None]:
@@ -202,6 +221,21 @@ class Batch(ABC):
             raise NotFiniteError(f"Under the condition {' or '.join(map(repr, culprits[:3]))}, {error}") from None
         parts = {point: _split(x, copies) for point, x in states.items()}
         return [Reading(logits[copy], {point: x[copy] for point, x in parts.items()}, layout) for copy in range(copies)]
+
+    def _needed(self, one: Pass, conditions: Iterable[Condition], wanted: _Wanted) -> Tensor | None:
+        """The positions at which the last block's output is scored, read or singled out, if those are few."""
+        if not one.shortcuts or one.layout is None or one.scored is None:
+            return None
+        edits = [*active_edits(self.backend), *(edit for condition in conditions for edit in edits_in(condition))]
+        last = self.backend.n_layers - 1
+        late = [edit for edit in edits if any(point.layer == last and point.site != "head" for point in edit.points)]
+        places = {edit.positions for edit in late if not edit.everywhere} | (
+            {self.positions} if wanted.points else set()
+        )
+        needed = one.scored & (wanted.logits is not False)
+        for positions in places:
+            needed = needed | one.layout.select(positions)
+        return needed if 0 < 2 * needed.sum() <= needed.numel() else None
 
 
 def _split(x: Tensor, copies: int) -> list[Tensor]:

@@ -83,17 +83,20 @@ def token_budget(backend: Backend) -> int:
 def padded_batches(backend: Backend, lengths: Sequence[int], *, reorder: bool, copies: int = 1) -> list[list[int]]:
     """Batches whose padded size fits the token budget. Reordering by length leaves less padding.
 
-    Many stacked `copies` fill a pass even from a small batch, so a batch also ends once their padding would fill half
-    of one.
+    A reordered batch also ends once its padding costs more than another pass would. Many stacked `copies` fill a pass
+    even from a small batch, so it ends too once their padding would fill half of one.
     """
     order = sorted(range(len(lengths)), key=lengths.__getitem__) if reorder else range(len(lengths))
     budget, most = token_budget(backend), current_options().batch_size
+    # On a CPU a pass costs as much as 64 tokens in reading the weights, and more in Python the narrower the model is.
+    cost_of_a_pass = 64 + 2**23 // backend.d_model**2 if backend.device.type == "cpu" else budget
     batches: list[list[int]] = []
     width = real = 0
     for row in order:
         width, real = max(width, lengths[row]), real + lengths[row]
         size = width * (len(batches[-1]) + 1) if batches else 0
-        is_wasteful = copies > 1 and 2 * copies * (size - real) > budget
+        padding = size - real if reorder else 0
+        is_wasteful = padding > cost_of_a_pass or (copies > 1 and 2 * copies * padding > budget)
         if not batches or len(batches[-1]) == most or size > budget or is_wasteful:
             batches.append([])
             width = real = lengths[row]

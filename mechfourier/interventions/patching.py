@@ -16,7 +16,7 @@ from mechfourier.models.backends.base import Hook
 from mechfourier.models.hooks import attached
 from mechfourier.models.interrupts import interruptibly
 from mechfourier.models.record import claimed, record_of, setting
-from mechfourier.models.watching import guarding_recomputation, watching_calls
+from mechfourier.models.watching import fusing_generation, guarding_recomputation, watching_calls
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ def patched(model: Any, *interventions: Intervention | Hook | list[Any]) -> Iter
         record, is_watching = stack.enter_context(claimed(backend)), False
         stack.enter_context(setting(record, open_blocks=record.open_blocks + 1))
         stack.enter_context(guarding_recomputation(backend))
+        stack.enter_context(fusing_generation(backend))
         for step in steps:
             if not isinstance(step, Intervention):
                 stack.enter_context(model.hooks(fwd_hooks=[step]))

@@ -1,22 +1,30 @@
 """One forward pass that computes only what is asked of it, and never hands on a NaN."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mechfourier.core.edit import Condition, Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends import Backend
+from mechfourier.models.backends.base import unwrapped
+from mechfourier.models.backends.torch_internals import is_diverted
 from mechfourier.models.hooks import attached, intercepted, tapped
 from mechfourier.models.interrupts import interruptibly, orderly_interrupts
 from mechfourier.models.layout import Pass
+from mechfourier.models.precision import widened
+from mechfourier.models.products import fastest_products, tokens_in
 from mechfourier.models.record import record_of, setting
 
 Readers = Mapping[Point, Callable[[Tensor], None]]
+_MOST_LOGITS = 2**24
+_LONGEST_UNFUSED = 2048  # Attention that is spelt out holds several patterns of this many tokens squared for each head.
 
 
 class NotFiniteError(InputError):
@@ -29,28 +37,83 @@ class _EverythingRead(Exception):  # noqa: N818 (not an error)
     """Ends a forward pass early."""
 
 
-def forward(backend: Backend, inputs: Pass, *, edits: Condition = (), readers: Readers | None = None) -> Tensor:
-    """The output at the scored positions, one row each. Readers see their points after the edits."""
-    narrow = inputs.shortcuts and inputs.scored is not None and backend.head in ("causal", "masked")
+@dataclass(frozen=True)
+class LazyLogits:
+    """Logits that would be too large to hold at once. `logits[start:stop]` computes those rows, in at least fp32.
 
-    def keep_scored(args: Any, kwargs: Any) -> Any:
-        return (pick(args[0], inputs.scored)[None], *args[1:]), kwargs
+    Attributes:
+        states: What the unembedding is given, with a row for each scored position.
+    """
 
+    backend: Backend
+    states: Float[Tensor, "row width"]
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def __getitem__(self, rows: slice) -> Float[Tensor, "row token"]:
+        backend, states = self.backend, self.states[rows]
+        with torch.no_grad(), fastest_products(backend.device, backend.dtype, len(states), backend.d_model):
+            logits = backend.unembedding(states[None])[0]
+        if backend.logit_factor != 1:
+            logits = logits * backend.logit_factor
+        if cap := backend.soft_cap:
+            logits = cap * torch.tanh(logits / cap)
+        _Trail(backend).check(logits)
+        return widened(logits)
+
+
+def forward(
+    backend: Backend,
+    inputs: Pass,
+    *,
+    edits: Condition = (),
+    readers: Readers | None = None,
+    needed: Tensor | None = None,
+) -> Tensor:
+    """The output at the scored positions, one row each. Readers see their points after the edits.
+
+    `needed` marks all the positions that are scored or read, in one copy of the batch. The last block skips the rest.
+    """
     trail = _Trail(backend)
     with orderly_interrupts(), ExitStack() as stack:
-        if narrow:
-            stack.enter_context(intercepted(backend, backend.unembedding, keep_scored))
-        output = _run(backend, inputs, edits, readers or {}, trail, stop=False)
+        if narrow := _unembeds_only_scored(backend, inputs):
+            stack.enter_context(_before_unembedding(backend, lambda x: pick(x, inputs.scored)[None]))
+        output = _run(backend, inputs, edits, readers or {}, needed, trail, stop=False)
     output = output[0] if narrow else pick(output, inputs.scored)
     trail.check(output)
     return output
 
 
-def read(backend: Backend, inputs: Pass, readers: Readers, *, edits: Condition = ()) -> None:
+def forward_lazily(backend: Backend, inputs: Pass, **options: Any) -> Tensor | LazyLogits:
+    """`forward`, but logits that are large are left to be computed as they are asked for."""
+    scored = 0 if inputs.scored is None else int(inputs.scored.sum())
+    is_large = _unembeds_only_scored(backend, inputs) and scored * backend.n_logits > _MOST_LOGITS
+    if not is_large or torch.is_grad_enabled() or is_diverted(unwrapped(backend.unembedding)):
+        return forward(backend, inputs, **options)
+    states: list[Tensor] = []
+
+    def keep(x: Tensor) -> Tensor:
+        states.append(pick(x, inputs.scored))
+        return x
+
+    last = inputs.scored & (inputs.scored.flatten().cumsum(0).view_as(inputs.scored) == scored)
+    with _before_unembedding(backend, keep):
+        own = forward(backend, replace(inputs, scored=last), **options)
+    lazy = LazyLogits(backend, states[0])
+    # The model's own last row shows whether anything else acts on its logits. A NaN's row is named by a whole run.
+    if states[0].isfinite().all() and torch.allclose(lazy[-1:], widened(own), rtol=4 * torch.finfo(own.dtype).eps):
+        return lazy
+    return forward(backend, inputs, **options)
+
+
+def read(
+    backend: Backend, inputs: Pass, readers: Readers, *, edits: Condition = (), needed: Tensor | None = None
+) -> None:
     """Run as far as the last point that is read."""
     trail = _Trail(backend)
     with orderly_interrupts(), suppress(_EverythingRead):
-        _run(backend, inputs, edits, readers, trail, stop=inputs.shortcuts)
+        _run(backend, inputs, edits, readers, needed, trail, stop=inputs.shortcuts)
     trail.check()
 
 
@@ -58,7 +121,24 @@ def pick(x: Tensor, chosen: Tensor | None) -> Tensor:
     return x if chosen is None else x[chosen.to(x.device)]
 
 
-def _run(backend: Backend, inputs: Pass, edits: Condition, readers: Readers, trail: "_Trail", *, stop: bool) -> Tensor:
+def _unembeds_only_scored(backend: Backend, inputs: Pass) -> bool:
+    return inputs.shortcuts and inputs.scored is not None and backend.head in ("causal", "masked")
+
+
+def _before_unembedding(backend: Backend, function: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+    return intercepted(backend, backend.unembedding, lambda args, kwargs: ((function(args[0]), *args[1:]), kwargs))
+
+
+def _run(
+    backend: Backend,
+    inputs: Pass,
+    edits: Condition,
+    readers: Readers,
+    needed: Tensor | None,
+    trail: "_Trail",
+    *,
+    stop: bool,
+) -> Tensor:
     unread = set(readers)
 
     def see(point: Point, x: Tensor) -> None:
@@ -75,8 +155,13 @@ def _run(backend: Backend, inputs: Pass, edits: Condition, readers: Readers, tra
         stack.enter_context(attached(backend, edits))
         for point in dict.fromkeys([*stream, *readers]):
             stack.enter_context(tapped(backend, backend.tap(point), partial(see, point)))
+        # In half precision fused kernels round too differently to call them the same, but a long text needs them.
+        is_long = backend.modality == "text" and inputs.main.shape[1] > _LONGEST_UNFUSED
+        if is_long or (inputs.shortcuts and backend.dtype.itemsize >= 4):
+            stack.enter_context(backend.fused(needed))
         if inputs.shortcuts:
-            stack.enter_context(backend.fused())
+            tokens = tokens_in(inputs.main)
+            stack.enter_context(fastest_products(backend.device, backend.dtype, tokens, backend.d_model))
         output = interruptibly(backend.run, inputs.main, inputs.options)
     if unread:
         site, layer = min(unread, key=str)

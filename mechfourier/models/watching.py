@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from mechfourier.core.errors import MechFourierError
+from mechfourier.core.options import current_options
 from mechfourier.models.backends import Backend
-from mechfourier.models.backends.torch_internals import replaced
+from mechfourier.models.backends.torch_internals import added_hook_ids, replaced
 from mechfourier.models.hooks import intercepted, tapped
 from mechfourier.models.layout import Layout, mask_from_padding
 from mechfourier.models.record import record_of
+
+_LOOKING_INSIDE = {"return_cache", "output_attentions"}
 
 
 class _Watcher:
@@ -133,6 +136,28 @@ def watching_calls(backend: Backend) -> Iterator[None]:
         for owner, name, wrap in wrappers:
             if hasattr(type(owner), name):
                 stack.enter_context(replaced(owner, name, wrap(getattr(owner, name))))
+        yield
+
+
+@contextmanager
+def fusing_generation(backend: Backend) -> Iterator[None]:
+    """Run the user's `generate` on fused kernels, which wins back the time that the edits take."""
+    record = record_of(backend.model)
+
+    def fusing(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            looks_inside = kwargs.keys() & _LOOKING_INSIDE or not added_hook_ids(backend.modules) <= record.hook_ids
+            if looks_inside or not current_options().fast or backend.dtype.itemsize < 4:
+                return method(*args, **kwargs)
+            with backend.fused():
+                return method(*args, **kwargs)
+
+        return generate
+
+    with ExitStack() as stack:
+        if hasattr(type(backend.model), "generate"):
+            stack.enter_context(replaced(backend.model, "generate", fusing(backend.model.generate)))
         yield
 
 

@@ -71,7 +71,8 @@ class AnswerTrainer(ResumingTrainer):
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, inputs: Inputs, *_: Any, **__: Any) -> tuple[None, Tensor, Tensor]:
         inputs = self._prepare_inputs(inputs)
-        logits, labels, owners = _answer_logits(model, inputs), inputs["labels"], inputs["owners"]
+        with self._fastest_products(inputs):
+            logits, labels, owners = _answer_logits(model, inputs), inputs["labels"], inputs["owners"]
         zeros = logits.new_zeros(int(owners.max()) + 1)
         mistakes = zeros.index_add(0, owners, (logits.argmax(-1) != labels).float())
         losses = zeros.index_add(0, owners, cross_entropy(logits, labels, reduction="none"))

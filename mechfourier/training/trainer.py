@@ -5,6 +5,7 @@ import json
 import math
 import zipfile
 from collections import defaultdict
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from mechfourier.core.options import current_options
 from mechfourier.data.run_record import checkpoints_in
 from mechfourier.models import hub
 from mechfourier.models.devices import processes
+from mechfourier.models.products import fastest_products, tokens_in
 from mechfourier.training.run_files import delete, files_of_part
 
 _CURVE_COLUMNS = {"loss": "train_loss", "eval_loss": "validation_loss", "eval_accuracy": "validation_accuracy"}
@@ -100,6 +102,18 @@ class ResumingTrainer(Trainer):
         for entry in self.state.log_history:
             by_step[entry["step"]] |= {name: entry[key] for key, name in _CURVE_COLUMNS.items() if key in entry}
         return [{"step": step} | values for step, values in by_step.items() if values]
+
+    def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        with self._fastest_products(inputs):
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        with self._fastest_products(inputs):
+            return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def _fastest_products(self, inputs: dict[str, Any]) -> AbstractContextManager[Any]:
+        model, tokens = self.model, tokens_in(inputs[self.model.main_input_name])
+        return fastest_products(self.args.device, model.dtype, tokens, model.config.hidden_size)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         model = self.model if model is None else model

@@ -4,18 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
-from torch.nn.functional import gelu
 
 from mechfourier.core.edit import NORM_SITES, OUTSIDE_BLOCKS, Indices, Point, as_indices, check_below
 from mechfourier.core.errors import InputError
 from mechfourier.data.tokenizing import output_size
+from mechfourier.models.backends.fusing import StandIn
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.prefixes import Prefixes
 from mechfourier.models.backends.torch_internals import modules_under, replaced
@@ -316,12 +316,14 @@ class Backend(ABC):
         return None
 
     @contextmanager
-    def fused(self) -> Iterator[None]:
-        """Run GELU's tanh form as one kernel, where the model spells it out in eight operations."""
+    def fused(self, needed: Bool[Tensor, "batch pos"] | None = None) -> Iterator[None]:
+        """Run on fused kernels wherever no hook that is in place looks inside, so add the hooks first.
+
+        If only the `needed` positions are read, the last block's output may be anything at the others.
+        """
         with ExitStack() as stack:
-            # In half precision the two forms round too differently to call them the same.
-            for module, name in self._unfused_gelus if self.dtype.itemsize >= 4 else ():
-                stack.enter_context(replaced(module, name, partial(gelu, approximate="tanh")))
+            for stand_in in (*self._kernels(), *(() if needed is None else self._narrowed(needed))):
+                stack.enter_context(replaced(*stand_in))
             yield
 
     # What the kinds differ in.
@@ -330,9 +332,11 @@ class Backend(ABC):
     def _hook_points(self) -> dict[str, nn.Module]:
         return self.model.hook_dict
 
-    @cached_property
-    def _unfused_gelus(self) -> list[tuple[nn.Module, str]]:
-        return []
+    def _kernels(self) -> Iterable[StandIn]:
+        return ()
+
+    def _narrowed(self, needed: Tensor) -> Iterable[StandIn]:
+        return ()
 
     def _lacks(self, point: Point) -> bool:
         """Whether this layer has no norm where the others do."""

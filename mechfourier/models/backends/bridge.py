@@ -1,5 +1,6 @@
 """TransformerLens's `TransformerBridge`, around a Hugging Face model or around one of its own."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import Backend, Watched
+from mechfourier.models.backends.fusing import StandIn, as_hugging_face, is_watched_inside, split_projections
 from mechfourier.models.backends.hugging_face import AroundHuggingFace, written_matrix
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
@@ -55,6 +57,22 @@ class Bridge(AroundHuggingFace):
     def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
         self.tap(point)
         return _projection(self.blocks[point.layer or 0], point.site)
+
+    def _kernels(self) -> Iterable[StandIn]:
+        yield from super()._kernels()
+        yield from (as_hugging_face(norm) for norm in self._spelt_out_norms if not is_watched_inside(norm))
+        if self._fuses_attention():
+            for block in self.blocks:
+                yield as_hugging_face(block.attn)
+                yield from split_projections(block.attn, self.family, self.n_heads)
+
+    @cached_property
+    def _spelt_out_norms(self) -> list[nn.Module]:
+        kinds = ("NormalizationBridge", "RMSNormalizationBridge") if self._is_built_in else ()
+        return [module for module in self.modules if type(module).__name__ in kinds]
+
+    def _needs_pattern(self, attention: Any) -> bool:
+        return is_watched_inside(attention)
 
     def _hook_names(self, site: str) -> tuple[str, ...]:
         if site in _AT_MATRICES:

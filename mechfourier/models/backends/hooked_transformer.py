@@ -1,7 +1,6 @@
 """TransformerLens 3's `HookedTransformer`."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from mechfourier.core.edit import NORM_SITES, Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import Backend, Hook, Watched, weight_of
+from mechfourier.models.backends.fusing import StandIn, tanh_gelu
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.linear_parameters import hugging_face_name, parameter_inputs, parameter_layers
 from mechfourier.models.backends.prefixes import PaddedPrefixes, Prefixes
@@ -86,7 +86,6 @@ class HookedTransformer(Backend):
         is_exact = plain_positions and not config.use_local_attn and config.attention_dir == "causal"
         return PaddedPrefixes if is_exact else None
 
-    @cached_property
-    def _unfused_gelus(self) -> list[tuple[nn.Module, str]]:
-        functions = [(module, vars(module).get("act_fn")) for module in self.modules]
-        return [(module, "act_fn") for module, function in functions if getattr(function, "__name__", "") == "gelu_new"]
+    def _kernels(self) -> Iterable[StandIn]:
+        unfused = [own for own in self.modules if getattr(vars(own).get("act_fn"), "__name__", "") == "gelu_new"]
+        return [StandIn(module, "act_fn", tanh_gelu) for module in unfused]

@@ -1,6 +1,6 @@
 """Backends that hold a Hugging Face model: what they share, and the one whose hooks are our own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
@@ -13,14 +13,16 @@ from transformers.pytorch_utils import Conv1D
 
 from mechfourier.core.edit import Point
 from mechfourier.models.backends.base import HOOK_NAMES, Backend, Watched, unwrapped, weight_of
+from mechfourier.models.backends.fusing import StandIn, only_at, tanh_gelu
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
 from mechfourier.models.backends.prefixes import Prefixes, TreePrefixes
-from mechfourier.models.backends.torch_internals import modules_under, replaced
+from mechfourier.models.backends.torch_internals import is_diverted, is_hooked, modules_under, replaced
 from mechfourier.models.families import (
     Family,
     context_length,
     family_of,
+    is_registered,
     shares_prefixes,
     turns_by_length,
     unknown_family,
@@ -151,9 +153,38 @@ class AroundHuggingFace(Backend):
     def prefixes(self, length: int) -> type[Prefixes] | None:
         return TreePrefixes if shares_prefixes(self.config, length) else None
 
+    def _kernels(self) -> Iterable[StandIn]:
+        yield from (StandIn(module, "forward", tanh_gelu) for module in self._unfused_gelus)
+        if self._fuses_attention():
+            yield StandIn(self.config, "_attn_implementation_internal", "sdpa")
+
     @cached_property
-    def _unfused_gelus(self) -> list[tuple[nn.Module, str]]:
-        return [(module, "forward") for module in self.modules if type(module) is NewGELUActivation]
+    def _unfused_gelus(self) -> list[nn.Module]:
+        return [module for module in self.modules if type(module) is NewGELUActivation]
+
+    @property
+    def _is_built_in(self) -> bool:
+        """Whether its family is one on which the tests hold the fused kernels to the plain path."""
+        return self._family is not None and not is_registered(self.config) and not self.folded
+
+    def _fuses_attention(self) -> bool:
+        """Whether attention can run as one kernel, which never holds the pattern and knows no soft cap."""
+        is_capped = getattr(self.config, "attn_logit_softcapping", None)
+        if not self._is_built_in or not self._inner._supports_sdpa or is_capped:
+            return False
+        return not any(self._needs_pattern(block.attn) for block in self.model.blocks)
+
+    def _needs_pattern(self, attention: Any) -> bool:
+        return is_hooked(attention.hook_pattern)
+
+    def _narrowed(self, needed: Tensor) -> Iterable[StandIn]:
+        if not self._is_built_in or self.has_experts:
+            return ()
+        block = unwrapped(self.blocks[-1])
+        mixing = set(modules_under(find_module(block, self.family.attention)))
+        mixing.discard(unwrapped(find_module(block, self.family.attn_proj)))
+        linears = [own for own in modules_under(block) if type(own) in (nn.Linear, Conv1D) and own not in mixing]
+        return () if any(map(is_diverted, linears)) else [only_at(linear, needed) for linear in linears]
 
     def _hook_names(self, site: str) -> tuple[str, ...]:
         if site == "attn" and self.post_norm:

@@ -48,6 +48,15 @@ def around_call(module: nn.Module, wrapper: Callable[[Callable[..., Any], Any, A
     return replaced(module, "_call_impl", lambda *args, **kwargs: wrapper(call, args, kwargs))
 
 
+def is_diverted(module: nn.Module) -> bool:
+    """Whether a function of ours stands in for a module's `forward`, or for the one that accelerate calls."""
+    return any(_home_of(vars(module).get(name)).startswith("mechfourier.") for name in ("forward", "_old_forward"))
+
+
+def is_hooked(point: nn.Module) -> bool:
+    return bool(point._forward_hooks or point._forward_pre_hooks or point._backward_hooks)
+
+
 def modules_under(*roots: nn.Module) -> list[nn.Module]:
     """Every module once. `Module.modules` builds each one's name, which takes twenty times as long in a Bridge."""
     found: dict[int, nn.Module] = {}

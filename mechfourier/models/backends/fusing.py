@@ -1,0 +1,71 @@
+"""Stand-ins that compute what a part of a model does, with less work, wherever nothing looks inside that part."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor, nn
+from torch.nn.functional import gelu
+from transformer_lens.hook_points import HookPoint
+
+from mechfourier.models.backends.torch_internals import is_hooked
+from mechfourier.models.families import Family
+
+tanh_gelu = partial(gelu, approximate="tanh")
+"""One kernel, where GPT-2 spells it out in eight operations."""
+
+
+class StandIn(NamedTuple):
+    """A value for one of an object's attributes, for the length of a pass."""
+
+    owner: Any
+    name: str
+    value: Any
+
+
+def is_watched_inside(component: nn.Module) -> bool:
+    """Whether a part of a Bridge has a hook on any of its own points but its output."""
+    points = (point for name, point in component._modules.items() if name != "hook_out")
+    return any(isinstance(point, HookPoint) and is_hooked(point) for point in points)
+
+
+def as_hugging_face(component: Any) -> StandIn:
+    """Have a norm or an attention of a Bridge call the module that it wraps, and not spell it out step by step."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        output = component.original_component.forward(*args, **kwargs)
+        if isinstance(output, Tensor):
+            return component.hook_out(output)
+        return component.hook_out(output[0]), *output[1:]
+
+    return StandIn(component, "forward", forward)
+
+
+def split_projections(attention: Any, family: Family, n_heads: int) -> Iterator[StandIn]:
+    """Where a Bridge has split a fused projection, its own parts hold the hooks and any weights that a user changed."""
+
+    def joined(x: Tensor) -> Tensor:
+        groups = n_heads if family.qkv_by_head else 1
+        parts = [part(x).reshape(*x.shape[:2], groups, -1) for part in (attention.q, attention.k, attention.v)]
+        return torch.cat(parts, dim=-1).flatten(2)
+
+    if len(family.qkv) == 1:
+        for path, value in ((family.qkv[0], joined), (family.attn_proj, attention.o)):
+            yield StandIn(attention.original_component, path.rpartition(".")[2], value)
+
+
+def only_at(linear: nn.Module, needed: Bool[Tensor, "batch pos"]) -> StandIn:
+    """Have a linear layer multiply only the vectors at these positions, in each copy of the batch."""
+    return StandIn(linear, "forward", partial(_at_some, linear.forward, needed.flatten()))
+
+
+def _at_some(usual: Callable[[Tensor], Tensor], needed: Tensor, x: Tensor) -> Tensor:
+    vectors = x.flatten(0, -2)
+    if len(vectors) % len(needed):
+        return usual(x)
+    chosen = needed.repeat(len(vectors) // len(needed))
+    # The others get a copy of a real result, which any edit can take. Zeros could turn into NaN there.
+    sources = (chosen.cumsum(0) - 1).clamp(min=0).to(x.device)
+    return usual(vectors[chosen.to(x.device)]).index_select(0, sources).unflatten(0, x.shape[:-1])

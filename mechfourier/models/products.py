@@ -1,0 +1,98 @@
+"""Which of torch's fp32 matrix products a model runs on. Both are exact, and they differ only by rounding."""
+
+import platform
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mechfourier.core.errors import warn
+from mechfourier.core.options import current_options
+
+_ZEN_5 = 26  # The processor's family number.
+_SMALLEST_SIDE = 16
+_LEAST_WORK = 2**24
+"""Tokens times squared width, for each thread, from which the gain outweighs sending every operation through Python."""
+_TOLERANCE = 1e-5
+
+_IS_EXACT: dict[tuple[int, ...], bool] = {}
+
+
+def fastest_products(device: torch.device, dtype: torch.dtype, tokens: int, width: int) -> AbstractContextManager[Any]:
+    """Multiply as fast as this processor can, forwards and backwards. No module or weight is touched or copied.
+
+    `tokens` is how many a pass holds, and the other arguments describe the model.
+    """
+    can_use = device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.enabled
+    is_worth_it = tokens * width**2 >= _LEAST_WORK * torch.get_num_threads()
+    is_chosen = can_use and is_worth_it and current_options().fast and prefers_onednn()
+    return OneDnnProducts() if is_chosen else nullcontext()
+
+
+def tokens_in(main: Tensor) -> int:
+    """About how many vectors a model's input makes. An image or a clip has one for a few hundred of its values."""
+    return main.numel() // (512 if main.is_floating_point() else 1)
+
+
+@cache
+def prefers_onednn() -> bool:
+    """Whether oneDNN is the faster here. It goes by the processor and not by a timing, so that runs agree."""
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if not has_both or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    listing = Path("/proc/cpuinfo")
+    return outgrows_mkl(listing.read_text("utf-8") if listing.exists() else platform.processor())
+
+
+def outgrows_mkl(processor: str) -> bool:
+    """Whether a processor, as Linux or Windows describes it, has 512-bit units that torch's default leaves half idle.
+
+    MKL uses AVX2 on all of AMD's. That fills their units up to Zen 4, and in the mobile Zen 5.
+    """
+    family = re.search(r"family\W+(\d+)", processor, re.IGNORECASE)
+    return "AuthenticAMD" in processor and "Ryzen AI" not in processor and int(family[1] if family else 0) >= _ZEN_5
+
+
+class OneDnnProducts(TorchDispatchMode):
+    """Sends matrix products to oneDNN. It works below autograd, so it reaches every backend and the backward pass."""
+
+    def __torch_dispatch__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (function is torch.ops.aten.mm.default or function is torch.ops.aten.addmm.default) and not kwargs:
+            *bias, left, right = args
+            if (product := _by_onednn(left, right, *bias)) is not None:
+                return product
+        return function(*args, **(kwargs or {}))
+
+
+def _by_onednn(
+    left: Float[Tensor, "row inner"], right: Float[Tensor, "inner column"], bias: Tensor | None = None
+) -> Float[Tensor, "row column"] | None:
+    """`left @ right + bias`, or None where the default is the better. Each shape's first row is held to the default."""
+    operands = (left, right) if bias is None else (left, right, bias)
+    if not all(x.is_cpu and x.dtype == torch.float32 and x.layout == torch.strided for x in operands):
+        return None
+    if min(len(left), *right.shape) < _SMALLEST_SIDE or (bias is not None and bias.shape != right.shape[1:]):
+        return None
+    if not (right.is_contiguous() or right.T.is_contiguous()):  # oneDNN would take a kernel a thousand times slower.
+        if len(left) < 4 * _SMALLEST_SIDE:
+            return None
+        right = right.contiguous() if right.stride(1) == 1 else right.T.contiguous().T
+    if _IS_EXACT.get(kind := (*right.shape, *right.stride())) is False:
+        return None
+    bias = None if bias is None else bias.contiguous()
+    product = torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    if kind not in _IS_EXACT:
+        wanted = left[0] @ right + (0 if bias is None else bias)
+        size = wanted.norm() + left[0].norm() * right.norm() / len(right) ** 0.5  # As if no terms cancelled.
+        _IS_EXACT[kind] = not (product[0] - wanted).norm() > _TOLERANCE * size
+        if not _IS_EXACT[kind]:
+            warn("oneDNN's products are not fp32 here, so torch's default ones are used, which is slower.")
+            return None
+    return product

@@ -1,0 +1,190 @@
+"""The faster ways to run a pass give what plain Hugging Face gives, do less work, and leave the model as it was."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import mechfourier as mf
+from mechfourier.engine.samples import Samples
+from mechfourier.engine.shortcuts import padded_batches, plan_for
+from mechfourier.models import forward, products
+from mechfourier.models.backends import backend_of
+from tests import tiny
+
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+
+
+class Operations(TorchDispatchMode):
+    """The name and the output's shape of every operation that torch runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.seen.append((function.overloadpacket.__name__, tuple(getattr(result, "shape", ()))))
+        return result
+
+    def shapes(self, *names):
+        return [shape for name, shape in self.seen if name in names]
+
+
+@pytest.fixture
+def on_onednn(monkeypatch):
+    """As on a processor where it is the faster, whichever this one is."""
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_LEAST_WORK", 0)
+    monkeypatch.setattr(products, "_IS_EXACT", {})
+
+
+def last_states(plain, model, texts):
+    rows = [model.tokenizer(text, return_tensors="pt")["input_ids"] for text in texts]
+    return torch.stack([plain.base_model(row).last_hidden_state[0, -1] for row in rows]).detach()
+
+
+def read_last(model, texts):
+    if backend_of(model).post_norm:
+        return mf.activations(model, texts, layers=2)["resid", 2]
+    return mf.activations(model, texts, sites="ln_final")["ln_final"]
+
+
+@pytest.mark.parametrize(
+    ("processor", "wanted"),
+    [
+        ("vendor_id\t: AuthenticAMD\ncpu family\t: 26\nmodel name\t: AMD EPYC 9R45", True),
+        ("AMD64 Family 26 Model 68 Stepping 0, AuthenticAMD", True),
+        ("vendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel name\t: AMD EPYC", False),
+        ("vendor_id\t: AuthenticAMD\ncpu family\t: 26\nmodel name\t: AMD Ryzen AI 9 HX 370", False),
+        ("vendor_id\t: GenuineIntel\ncpu family\t: 6", False),
+        ("", False),
+    ],
+)
+def test_the_product_goes_by_the_processor(processor, wanted):
+    assert products.outgrows_mkl(processor) is wanted
+
+
+@needs_onednn
+@pytest.mark.usefixtures("on_onednn")
+@pytest.mark.parametrize("own_hooks", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_every_linear_layer_runs_on_onednn_unless_shortcuts_are_off(family, own_hooks):
+    (plain, model), texts = tiny.pair(family), tiny.texts(3)
+    model = tiny.rehooked(family) if own_hooks else model
+    with Operations() as fast:
+        ours = read_last(model, texts)
+    with Operations() as slow, mf.options(fast=False):
+        read_last(model, texts)
+    assert len(fast.shapes("_linear_pointwise")) >= 8
+    assert all(min(shape) < 16 for shape in fast.shapes("mm", "addmm"))
+    assert not slow.shapes("_linear_pointwise")
+    torch.testing.assert_close(ours, last_states(plain, model, texts), atol=1e-4, rtol=1e-4)
+
+
+@needs_onednn
+@pytest.mark.usefixtures("on_onednn")
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_gradients_on_onednn_are_the_defaults_also_with_checkpointing(family):
+    wanted, _ = tiny.plain(family, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    ours, tokens = copy.deepcopy(wanted).train(), torch.arange(64).view(2, 32)
+    ours.gradient_checkpointing_enable()
+    wanted(tokens, labels=tokens).loss.backward()
+    with Operations() as run, products.fastest_products(ours.device, ours.dtype, 64, tiny.WIDTH):
+        ours(tokens, labels=tokens).loss.backward()
+    assert all(min(shape) < 16 for shape in run.shapes("mm", "addmm"))
+    for weight, other in zip(ours.parameters(), wanted.parameters(), strict=True):
+        torch.testing.assert_close(weight.grad, other.grad, atol=1e-5, rtol=1e-4)
+
+
+@needs_onednn
+@pytest.mark.usefixtures("on_onednn")
+def test_a_product_that_is_not_fp32_is_given_up(monkeypatch):
+    def rounding(x, weight, *_):
+        return x.bfloat16().float() @ weight.T
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", rounding)
+    left, right = torch.randn(2, 32, 32, generator=torch.Generator().manual_seed(0))
+    with pytest.warns(UserWarning, match="not fp32"), products.OneDnnProducts():
+        ours = [left @ right for _ in range(2)]
+    assert all(torch.equal(each, left @ right) for each in ours)
+
+
+@pytest.mark.parametrize(
+    "family", [*tiny.DECODERS, *tiny.ENCODERS, "phi3", "mistral", "gemma3_text", "opt", "olmo2", "xlm-roberta"]
+)
+def test_fused_kernels_and_a_narrowed_last_block_change_no_reading(family):
+    (plain, model), texts = tiny.pair(family), tiny.texts(3)
+    with Operations() as run:
+        ours = read_last(model, texts)
+    if not tiny.ON_VERSION_3:
+        assert [rows for rows, _ in run.shapes("mm", "addmm")][-2:] == [3, 3]
+        assert bool(run.shapes("_softmax")) == (family in ("gptj", "gemma2"))
+    torch.testing.assert_close(ours, last_states(plain, model, texts), atol=1e-4, rtol=1e-4)
+    assert model.run_with_cache(torch.arange(7, 12)[None])[1]["blocks.1.attn.hook_pattern"].shape[-2:] == (5, 5)
+
+
+@pytest.mark.skipif(tiny.ON_VERSION_3, reason="only a Bridge splits a fused layer")
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "phi3"])
+def test_a_weight_that_the_user_changed_in_a_bridge_reaches_fused_attention(family):
+    plain, tokenizer = tiny.plain(family)
+    model, texts = mf.load(plain, tokenizer=tokenizer), tiny.texts(2)
+    before, values = read_last(model, texts), model.blocks[1].attn.v.original_component
+    values.weight = torch.nn.Parameter(-values.weight.detach())
+    with mf.options(fast=False):
+        wanted = read_last(model, texts)
+    assert not torch.allclose(before, wanted, atol=1e-2)
+    torch.testing.assert_close(read_last(model, texts), wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_a_long_text_never_holds_a_pattern_even_on_the_plain_path(monkeypatch):
+    monkeypatch.setattr(forward, "_LONGEST_UNFUSED", 8)
+    with Operations() as run, mf.options(fast=False):
+        read_last(tiny.rehooked("llama").bfloat16(), tiny.texts(2))
+    assert not run.shapes("_softmax")
+
+
+def test_generation_under_an_edit_writes_what_the_plain_path_does():
+    model = tiny.loaded("gpt2")
+
+    def written(**options):
+        with mf.patched(model, mf.high_pass(), mf.zero_dims(3)), mf.options(**options):
+            return model.generate(torch.arange(7, 12)[None], max_new_tokens=6, do_sample=False, verbose=False)
+
+    assert torch.equal(written(), written(fast=False))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "bert"])
+def test_large_logits_are_computed_only_as_they_are_sliced(family, monkeypatch):
+    samples = Samples(backend_of(tiny.loaded(family)), tiny.texts(3))
+    conditions = {
+        site: [mf.Intervention(torch.zeros_like, sites=site, positions="all")._bind(samples.backend)]
+        for site in ("attn", "mlp")
+    }
+    plan = plan_for(samples.backend, list(conditions.values()), "all")
+    with torch.no_grad():
+        wanted = dict(samples.batch([0, 1, 2]).run_each(conditions))
+        monkeypatch.setattr(forward, "_MOST_LOGITS", 1)
+        with Operations() as run:
+            readings = dict(samples.batch([0, 1, 2], plan).run_each(conditions))
+    assert {rows for rows, width in run.shapes("mm", "addmm") if width == samples.backend.n_logits} == {1}
+    for name, reading in readings.items():
+        assert len(reading.output) == len(wanted[name].logits)
+        torch.testing.assert_close(reading.output[2:5], wanted[name].logits[2:5], atol=1e-4, rtol=1e-4)
+
+
+def test_logits_that_the_model_changes_in_a_way_of_its_own_are_not_put_off(monkeypatch):
+    model, texts = tiny.rehooked("llama"), tiny.texts(2)
+    usual = model.forward
+    model.forward = lambda *args, **kwargs: usual(*args, **kwargs).square()
+    wanted = mf.evaluate(model, texts).loss
+    monkeypatch.setattr(forward, "_MOST_LOGITS", 1)
+    assert mf.evaluate(model, texts).loss == pytest.approx(wanted)
+
+
+def test_a_wide_model_runs_a_short_text_apart_from_a_long_one():
+    backend = backend_of(tiny.loaded("gpt2"))
+    assert padded_batches(backend, [200, 20, 210], reorder=True) == [[1, 0, 2]]
+    backend.d_model = 768
+    assert padded_batches(backend, [200, 20, 210], reorder=True) == [[1], [0, 2]]
