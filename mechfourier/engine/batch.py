@@ -17,7 +17,7 @@ from mechfourier.engine.pushes import following
 from mechfourier.engine.shortcuts import Plan, token_budget
 from mechfourier.engine.stacking import Entry, Recording, Stack, entry_of, recording
 from mechfourier.models.backends import Backend
-from mechfourier.models.forward import LazyLogits, NotFiniteError, forward_lazily, pick, read
+from mechfourier.models.forward import LazyLogits, NotFiniteError, forward_lazily, read
 from mechfourier.models.layout import Layout, Pass
 from mechfourier.models.precision import widened
 from mechfourier.models.record import active_edits
@@ -191,11 +191,14 @@ class Batch(ABC):
         stack = Stack(backend, one, list(conditions.values()), entries, track.recorded)
         states: dict[Point, Tensor] = {}
         layout: Layout | None = None
+        places = torch.empty(0)
 
         def keep(point: Point, x: Tensor) -> None:
-            nonlocal layout
-            layout = layout or one.layout_for(x)
-            states[point] = widened(pick(x, layout.select(self.positions).repeat(copies, 1)))
+            nonlocal layout, places
+            if layout is None:
+                layout = one.layout_for(x)
+                places = layout.select(self.positions).repeat(copies, 1).flatten().nonzero()[:, 0].to(x.device)
+            states[point] = widened(x.flatten(0, 1).index_select(0, places.to(x.device)))
 
         if isinstance(wanted.logits, Tensor) and one.scored is not None:
             one = replace(one, scored=one.scored.masked_scatter(one.scored, wanted.logits))
