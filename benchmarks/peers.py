@@ -1,7 +1,10 @@
 """What a researcher would write without mechfourier. Each returns the numbers that ours is checked against."""
 
+import copy
+
 import torch
 from torch.nn.functional import cross_entropy
+from transformer_lens.patching import get_act_patch_attn_head_out_all_pos
 
 BATCH = 128
 
@@ -97,3 +100,71 @@ def masked_loss_without(plain, inputs, dims, layers):
     for weight, values in zip(weights, saved, strict=True):
         weight[dims] = values
     return loss
+
+
+def padded(plain, tokenizer, texts):
+    batch = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt").to(plain.device)
+    return batch["input_ids"], batch["attention_mask"]
+
+
+def loss_of_batch(plain, tokenizer, texts):
+    tokens, mask = padded(plain, tokenizer, texts)
+    return plain(tokens, attention_mask=mask, labels=tokens.masked_fill(mask == 0, -100), use_cache=False).loss
+
+
+def hidden_states(plain, tokenizer, texts):
+    """The output of every block but the last, which Hugging Face gives only after the final norm."""
+    tokens, mask = padded(plain, tokenizer, texts)
+    states = plain.transformer(tokens, attention_mask=mask, output_hidden_states=True, use_cache=False).hidden_states
+    return torch.stack([x[mask > 0] for x in states[1:-1]])
+
+
+def last_states(plain, tokenizer, texts):
+    tokens, mask = padded(plain, tokenizer, texts)
+    states = plain.transformer(tokens, attention_mask=mask, output_hidden_states=True, use_cache=False).hidden_states
+    return states[-1][range(len(mask)), mask.sum(1) - 1]
+
+
+def patch_heads(model, source, target):
+    """The loss with each head's output taken from the source, by TransformerLens's own helper."""
+    _, cache = model.run_with_cache(source.encode(model).tokens)
+    batch = target.encode(model)
+    return get_act_patch_attn_head_out_all_pos(
+        model, batch.tokens, cache, lambda logits: cross_entropy(logits[:, -1], batch.answer_ids)
+    )
+
+
+def generate(plain, prompt, count):
+    return plain.generate(prompt, max_new_tokens=count, do_sample=False, eos_token_id=[], pad_token_id=0)
+
+
+def filtered(plain, basis):
+    """A copy of GPT-2 that projects a basis out of what each module writes at the last position."""
+
+    def project(_module, _args, x):
+        x[:, -1] -= x[:, -1] @ basis @ basis.T
+
+    plain = copy.deepcopy(plain)
+    for block in plain.transformer.h:
+        block.attn.c_proj.register_forward_hook(project)
+        block.mlp.c_proj.register_forward_hook(project)
+    return plain
+
+
+def without_dims(plain, dims):
+    """A copy of GPT-2 with these dimensions of its norms' gains and biases at zero."""
+    plain = copy.deepcopy(plain)
+    for name, weight in plain.named_parameters():
+        if ".ln_" in name:
+            weight[dims] = 0
+    return plain
+
+
+def rounded(plain):
+    """A copy of GPT-2 with its blocks' matrices in int8, with a scale for each output."""
+    plain = copy.deepcopy(plain)
+    for weight in plain.transformer.h.parameters():
+        if weight.ndim == 2:
+            step = weight.abs().amax(0) / 127
+            weight.copy_((weight / step).round() * step)
+    return plain
