@@ -16,7 +16,7 @@ from safetensors import safe_open
 
 import mechfourier as mf
 from mechfourier.core import storage
-from mechfourier.core.migration import CHANGES, Change
+from mechfourier.core.migration import CHANGES, Change, from_format_1
 from mechfourier.core.result import readable_overview
 
 ARCHIVES = [Path(__file__).with_name(name) for name in ("results-format-1.zip", "results-format-1-late.zip")]
@@ -110,6 +110,16 @@ def test_a_file_in_format_1_opens_whole(name, tmp_path, monkeypatch):
     again = result.save(tmp_path / "again")
     assert safe_open(again, "pt").metadata() == {"mechfourier_format": "2"}
     assert repr(mf.load_result(again)) == repr(result)
+
+
+def test_old_p_values_get_the_verdicts_of_todays_rule():
+    def verdicts(*rows):
+        table = pd.DataFrame([(np.nan, 0), *rows], columns=["p_value", "damage_low"])
+        saved = {"table": table, "draws": pd.DataFrame(), "notes": [], "provenance": {"controls": 19}}
+        return from_format_1("Sweep", saved)[1]["table"]["verdict"].tolist()
+
+    assert verdicts((0.05, 1), (0.05, 1)) == ["untested", "found", "found"]
+    assert verdicts((0.05, 1), (0.5, 1), (0.05, -1)) == ["untested", "undecided", "not found", "not found"]
 
 
 def test_a_gap_in_a_column_of_text_stays_a_gap_in_every_version_of_pandas():

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mechfourier.core.stats import LEVEL
+from mechfourier.core.verdicts import FOUND, NOT_FOUND, UNDECIDED, UNTESTED, q_values
+
 Saved = dict[str, Any]
 """A result's fields, by name."""
 
@@ -40,6 +43,20 @@ def _unmeasured(*columns: str) -> dict[str, float]:
     return dict.fromkeys(columns, nan)
 
 
+def _judged(name: str = "table", effect: str = "damage") -> Callable[[Saved], pd.DataFrame]:
+    """Gives one of a result's tables the `q_value` and the `verdict` that follow from its p-values and intervals."""
+
+    def judged(saved: Saved) -> pd.DataFrame:
+        table = saved[name]
+        p, low = (table.get(column, pd.Series(nan, table.index)) for column in ("p_value", f"{effect}_low"))
+        q = pd.Series(q_values(p.mask(p.notna() & (low <= 0), 1.0).tolist()), table.index, float)
+        is_unbeaten = np.isclose(p, 1 / (1 + saved["provenance"].get("controls", 19))) & ~(low <= 0)
+        verdict = np.select([q.isna(), q <= LEVEL, is_unbeaten], [UNTESTED, FOUND, UNDECIDED], NOT_FOUND)
+        return table.assign(p_value=p, q_value=q, verdict=verdict)
+
+    return judged
+
+
 def _with_outlier_verdicts(saved: Saved) -> pd.DataFrame:
     table = saved["table"]
     if "verdict" in table or not saved["confirmed"]:
@@ -48,9 +65,32 @@ def _with_outlier_verdicts(saved: Saved) -> pd.DataFrame:
     return table.assign(verdict=np.select(cases, ["", "outlier", "undecided"], "not one"))
 
 
+def _noted(note: str, when: Callable[[Saved], bool]) -> Callable[[Saved], list[str]]:
+    """For a number that was measured otherwise than today's summary says."""
+    return lambda saved: [*saved["notes"], note] if when(saved) else saved["notes"]
+
+
+def _with_unmeasured_metric(saved: Saved) -> pd.DataFrame:
+    return saved["draws"].assign(metric=nan, metric_change=nan) if "metric" in saved["table"] else saved["draws"]
+
+
+_BY_LOSS = "In this file the p-values and the verdicts are those of the loss, and not of the metric."
+_FIRST_LAYER = "In this file the values were removed only where they first appear. Later layers may have restored them."
 _GAIN = _unmeasured("gain", "gain_low", "gain_high")
 
 CHANGES: dict[str, Change] = {
+    "Sweep": Change(
+        rewritten={
+            "table": _judged(),
+            "draws": _with_unmeasured_metric,
+            "notes": _noted(_BY_LOSS, lambda saved: "metric" in saved["table"]),
+        }
+    ),
+    "MassiveActivations": Change(
+        new_fields={"limits": lambda saved: saved["sources"]},
+        rewritten={"tests": _judged("tests"), "notes": _noted(_FIRST_LAYER, lambda saved: not saved["tests"].empty)},
+    ),
+    "SuperWeights": Change(rewritten={"table": _judged()}),
     "Outliers": Change(retired=["together"], rewritten={"table": _with_outlier_verdicts}),
     "Planes": Change(new_columns=_unmeasured("token_r2") | _GAIN),
     "Probes": Change(
