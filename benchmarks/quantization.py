@@ -1,17 +1,13 @@
 """Ranking SmolLM2-135M's 210 linear layers by what int8 costs in each, against one run for each layer."""
 
 import time
+from functools import partial
 
 import torch
 import transformers
 
 import mechfourier as mf
-from mechfourier.engine.samples import Samples
-from mechfourier.models.backends import backend_of
-from mechfourier.outliers.quantization.damage import CANDIDATES
-from mechfourier.outliers.quantization.layers import chosen_layers
-from mechfourier.outliers.quantization.ranking import Calibrated, rank_layers
-from mechfourier.outliers.quantization.rounding import Scheme
+from mechfourier.outliers.quantization.damage import CANDIDATES, rank_layers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TEXTS, TOKENS = 8, 64
@@ -20,10 +16,9 @@ GOAL = 10
 
 def ours(model, texts, calibration):
     """The ranking as `quantization_damage` makes it, without the search and the repairs that follow."""
-    backend = backend_of(model)
-    scheme = Scheme.of(8, "tensor", None)
-    calibrated = Calibrated.on(Samples(backend, calibration, scored=False), scheme, chosen_layers(backend))
-    table, _ = rank_layers(Samples(backend, texts), calibrated, CANDIDATES)
+    ranges = mf.outliers.channel_ranges(model, calibration)
+    rounding = partial(mf.quantized, inputs="tensor", calibration=ranges)
+    table = rank_layers(mf.Study(model, texts), rounding, ranges, CANDIDATES)
     return table.set_index("module")["damage"].dropna().to_dict()
 
 

@@ -37,12 +37,13 @@ from .interventions.intervention import Intervention as Intervention
 from .interventions.patch_from import patch_from as patch_from
 from .interventions.patching import current_batch as current_batch
 from .interventions.patching import patched as patched
+from .interventions.quantization.quantized import quantized as quantized
+from .interventions.weights import zero_weights as zero_weights
 from .models.families import Family as Family
 from .models.families import register_family as register_family
 from .models.loading import load as load
 from .outliers.dimensions.detection import find_outliers as find_outliers
 from .outliers.dimensions.zeroing import zero_dims as zero_dims
-from .outliers.quantization.simulation import quantized as quantized
 from .overlap import outlier_overlap as outlier_overlap
 from .report import Report as Report
 from .report import load_result as load_result

@@ -1,9 +1,11 @@
 """One family of exceptions, and one warning."""
 
+import math
 import sys
 import warnings
 from collections.abc import Collection
 from importlib import import_module
+from numbers import Real
 from pathlib import Path
 from reprlib import repr as brief
 from types import ModuleType
@@ -44,6 +46,11 @@ def check_count(name: str, value: object, minimum: int = 1, maximum: int | None 
         raise InputError(f"{name}={brief(value)} must be a whole number of at least {minimum}.")
     if maximum is not None and value.__index__() > maximum:
         raise InputError(f"{name}={brief(value)} is too large; the limit is {maximum:,}.")
+
+
+def check_at_least(name: str, value: object, least: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < math.inf:
+        raise InputError(f"{name}={brief(value)} must be a number of at least {least:g}.")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -1,6 +1,6 @@
 """Problems, texts, images, audio and token counts, and the readers of their files."""
 
-from mechfourier.data.counts import Counts
+from mechfourier.data.counts import Counts, count_tokens
 from mechfourier.data.labelled import Labelled
 from mechfourier.data.labelled_tasks import LabelledTask, folder_task, glue
 from mechfourier.data.media import Audio, Images
@@ -15,6 +15,7 @@ __all__ = [
     "Labelled",
     "LabelledTask",
     "Task",
+    "count_tokens",
     "folder_task",
     "glue",
     "split_problems",

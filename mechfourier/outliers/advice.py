@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import pandas as pd
 
 from mechfourier.core.result import Result, provenance
+from mechfourier.core.verdicts import listed
 from mechfourier.outliers.dimensions.found import Outliers
 from mechfourier.outliers.massive.activations import ZERO, MassiveActivations
 from mechfourier.outliers.massive.patches import HighNormPatches
@@ -14,7 +15,6 @@ from mechfourier.outliers.massive.sinks import AttentionSinks
 from mechfourier.outliers.massive.weights import SuperWeights
 from mechfourier.outliers.quantization.result import SPARED, QuantizationDamage
 
-_MOST_NAMED = 6
 _MANY_SINKS = 0.25
 
 
@@ -53,13 +53,8 @@ def outlier_verdict(
     return OutlierVerdict(table=table, provenance=provenance(**facts), notes=notes)
 
 
-def _listed(items: list[Any]) -> str:
-    named = ", ".join(map(str, items[:_MOST_NAMED]))
-    return f"{named} and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else named
-
-
 def _dimensions(dims: list[int]) -> str:
-    return f"dimension {dims[0]}" if len(dims) == 1 else f"dimensions {_listed(dims)}"
+    return f"dimension {dims[0]}" if len(dims) == 1 else f"dimensions {listed(dims)}"
 
 
 def _quantization(result: QuantizationDamage) -> _Line:
@@ -82,7 +77,7 @@ def _super_weights(result: SuperWeights) -> _Line:
     if not result.weights:
         return _Line("None." if (result.table["effect"] == "harmless").all() else "None is confirmed.")
     confirmed = result.table[result.table["confirmed"]]
-    entries = _listed([f"[{row}, {column}]" for _, row, column in result.weights])
+    entries = listed(f"[{row}, {column}]" for _, row, column in result.weights)
     finding = f"{len(confirmed)} in {result.module}. The worst raises the loss by {confirmed['damage'].max():.2g}."
     return _Line(finding, f"Never prune or clip {entries} of {result.module}.")
 
@@ -99,10 +94,10 @@ def _massive(result: MassiveActivations) -> _Line:
 
 
 def _outliers(result: Outliers) -> _Line:
-    undecided = f" Undecided: {_listed(result.undecided)}." if result.undecided else ""
+    undecided = f" Undecided: {listed(result.undecided)}." if result.undecided else ""
     if not result.dims:
         return _Line(f"None is confirmed.{undecided}" if undecided else "None.")
-    finding = f"{_listed(result.dims)}. The worst raises the loss by {result.table['damage'].iloc[0]:.2g}.{undecided}"
+    finding = f"{listed(result.dims)}. The worst raises the loss by {result.table['damage'].iloc[0]:.2g}.{undecided}"
     return _Line(finding, f"Do not prune {_dimensions(result.dims)} from the norms.")
 
 

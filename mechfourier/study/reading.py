@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from mechfourier.core.edit import Condition, Edit, Point, Positions
+from mechfourier.core.edit import Condition, Edit, Point, Positions, edits_in
 from mechfourier.core.errors import InputError
+from mechfourier.core.massive import massive_tokens
 from mechfourier.engine.batch import Batch as Runnable
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.losses import UNLABELLED
-from mechfourier.engine.massive import massive_tokens
 from mechfourier.engine.predictions import Predictions, predictions_of
 from mechfourier.engine.tally import Tally
 from mechfourier.evaluation.metrics import Measurer, Metric
+from mechfourier.models.backends.stretches import in_stretches, is_long
 from mechfourier.models.forward import NotFiniteError, forward, pick, read
 from mechfourier.models.gradients import differentiable
 from mechfourier.models.layout import Layout
 from mechfourier.models.precision import widened
+from mechfourier.models.record import active_edits
 from mechfourier.study.batch import Batch
 
 Reduce = Callable[[Point, Tensor, Batch], Tensor]
@@ -40,6 +42,7 @@ class Reader:
     gradient_of: Metric | None
     reduce: Reduce | None
     skip_massive: bool
+    by_query: bool = False
 
     def total(
         self, function: Callable[[Batch], Any], conditions: Mapping[Any, Condition], label: str
@@ -117,8 +120,34 @@ class Reader:
     def _whole(self, runnable: Runnable, batch: Batch, conditions: Mapping[Any, Condition]) -> Iterator[Batch]:
         for name, condition in conditions.items():
             with nullcontext() if self.gradient_of is None else differentiable(runnable.backend):
-                found = self._one_pass(runnable, replace(batch, condition=name), condition)
+                one_pass = self._in_stretches if self._is_stretched(runnable, condition) else self._one_pass
+                found = one_pass(runnable, replace(batch, condition=name), condition)
             yield found
+
+    def _is_stretched(self, runnable: Runnable, condition: Condition) -> bool:
+        """Only patterns can be read in stretches, and no hook or edit may tell one token's place from another's."""
+        reads_more = self.logits or self.gradient_of is not None or any(p.site != "pattern" for p in self.points)
+        edits = [*active_edits(runnable.backend), *edits_in(condition)]
+        can = self.by_query and runnable.plan.trims and not reads_more and all(edit.everywhere for edit in edits)
+        return can and self.reduce is not None and is_long(runnable.backend, runnable.track(condition).inputs.main)
+
+    def _in_stretches(self, runnable: Runnable, batch: Batch, condition: Condition) -> Batch:
+        backend, inputs = runnable.backend, runnable.track(condition).inputs
+        layout, reduce = inputs.layout_for(inputs.main), self.reduce
+        assert reduce is not None
+        batch, chosen = self._placed(batch, layout, has_whole_rows=True), layout.select(self.positions)
+        columns, states = chosen.nonzero()[:, 1], dict[Point, Tensor]()
+
+        def keep(point: Point, x: Tensor) -> None:
+            start, end = x.shape[3] - x.shape[2], x.shape[3]
+            own = (start <= columns) & (columns < end)
+            reduced = reduce(point, widened(pick(x.transpose(1, 2), chosen[:, start:end])), batch.where(own))
+            states.setdefault(point, reduced.new_empty(len(own), *reduced.shape[1:]))[own.to(x.device)] = reduced
+
+        after = Point("resid", max(map(backend.depth, self.points)))  # Or the pass would end at the first stretch.
+        with in_stretches(backend):
+            read(backend, inputs, {p: partial(keep, p) for p in self.points} | {after: lambda _: None}, edits=condition)
+        return replace(batch, _states={point: states[point] for point in self.points})
 
     def _one_pass(self, runnable: Runnable, batch: Batch, condition: Condition) -> Batch:
         backend, inputs, points = runnable.backend, runnable.track(condition).inputs, self._read_points()

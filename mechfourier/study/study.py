@@ -21,11 +21,13 @@ from mechfourier.engine.losses import UNLABELLED
 from mechfourier.engine.samples import Samples
 from mechfourier.engine.scoring import INTACT, Scores, dataset_for, notes_on, position_notes, score
 from mechfourier.engine.states import Activations
+from mechfourier.engine.views import cut_to_openings, pictures_of
 from mechfourier.evaluation.activations import activations_of
 from mechfourier.evaluation.metrics import Metric, needs_intact, observer_of
 from mechfourier.evaluation.score import Score, score_of
 from mechfourier.interventions.controls import Draws
 from mechfourier.interventions.patching import check_hook, patched, steps_in
+from mechfourier.interventions.quantization.calibration import input_maxima
 from mechfourier.models.backends import backend_of
 from mechfourier.models.readout import Readout, readout
 from mechfourier.models.record import active_edits, circle_for, model_facts, settled, suspended, writing_numbers
@@ -77,6 +79,7 @@ class Study:
         self._numbers, self._options = numbers, {"sample": sample, "max_tokens": max_tokens, "seed": seed}
         self._rows: list[int] | None = None
         self._notes: list[str] = []
+        self._is_scored = True
         self._datasets: dict[Hashable, Dataset] = {}
 
     def __len__(self) -> int:
@@ -161,6 +164,33 @@ class Study:
         """
         with self._in_its_numbers():
             return Binder(self.parts).bind(condition)
+
+    def pictures(self) -> Tensor:
+        """Its images as the model sees them, cropped and resized, as bytes `[image, height, width, 3]`."""
+        if self.parts.modality != "image":
+            raise InputError(f"{self.parts.name} takes {self.parts.modality}, which has no pictures.")
+        return pictures_of(self._samples())
+
+    def unscored(self) -> "Study":
+        """The study of the same data, only to be read: labels are ignored, and the pieces of a text do not overlap."""
+        if self._rows is not None and self._is_scored:
+            raise InputError("Without scores texts are cut differently, so call this before you take rows or split.")
+        part = copy.copy(self)
+        part._is_scored = False
+        return part
+
+    def openings(self, max_tokens: int) -> "Study":
+        """The unscored study of the start of each text. One that is longer than the model's context has several.
+
+        Args:
+            max_tokens: How many tokens to keep of each, special ones included. Images and clips stay whole.
+        """
+        check_count("max_tokens", max_tokens, 4)
+        if self._rows is not None:
+            raise InputError("Openings are cut from whole texts, so call this before you take rows or split.")
+        part = Study(self.model, self.data, **self._options | {"max_tokens": max(self.parts.context, 4)}).unscored()
+        cut_to_openings(part._samples(), max_tokens)
+        return part
 
     # Holding data out.
 
@@ -254,6 +284,7 @@ class Study:
         logits: bool = False,
         under: Mapping[Any, Any] | None = None,
         reduce: Reduce | None = None,
+        by_query: bool = False,
         skip_massive: bool = False,
         label: str = "Reading",
     ) -> Any:
@@ -273,13 +304,15 @@ class Study:
             under: Maps names to conditions, which share their passes. The result then maps each name to its total.
             reduce: `reduce(point, x, batch)` shrinks each activation while the pass runs, so that the patterns of all
                 the layers are never in memory together. The batch then holds what that returned.
+            by_query: `reduce` gives one row for each query of a pattern, from that query alone. A long text's pattern
+                is then computed a stretch of queries at a time, with the keys up to the stretch's end.
             skip_massive: Leave out each token that holds a massive value in any layer.
             label: For the progress bar.
         """
         conditions = {name: self.bind(own) for name, own in ({None: []} if under is None else under).items()}
         dataset = self._dataset(conditions.values(), scored=logits or gradient_of is not None)
         points, where = self._points(sites, layers), as_positions(positions)
-        totals = Reader(dataset, points, where, logits, gradient_of, reduce, skip_massive).total(
+        totals = Reader(dataset, points, where, logits, gradient_of, reduce, skip_massive, by_query).total(
             function, conditions, label
         )
         return totals[None] if under is None else totals
@@ -301,6 +334,19 @@ class Study:
         totals = self.total(sums, sites=sites, layers=layers, positions=positions, label="Mean activations")
         count = totals.pop(None)
         return {point: total / count for point, total in totals.items()}
+
+    def input_ranges(self, *, skip_massive: bool = False) -> dict[str, Tensor]:
+        """For every linear layer, the head included, the largest magnitude in each channel of its input.
+
+        An encoder's texts are masked as they are for scoring, unless the study is `unscored`.
+
+        Args:
+            skip_massive: Leave out each token that holds a massive value in any layer.
+        """
+        self.parts.require_unfolded("Measuring the linear layers' inputs")
+        dataset, products = self._dataset(), self.parts.linear_inputs()
+        maxima = input_maxima(dataset, products, "Channel ranges", head=True, skip_massive=skip_massive)
+        return {name: values.float() for name, values in maxima.items()}
 
     # Scoring.
 
@@ -418,12 +464,15 @@ class Study:
         """The rows, spelled as these conditions need. Unless `scored`, texts are unmasked; if `whole`, also uncut."""
         if self.data is None:
             raise InputError("This study has no data. Give problems, texts, images or audio as its second argument.")
+        if scored and not self._is_scored and (conditions or how):
+            raise InputError("This study is unscored, and only for reading. Score the study that it came from.")
+        scored = scored and self._is_scored
         options: dict[str, Any] = self._options | {name: True for name, value in how.items() if value}
         if isinstance(self.data, Problems):
             edits = tuple(edit for condition in conditions for edit in edits_in(condition))
             options["numbers"] = settled(self.parts, self._asked_numbers(), edits)
             options.pop("against_bare", None)
-        elif not scored and self._rows is None:
+        elif not self._is_scored or (not scored and self._rows is None):
             options["scored"] = False
             options["max_tokens"] = options["max_tokens"] or (max(self.parts.context, 4) if whole else None)
         if (key := tuple(options.items())) not in self._datasets:
@@ -434,6 +483,11 @@ class Study:
         if isinstance(part, Samples):
             part.scored = scored
         return part
+
+    def _samples(self) -> Samples:
+        if not isinstance(dataset := self._dataset(), Samples):
+            raise InputError("This needs texts, images or audio, and the data is problems.")
+        return dataset
 
     def _problems(self) -> ProblemSet:
         if not isinstance(dataset := self._dataset(), ProblemSet):

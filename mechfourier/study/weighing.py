@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mechfourier.core.edit import Condition
+from mechfourier.core.edit import Condition, edits_in
 from mechfourier.core.errors import InputError
 from mechfourier.core.stats import LEVEL, evenly_spaced
 from mechfourier.core.verdicts import UNDECIDED, Contest, draw_in_rounds, judged
@@ -51,7 +51,7 @@ class Weighing:
         self._subset = self.dataset if self._is_whole else self.dataset.take(self._rows)
         self._draws = Draws(0, self.seed)
         self._real = {INTACT: [], **{name: self.binder.bind(trial.condition) for name, trial in self.trials.items()}}
-        self._tested = [name for name, trial in self.trials.items() if trial.controls and self.controls != 0]
+        self._tested = [name for name, trial in self.trials.items() if self.controls != 0 and self._has_controls(trial)]
         self._known: dict[tuple[int, ...], tuple[Condition, Scores]] = {}
 
     def run(self, scored_apart: Mapping[Any, Scores], order: list[Any]) -> Evidence:
@@ -82,6 +82,13 @@ class Weighing:
 
     def _scored(self, dataset: Dataset, conditions: Mapping[Any, Condition], label: str) -> dict[Any, Scores]:
         return score(dataset, conditions, label, observer_of(dataset, self.metric, self.observe))
+
+    def _has_controls(self, trial: Trial) -> bool:
+        """Rounding, for one, is a cost to measure and has none."""
+        if trial.controls is not True:
+            return bool(trial.controls)
+        changes = self.binder.bind(trial.condition)
+        return bool(edits_in(changes) or self.binder.own_controls(trial.condition, self._draws))
 
     def _score_real(self) -> None:
         """A known number of draws on every row shares the real conditions' passes."""

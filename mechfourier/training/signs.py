@@ -6,7 +6,7 @@ from torch import Tensor
 from mechfourier.core.edit import Point
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.tally import Tally
-from mechfourier.outliers.massive.survey import kurtosis, unmasked
+from mechfourier.outliers.massive.survey import kurtosis
 from mechfourier.outliers.states import read_tokens
 
 SIGN_COLUMNS = ["layer", "kurtosis", "dim", "ratio"]
@@ -29,4 +29,6 @@ def measure_signs(samples: Samples) -> Signs:
     def work(batch: SampleBatch) -> Tally:
         return Tally({"squares": read_tokens(batch, points).stacked().double().square().sum(1)})
 
-    return signs_of(unmasked(samples).total(work, "Early signs").sums["squares"])
+    unmasked = samples.take(range(len(samples)))
+    unmasked.scored = False
+    return signs_of(unmasked.total(work, "Early signs").sums["squares"])

@@ -5,16 +5,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
 
 import mechfourier as mf
-from mechfourier.models.backends import backend_of
+from mechfourier.models.backends import backend_of, stretches
 from mechfourier.models.families import family_of
 from mechfourier.models.hooked import find_module
-from mechfourier.models.hooks import attached
-from mechfourier.outliers.massive.removal import Entry, without_weights
 from mechfourier.outliers.massive.survey import kurtosis
 from tests import tiny
 
@@ -151,7 +150,7 @@ def test_each_half_of_the_texts_gets_the_mean_of_the_other():
     plain, tokenizer = tiny.plain("llama", tie_word_embeddings=False)
     ids = tokenizer.convert_tokens_to_ids(["@", "#"])
     plain.model.embed_tokens.weight.data[ids, 17] = torch.tensor([4000.0, -4000.0])
-    texts = ["@#"[row % 2] + text for row, text in enumerate(TEXTS)]
+    texts = ["@" + TEXTS[0], "#" + TEXTS[1]]
     result = mf.outliers.massive_activations(mf.load(plain, tokenizer=tokenizer), texts, controls=0, **WHOLE)
 
     with first_token_set(plain, torch.neg, layers=[0]):
@@ -241,8 +240,9 @@ def test_a_planted_super_weight_is_found_and_no_weight_is_changed(planted):
     best, edited = result.table.iloc[0], copy.deepcopy(plain)
     edited.model.layers[1].mlp.down_proj.weight.data[17, 5] = 0
     assert best["loss"] == pytest.approx(plain_loss(edited, token_ids(model)), abs=1e-3)
-    assert [best["p_value"], best["share"], best["weight"]] == pytest.approx([0.05, 1, 3], abs=1e-3)
-    assert result.draws["control"].value_counts().to_dict() == {"random entries": 19, "largest entries": 19, "real": 1}
+    assert [best["q_value"] <= 0.05, best["share"], best["weight"]] == pytest.approx([True, 1, 3], abs=1e-3)
+    counts = result.draws.query("entry == '[17, 5]'")["control"].value_counts().to_dict()
+    assert counts == {"random entries": 79, "largest entries": 79, "real": 1}  # One finding among three needs 59.
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert mf.evaluate(model, TEXTS).provenance["active"] == []
 
@@ -281,7 +281,7 @@ def test_an_mlp_that_adds_next_to_nothing_is_not_the_writer_of_a_massive_value()
 def test_in_half_precision_a_removed_weight_leaves_no_rounding_error_of_the_massive_value():
     plain, tokenizer = tiny.planted_super_weight()
     model, tokens = mf.load(plain, tokenizer=tokenizer, dtype="bfloat16"), torch.tensor([[0, 9, 12]])
-    with attached(backend := backend_of(model), without_weights(backend, 1, [Entry(17, 5)])):
+    with mf.patched(model, mf.zero_weights([(1, 17, 5)])):
         _, cache = model.run_with_cache(tokens)
     assert cache["blocks.1.hook_resid_post"][0, 0, 17].abs() < 0.1
 
@@ -291,14 +291,52 @@ def test_removing_weights_equals_zeroing_them_in_plain_hugging_face(family):
     plain, model = tiny.pair(family)
     edited, row, tokens = copy.deepcopy(plain), family_of(plain.config), torch.arange(7, 19).reshape(2, 6)
     matrix = find_module(edited.base_model, f"{row.blocks}.1.{row.mlp_proj}").weight.data
-    entries, backend = [Entry(4, 9), Entry(4, 70), Entry(30, 9)], backend_of(model)
+    entries, backend = [(4, 9), (4, 70), (30, 9)], backend_of(model)
     for entry in entries:
         (matrix.T if family == "gpt2" else matrix)[entry] = 0
     assert not torch.allclose(edited(tokens).logits, plain(tokens).logits, atol=1e-4)
-    with attached(backend, without_weights(backend, 1, entries)):
+    with mf.patched(model, mf.zero_weights((1, *entry) for entry in entries)):
         torch.testing.assert_close(model(tokens), edited(tokens).logits, atol=2e-5, rtol=1e-4)
     if hasattr(model, "original_model"):
         assert edited.get_submodule(backend.projection_name(1)).weight.data_ptr() == matrix.data_ptr()
+
+
+def test_zero_weights_is_an_ordinary_intervention_with_a_control_of_its_own(planted):
+    plain, model = planted
+    edited, entries = copy.deepcopy(plain), [(1, 17, 5), (2, 0, 8)]
+    for layer, row, column in entries:
+        edited.model.layers[layer].mlp.down_proj.weight.data[row, column] = 0
+    real = mf.sweep(model, TEXTS, {"pruned": mf.zero_weights(entries)}).table.iloc[1]
+    assert real["loss"] == pytest.approx(plain_loss(edited, token_ids(model)), abs=1e-4)
+    assert (real["control"], real["verdict"]) == ("random entries", "found")
+    with mf.patched(model, mf.zero_weights(entries)), mf.Study(model).bare():
+        torch.testing.assert_close(model(token_ids(model)[0]), plain(token_ids(model)[0]).logits, atol=1e-4, rtol=0)
+    for bad, message in [
+        ([], "one or more"),
+        ((1, 17, 5), "one or more"),
+        ([(1, 64, 0)], "0 to 63"),
+        ([(0, -1, 0)], "from 0"),
+    ]:
+        with pytest.raises(mf.InputError, match=message), mf.patched(model, mf.zero_weights(bad)):
+            pass
+
+
+@pytest.mark.skipif(tiny.ON_VERSION_3, reason="a HookedTransformer computes its patterns whole")
+@pytest.mark.parametrize("kind", ["planted", "window and learnt sinks", "our own hooks"])
+def test_a_long_texts_patterns_come_in_stretches_and_give_the_same_sinks(kind, planted, monkeypatch):
+    makers = {"planted": lambda: planted[1], "our own hooks": lambda: tiny.rehooked("llama")}
+    model = makers.get(kind, lambda: with_learnt_sinks(1.0, window=10)[1])()
+    whole, queries = mf.outliers.attention_sinks(model, TEXTS, threshold=0.13), []
+    monkeypatch.setattr(stretches, "LONGEST_WHOLE", 15)
+    monkeypatch.setattr(stretches, "_STRETCH", 7)
+    usual = torch.einsum
+    monkeypatch.setattr(
+        torch, "einsum", lambda how, *x: queries.append(len(x[0]) * (how == "qhk,qk->qh")) or usual(how, *x)
+    )
+    pd.testing.assert_frame_equal(
+        mf.outliers.attention_sinks(model, TEXTS, threshold=0.13).table, whole.table, atol=1e-5
+    )
+    assert 0 < max(queries) <= 7 * len(TEXTS)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])

@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -143,9 +144,24 @@ def test_results_on_a_gpu_are_those_on_the_cpu():
         pd.testing.assert_frame_equal(*pair, rtol=0.05, atol=1e-3)
 
 
-def test_held_out_texts_that_were_chosen_on_are_noted():
-    with pytest.warns(mf.MechFourierWarning, match="1 of the 1 held-out"):
-        mf.outliers.quantization_damage(tiny.loaded("gpt2"), CALIBRATION[:2], held_out=CALIBRATION[:1], **QUICK)
+def test_texts_that_are_held_out_neither_choose_nor_calibrate():
+    run = partial(mf.outliers.quantization_damage, tiny.loaded("gpt2"), held_out=CALIBRATION[:1], bits=3, **QUICK)
+    overlapping = run(CALIBRATION[:2], calibration=CALIBRATION[::2])
+    pd.testing.assert_frame_equal(overlapping.repairs, run(CALIBRATION[1:2], calibration=CALIBRATION[2:]).repairs)
+    with pytest.raises(mf.InputError, match="also held out"):
+        run(CALIBRATION[:1])
+
+
+def test_the_screen_never_holds_the_logits_of_a_whole_batch(monkeypatch):
+    model, rounding, rows = tiny.loaded("gemma2"), mf.quantized(bits=4), []
+    study = mf.Study(model, CALIBRATION)
+    whole = rounding.screen(study)
+    monkeypatch.setattr("mechfourier.models.forward._MOST_LOGITS", 1)
+    monkeypatch.setattr("mechfourier.interventions.quantization.screen._CHUNK", 5)
+    head = study.parts.unembedding
+    monkeypatch.setitem(vars(head), "forward", lambda x, usual=head.forward: rows.append(x.shape[1]) or usual(x))
+    assert rounding.screen(study) == pytest.approx(whole, rel=1e-3)
+    assert max(rows) == 5
 
 
 @pytest.mark.parametrize(

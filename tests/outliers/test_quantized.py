@@ -17,9 +17,9 @@ from transformers.pytorch_utils import Conv1D
 
 import mechfourier as mf
 from mechfourier.engine import check
+from mechfourier.interventions.quantization.rounding import Rounder, Scheme, hartley, rounded
 from mechfourier.models.backends import backend_of
 from mechfourier.models.record import suspended
-from mechfourier.outliers.quantization.rounding import Rounder, Scheme, hartley, rounded
 from tests import tiny
 
 TEXTS = [text[:70] for text in tiny.texts(3)]

@@ -7,23 +7,22 @@ import pandas as pd
 import torch
 from plotly.graph_objects import Figure
 
-from mechfourier.core.errors import InputError
-from mechfourier.core.result import Result, provenance
-from mechfourier.engine.massive import RATIO, SIZE, MassiveRule, check_at_least
-from mechfourier.engine.samples import Samples
-from mechfourier.engine.scoring import INTACT, Scores, score
-from mechfourier.evaluation.evidence import Evidence, Trial, trial_of, weigh
-from mechfourier.evaluation.verdicts import verdict
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.interventions.intervention import Intervention
-from mechfourier.models.backends import backend_of
-from mechfourier.outliers.massive.removal import FLOOR, MassiveEdit, effect_of, limits_throughout, with_controls
-from mechfourier.outliers.massive.survey import Survey, survey
+from mechfourier.core.errors import InputError, check_at_least
+from mechfourier.core.massive import RATIO, SIZE, MassiveRule
+from mechfourier.core.result import Result
+from mechfourier.core.verdicts import check_controls, listed, untested, verdict_sentences
+from mechfourier.outliers.massive.removal import FLOOR, MassiveEdit, limits_throughout, with_effects
+from mechfourier.outliers.massive.survey import survey
 from mechfourier.plots import massive as plots
 from mechfourier.plots.evidence import beside_draws
+from mechfourier.study import INTACT, Intervention, Scores, Study
 
 ZERO, MEAN = "set to zero", "set to their mean"
-_MOST_NAMED = 3
+_AT_THEIR_MEAN = {
+    "harmless": "they are a constant bias that the model needs",
+    "harmful": "the model needs them, and one constant for each layer and dimension is not enough",
+    "undecided": "the model needs them, but so little data cannot tell whether they are constant",
+}
 _LAYERS_SHOWN = 5
 
 
@@ -38,7 +37,7 @@ class MassiveActivations(Result):
         dims: The dimensions that hold a massive value, the largest first. It may be empty.
         layers: For every layer, massive or not: its `largest` magnitude with that one's `dim`, `position`, `median`
             and `ratio`, and the `kurtosis` with and without the massive tokens.
-        sources: Each `layer` and `dim` where massive values first appear, in how many `pieces`, and above what `limit`.
+        sources: Each `layer` and `dim` where massive values first appear, and in how many `pieces`.
         limits: Each `layer` and `dim` in which `zeroed` acts, on the values above its `limit`.
         gone: Whether a run under `zeroed` showed that no layer has a massive value left.
         tests: The loss intact, with the values set to zero in every layer, and with them set to their mean.
@@ -73,47 +72,41 @@ class MassiveActivations(Result):
         return MassiveEdit(self.limits)
 
     def summary(self) -> str:
-        if not self.dims:
-            facts, top = self.provenance, self._nearest().iloc[0]
-            return (
-                f"Massive activations: none above {facts['size']:g} and {facts['ratio']:,g} times the median. "
-                f"The nearest is {top['largest']:,.4g}, {top['ratio']:,.0f} times the median, in dimension "
-                f"{top['dim']:.0f} after layer {top['layer']:.0f}."
-            )
-        return f"{self.location()} {self.role()}"
+        if self.dims:
+            return f"{self.location()} {self.role()}"
+        facts, top = self.provenance, self._nearest().iloc[0]
+        return (
+            f"Of the residual stream's values, none is above {facts['size']:g} and {facts['ratio']:,g} times the "
+            f"median. The nearest is {top['largest']:,.4g}, {top['ratio']:,.0f} times the median, in dimension "
+            f"{top['dim']:.0f} after layer {top['layer']:.0f}."
+        )
 
     def location(self) -> str:
-        """Where the massive values are, in a sentence."""
-        parts = []
-        for row in self.overview().head(_MOST_NAMED).itertuples():
-            layers = f"layers {row.first_layer} to {row.last_layer}"
-            if row.first_layer == row.last_layer:
-                layers = f"layer {row.first_layer}"
-            parts.append(f"dimension {row.dim} at position {row.positions} after {layers}, up to {row.largest:,.0f}")
-        if len(self.dims) > _MOST_NAMED:
-            parts.append(f"and {len(self.dims) - _MOST_NAMED} more")
-        return f"Massive: {'; '.join(parts)}."
+        """Where the massive values are, in a sentence or two."""
+        top = self.overview().iloc[0]
+        first, last = top.first_layer, top.last_layer
+        layers = f"layer {first}" if first == last else f"layers {first} to {last}"
+        more = f" There are more in {listed(self.dims[1:])}." if self.dims[1:] else ""
+        return (
+            f"Dimension {top.dim} holds massive values of up to {top.largest:,.0f}, at position {top.positions} "
+            f"after {layers}.{more}"
+        )
 
     def role(self) -> str:
         """What the two interventions show."""
         tests = self.tests.set_index("condition")
-        intact, zero = tests.loc[INTACT], tests.loc[ZERO]
-        zeroing = f"Set to zero, they take the loss from {intact['loss']:.3f} to {zero['loss']:.3f}"
+        zero = tests.loc[ZERO]
+        zeroing = f"Setting them to zero takes the loss from {tests.loc[INTACT, 'loss']:.3f} to {zero['loss']:.3f}"
         if zero["effect"] != "harmful" and not self.gone:
             return f"{zeroing}. But later layers may write them again, so this cannot tell whether they are needed."
         if zero["effect"] == "harmless":
-            return f"{zeroing}, and no layer has one left: the model does not need them."
+            return f"{zeroing}, and no layer has one left, so the model does not need them."
         if zero["effect"] == "undecided":
-            return f"{zeroing}, but the data is too little to tell whether the model needs them."
-        controls = verdict({"zeroing": zero["p_value"]}, beats="random pushes of the same length")
-        if MEAN not in tests.index:
-            return f"{zeroing}. {controls}"
-        meaning = {
-            "harmless": "they are a constant bias that the model needs",
-            "harmful": "the model needs them, and one constant for each dimension is not enough",
-            "undecided": "the model needs them, but the data is too little to tell whether they are constant",
-        }[tests.loc[MEAN, "effect"]]
-        return f"{zeroing}; at their mean on other data it is {tests.loc[MEAN, 'loss']:.3f}: {meaning}. {controls}"
+            return f"{zeroing}, but so little data cannot tell whether the model needs them."
+        if MEAN in tests.index:
+            zeroing += f". With their mean on other data it is {tests.loc[MEAN, 'loss']:.3f}, so "
+            zeroing += _AT_THEIR_MEAN[tests.loc[MEAN, "effect"]]
+        return f"{zeroing}. {verdict_sentences({'zeroing': zero['verdict']}, beats='random pushes of the same length')}"
 
     def overview(self) -> pd.DataFrame:
         """One row for each massive dimension. Without any, the layers that come nearest."""
@@ -122,9 +115,8 @@ class MassiveActivations(Result):
         return pd.DataFrame([self._about(dim) for dim in self.dims])
 
     def figure(self) -> Figure:
-        facts = self.provenance
-        limits = (facts["ratio"] * self.layers["median"]).clip(lower=facts["size"])
-        return plots.sizes_by_layer(self.layers.assign(limit=limits), title=f"The residual stream of {facts['model']}")
+        title = f"The residual stream of {self.provenance['model']}"
+        return plots.sizes_by_layer(self.layers.assign(limit=self._layer_limits()), title=title)
 
     def figures(self) -> list[Figure]:
         figures = [self.figure(), plots.kurtosis_by_layer(self.layers, has_massive=bool(self.dims))]
@@ -133,27 +125,21 @@ class MassiveActivations(Result):
             figures.append(beside_draws(changed, self.draws, "condition", "damage", label="rise in loss", title=title))
         return figures
 
+    def _layer_limits(self) -> pd.Series:
+        return (self.provenance["ratio"] * self.layers["median"]).clip(lower=self.provenance["size"])
+
     def _nearest(self) -> pd.DataFrame:
-        facts = self.provenance
-        nearness = self.layers["largest"] / (facts["ratio"] * self.layers["median"]).clip(lower=facts["size"])
-        return self.layers.loc[nearness.sort_values(ascending=False).index]
+        return self.layers.iloc[(self._layer_limits() / self.layers["largest"]).argsort()]
 
     def _about(self, dim: int) -> dict[str, Any]:
         own = self.table[self.table["dim"] == dim]
         holders = own.drop_duplicates(["piece", "position"])
         row = {"dim": dim, "first_layer": own["layer"].min(), "last_layer": own["layer"].max()}
-        row["positions"] = _commonest(holders["position"])
-        if "token" in own:
-            row["tokens"] = _commonest(holders["token"])
+        for column in holders.columns.intersection(["position", "token"]):
+            row[f"{column}s"] = listed(map(repr, holders[column].value_counts().index.tolist()))
         top = own.loc[own["value"].abs().idxmax()]
         share = own["piece"].nunique() / self.provenance["pieces_used"]
         return row | {"pieces": share, "largest": abs(top["value"]), "ratio": top["ratio"]}
-
-
-def _commonest(values: pd.Series) -> str:
-    ranked = values.value_counts().index.tolist()
-    named = ", ".join(map(repr, ranked[:_MOST_NAMED]))
-    return f"{named} and {len(ranked) - _MOST_NAMED} more" if len(ranked) > _MOST_NAMED else named
 
 
 def massive_activations(
@@ -163,7 +149,7 @@ def massive_activations(
     size: float = SIZE,
     ratio: float = RATIO,
     floor: float = FLOOR,
-    controls: int = DRAWS,
+    controls: int | None = None,
     sample: int | None = 32,
     max_tokens: int = 64,
     seed: int = 0,
@@ -178,66 +164,54 @@ def massive_activations(
         size: A massive value's magnitude is above this.
         ratio: It is also above this many times the median magnitude in its layer and sequence.
         floor: The least rise in loss that counts as harm.
-        controls: How many random pushes zeroing is set against. They are drawn only if it does harm.
+        controls: How many random pushes zeroing is set against. By default, as many as the verdict needs.
         sample: Use this many pieces of the data, drawn at random. None uses all.
         max_tokens: Texts are split into pieces of at most this length. Each piece has a first token of its own.
         seed: Fixes the sample, the masks and the controls.
     """
-    backend, rule, draws = backend_of(model), MassiveRule(size, ratio), Draws(controls, seed)
+    study, rule = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed), MassiveRule(size, ratio)
     check_at_least("floor", floor, 0)
-    samples = Samples(backend, data, sample=sample, max_tokens=max_tokens, seed=seed)
-    found = survey(samples, rule)
-    sizes = found.values["value"].abs().groupby(found.values["dim"]).max()
-    options = {"size": size, "ratio": ratio, "floor": floor, "controls": controls, "max_tokens": max_tokens}
+    check_controls(controls)
+    study = study.take(range(len(study)))  # So that the pieces that are read are those that are scored.
+    found = survey(study, rule)
     result = MassiveActivations(
-        table=found.values.drop(columns="limit").rename(columns={"row": "piece"}),
-        dims=sizes.sort_values(ascending=False).index.tolist(),
+        table=found.values,
+        dims=found.dims(),
         layers=found.layers,
         sources=found.sources(),
-        provenance=provenance(**samples.facts(), **options),
-        notes=list(samples.notes),
+        provenance=study.provenance(size=size, ratio=ratio, floor=floor, controls=controls, max_tokens=max_tokens),
+        notes=study.notes,
     )
     if not result.dims:
         return result
 
-    limits, gone = limits_throughout(samples, found, rule)
-    result = replace(result, limits=limits, gone=gone)
-    zeroing = trial_of(backend, [result.zeroed()], draws)
-    evidence = weigh(samples, {ZERO: Trial(zeroing.condition)}, "Zeroing massive values")
-    if effect_of(evidence.row(ZERO), floor) == "harmful":
-        evidence = with_controls(evidence, [ZERO], zeroing.controls, "Random pushes")
-    at_mean, mean_notes = _at_their_mean(samples, found, limits)
-    if at_mean is not None:
-        evidence = replace(evidence, scores=evidence.scores | {MEAN: at_mean})
-    notes = result.notes + mean_notes + evidence.notes()
-    return replace(result, tests=_tests_table(evidence, floor), draws=evidence.draws_table(), notes=notes)
+    limits, gone = limits_throughout(study, found, rule)
+    evidence = study.weigh({ZERO: MassiveEdit(limits)}, controls=controls, label="Zeroing massive values")
+    at_mean, notes = _at_their_mean(study, rule, limits)
+    tests = with_effects(pd.DataFrame([*evidence.table().to_dict("records"), *at_mean]), floor)
+    tests.loc[0, "effect"] = ""
+    return replace(result, limits=limits, gone=gone, tests=tests, draws=evidence.draws(), notes=evidence.notes + notes)
 
 
-def _at_their_mean(samples: Samples, found: Survey, limits: pd.DataFrame) -> tuple[Scores | None, list[str]]:
-    """Every row's scores, and any notes. Each half of the texts is given the means of the other half."""
-    texts = pd.Series(samples.origin if len(set(samples.origin)) > 1 else range(len(samples)))
-    is_odd = texts.rank(method="dense") % 2 == 1
-    halves = [texts.index[is_odd].tolist(), texts.index[~is_odd].tolist()]
-    parts, skipped = [], 0
-    for own, other in (halves, halves[::-1]):
-        means = found.values[found.values["row"].isin(other)].groupby(["layer", "dim"])["value"].mean()
-        sources = limits.merge(means.rename("replacement").reset_index())
-        if sources.empty:
-            return None, ["Only one half of the data has massive values, so there is no mean on other data to try."]
-        needed = found.values.query("row in @own").merge(sources, "left", ["layer", "dim"])
-        skipped += int(needed["replacement"].isna().sum())
-        condition = [MassiveEdit(sources)._bind(samples.backend)]
-        parts.append(score(samples.take(own), {MEAN: condition}, "Massive values at their mean")[MEAN])
-    order = torch.tensor(halves[0] + halves[1]).argsort()
-    totals = [torch.cat([getattr(part, name) for part in parts])[order] for name in ("loss", "count", "hits", "trials")]
+def _at_their_mean(study: Study, rule: MassiveRule, limits: pd.DataFrame) -> tuple[list[dict[str, Any]], list[str]]:
+    """The row of that test if it can be made, and any notes. Each half of the data gets the means of the other."""
+    try:
+        halves = study.split(share=0.5)
+    except InputError:
+        return [], ["There is only one example, so there is no mean on other data to try."]
+    values = [survey(half, rule).values for half in halves]
+    if any(own.empty for own in values):
+        return [], ["Only one half of the data has massive values, so there is no mean on other data to try."]
+    scores, skipped = [], 0
+    for half, own, other in zip(halves, values, reversed(values), strict=True):
+        means = other.groupby(["layer", "dim"], as_index=False).agg(replacement=("value", "mean"))
+        skipped += len(own) - len(own.merge(means))
+        scores.append(half.weigh({MEAN: MassiveEdit(limits.merge(means))}, controls=0, label="At their mean").scores)
+    intact, at_mean = (_joined([own[name] for own in scores]) for name in (INTACT, MEAN))
     note = f"{skipped} massive values have no counterpart in the other half of the data, and were not set to a mean."
-    return Scores(totals[0], totals[1], totals[2], totals[3]), [note] if skipped else []
+    row = {"condition": MEAN, **at_mean.columns(), **at_mean.change_columns(intact), **untested()}
+    return [row], [note] if skipped else []
 
 
-def _tests_table(evidence: Evidence, floor: float) -> pd.DataFrame:
-    rows = []
-    for name in (INTACT, *evidence.scores):
-        row = evidence.row(name)
-        effect = "" if name == INTACT else effect_of(row, floor)
-        rows.append({"condition": name, **row, "effect": effect, "p_value": evidence.p_value(name)})
-    return pd.DataFrame(rows)
+def _joined(parts: list[Scores]) -> Scores:
+    return Scores(*(torch.cat([getattr(own, name) for own in parts]) for name in ("loss", "count", "hits", "trials")))

@@ -6,25 +6,24 @@ from typing import Any, ClassVar
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from mechfourier.core.errors import InputError, check_count
-from mechfourier.core.result import Result, provenance
-from mechfourier.data.counts import Counts, count_tokens
-from mechfourier.data.sources import as_data
-from mechfourier.engine.massive import MassiveRule
-from mechfourier.evaluation.verdicts import verdict
-from mechfourier.interventions.controls import DRAWS, MAX_DRAWS
-from mechfourier.models.backends import backend_of
+from mechfourier.core.errors import InputError
+from mechfourier.core.massive import MassiveRule
+from mechfourier.core.result import Result
+from mechfourier.core.stats import LEVEL
+from mechfourier.core.verdicts import check_controls, listed, q_values
+from mechfourier.data import Counts, count_tokens
 from mechfourier.outliers.causes.frequency import count_table, frequency_correlation
 from mechfourier.outliers.dimensions.damage import dim_damage
 from mechfourier.outliers.dimensions.deciding import NOT_ONE, OUTLIER, UNDECIDED
 from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.outliers.dimensions.found import Outliers
 from mechfourier.outliers.massive.survey import survey
-from mechfourier.outliers.states import sampled
 from mechfourier.plots import charts
+from mechfourier.study import Study
 
 _MOST_DIMS = 6
 """How many dimensions of each kind are compared."""
+_AS_OUTLIER = {OUTLIER: "is an outlier", NOT_ONE: "is no outlier", UNDECIDED: "may be an outlier"}
 _DAMAGE = ["damage", "damage_low", "damage_high"]
 
 
@@ -50,19 +49,18 @@ class MassiveDims(Result):
 
     def summary(self) -> str:
         table = self.table
-        massive, is_outlier = table[table["massive"]], table["verdict"] == OUTLIER
-        verdicts = ", ".join(f"{row.dim} ({row.verdict}, {row.damage:+.2f})" for row in massive.itertuples())
-        others = table["dim"][is_outlier & ~table["massive"]].tolist()
+        massive, others = table[table["massive"]], table["dim"][(table["verdict"] == OUTLIER) & ~table["massive"]]
         sentences = [
-            f"The massive dimensions as outliers, with the rise in loss without each: {verdicts}.",
-            f"Outliers that are not massive: {others or 'none'}.",
+            f"Massive dimension {row.dim} {_AS_OUTLIER[row.verdict]}: without it the loss changes by {row.damage:+.2f}."
+            for row in massive.itertuples()
         ]
+        sentences.append(f"Outliers that are not massive: {listed(others) or 'none'}.")
         if "pearson" in table:
-            rows = massive.itertuples()
-            changes = ", ".join(f"{row.dim}: {row.pearson:+.2f} to {row.pearson_without:+.2f}" for row in rows)
-            p_values = dict(zip(massive["dim"].map(str), massive["p_value_without"], strict=True))
-            sentences.append(f"Leaving the massive tokens out takes the strongest r with frequency from {changes}.")
-            sentences.append(verdict(p_values, beats="random dimensions"))
+            changes = (f"from {r.pearson:+.2f} to {r.pearson_without:+.2f} for {r.dim}" for r in massive.itertuples())
+            tracks = table["dim"][table["massive"] & (pd.Series(q_values(table["p_value_without"].tolist())) <= LEVEL)]
+            sentences.append(f"Leaving the massive tokens out takes the correlation with frequency {listed(changes)}.")
+            shown = f"dimension {listed(tracks)} tracks" if len(tracks) else "no massive dimension is shown to track"
+            sentences.append(f"In the other tokens, {shown} frequency more than random dimensions do.")
         return " ".join(sentences)
 
     def figure(self) -> Figure:
@@ -77,7 +75,7 @@ def massive_dims(
     counts: Counts | None = None,
     *,
     outliers: Outliers | None = None,
-    controls: int = DRAWS,
+    controls: int | None = None,
     sample: int | None = 32,
     max_tokens: int | None = None,
     seed: int = 0,
@@ -90,49 +88,45 @@ def massive_dims(
         counts: For text, how often each token occurs, from `mf.count_tokens` or `mf.read_counts`. By default, the
             tokens of `data` are counted.
         outliers: What `find_outliers` gave for this model on this data, if you have it.
-        controls: How many random dimensions the correlations are set against.
+        controls: How many random dimensions the correlations are set against. By default, enough for a verdict.
         sample: Use this many pieces of the data, drawn at random. None uses all.
         max_tokens: Texts are split into pieces of at most this length. By default, 64.
         seed: Fixes the sample, the masks and the controls.
     """
-    backend = backend_of(model)
-    check_count("controls", controls, 0, MAX_DRAWS)
-    backend.require_unfolded("Work on outlier dimensions")
-    data, sampling = as_data(data, backend.modality), dict[str, Any](sample=sample, seed=seed)
-    if backend.modality == "text":
-        max_tokens = sampling["max_tokens"] = 64 if max_tokens is None else max_tokens
-        counts = count_tokens(model, getattr(data, "texts", data)) if counts is None else counts
+    parts = Study(model).parts
+    check_controls(controls)
+    parts.require_unfolded("Work on outlier dimensions")
+    if parts.modality == "text" and max_tokens is None:
+        max_tokens = 64
+    sampling: dict[str, Any] = {"sample": sample, "max_tokens": max_tokens, "seed": seed}
+    study = Study(model, data, **sampling)
+    data = study.data  # An iterator is used up.
     if counts is not None:
-        count_table(backend, counts)
-    if outliers is not None and not _is_measured_on(outliers, backend.name):
-        raise InputError(f"outliers= takes what find_outliers gives for {backend.name} when it is given data.")
-    samples = sampled(backend, data, sample, max_tokens, seed)
-    values = survey(samples, MassiveRule()).values
-    if values.empty:
-        raise InputError(f"{backend.name} has no massive activation on this data, so there is nothing to compare.")
-    sizes = values["value"].abs().groupby(values["dim"]).max()
+        count_table(parts, counts)
+    elif parts.modality == "text":
+        counts = count_tokens(model, getattr(data, "texts", data))
+    if outliers is not None and not _is_measured_on(outliers, parts.name):
+        raise InputError(f"outliers= takes what find_outliers gives for {parts.name} when it is given data.")
+    if not (massive := survey(study, MassiveRule()).dims()):
+        raise InputError(f"{parts.name} has no massive activation on this data, so there is nothing to compare.")
     outliers = outliers or find_outliers(model, data, **sampling)
-    dims = list(dict.fromkeys(sizes.nlargest(_MOST_DIMS).index.tolist() + outliers.dims[:_MOST_DIMS]))
+    dims = list(dict.fromkeys(massive[:_MOST_DIMS] + outliers.dims[:_MOST_DIMS]))
 
     table = outliers.table.set_index("dim").loc[dims, ["verdict", *_DAMAGE]]
-    table.insert(0, "massive", table.index.isin(sizes.index))
+    table.insert(0, "massive", table.index.isin(massive))
     for dim in table.index[table["verdict"] == ""]:  # It was no candidate, so its damage is measured now.
         measured = dim_damage(model, data, dim, controls=0, **sampling).table.iloc[1]
         is_harmless = measured["damage_high"] < outliers.provenance["threshold"]
         table.loc[dim, ["verdict", *_DAMAGE]] = [NOT_ONE if is_harmless else UNDECIDED, *measured[_DAMAGE]]
-    notes = list(samples.notes)
+    notes, drawn = study.notes, {} if controls is None else {"controls": controls}
     if counts is not None:
         for suffix, skip in (("", False), ("_without", True)):
-            found = frequency_correlation(model, data, dims, counts, controls=controls, skip_massive=skip, **sampling)
-            table = table.join(_best_layers(found.overview()).add_suffix(suffix))
+            found = frequency_correlation(model, data, dims, counts, skip_massive=skip, **drawn, **sampling)
+            table = table.join(found.overview().set_index("dim")[["layer", "pearson", "p_value"]].add_suffix(suffix))
             notes += found.notes
-    facts = provenance(**samples.facts(), controls=controls, max_tokens=max_tokens)
+    facts = study.provenance(controls=controls, max_tokens=max_tokens)
     return MassiveDims(table=table.reset_index(), provenance=facts, notes=list(dict.fromkeys(notes)))
 
 
 def _is_measured_on(outliers: object, model: str) -> bool:
     return isinstance(outliers, Outliers) and "verdict" in outliers.table and outliers.provenance["model"] == model
-
-
-def _best_layers(overview: pd.DataFrame) -> pd.DataFrame:
-    return overview.set_index("dim")[["layer", "pearson", "p_value"]]

@@ -9,14 +9,12 @@ from jaxtyping import Float, UInt8
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.errors import InputError
-from mechfourier.core.result import Result, provenance
-from mechfourier.engine.massive import check_at_least, streams
-from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.tally import Tally
-from mechfourier.models.backends import backend_of
+from mechfourier.core.errors import InputError, check_at_least
+from mechfourier.core.result import Result
+from mechfourier.outliers.massive.survey import table_of
 from mechfourier.plots import charts
 from mechfourier.plots import massive as plots
+from mechfourier.study import Batch, Study, Tally
 
 _PICTURES = 6
 
@@ -52,7 +50,7 @@ class HighNormPatches(Result):
     def summary(self) -> str:
         own, rule = self.layers.iloc[self.layer], f"{self.provenance['ratio']:g} times the median patch's norm"
         if self.table.empty:
-            return f"High-norm patches: none above {rule}. After layer {self.layer} the most is {own['ratio']:.1f}."
+            return f"No patch is above {rule}. The most is {own['ratio']:.1f} times, after layer {self.layer}."
         return (
             f"After layer {self.layer}, {own['share']:.1%} of patches, in {own['images']:.0%} of the images, are above "
             f"{rule}. The most is {own['ratio']:.1f} times."
@@ -86,55 +84,35 @@ def high_norm_patches(
         sample: Use this many images, drawn at random. None uses all.
         seed: Fixes the sample.
     """
-    backend = backend_of(model)
-    if backend.modality != "image":
-        raise InputError(f"Patches belong to a model of images, but {backend.name} takes {backend.modality}.")
+    study = Study(model, images, sample=sample, seed=seed).unscored()
+    if (parts := study.parts).modality != "image":
+        raise InputError(f"Patches belong to a model of images, but {parts.name} takes {parts.modality}.")
     check_at_least("ratio", ratio, 1)
     if layer is not None:
-        (layer,) = backend.layers([layer])
-    samples = Samples(backend, images, sample=sample, seed=seed, scored=False)
+        (layer,) = parts.layers([layer])
+    grid = [side // parts.config.patch_size for side in study.take([0]).pictures().shape[1:3]]
 
-    def work(batch: SampleBatch) -> Tally:
-        grid = [side // backend.config.patch_size for side in batch.inputs.main.shape[2:]]
-        patches = torch.stack(streams(batch))[:, :, -grid[0] * grid[1] :]  # The class token comes before them.
-        return Tally(rows={"norms": patches.norm(dim=-1).unflatten(-1, grid)})
+    def patch_norms(batch: Batch) -> Tally:
+        norms = batch.stacked().norm(dim=-1).unflatten(0, (len(batch.rows), -1)).transpose(1, 2)
+        return Tally(rows={"norms": norms[..., -grid[0] * grid[1] :].unflatten(-1, grid)})  # The class token is first.
 
-    norms = samples.total(work, "Patch norms").rows["norms"]
+    norms = study.total(patch_norms, positions="all", label="Patch norms").rows["norms"]
     ratios = norms / norms.flatten(2).median(2).values[..., None, None]
-    high, largest = ratios > ratio, ratios.amax((2, 3))
+    high, largest, examples = ratios > ratio, ratios.amax((2, 3)), torch.tensor(study.examples)
     layer = int(largest.amax(0).argmax()) if layer is None else layer
-    rows, lines, columns = high[:, layer].nonzero().T
-    patches = {
-        "example": torch.tensor(samples.origin)[rows],
-        "row": lines,
-        "column": columns,
-        "norm": norms[rows, layer, lines, columns],
-        "ratio": ratios[rows, layer, lines, columns],
-    }
-    by_layer = {
-        "layer": torch.arange(backend.n_layers),
-        "share": high.double().mean((0, 2, 3)),
-        "images": (largest > ratio).double().mean(0),
-        "ratio": largest.amax(0),
-    }
-    shown = largest[:, layer].argsort(descending=True)[:_PICTURES].tolist()
-    examples = [samples.origin[row] for row in shown]
+    image, row, column = high[:, layer].nonzero().T
+    place, shown = (image, layer, row, column), largest[:, layer].argsort(descending=True)[:_PICTURES]
     return HighNormPatches(
-        table=pd.DataFrame({name: values.numpy() for name, values in patches.items()}),
+        table=table_of(example=examples[image], row=row, column=column, norm=norms[place], ratio=ratios[place]),
         layer=layer,
-        layers=pd.DataFrame({name: values.numpy() for name, values in by_layer.items()}),
-        examples=examples,
-        pictures=_as_seen(samples, examples),
+        layers=table_of(
+            layer=torch.arange(parts.n_layers),
+            share=high.double().mean((0, 2, 3)),
+            images=(largest > ratio).double().mean(0),
+            ratio=largest.amax(0),
+        ),
+        examples=examples[shown].tolist(),
+        pictures=study.take(shown).pictures(),
         ratios=ratios[shown, layer],
-        provenance=provenance(**samples.facts(), ratio=ratio),
+        provenance=study.provenance(ratio=ratio),
     )
-
-
-def _as_seen(samples: Samples, examples: list[int]) -> UInt8[Tensor, "image height width 3"]:
-    """The model's input with its normalisation undone, so that patches lie where they are drawn."""
-    pixels, processor = samples.media(examples).permute(0, 2, 3, 1), samples.processor
-    if processor.do_normalize:
-        pixels = pixels * torch.tensor(processor.image_std) + torch.tensor(processor.image_mean)
-    if processor.do_rescale:
-        pixels = pixels / processor.rescale_factor
-    return pixels.round().clamp(0, 255).to(torch.uint8)

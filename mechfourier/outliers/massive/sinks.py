@@ -1,32 +1,30 @@
 """Attention sinks: heads that attend to the first token, whatever it is, or to a learnt sink that is no token."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import Condition
-from mechfourier.core.errors import InputError, check_count, warn
-from mechfourier.core.result import Result, provenance
+from mechfourier.core.edit import Point
+from mechfourier.core.errors import InputError, check_at_least, check_count, warn
+from mechfourier.core.massive import RATIO, SIZE, MassiveRule
+from mechfourier.core.result import Result
 from mechfourier.core.stats import ratio_columns
-from mechfourier.engine.massive import RATIO, SIZE, MassiveRule, check_at_least
-from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.tally import Tally
-from mechfourier.models.backends import Backend, backend_of
-from mechfourier.models.forward import read
-from mechfourier.models.precision import widened
 from mechfourier.outliers.massive.removal import MassiveEdit, limits_throughout
-from mechfourier.outliers.massive.survey import Survey, survey
+from mechfourier.outliers.massive.survey import survey
 from mechfourier.plots import charts
+from mechfourier.study import INTACT, Batch, Study, Tally
 
 _SHORTEST = 16
 """In a shorter text, even attention gives the first token nearly as much as a sink does."""
 _ROUNDING = 0.01  # In half precision, a head's attention adds up to one only this nearly.
-_INTACT, _WITHOUT = "intact", "massive values zeroed"
+_WITHOUT = "massive values zeroed"
+
+ByQuery = Float[Tensor, "query layer head"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -64,7 +62,7 @@ class AttentionSinks(Result):
         threshold = f"more than {self.provenance['threshold']:.0%} of their attention"
         found = f"{self.rate:.1%} of heads give {self.target()} {threshold}."
         if self.rate == 0:
-            found = f"Attention sinks: none. No head stands out for its attention to {self.target()}."
+            found = f"Of the heads, none sinks into {self.target()}."
         first = self.table["attention"].mean()
         found += f" The first token gets {first:.1%}, and even attention would give it {self.even:.1%}."
         if "to_learnt" in self.table:
@@ -120,121 +118,97 @@ def attention_sinks(
         max_tokens: Only this many tokens from the start of each text are read, since the rate depends on the length.
         seed: Fixes the sample.
     """
-    backend, rule = backend_of(model), MassiveRule(size, ratio)
+    rule = MassiveRule(size, ratio)
     check_at_least("threshold", threshold, 0)
     if not 0 < threshold < 1:
         raise InputError(f"threshold={threshold!r} is a share of a head's attention, so it lies between 0 and 1.")
     check_count("max_tokens", max_tokens, _SHORTEST)
-    samples = _openings(backend, data, sample, max_tokens, seed)
-    found = survey(samples, rule)
-    conditions: dict[str, Condition] = {_INTACT: ()}
-    if len(found.values):
-        conditions[_WITHOUT] = [MassiveEdit(limits_throughout(samples, found, rule)[0])._bind(backend)]
+    study, notes = _long_enough(Study(model, data, sample=sample, seed=seed).openings(max_tokens))
+    found, conditions = survey(study, rule), dict[str, Any]({INTACT: []})
+    if found.dims():
+        conditions[_WITHOUT] = MassiveEdit(limits_throughout(study, found, rule)[0])
+    holders = found.values.groupby("piece")["position"].unique()
 
-    def work(batch: SampleBatch) -> Tally:
-        tally = Tally()
-        for name, condition in conditions.items():
-            for measure, values in _measured(batch, condition, found, threshold).items():
-                tally.rows[name, measure] = values
-        return tally
+    def by_query(_point: Point, pattern: Tensor, batch: Batch) -> Float[Tensor, "query head 4"]:
+        keys = torch.arange(pattern.shape[-1])
+        is_massive = torch.stack([torch.isin(keys, torch.tensor(holders.get(row, []))) for row in batch.rows])
+        to_massive = torch.einsum("qhk,qk->qh", pattern, is_massive[batch.owners].to(pattern))
+        seen = (pattern.amax(1) > 0).sum(-1, keepdim=True).expand_as(to_massive)
+        return torch.stack([pattern[..., 0], 1 - pattern.sum(-1), to_massive, seen], dim=-1)
 
-    # The conditions run one by one and whole, so no shortcut that depends on them is asked for.
-    rows = samples.total(work, "Attention sinks").rows
-    columns = {measure: rows[_INTACT, measure] for measure in ("attention", "sinks")}
-    if rows[_INTACT, "to_learnt"].max() > _ROUNDING:
-        columns["to_learnt"] = rows[_INTACT, "to_learnt"]
-    if _WITHOUT in conditions:
-        columns["to_massive"] = rows[_INTACT, "to_massive"]
-        columns |= {f"{measure}_without": rows[_WITHOUT, measure] for measure in ("attention", "sinks")}
-    table = pd.MultiIndex.from_product(map(range, columns["sinks"].shape[1:]), names=["layer", "head"]).to_frame(False)
-    rates = _rates_table(*({name: rows[name, own] for name in conditions} for own in ("sinks", "attention")))
+    def by_head(batch: Batch) -> Tally:
+        texts = [head_measures(*own.unbind(-1), threshold) for own in batch.by_row(batch.stacked())]
+        return Tally(rows={name: torch.stack([own[name] for own in texts]) for name in texts[0]})
+
+    totals = study.total(
+        by_head,
+        sites="pattern",
+        positions="all",
+        under=conditions,
+        reduce=by_query,
+        by_query=True,
+        label="Attention sinks",
+    )
+    intact = totals[INTACT].rows
+    columns = {name: intact[name] for name in ("attention", "sinks")}
+    if intact["to_learnt"].max() > _ROUNDING:
+        columns["to_learnt"] = intact["to_learnt"]
+    if _WITHOUT in totals:
+        columns["to_massive"] = intact["to_massive"]
+        columns |= {f"{name}_without": totals[_WITHOUT].rows[name] for name in ("attention", "sinks")}
+    table = pd.MultiIndex.from_product(map(range, intact["sinks"].shape[1:]), names=["layer", "head"]).to_frame(False)
+    rates = _rates_table(totals)
     return AttentionSinks(
         table=table.assign(**{name: values.mean(0).flatten().numpy() for name, values in columns.items()}),
         rate=float(rates["rate"][0]),
-        rate_without=float(rates["rate"][1]) if _WITHOUT in conditions else None,
+        rate_without=float(rates["rate"][1]) if _WITHOUT in totals else None,
         rates=rates,
-        even=float(rows[_INTACT, "even"].mean()),
-        provenance=provenance(**samples.facts(), threshold=threshold, size=size, ratio=ratio, max_tokens=max_tokens),
-        notes=samples.notes,
+        even=float(intact["even"].mean()),
+        provenance=study.provenance(threshold=threshold, size=size, ratio=ratio, max_tokens=max_tokens),
+        notes=study.notes + notes,
     )
 
 
-def _openings(backend: Backend, data: Any, sample: int | None, max_tokens: int, seed: int) -> Samples:
-    """The start of each text, with the token that closes an encoder's input. Images and clips stay whole."""
-    samples = Samples(backend, data, sample=sample, max_tokens=max(backend.context, 4), seed=seed, scored=False)
-    if not samples.pieces:
-        return samples
-    for row, piece in enumerate(samples.pieces):
-        if len(piece.ids) > max_tokens:
-            ids = piece.ids[:max_tokens].copy()
-            if backend.head != "causal" and int(piece.ids[-1]) in samples.special:
-                ids[-1] = piece.ids[-1]
-            samples.pieces[row] = replace(piece, ids=ids)
-    kept = [row for row in range(len(samples)) if samples.length(row) >= _SHORTEST]
+def _long_enough(study: Study) -> tuple[Study, list[str]]:
+    """The study without its short texts, and a note if it had any."""
+    if study.parts.modality != "text":
+        return study, []
+    kept = [row for row, ids in enumerate(study.token_ids) if len(ids) >= _SHORTEST]
     if not kept:
         raise InputError(
             f"No text has {_SHORTEST} tokens. In shorter ones even attention looks like a sink, so give paragraphs."
         )
-    if len(kept) < len(samples):
-        samples.notes.append(warn(f"{len(samples) - len(kept)} texts of fewer than {_SHORTEST} tokens were left out."))
-    return samples.take(kept)
-
-
-def _measured(batch: SampleBatch, condition: Condition, found: Survey, threshold: float) -> dict[str, Tensor]:
-    """`head_measures` in every layer, each as [batch, layer, head]."""
-    points, layers = batch.backend.points(["pattern"]), []
-
-    def note(pattern: Tensor) -> None:
-        real = torch.ones(len(pattern), pattern.shape[2], dtype=torch.bool) if batch.real is None else batch.real
-        massive = found.tokens(batch, real.shape[1])
-        layers.append(head_measures(widened(pattern), real.to(pattern.device), massive.to(pattern.device), threshold))
-
-    read(batch.backend, batch.inputs, dict.fromkeys(points, note), edits=condition)
-    return {name: torch.stack([own[name].cpu() for own in layers], dim=1) for name in layers[0]}
+    short = len(study) - len(kept)
+    return study.take(kept), [warn(f"{short} texts of fewer than {_SHORTEST} tokens were left out.")] if short else []
 
 
 def head_measures(
-    pattern: Float[Tensor, "batch head query key"],
-    real: Bool[Tensor, "batch query"],
-    massive: Bool[Tensor, "batch key"],
-    threshold: float,
-) -> dict[str, Float[Tensor, "batch head"]]:
-    """Each head's mean attention to the first token, to a learnt sink and to the massive tokens, and if it `sinks`.
+    first: ByQuery, learnt: ByQuery, massive: ByQuery, seen: ByQuery, threshold: float
+) -> dict[str, Float[Tensor, "layer head"]]:
+    """For one text: each head's mean attention to the first token, a learnt sink and massive tokens, and if it `sinks`.
 
-    Under a sliding window, only the queries that can see the first token count for it. In a narrow one even attention
-    would pass the threshold, so a sink there must also have twice the odds that even attention gives it.
+    `seen` is how many tokens a query can see. Under a sliding window, only the queries that can see the first token
+    count for it. In a narrow one even attention would pass the threshold, so a sink there must also have twice the
+    odds that even attention gives it.
     """
-
-    def mean(values: Tensor, queries: Tensor) -> Tensor:
-        return (values * queries[:, None]).sum(-1) / queries.sum(-1, keepdim=True).clamp(min=1)
-
-    visible = pattern.amax(1) > 0
-    seen = visible.sum(-1)[:, None]
     # Every query up to the last that attends to it, since a tiny share can round to zero.
-    sees_first = real & ((real & visible[..., 0]).flip(1).cumsum(1).flip(1) > 0)
-    first, even = mean(pattern[..., 0], sees_first), mean(1 / seen.clamp(min=1), sees_first)
-    learnt, even_learnt = mean(1 - pattern.sum(-1), real), mean(1 / (seen + 1), real)
-    has_window = (sees_first != real).any(-1, keepdim=True)
+    sees_first = (first.amax(-1, keepdim=True) > 0).flip(0).cumsum(0).flip(0) > 0
+    count, has_window = sees_first.sum(0).clamp(min=1), ~sees_first.all(0)
+    attention, even = first.sum(0) / count, (sees_first / seen.clamp(min=1)).sum(0) / count
 
     def stands_out(share: Tensor, even: Tensor) -> Tensor:
         return share > (has_window * 2 * even / (1 + even)).clamp(min=threshold)
 
-    return {
-        "attention": first,
-        "even": even.expand_as(first),
-        "to_learnt": learnt,
-        "to_massive": mean(torch.einsum("bhqk,bk->bhq", pattern, massive.to(pattern)), real),
-        "sinks": (stands_out(first, even) | stands_out(learnt, even_learnt)).double(),
-    }
+    sinks = stands_out(attention, even) | stands_out(learnt.mean(0), (1 / (seen + 1)).mean(0))
+    shares = {"attention": attention, "even": even, "to_learnt": learnt.mean(0), "to_massive": massive.mean(0)}
+    return shares | {"sinks": sinks.double()}
 
 
-def _rates_table(sinks: dict[str, Tensor], attention: dict[Any, Tensor]) -> pd.DataFrame:
-    by_text = {name: own.mean((1, 2)) for name, own in sinks.items()}
-    rows = []
+def _rates_table(totals: dict[str, Tally]) -> pd.DataFrame:
+    by_text, rows = {name: own.rows["sinks"].mean((1, 2)) for name, own in totals.items()}, []
     for name, rates in by_text.items():
-        row: dict[str, Any] = {"condition": name, **ratio_columns("rate", rates)}
-        if len(by_text) > 1:
-            row |= ratio_columns("change", rates - by_text[_INTACT])
-        rows.append(row | {"attention": float(attention[name].mean())})
+        change = ratio_columns("change", rates - by_text[INTACT]) if len(by_text) > 1 else {}
+        attention = float(totals[name].rows["attention"].mean())
+        rows.append({"condition": name, **ratio_columns("rate", rates), **change, "attention": attention})
     table = pd.DataFrame(rows)
     return table.assign(rate_low=table["rate_low"].clip(lower=0), rate_high=table["rate_high"].clip(upper=1))

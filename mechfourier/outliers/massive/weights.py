@@ -1,8 +1,8 @@
 """Super weights: the single entries that write a massive activation, and that the model cannot lose."""
 
 import math
-import random
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -11,27 +11,22 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, Point
-from mechfourier.core.errors import check_count
-from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import LEVEL
-from mechfourier.engine.massive import RATIO, SIZE, MassiveRule, check_at_least
-from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.tally import Tally
-from mechfourier.evaluation.evidence import Trial, weigh
-from mechfourier.evaluation.verdicts import verdict
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import Backend, backend_of
-from mechfourier.models.forward import read
-from mechfourier.outliers.massive.removal import FLOOR, Entry, effect_of, with_controls, without_weights
-from mechfourier.outliers.massive.survey import Survey, survey, unmasked
+from mechfourier.core.edit import Point
+from mechfourier.core.errors import check_at_least, check_count
+from mechfourier.core.massive import RATIO, SIZE, MassiveRule
+from mechfourier.core.result import Result
+from mechfourier.core.verdicts import FOUND, VERDICT_COLUMNS, check_controls, verdict_sentences
+from mechfourier.interventions import zero_weights
+from mechfourier.outliers.massive.removal import FLOOR, with_effects
+from mechfourier.outliers.massive.survey import Survey, survey, table_of
 from mechfourier.plots.evidence import beside_draws
+from mechfourier.study import INTACT, Batch, Draws, Intervention, Study, Trial
 
 _MOST_CANDIDATES = 100
 _LEAST_WRITTEN = 0.1  # An MLP that adds less of a massive value than this is not its writer.
 _TOGETHER = "all together"
-_COLUMNS = ["layer", "row", "column", "weight", "supplies", "share"]
-_COLUMNS += ["loss", "damage", "damage_low", "damage_high", "p_value"]
+_PLACE = ["layer", "row", "column"]
+_SCORES = ["loss", "damage", "damage_low", "damage_high", *VERDICT_COLUMNS, "effect"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -42,10 +37,10 @@ class SuperWeights(Result):
     TransformerLens store the transpose. The table is empty if the model has no massive activation.
 
     Attributes:
-        weights: The `confirmed` ones as (layer, row, column), the most damaging first. It may be empty.
+        weights: The `confirmed` ones as (layer, row, column), the most damaging first, for `mf.zero_weights`.
         module: The name of the layer that holds the candidates.
         together: The `loss` and `damage` without all the candidates at once.
-        draws: The random entries and the largest other entries that harmful candidates were set against.
+        draws: The random entries and the largest other entries that the candidates were set against.
     """
 
     title = "Super weights"
@@ -65,25 +60,28 @@ class SuperWeights(Result):
 
     def summary(self) -> str:
         if self.table.empty:
-            return "Super weights: none, since no MLP writes a massive activation."
-        table, facts = self._named(), self.provenance
-        together = f"Without all {len(table)} candidates it is {self.together['loss']:.3f}."
+            return "Of super weights there are none, since no MLP writes a massive activation."
+        table = self._named()
         harmful = table[table["effect"] == "harmful"]
-        controls = ""
-        if len(harmful):
-            p_values = dict(zip(harmful["entry"], harmful["p_value"], strict=True))
-            controls = " " + verdict(p_values, beats="random entries and the largest other entries")
-        shown = table[table["confirmed"]] if self.weights else table.nlargest(1, "supplies")
-        listed = "; ".join(map(_described, shown.itertuples()))
         if self.weights:
-            opening = f"Super weights in {self.module}:"
-        elif len(harmful):
-            opening = f"Super weights: none confirmed. In {self.module},"
-        elif (table["effect"] == "undecided").any():
-            opening = f"Super weights: none confirmed, but so little data cannot tell. In {self.module},"
+            opening = f"{self.module} has {len(self.weights)} super weight{'s' * (len(self.weights) > 1)}."
+        elif len(harmful) or (table["effect"] == "harmless").all():
+            opening = f"Of the candidates in {self.module}, none is a confirmed super weight."
         else:
-            opening = f"Super weights: none. In {self.module},"
-        return f"{opening} {listed} (intact, {facts['intact_loss']:.3f}). {together}{controls}"
+            opening = f"So little data cannot tell whether {self.module} has a super weight."
+        top = table[table["confirmed"]].iloc[0] if self.weights else table.loc[table["supplies"].idxmax()]
+        supplied = (
+            f"{top.supplies:,.0f}" if math.isnan(top.share) else f"{top.share:.0%} of what it adds to a massive value"
+        )
+        summary = (
+            f"{opening} Entry {top.entry} supplies {supplied}. Without it the loss goes from "
+            f"{self.provenance['intact_loss']:.3f} to {top.loss:.3f}, and without all {len(table)} candidates to "
+            f"{self.together['loss']:.3f}."
+        )
+        verdicts = dict(zip(harmful["entry"], harmful["verdict"], strict=True))
+        return (
+            f"{summary} {verdict_sentences(verdicts, beats='random or large other entries')}" if verdicts else summary
+        )
 
     def overview(self) -> pd.DataFrame:
         """The table without `effect`, which the intervals show."""
@@ -97,12 +95,11 @@ class SuperWeights(Result):
         return [] if self.table.empty else [self.figure()]
 
     def _named(self) -> pd.DataFrame:
-        return self.table.assign(entry=[_name(Entry(row.row, row.column)) for row in self.table.itertuples()])
+        return self.table.assign(entry=_names(self.table))
 
 
-def _described(row: Any) -> str:
-    supplied = f"{row.supplies:,.0f}" if math.isnan(row.share) else f"{row.share:.0%} of a massive value"
-    return f"{row.entry} supplies {supplied}, and the loss without it is {row.loss:.3f}"
+def _names(entries: pd.DataFrame) -> list[str]:
+    return [f"[{entry.row}, {entry.column}]" for entry in entries.itertuples()]
 
 
 def super_weights(
@@ -113,7 +110,7 @@ def super_weights(
     size: float = SIZE,
     ratio: float = RATIO,
     floor: float = FLOOR,
-    controls: int = DRAWS,
+    controls: int | None = None,
     sample: int | None = 32,
     max_tokens: int = 64,
     seed: int = 0,
@@ -131,60 +128,48 @@ def super_weights(
         size: The least magnitude of a massive value, as in `massive_activations`.
         ratio: The least ratio of a massive value to the median, as in `massive_activations`.
         floor: The least rise in loss that counts as harm.
-        controls: How many entries each of the two controls gets. They are drawn only if a candidate does harm.
+        controls: How many entries each of the two controls gets. By default, as many as the verdicts need.
         sample: Use this many pieces of the data, drawn at random. None uses all.
         max_tokens: Texts are split into pieces of at most this length.
         seed: Fixes the sample, the masks and the controls.
     """
-    backend, rule, draws = backend_of(model), MassiveRule(size, ratio), Draws(controls, seed)
+    study, rule = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed), MassiveRule(size, ratio)
     check_count("candidates", candidates, 1, _MOST_CANDIDATES)
     check_at_least("floor", floor, 0)
-    backend.require_unfolded("Finding super weights")
-    backend.require_site("neuron")
-    samples = Samples(backend, data, sample=sample, max_tokens=max_tokens, seed=seed)
-    facts = samples.facts() | {"size": size, "ratio": ratio, "floor": floor, "controls": controls}
-    facts["max_tokens"] = max_tokens
-    empty = pd.DataFrame(columns=_COLUMNS, dtype=float).assign(effect="", confirmed=False)
-    none = SuperWeights(table=empty, weights=[], provenance=provenance(**facts), notes=list(samples.notes))
-    layer, inputs = _first_writer(samples, survey(samples, rule))
+    check_controls(controls)
+    study.parts.require_unfolded("Finding super weights")
+    study.parts.require_site("neuron")
+    facts = study.provenance(size=size, ratio=ratio, floor=floor, controls=controls, max_tokens=max_tokens)
+    study = study.take(range(len(study)))  # So that the pieces that are read are those that are scored.
+    layer, inputs = _first_writer(study, survey(study, rule))
     if not inputs:
-        return none
+        empty = pd.DataFrame(columns=[*_PLACE, "weight", "supplies", "share", *_SCORES, "confirmed"], dtype=float)
+        return SuperWeights(table=empty, weights=[], provenance=facts, notes=study.notes)
 
-    matrix = backend.projection(Point("neuron", layer))
-    shares = _largest_suppliers(matrix, inputs, candidates)
-    trials = {_name(entry): Trial(without_weights(backend, layer, [entry])) for entry in shares}
-    trials[_TOGETHER] = Trial(without_weights(backend, layer, list(shares)))
-    evidence = weigh(samples, trials, "Removing weights")
-    harmful = [_name(entry) for entry in shares if effect_of(evidence.row(_name(entry)), floor) == "harmful"]
-    if harmful:
-        evidence = with_controls(evidence, harmful, _controls(backend, layer, list(shares), draws), "Other weights")
-
-    rows = []
-    for entry, (supplied, share) in shares.items():
-        row = {"layer": layer, **entry._asdict(), "weight": float(matrix[entry.column, entry.row])}
-        row |= {"supplies": abs(supplied), "share": share}
-        rows.append(row | evidence.row(_name(entry)) | {"p_value": evidence.p_value(_name(entry))})
-    table = pd.DataFrame(rows)[_COLUMNS].assign(effect=[effect_of(row, floor) for row in rows])
-    table["confirmed"] = (table["effect"] == "harmful") & (table["p_value"] <= LEVEL)
+    matrix = study.parts.projection(Point("neuron", layer)).cpu().float()
+    table = _largest_suppliers(matrix, inputs, candidates)
+    table.insert(0, "layer", layer)
+    entries = dict(zip(_names(table), table[_PLACE].itertuples(index=False, name=None), strict=True))
+    others = partial(_other_entries, matrix, list(entries.values()))
+    trials = {name: Trial(zero_weights([entry]), others) for name, entry in entries.items()}
+    trials[_TOGETHER] = Trial(zero_weights(entries.values()), controls=False)
+    evidence = study.weigh(trials, controls=controls, label="Removing weights")
+    scores = with_effects(evidence.table(), floor).set_index("condition")
+    table = table.join(scores.loc[list(entries), _SCORES].reset_index(drop=True))
+    table["confirmed"] = (table["effect"] == "harmful") & (table["verdict"] == FOUND)
     table = table.sort_values("damage", ascending=False, ignore_index=True)
-    confirmed = table.loc[table["confirmed"], ["layer", "row", "column"]]
-    return replace(
-        none,
+    return SuperWeights(
         table=table,
-        weights=list(confirmed.itertuples(index=False, name=None)),
-        module=backend.projection_name(layer),
-        together=evidence.row(_TOGETHER),
-        draws=evidence.draws_table(lambda name: {"entry": name}),
-        provenance=provenance(**facts, intact_loss=evidence.intact.mean_loss),
-        notes=none.notes + evidence.notes(),
+        weights=list(table.loc[table["confirmed"], _PLACE].itertuples(index=False, name=None)),
+        module=study.parts.projection_name(layer),
+        together=scores.loc[_TOGETHER, :"accuracy_change_high"].to_dict(),
+        draws=evidence.draws(lambda name: {"entry": name}),
+        provenance=facts | {"intact_loss": evidence.scores[INTACT].mean_loss},
+        notes=evidence.notes,
     )
 
 
-def _name(entry: Entry) -> str:
-    return f"[{entry.row}, {entry.column}]"
-
-
-def _first_writer(samples: Samples, found: Survey) -> tuple[int, dict[int, Float[Tensor, " neuron"]]]:
+def _first_writer(study: Study, found: Survey) -> tuple[int, dict[int, Float[Tensor, " neuron"]]]:
     """The first MLP that writes a massive value, and for each such dimension its mean neurons in those tokens.
 
     A dimension's writer is the MLP that adds the most to it, up to the layer where it is first massive.
@@ -194,65 +179,60 @@ def _first_writer(samples: Samples, found: Survey) -> tuple[int, dict[int, Float
     firsts = found.first_values().merge(common.drop_duplicates("dim")[["layer", "dim"]])
     if firsts.empty:
         return 0, {}
-    means, writers = _means_at(samples, firsts), {}
+
+    def means(batch: Batch) -> dict[Any, Tensor]:
+        """Each token counts with its value's sign, so that what feeds the value is positive."""
+        tokens, shares = table_of(piece=torch.tensor(batch.rows)[batch.owners], position=batch.positions), {}
+        for dim, own in firsts.groupby("dim"):
+            signs = torch.tensor(tokens.merge(own, "left")["value"].fillna(0).to_numpy()).sign()
+            shares |= {(dim, *point): signs.to(x) @ x / len(own) for point, x in batch.items()}
+        return shares
+
+    layers, writers = range(firsts["layer"].max() + 1), {}
+    mean = study.total(means, sites=["neuron", "mlp"], layers=layers, positions="all", label="Tracing massive values")
     for dim, own in firsts.groupby("dim"):
-        written = torch.stack([means[Point("mlp", layer), dim][dim] for layer in range(own["layer"].max() + 1)])
+        written = torch.stack([mean[dim, "mlp", layer][dim] for layer in range(own["layer"].max() + 1)])
         if written.max() > _LEAST_WRITTEN * own["value"].abs().mean():
             writers[int(dim)] = int(written.argmax())
     layer = min(writers.values(), default=0)
-    return layer, {dim: means[Point("neuron", layer), dim] for dim in writers if writers[dim] == layer}
-
-
-def _means_at(samples: Samples, values: pd.DataFrame) -> dict[tuple[Point, int], Tensor]:
-    """For each dimension, the MLPs' neurons and outputs in the tokens that hold these values.
-
-    Each token counts with its value's sign, so that what feeds the value is positive.
-    """
-    points = samples.backend.points(["neuron", "mlp"], range(values["layer"].max() + 1))
-
-    def work(batch: SampleBatch) -> Tally:
-        tally, groups = Tally(), values[values["row"].isin(batch.rows)].groupby("dim")
-
-        def note(point: Point, x: Tensor) -> None:
-            for dim, own in groups:
-                chosen = x[[batch.rows.index(row) for row in own["row"]], own["position"].tolist()]
-                tally.sums[point, dim] = torch.tensor(own["value"].to_numpy()).sign() @ chosen.cpu().double()
-
-        read(batch.backend, batch.inputs, {point: lambda x, point=point: note(point, x) for point in points})
-        return tally
-
-    counts = values["dim"].value_counts()
-    sums = unmasked(samples).total(work, "Tracing massive values").sums
-    return {(point, dim): total / counts[dim] for (point, dim), total in sums.items()}
+    return layer, {dim: mean[dim, "neuron", layer].float() for dim in writers if writers[dim] == layer}
 
 
 def _largest_suppliers(
     matrix: Float[Tensor, "neuron d_model"], inputs: dict[int, Float[Tensor, " neuron"]], count: int
-) -> dict[Entry, tuple[float, float]]:
-    """The entries whose weight times input is largest: that product, and its share of a massive value or NaN."""
+) -> pd.DataFrame:
+    """The entries whose weight times input is largest: what that `supplies`, and its `share` of a massive value."""
     found = []
     for neurons in inputs.values():
-        amounts = neurons.float()[:, None] * matrix.cpu().float()
-        for place in amounts.abs().flatten().topk(min(count, amounts.numel())).indices.tolist():
-            column, row = divmod(place, amounts.shape[1])
-            amount = amounts[column, row]
-            share = float(amount / amounts[:, row].sum()) if row in inputs else math.nan
-            found.append((Entry(row, column), float(amount), share))
-    largest: dict[Entry, tuple[float, float]] = {}
-    for entry, supplied, share in sorted(found, key=lambda each: -abs(each[1])):
-        if len(largest) < count:
-            largest.setdefault(entry, (supplied, share))
-    return largest
+        amounts = neurons[:, None] * matrix
+        column, row = _largest(amounts, count)
+        share = (amounts[column, row] / amounts.sum(0)[row]).where(
+            torch.isin(row, torch.tensor(list(inputs))), math.nan
+        )
+        found.append(
+            table_of(
+                row=row, column=column, weight=matrix[column, row], supplies=amounts[column, row].abs(), share=share
+            )
+        )
+    largest = pd.concat(found).sort_values("supplies", ascending=False, kind="stable")
+    return largest.drop_duplicates(["row", "column"], ignore_index=True).head(count)
 
 
-def _controls(backend: Backend, layer: int, candidates: list[Entry], draws: Draws) -> dict[str, list[Condition]]:
-    """Single entries of the same matrix: random ones, and the largest that are not candidates."""
-    sizes = backend.projection(Point("neuron", layer)).abs().flatten()
-    enough = min(draws.count + len(candidates), len(sizes))
+def _largest(values: Tensor, count: int) -> tuple[Tensor, ...]:
+    return torch.unravel_index(values.abs().flatten().topk(min(count, values.numel())).indices, values.shape)
 
-    def others(places: list[int]) -> list[Condition]:
-        entries = [Entry(place % backend.d_model, place // backend.d_model) for place in places]
-        return [without_weights(backend, layer, [entry]) for entry in entries if entry not in candidates][: draws.count]
 
-    at_random = random.Random(draws.seed_for("weights", layer)).sample(range(len(sizes)), enough)
-    return {"random entries": others(at_random), "largest entries": others(sizes.topk(enough).indices.tolist())}
+def _other_entries(matrix: Tensor, candidates: list[tuple[int, int, int]], draws: Draws) -> dict[str, list[Any]]:
+    """Single entries of the same matrix, random or the largest besides the candidates. All candidates share them."""
+    layer = candidates[0][0]
+
+    def at_random(generator: torch.Generator) -> Intervention:
+        column, row = (int(torch.randint(size, [], generator=generator)) for size in matrix.shape)
+        return zero_weights([(layer, row, column)])
+
+    def largest() -> list[Intervention]:
+        columns, rows = _largest(matrix, draws.count + len(candidates))
+        entries = [(layer, int(row), int(column)) for row, column in zip(rows, columns, strict=True)]
+        return [zero_weights([entry]) for entry in entries if entry not in candidates]
+
+    return {"random entries": draws.each("entries", at_random), "largest entries": draws.once("largest", largest)}

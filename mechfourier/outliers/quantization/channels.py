@@ -7,11 +7,9 @@ import pandas as pd
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.result import Result, provenance
-from mechfourier.engine.samples import Samples
-from mechfourier.models.backends import backend_of
-from mechfourier.outliers.quantization.calibration import input_maxima
+from mechfourier.core.result import Result
 from mechfourier.plots import charts
+from mechfourier.study import Study
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -49,18 +47,8 @@ class ChannelRanges(Result):
         table = self.table.assign(order=range(len(self.table)))
         table = charts.series(table, {"largest": "widest channel", "median": "median channel"}, "magnitude")
         labels = {"order": "linear layer, in order", "magnitude": "largest magnitude"}
-        hover = {"module": True, "channel": True}
-        return charts.chart(
-            "scatter",
-            table,
-            "order",
-            "magnitude",
-            color="series",
-            labels=labels,
-            log_y=True,
-            hover_data=hover,
-            title=self.title,
-        )
+        options = {"labels": labels, "hover_data": {"module": True, "channel": True}, "title": self.title}
+        return charts.chart("scatter", table, "order", "magnitude", color="series", log_y=True, **options)
 
 
 def channel_ranges(
@@ -82,21 +70,13 @@ def channel_ranges(
         max_tokens: Texts are split into pieces of at most this length.
         seed: Fixes the sample.
     """
-    backend = backend_of(model)
-    backend.require_unfolded("Measuring the linear layers' inputs")
-    samples = Samples(backend, data, sample=sample, max_tokens=max_tokens, seed=seed, scored=False)
-    maxima = input_maxima(samples, backend.linear_inputs(), "Channel ranges", head=True, skip_massive=skip_massive)
-    maxima = {name: values.float() for name, values in maxima.items()}
-    table = pd.DataFrame(
-        {
-            "module": name,
-            "channel": int(values.argmax()),
-            "largest": float(values.max()),
-            "median": float(values.median()),
-        }
-        for name, values in maxima.items()
-    )
+    study = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed)
+    return ranges_of(study.unscored(), skip_massive=skip_massive)
+
+
+def ranges_of(study: Study, *, skip_massive: bool = False) -> ChannelRanges:
+    maxima = study.input_ranges(skip_massive=skip_massive)
+    rows = [(name, int(own.argmax()), float(own.max()), float(own.median())) for name, own in maxima.items()]
+    table = pd.DataFrame(rows, columns=["module", "channel", "largest", "median"])
     table["ratio"] = table["largest"] / table["median"]
-    return ChannelRanges(
-        table=table, maxima=maxima, provenance=provenance(**samples.facts(), skip_massive=skip_massive)
-    )
+    return ChannelRanges(table=table, maxima=maxima, provenance=study.provenance(skip_massive=skip_massive))

@@ -1,42 +1,21 @@
 """`quantization_damage`."""
 
 import math
-import random
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from functools import partial
 from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
 import pandas as pd
 
-from mechfourier.core.edit import Rewiring
-from mechfourier.core.errors import InputError, check_count, warn
-from mechfourier.core.result import provenance
-from mechfourier.engine.dataset import Dataset
-from mechfourier.engine.samples import Samples
-from mechfourier.engine.scoring import Scores
-from mechfourier.evaluation.evidence import Evidence, Trial, weigh
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import backend_of
-from mechfourier.models.record import active_changes
-from mechfourier.outliers.quantization.layers import Names, as_names, chosen_layers
-from mechfourier.outliers.quantization.ranking import (
-    Calibrated,
-    loss_sparing,
-    rank_layers,
-    ranked,
-    share_of,
-    spare_greedily,
-)
-from mechfourier.outliers.quantization.result import (
-    MOST_UNEVEN,
-    RANDOM_LAYERS,
-    SPARED,
-    UNREPAIRED,
-    QuantizationDamage,
-)
-from mechfourier.outliers.quantization.rounding import USUAL_SMOOTHING, Scheme
+from mechfourier.core.errors import InputError, check_count
+from mechfourier.core.options import progress
+from mechfourier.core.verdicts import check_controls
+from mechfourier.interventions import patched, quantized
+from mechfourier.outliers.quantization.channels import ChannelRanges, ranges_of
+from mechfourier.outliers.quantization.result import MOST_UNEVEN, RANDOM_LAYERS, SPARED, UNREPAIRED, QuantizationDamage
+from mechfourier.study import INTACT, Draws, Study, Trial
 
 CANDIDATES = 12
 _MOST_LAYERS = 10_000
@@ -44,6 +23,11 @@ _BUDGET_SHARE = 0.1
 _SMALLEST_BUDGET = 0.01  # In nats, 1% of the perplexity.
 _MARGIN = 0.5  # A list fits the data that chose it better than any other, so there it must meet half the budget.
 _KEPT_CHANNELS = 8
+_ORDERS = ("damage", "screen", "unevenness")
+"""The columns that rank layers. None of them is best for every length of list."""
+
+Rounding = Callable[..., Any]
+"""`mf.quantized` with the scheme under study. Its first argument lists further layers to keep in full precision."""
 
 
 def quantization_damage(
@@ -55,11 +39,11 @@ def quantization_damage(
     input_bits: int | None = None,
     calibration: Any = None,
     held_out: Any = None,
-    keep: Names = (),
+    keep: str | Iterable[str] = (),
     budget: float | None = None,
     max_spared: int = 15,
     candidates: int | None = CANDIDATES,
-    controls: int = DRAWS,
+    controls: int | None = None,
     sample: int | None = 32,
     max_tokens: int | None = 128,
     seed: int = 0,
@@ -77,69 +61,73 @@ def quantization_damage(
         inputs: "tensor" gives each layer's input one scale, "token" one for each token, and None leaves it unrounded.
         input_bits: The number of bits in a rounded input. By default, `bits`.
         calibration: The data on which the inputs' ranges are measured. By default, that on which layers are chosen.
+            Texts that are also held out neither calibrate nor choose.
         held_out: The data on which the repairs are scored. By default, a random half of `data` is set aside.
         keep: Layers that stay in full precision throughout, named as in `mf.quantized`.
         budget: The rise in loss that you accept. By default a tenth of the damage, and at least 0.01.
         max_spared: The longest list to consider.
         candidates: How many of the screen's top layers are measured alone, with half as many of the most uneven. None
             measures every layer.
-        controls: How many random lists are drawn.
+        controls: How many random lists are drawn. By default, as many as the verdict needs.
         sample: Use at most this many pieces of each kind of data, drawn at random. None uses all.
         max_tokens: Texts are split into pieces of at most this length.
         seed: Fixes the sample, the split, the masks, the controls and the rotation.
     """
-    backend, draws = backend_of(model), Draws(controls, seed)
-    scheme = replace(Scheme.of(bits, inputs, input_bits), seed=seed)
     _check_search(budget, max_spared, candidates)
-    if any(isinstance(change, Rewiring) for change in active_changes(backend)):
+    check_controls(controls)
+    study_of = partial(Study, model, sample=sample, max_tokens=max_tokens, seed=seed)
+    study, scheme = study_of(data), {"bits": bits, "inputs": inputs, "input_bits": input_bits}
+    if any(label.startswith("<quantized") for label in study.provenance()["active"]):
         raise InputError("quantization_damage does its own rounding. Call it outside the block of mf.quantized.")
-    kept = as_names("keep", keep)
-    layers = chosen_layers(backend, keep=kept)
-    if not layers:
+    plain: Any = quantized(**scheme, calibration=study, keep=keep)
+    if not (layers := plain.linear_layers(model)):
         raise InputError("keep= names every linear layer, so nothing is left to round.")
+    if held_out is None and len(study) < 2:
+        raise InputError("Layers are chosen on some data and scored on other data. Give more, or pass held_out=.")
+    choosing, testing = study.split(share=0.5) if held_out is None else (study, study_of(held_out))
+    choosing = _without(choosing, testing, "data")
+    calibrating = choosing if calibration is None else _without(study_of(calibration), testing, "calibration=")
+    ranges = ranges_of(calibrating)
 
-    def samples_of(given: Any, *, scored: bool = True) -> Samples:
-        return Samples(backend, given, sample=sample, max_tokens=max_tokens, seed=seed, scored=scored)
+    def rounding(spared: Iterable[str] = (), **changes: Any) -> Any:
+        return quantized(**scheme | {"calibration": ranges, "seed": seed} | changes, keep=[*plain.keep, *spared])
 
-    samples = samples_of(data)
-    choosing, scoring = _halves(samples) if held_out is None else (samples, samples_of(held_out))
-    calibrating = choosing if calibration is None else samples_of(calibration, scored=False)
-    notes = list(dict.fromkeys([*choosing.notes, *scoring.notes, *_overlap_notes(scoring, choosing, calibrating)]))
-
-    calibrated = Calibrated.on(calibrating, scheme, layers)
-    table, intact = rank_layers(choosing, calibrated, candidates)
-    steps = _steps(choosing, calibrated, table, intact.mean_loss, budget, min(max_spared, len(layers) - 1))
+    table = rank_layers(choosing, rounding, ranges, candidates)
+    steps = _spare_greedily(choosing, rounding, table, budget, min(max_spared, len(layers) - 1))
     spared = steps["module"].tolist()[1:]
-    table["share"] = share_of(table["damage"], steps["damage"][0])
-    table["spared"] = table["module"].isin(spared)
+    table = table.assign(share=_share_of(table["damage"], steps["damage"][0]), spared=table["module"].isin(spared))
 
-    trials = _list_trials(calibrated, spared, ranked(table, "unevenness"), draws) | _other_repairs(calibrated)
-    evidence = weigh(scoring, trials, "Comparing repairs", effect=_loss_saved)
-    repairs = _repairs_table(evidence)
-    facts = samples.facts() | {
-        "scheme": str(scheme),
-        "bits": bits,
-        "inputs": inputs,
-        "input_bits": input_bits,
-        "keep": kept,
-        "choosing_pieces": len(choosing),
-        "calibration_pieces": len(calibrating),
-        "held_out_pieces": len(scoring),
-        "max_spared": max_spared,
-        "candidates": candidates,
-        "controls": controls,
-    }
+    others: list[dict[str, Any]] = [{"rotate": True, "calibration": calibrating}, {"smooth": True}]
+    others += [{"keep_channels": _KEPT_CHANNELS}] * (min(layer.width for layer in layers) > _KEPT_CHANNELS)
+    others += [{"inputs": "token"}] * (inputs == "tensor") + [{"inputs": None, "input_bits": None}] * (
+        inputs is not None
+    )
+    evidence = testing.weigh(
+        _repairs(rounding, table, spared, others), controls=controls, baseline=UNREPAIRED, label="Comparing repairs"
+    )
+    scores = dict(evidence.scores)
+    intact = scores.pop(INTACT)
+    repairs = pd.DataFrame(
+        {"repair": name, "loss": own.mean_loss, **own.damage_columns(intact)} for name, own in scores.items()
+    )
+    damage, draws = repairs["damage"][0], evidence.draws(lambda name: {"repair": name})
+    tested = evidence.table().set_index("condition").loc[SPARED if spared else UNREPAIRED]
+    sizes = {"choosing_pieces": len(choosing), "calibration_pieces": len(calibrating), "held_out_pieces": len(testing)}
+    search = {"keep": plain.keep, "max_spared": max_spared, "candidates": candidates, "controls": controls}
     return QuantizationDamage(
         table=table,
         spared=spared,
-        repairs=repairs,
+        repairs=repairs.assign(removed=1 - _share_of(repairs["damage"], damage)),
         steps=steps,
-        draws=evidence.draws_table(lambda name: {"repair": name}).drop(columns="effect", errors="ignore"),
-        loss=evidence.intact.mean_loss,
-        budget=_budget_for(repairs["damage"][0], budget),
-        p_value=evidence.p_value(SPARED),
-        provenance=provenance(**facts),
-        notes=notes + evidence.notes(),
+        draws=draws.assign(damage=draws["damage"] + damage)
+        if len(draws)
+        else draws,  # They were measured from no repair.
+        loss=intact.mean_loss,
+        budget=_budget_for(damage, budget),
+        p_value=float(tested["p_value"]),
+        verdict=tested["verdict"],
+        provenance=study.provenance(scheme=str(plain.scheme), **scheme, **sizes, **search),
+        notes=list(dict.fromkeys(choosing.notes + evidence.notes)),
     )
 
 
@@ -152,71 +140,92 @@ def _check_search(budget: float | None, max_spared: int, candidates: int | None)
         check_count("candidates", candidates, 1, _MOST_LAYERS)
 
 
-def _halves(samples: Samples) -> tuple[Samples, Samples]:
-    """A half to choose on and a half to score on. A text's pieces stay together, unless it is the only text."""
-    owners = samples.origin if len(set(samples.origin)) > 1 else list(range(len(samples)))
-    distinct = sorted(set(owners))
-    if len(distinct) < 2:
-        raise InputError("Layers are chosen on some data and scored on other data. Give more, or pass held_out=.")
-    set_aside = set(random.Random(samples.seed).sample(distinct, len(distinct) // 2))
-    choosing = [row for row, owner in enumerate(owners) if owner not in set_aside]
-    scoring = [row for row, owner in enumerate(owners) if owner in set_aside]
-    return samples.take(choosing), samples.take(scoring)
-
-
-def _overlap_notes(scoring: Samples, *fitted_on: Samples) -> list[str]:
-    seen = {tuple(row) for samples in fitted_on for row in samples.token_rows() or ()}
-    repeated = sum(tuple(row) in seen for row in scoring.token_rows() or ())
-    if not repeated:
-        return []
-    return [warn(f"{repeated} of the {len(scoring)} held-out pieces were also used to calibrate or to choose layers.")]
+def _without(study: Study, held_out: Study, name: str) -> Study:
+    """A study without the pieces of text that are also held out, which would score too well."""
+    if study.parts.modality != "text":
+        return study
+    held = set(map(tuple, held_out.token_ids))
+    if not (rows := [row for row, ids in enumerate(study.token_ids) if tuple(ids) not in held]):
+        raise InputError(f"All of {name} is also held out to score the repairs. Give other texts for one of them.")
+    return study.take(rows)
 
 
 def _budget_for(damage: float, given: float | None) -> float:
     return float(max(_BUDGET_SHARE * damage, _SMALLEST_BUDGET) if given is None else given)
 
 
-def _steps(
-    samples: Samples, calibrated: Calibrated, table: pd.DataFrame, intact: float, budget: float | None, most: int
+def _share_of(part: pd.Series, damage: float) -> pd.Series:
+    """A share of the damage, which means nothing where there is none."""
+    return part / (damage if damage > 0 else math.nan)
+
+
+def _ranked(table: pd.DataFrame, column: str) -> list[str]:
+    """The layers that have a value in a column, largest first."""
+    return table.dropna(subset=column).sort_values(column, ascending=False, kind="stable")["module"].tolist()
+
+
+def rank_layers(study: Study, rounding: Rounding, ranges: ChannelRanges, candidates: int | None) -> pd.DataFrame:
+    """A row for each layer, with the damage of the first `candidates` by the screen and half as many by unevenness."""
+    screen, unevenness = rounding().screen(study), ranges.table.set_index("module")["ratio"]
+    table = pd.DataFrame(
+        {
+            "module": layer.name,
+            "layer": layer.layer,
+            "weights": sum(weight.numel() for weight in layer.weights()),
+            "unevenness": unevenness[layer.input_names[0]],
+            "screen": screen[layer.name] / (sum(screen.values()) or 1.0),
+        }
+        for layer in rounding().linear_layers(study.model)
+    )
+    measured = _ranked(table, "screen")[:candidates] + _ranked(table, "unevenness")[: (candidates or 0) // 2]
+    evidence = study.weigh(
+        {name: rounding(only=name) for name in measured}, controls=0, label="Rounding layers one by one"
+    )
+    damage = evidence.table(lambda name: {"module": name})[["module", "damage", "damage_low", "damage_high"]]
+    return table.merge(damage, how="left")
+
+
+def _spare_greedily(
+    study: Study, rounding: Rounding, table: pd.DataFrame, budget: float | None, most: int
 ) -> pd.DataFrame:
-    """The greedy search, from no layer spared to the whole list."""
-    start = loss_sparing(samples, calibrated, ())
-    goal = intact + _MARGIN * _budget_for(start - intact, budget)
-    losses = {"": start} | spare_greedily(samples, calibrated, table, start=start, goal=goal, most=most)
-    steps = pd.DataFrame({"spared": range(len(losses)), "module": list(losses), "loss": list(losses.values())})
+    """The layers in the order in which to spare them, each with the loss once it and those before it are spared.
+
+    Each step tries the first layer that is left in each of the three orders, and takes the one that helps most.
+    """
+
+    def loss_sparing(names: list[str]) -> float:
+        with patched(study.model, rounding(names)):
+            return study.evaluate().loss
+
+    intact, losses, spared = study.evaluate().loss, [loss_sparing([])], list[str]()
+    goal = intact + _MARGIN * _budget_for(losses[0] - intact, budget)
+    for _ in progress(range(most), "Choosing layers to spare"):
+        if losses[-1] <= goal:
+            break
+        left = table[~table["module"].isin(spared)]
+        heads = dict.fromkeys(name for order in _ORDERS for name in _ranked(left, order)[:1])
+        tried = {name: loss_sparing([*spared, name]) for name in heads}
+        spared.append(min(tried, key=tried.__getitem__))
+        losses.append(tried[spared[-1]])
+    steps = pd.DataFrame({"spared": range(len(losses)), "module": ["", *spared], "loss": losses})
+    steps = steps.loc[: steps["loss"].idxmin()]  # Where the goal was missed, the last steps may have gained nothing.
     return steps.assign(damage=steps["loss"] - intact)
 
 
-def _list_trials(calibrated: Calibrated, spared: list[str], by_unevenness: list[str], draws: Draws) -> dict[str, Trial]:
-    trials = {UNREPAIRED: Trial(calibrated.sparing())}
+def _repairs(
+    rounding: Rounding, table: pd.DataFrame, spared: list[str], others: list[dict[str, Any]]
+) -> dict[str, Trial]:
+    """No repair, the lists of layers, and the `others`, each named by its first argument of `mf.quantized`."""
+
+    def random_lists(draws: Draws) -> dict[str, list[Any]]:
+        lists = draws.subsets("spared", table["module"].tolist(), len(spared), spared)
+        return {RANDOM_LAYERS: [rounding(names) for names in lists]}
+
+    trials = {UNREPAIRED: Trial(rounding(), controls=False)}
     if spared:
-        lists = draws.subsets("spared", calibrated.names, len(spared), spared)
-        controls = {RANDOM_LAYERS: [calibrated.sparing(names) for names in lists]} if lists else {}
-        trials[SPARED] = Trial(calibrated.sparing(spared), controls)
-        trials[MOST_UNEVEN] = Trial(calibrated.sparing(by_unevenness[: len(spared)]))
+        trials[SPARED] = Trial(rounding(spared), random_lists, direction="fall")
+        trials[MOST_UNEVEN] = Trial(rounding(_ranked(table, "unevenness")[: len(spared)]), controls=False)
+    for changes in others:
+        name, value = next(iter(changes.items()))
+        trials[f"{name}={value!r}"] = Trial(rounding(**changes), controls=False)
     return trials
-
-
-def _other_repairs(calibrated: Calibrated) -> dict[str, Trial]:
-    """The repairs that spare no layer, each named by the argument of `mf.quantized` that makes it."""
-    scheme = calibrated.scheme
-    schemes = {"rotate=True": replace(scheme, rotate=True), "smooth=True": replace(scheme, smooth=USUAL_SMOOTHING)}
-    if min(layer.width for layer in calibrated.layers) > _KEPT_CHANNELS:
-        schemes[f"keep_channels={_KEPT_CHANNELS}"] = replace(scheme, keep_channels=_KEPT_CHANNELS)
-    if scheme.inputs == "tensor":
-        schemes["inputs='token'"] = replace(scheme, inputs="token")
-    if scheme.inputs is not None:
-        schemes["inputs=None"] = replace(scheme, inputs=None)
-    return {name: Trial(calibrated.with_scheme(own).sparing()) for name, own in schemes.items()}
-
-
-def _loss_saved(_name: Hashable, scores: Scores, _dataset: Dataset) -> float:
-    return -scores.mean_loss
-
-
-def _repairs_table(evidence: Evidence) -> pd.DataFrame:
-    repairs = pd.DataFrame(
-        {"repair": name, "loss": scores.mean_loss, **scores.damage_columns(evidence.intact)}
-        for name, scores in evidence.scores.items()
-    )
-    return repairs.assign(removed=1 - share_of(repairs["damage"], repairs["damage"][0]))

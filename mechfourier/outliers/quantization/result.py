@@ -7,7 +7,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from mechfourier.core.result import Result
-from mechfourier.evaluation.verdicts import verdict
+from mechfourier.core.verdicts import UNTESTED, verdict_sentences
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.plots.quantization import layer_map, sparing_steps
 
@@ -36,6 +36,7 @@ class QuantizationDamage(Result):
         loss: The held-out loss in full precision.
         budget: The held-out damage that counts as repaired.
         p_value: How often as many random layers do as well as the list. NaN if there is no list.
+        verdict: Whether the list beats them: "found", "not found", "undecided" or "untested".
     """
 
     title = "Quantisation damage"
@@ -55,6 +56,7 @@ class QuantizationDamage(Result):
     loss: float
     budget: float
     p_value: float
+    verdict: str = UNTESTED
 
     def summary(self) -> str:
         unrepaired = self.repairs.iloc[0]
@@ -127,8 +129,8 @@ class QuantizationDamage(Result):
         chosen, uneven = self._repair(SPARED), self._repair(MOST_UNEVEN)
         return (
             f"Sparing the {len(self.spared)} chosen removes {chosen['removed']:.0%} of that, and leaves "
-            f"{_with_interval(chosen)} against a budget of {self.budget:.2g}; as many of the most uneven remove "
-            f"{uneven['removed']:.0%}. {verdict({'the chosen list': self.p_value}, beats=RANDOM_LAYERS)}"
+            f"{_with_interval(chosen)} against a budget of {self.budget:.2g}. As many of the most uneven remove "
+            f"{uneven['removed']:.0%}. {verdict_sentences({'sparing the chosen': self.verdict}, beats=RANDOM_LAYERS)}"
         )
 
 

@@ -7,17 +7,19 @@ from typing import Any
 from mechfourier.core.edit import Indices, Rewiring, as_indices, as_list
 from mechfourier.core.errors import InputError
 from mechfourier.core.fingerprint import fingerprint
+from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.scoring import dataset_for
 from mechfourier.interventions.controls import Controls, Draws
 from mechfourier.interventions.intervention import Intervention, abridged
-from mechfourier.models.backends import Backend
+from mechfourier.interventions.quantization.calibration import Maxima, fitted, layer_maxima
+from mechfourier.interventions.quantization.layers import Names, as_names, chosen_layers
+from mechfourier.interventions.quantization.rewiring import rounding
+from mechfourier.interventions.quantization.rounding import USUAL_SMOOTHING, Rounder, Scheme
+from mechfourier.interventions.quantization.screen import screen
+from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.backends.linear import LinearLayer
+from mechfourier.models.interrupts import interruptibly
 from mechfourier.models.record import suspended
-from mechfourier.outliers.quantization.calibration import Maxima, fitted, layer_maxima
-from mechfourier.outliers.quantization.channels import ChannelRanges
-from mechfourier.outliers.quantization.layers import Names, as_names, chosen_layers
-from mechfourier.outliers.quantization.rewiring import rounding
-from mechfourier.outliers.quantization.rounding import USUAL_SMOOTHING, Rounder, Scheme
 
 
 class Quantized(Intervention):
@@ -47,8 +49,26 @@ class Quantized(Intervention):
             )
         if isinstance(calibration, list | Iterator):  # The user may change the one, and the other runs out.
             calibration = as_list("calibration", calibration)
-        described = calibration.maxima if isinstance(calibration, ChannelRanges) else calibration
-        self._set(_calibration=calibration, _calibration_id=fingerprint(described))
+        self._set(_calibration=calibration, _calibration_id=_identity_of(calibration))
+
+    def linear_layers(self, model: Any) -> list[LinearLayer]:
+        """The layers that it rounds, each with its `name`, its block as `layer`, and its input's `width`.
+
+        Args:
+            model: A TransformerLens model.
+        """
+        return chosen_layers(backend_of(model), keep=self.keep, only=self.only, layers=self.layers)
+
+    def screen(self, study: Any) -> dict[str, float]:
+        """How much each layer's rounding matters, from one backward pass.
+
+        That is the dot product of its rounding error with the loss's gradient, squared and summed over the tokens.
+
+        Args:
+            study: An `mf.Study` of texts, images or audio.
+        """
+        layers = self.linear_layers(study.model)
+        return screen(study._dataset(), layers, self._rounders(study.parts, layers))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"An intervention is frozen, so {name!r} cannot be set. Call mf.quantized again.")
@@ -69,8 +89,8 @@ class Quantized(Intervention):
         return ", ".join(parts)
 
     def _bind(self, backend: Backend) -> Rewiring:
-        layers = chosen_layers(backend, keep=self.keep, only=self.only, layers=self.layers)
-        return rounding(backend, layers, self._rounders(backend, layers), repr(self))
+        layers = self.linear_layers(backend.model)
+        return rounding(backend, layers, interruptibly(self._rounders, backend, layers), repr(self))
 
     def _controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
         """None: rounding is a cost to measure, and claims no mechanism."""
@@ -79,14 +99,23 @@ class Quantized(Intervention):
     def _rounders(self, backend: Backend, layers: Sequence[LinearLayer]) -> dict[str, Rounder]:
         if self._calibration is None:
             return fitted(self.scheme, layers, {}, None)
-        if isinstance(self._calibration, ChannelRanges):
+        if hasattr(self._calibration, "maxima"):
             return fitted(self.scheme, layers, _maxima_in(self._calibration, layers), None)
         with suspended(backend):
-            dataset = dataset_for(backend, self._calibration, scored=False)
+            dataset = _of_study(self._calibration) or dataset_for(backend, self._calibration, scored=False)
             return fitted(self.scheme, layers, layer_maxima(dataset, layers), dataset)
 
 
-def _maxima_in(ranges: ChannelRanges, layers: Sequence[LinearLayer]) -> Maxima:
+def _of_study(calibration: Any) -> Dataset | None:
+    return calibration._dataset() if hasattr(calibration, "_dataset") else None
+
+
+def _identity_of(calibration: Any) -> str:
+    dataset = _of_study(calibration)
+    return fingerprint(dataset.fingerprint() if dataset else getattr(calibration, "maxima", calibration))
+
+
+def _maxima_in(ranges: Any, layers: Sequence[LinearLayer]) -> Maxima:
     maxima = {}
     for layer in layers:
         found = ranges.maxima.get(layer.input_names[0])
@@ -120,7 +149,7 @@ def quantized(
         inputs: How a layer's input is scaled. "token" gives each token its own scale, and "tensor" gives all the one
             that calibration finds, clipping what lies beyond. None rounds the weights alone.
         input_bits: The number of bits in a rounded input. By default, `bits`.
-        calibration: The data on which the inputs' ranges are measured, for "tensor", `smooth` and `keep_channels`.
+        calibration: The data, or the `Study`, that gives the inputs' ranges for "tensor", `smooth` and `keep_channels`.
             It runs on the bare model each time that this is applied. Pass a result of `channel_ranges` to measure
             once, or to measure under other interventions.
         smooth: Move the inputs' unevenness into the weights, as SmoothQuant does. True is a strength of 0.5.

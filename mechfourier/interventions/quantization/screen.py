@@ -6,15 +6,19 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 from mechfourier.core.errors import InputError
 from mechfourier.engine.losses import UNLABELLED, measure, units
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.tally import Tally
+from mechfourier.interventions.quantization.rounding import Rounder
 from mechfourier.models.backends.linear import LinearLayer, Multiply
-from mechfourier.models.forward import forward
+from mechfourier.models.forward import LazyLogits, forward_lazily
 from mechfourier.models.gradients import differentiable
-from mechfourier.outliers.quantization.rounding import Rounder
+
+_CHUNK = 128
 
 
 def screen(samples: Samples, layers: Sequence[LinearLayer], rounders: Mapping[str, Rounder]) -> dict[str, float]:
@@ -39,7 +43,7 @@ def screen(samples: Samples, layers: Sequence[LinearLayer], rounders: Mapping[st
             for layer in layers:
                 for product in layer.products:
                     stack.enter_context(product.through(partial(add_gated_error, layer.name)))
-            loss = _summed_loss(samples, batch, forward(samples.backend, batch.inputs))
+            loss = _summed_loss(samples, batch, forward_lazily(samples.backend, batch.inputs))
             products = torch.autograd.grad(loss, list(gates.values()), materialize_grads=True)
         return Tally(sums={name: own.float().square().sum() for name, own in zip(gates, products, strict=True)})
 
@@ -52,11 +56,20 @@ def screen(samples: Samples, layers: Sequence[LinearLayer], rounders: Mapping[st
     return {layer.name: float(sums[layer.name]) for layer in layers}
 
 
-def _summed_loss(samples: Samples, batch: SampleBatch, output: Tensor) -> Tensor:
+def _summed_loss(samples: Samples, batch: SampleBatch, output: Tensor | LazyLogits) -> Tensor:
     """The loss, or where that is a distance from the intact model and so has no gradient, a random stand-in.
 
     The expected square of the stand-in's change is proportional to that distance, for small changes.
     """
+    if isinstance(output, LazyLogits):
+
+        def loss_of(rows: slice) -> Tensor:
+            logits = output[rows]
+            return cross_entropy(logits, batch.targets[rows].to(logits.device), reduction="sum")
+
+        # The backward pass computes each chunk's logits again, so that only one chunk's are ever held.
+        chunks = [slice(start, start + _CHUNK) for start in range(0, len(output), _CHUNK)]
+        return torch.stack([checkpoint(loss_of, rows, use_reentrant=False) for rows in chunks]).sum()
     if samples.objective not in UNLABELLED:
         return measure(samples, batch, output, None)["loss"].sum()
     output, owners = units(output, batch)

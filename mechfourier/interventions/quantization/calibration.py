@@ -13,12 +13,12 @@ from mechfourier.engine.batch import Batch
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.massive import without_massive
 from mechfourier.engine.tally import Tally
+from mechfourier.interventions.quantization.layers import never_ran
+from mechfourier.interventions.quantization.rounding import Rounder, Scheme, smoothing_divisors
 from mechfourier.models.backends.linear import LinearLayer, Multiply, Product
 from mechfourier.models.forward import forward, read
 from mechfourier.models.layout import Layout
 from mechfourier.models.precision import widened
-from mechfourier.outliers.quantization.layers import never_ran
-from mechfourier.outliers.quantization.rounding import Rounder, Scheme, smoothing_divisors
 
 Maxima = dict[str, Tensor]
 """For each name, the largest magnitude in each input channel."""

@@ -91,11 +91,6 @@ def smoothing_divisors(
     return inputs**strength / weights ** (1 - strength)
 
 
-def unevenness(maxima: Float[Tensor, " width"]) -> float:
-    """The widest channel over the median one."""
-    return float(maxima.max() / maxima.median())
-
-
 @dataclass(frozen=True)
 class Rounder:
     """Rounds one linear layer's operands, in at least fp32.

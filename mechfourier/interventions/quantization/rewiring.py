@@ -12,12 +12,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mechfourier.core.edit import Rewiring
 from mechfourier.core.errors import MechFourierError
+from mechfourier.interventions.quantization.layers import never_ran
+from mechfourier.interventions.quantization.rounding import Rounder
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.linear import LinearLayer, Multiply, Product
 from mechfourier.models.hooks import tapped
 from mechfourier.models.record import record_of
-from mechfourier.outliers.quantization.layers import never_ran
-from mechfourier.outliers.quantization.rounding import Rounder
 
 
 class _NoGradient(torch.autograd.Function):

@@ -1,0 +1,1 @@
+"""Simulated quantisation: `mf.quantized`, its arithmetic and its calibration."""
