@@ -19,7 +19,9 @@ from mechfourier.engine.losses import UNLABELLED
 from mechfourier.engine.predictions import Predictions, predictions_of
 from mechfourier.engine.tally import Tally
 from mechfourier.evaluation.metrics import Measurer, Metric
+from mechfourier.models.backends import Backend
 from mechfourier.models.backends.stretches import in_stretches, is_long
+from mechfourier.models.devices import free_memory
 from mechfourier.models.forward import NotFiniteError, forward, pick, read
 from mechfourier.models.gradients import differentiable
 from mechfourier.models.layout import Layout
@@ -28,6 +30,7 @@ from mechfourier.models.record import active_edits
 from mechfourier.study.batch import Batch
 
 Reduce = Callable[[Point, Tensor, Batch], Tensor]
+_PATTERN_COPIES = 5  # The scores, those masked, their softmax, the rows that are read, and what reduces them.
 _PARTS = ("sums", "maxima", "rows", "items")
 
 
@@ -65,12 +68,13 @@ class Reader:
             return tally
 
         positions = "all" if self._needs_whole_rows() else self.positions
-        total = dataset.total(work, label, conditions=conditions.values(), positions=positions)
+        with nullcontext() if self.gradient_of is None else torch.inference_mode(False):  # Autograd saves the inputs.
+            total = dataset.total(work, label, conditions=conditions.values(), positions=positions)
         return {name: _as_returned(total, number) for number, name in enumerate(names)}
 
     def _check(self) -> None:
-        if self.skip_massive and (self.positions != "all" or self.reduce is not None):
-            raise InputError("skip_massive= judges each token beside its whole text. Give positions='all', no reduce=.")
+        if self.skip_massive and self.positions != "all":
+            raise InputError("skip_massive= judges each token beside its whole text. Give positions='all'.")
         if self.gradient_of == "loss" and self.dataset.objective in (*UNLABELLED, "CTC"):
             raise InputError(f"The {self.dataset.objective} loss has no gradient to read. Give a function instead.")
         if self.gradient_of not in (None, "loss") and "intact" in Measurer(self.gradient_of).asks_for:
@@ -153,6 +157,8 @@ class Reader:
         backend, inputs, points = runnable.backend, runnable.track(condition).inputs, self._read_points()
         states: dict[Point, Tensor] = {}
         probes: dict[Point, Tensor] = {}
+        if backend.modality == "text" and any(point.site == "pattern" for point in points):
+            _check_pattern_fits(backend, inputs.main.shape[1])
 
         def vectors(point: Point, x: Tensor) -> Tensor:
             nonlocal batch
@@ -192,6 +198,15 @@ class Reader:
         if self.dataset.objective == "regression":
             return (seen.logits[:, 0] - seen.targets).square().sum()
         return cross_entropy(seen.logits, seen.targets, reduction="sum")
+
+
+def _check_pattern_fits(backend: Backend, length: int) -> None:
+    needed = _PATTERN_COPIES * backend.n_heads * length**2 * torch.float32.itemsize
+    if needed > (free := free_memory(backend.device)):
+        raise InputError(
+            f"One layer's attention on {length:,} tokens takes about {needed / 1e9:.0f} GB to read, and "
+            f"{free / 1e9:.0f} GB are free. Give a smaller max_tokens=."
+        )
 
 
 def _finite(gradient: Tensor) -> Tensor:

@@ -75,6 +75,10 @@ class Study:
     ) -> None:
         check_count("seed", seed, 0)
         self.model, self.parts, self.seed = model, backend_of(model), seed
+        if max_tokens is not None and self.parts.modality != "text":
+            raise InputError(
+                f"max_tokens= is for text, but {self.parts.name} takes {self.parts.modality}. Leave it out."
+            )
         self.data = list(data) if hasattr(data, "__next__") else data
         self._numbers, self._options = numbers, {"sample": sample, "max_tokens": max_tokens, "seed": seed}
         self._rows: list[int] | None = None
@@ -89,6 +93,11 @@ class Study:
         return f"Study({self.parts.name}, {'no data' if self.data is None else f'{len(self):,} rows'})"
 
     # What it holds.
+
+    @property
+    def rows(self) -> list[int]:
+        """Its rows' places in the whole study, of which `take` and `split` give parts."""
+        return list(range(len(self)) if self._rows is None else self._rows)
 
     @property
     def examples(self) -> list[int]:
@@ -306,7 +315,8 @@ class Study:
                 the layers are never in memory together. The batch then holds what that returned.
             by_query: `reduce` gives one row for each query of a pattern, from that query alone. A long text's pattern
                 is then computed a stretch of queries at a time, with the keys up to the stretch's end.
-            skip_massive: Leave out each token that holds a massive value in any layer.
+            skip_massive: Leave out each token that holds a massive value in any layer. A `reduce` must then give a row
+                for each vector, and return "resid" as it is.
             label: For the progress bar.
         """
         conditions = {name: self.bind(own) for name, own in ({None: []} if under is None else under).items()}

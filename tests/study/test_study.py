@@ -151,3 +151,15 @@ def test_a_part_of_some_texts_is_scored_on_its_own_texts():
     score = mf.Study(model, texts).take([1, 4]).evaluate()
     assert score.table["example"].tolist() == [1, 4]
     assert score.loss == pytest.approx(mf.evaluate(model, [texts[1], texts[4]]).loss, abs=1e-5)
+
+
+def test_a_part_knows_its_rows_in_the_whole_study():
+    study = mf.Study(tiny.loaded("gpt2"), tiny.texts(6))
+    assert study.take([5, 1, 3]).take([2, 0]).rows == [3, 5]
+
+
+def test_a_pattern_that_cannot_fit_is_refused_before_it_is_computed(monkeypatch):
+    monkeypatch.setattr("mechfourier.study.reading.free_memory", lambda _device: 100_000)
+    with pytest.raises(mf.InputError, match="smaller max_tokens="):
+        mf.Study(tiny.loaded("bert"), tiny.texts(12)).total(len, sites="pattern")
+    assert mf.Study(tiny.loaded("bert"), tiny.texts(12), max_tokens=16).total(len, sites="pattern") > 0
