@@ -4,8 +4,11 @@ from mechfourier.data.counts import Counts, count_tokens
 from mechfourier.data.labelled import Labelled
 from mechfourier.data.labelled_tasks import LabelledTask, folder_task, glue
 from mechfourier.data.media import Audio, Images
-from mechfourier.data.problems import Batch
-from mechfourier.data.tasks import Task, split_problems
+from mechfourier.data.problems import Batch, Problems
+from mechfourier.data.run_record import read_record
+from mechfourier.data.spelling import continuations, find_spelling
+from mechfourier.data.tasks import Task, check_template, split_problems
+from mechfourier.data.tokenizing import bos_id
 
 __all__ = [
     "Audio",
@@ -14,9 +17,15 @@ __all__ = [
     "Images",
     "Labelled",
     "LabelledTask",
+    "Problems",
     "Task",
+    "bos_id",
+    "check_template",
+    "continuations",
     "count_tokens",
+    "find_spelling",
     "folder_task",
     "glue",
+    "read_record",
     "split_problems",
 ]

@@ -12,7 +12,11 @@ RECORD_FORMAT = 1
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """The record of the run in `folder`, or of the run that it is a checkpoint of. Empty if there is none."""
+    """The record of the run in `folder`, or of the run that it is a checkpoint of. Empty if there is none.
+
+    Args:
+        folder: The output folder of a training run, or one of its checkpoints.
+    """
     path = (folder.resolve().parent if folder.name.startswith("checkpoint-") else folder) / RECORD_NAME
     if not path.is_file():
         return {}

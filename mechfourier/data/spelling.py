@@ -18,6 +18,10 @@ def continuations(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     """Token ids of each text as it is written in the middle of a line.
 
     Tokenizing it alone would be wrong for the many tokenizers that put a space before the first word.
+
+    Args:
+        tokenizer: A Hugging Face tokenizer.
+        texts: Such as numbers, with or without a leading space.
     """
     lead, *wholes = tokenizer([":" + text for text in ("", *texts)], add_special_tokens=False)["input_ids"]
     return [
@@ -140,7 +144,12 @@ def spell_ids(size: int, numbers: Numbers = None) -> Spelling:
 
 
 def find_spelling(tokenizer: Any, numbers: Numbers = None) -> Spelling:
-    """Check `numbers` against the tokenizer; by default take its longest run of single-token numbers."""
+    """Check `numbers` against the tokenizer; by default take its longest run of single-token numbers.
+
+    Args:
+        tokenizer: A Hugging Face tokenizer.
+        numbers: A count, a range or a list of tokens.
+    """
     if isinstance(numbers, Spelling):
         return numbers
     if tokenizer is None:

@@ -237,7 +237,12 @@ def _split(items: list) -> tuple[list, list, list]:
 
 
 def check_template(template: str, *fields: str) -> None:
-    """Refuse a template that does not hold exactly these fields, or that cannot write a number into them."""
+    """Refuse a template that does not hold exactly these fields, or that cannot write a number into them.
+
+    Args:
+        template: Text for `str.format`.
+        *fields: The names that it must hold, such as "a" and "b".
+    """
     if not isinstance(template, str):
         raise InputError(f"A template is text, such as '{{a}} + {{b}} =', not {type(template).__name__}.")
     shown = repr(template[:80])

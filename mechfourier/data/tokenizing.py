@@ -50,6 +50,11 @@ def pad(
 
 
 def bos_id(tokenizer: Any) -> int:
+    """The token that opens a prompt, for a model that prepends one.
+
+    Args:
+        tokenizer: A Hugging Face tokenizer.
+    """
     for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):
         if token is not None:
             return token

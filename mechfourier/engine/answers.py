@@ -156,6 +156,12 @@ def _constant_notes(targets: list[int]) -> list[str]:
 
 
 def competence_notes(backend: Backend, correct: Tensor) -> list[str]:
+    """A warning for a result's notes if the model cannot do the task, for an analysis that scores logits itself.
+
+    Args:
+        backend: The study's `parts`.
+        correct: Whether each answer is right.
+    """
     if (accuracy := float(correct.float().mean())) >= COMPETENT:
         return []
     return [

@@ -57,7 +57,7 @@ class Measurer:
             )
         return values
 
-    def checked(self, seen: Predictions) -> Tensor:
+    def checked(self, seen: Predictions, most_axes: int = 1) -> Tensor:
         """Its values, once it is known that each depends on its own row alone. Batches come in any order and size."""
         order = [*reversed(range(min(len(seen.rows), _PROBED))), 0, 0]
         try:
@@ -66,7 +66,7 @@ class Measurer:
             if isinstance(error, InputError | torch.OutOfMemoryError):
                 raise
             raise InputError(f"metric= failed on a batch of {len(seen.rows)} rows: {error}. {_BY_ITSELF}") from error
-        if values.ndim != 1:
+        if values.ndim > most_axes:
             raise InputError(f"metric= must return one value for each row, but returned {list(values.shape)}.")
         if not torch.allclose(again.double(), values[order].double(), rtol=1e-3, atol=1e-4, equal_nan=True):
             raise InputError(f"metric= gives other values when the rows come in another order. {_BY_ITSELF}")

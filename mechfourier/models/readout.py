@@ -92,7 +92,12 @@ def check_stream(backend: Backend, states: Mapping[Point, Tensor], logits: Tenso
 
 
 def require_linear_writers(backend: Backend, site: str) -> None:
-    """Refuse a model whose "head" or "neuron" site does not add up to its module's output."""
+    """Refuse a model whose "head" or "neuron" site does not add up to its module's output.
+
+    Args:
+        backend: The study's `parts`.
+        site: "head" or "neuron".
+    """
     if not _first_time(backend, site):
         return
     module = "attn" if site == "head" else "mlp"

@@ -32,7 +32,13 @@ class Entry:
         return 1000 * int(found[1]) if found[2] == "k" else int(found[1])
 
     def use(self, function: Callable[[Any], Value], device: str | None, tokenizer: Any = None) -> Value:
-        """Call `function` with the model. One that had to be loaded for it is freed afterwards."""
+        """Call `function` with the model. One that had to be loaded for it is freed afterwards.
+
+        Args:
+            function: Takes the model. What it returns should not hold on to it.
+            device: Where to load it.
+            tokenizer: A tokenizer for checkpoints that have none of their own.
+        """
         if hasattr(self.source, "hook_dict"):
             return function(self.source)
         try:
@@ -42,7 +48,12 @@ class Entry:
 
 
 def as_series(models: Any, revisions: Iterable[str] | None = None) -> list[Entry]:
-    """From a Trainer's output folder, a hub name with revisions, a list, or a mapping from labels."""
+    """From a Trainer's output folder, a hub name with revisions, a list, or a mapping from labels.
+
+    Args:
+        models: The models, their names, or a training run's folder. Each entry's `use` loads one for one call.
+        revisions: The revisions of one model on the hub.
+    """
     if revisions is not None:
         if not isinstance(models, str | os.PathLike):
             raise InputError(f"revisions= goes with one hub name, not with a {type(models).__name__}.")

@@ -1,19 +1,23 @@
 """The workbench: all that an analysis is built from. Ours import nothing else, so they have no powers that you lack."""
 
 from mechfourier.data.spelling import Numbers, Spelling
+from mechfourier.engine.answers import COMPETENT, competence_notes
 from mechfourier.engine.scoring import INTACT, Scores
 from mechfourier.engine.tally import Tally
 from mechfourier.interventions.controls import Draws
 from mechfourier.interventions.intervention import Intervention
 from mechfourier.models.backends import Backend as Parts
-from mechfourier.models.readout import Readout
+from mechfourier.models.readout import Readout, require_linear_writers
+from mechfourier.models.series import as_series
 from mechfourier.study.batch import Batch
 from mechfourier.study.evidence import Evidence
+from mechfourier.study.shorthand import tokenizer_of
 from mechfourier.study.study import CONTROL_EXAMPLES, Study
 from mechfourier.study.sweep import Sweep
 from mechfourier.study.trials import Trial
 
 __all__ = [
+    "COMPETENT",
     "CONTROL_EXAMPLES",
     "INTACT",
     "Batch",
@@ -29,4 +33,8 @@ __all__ = [
     "Sweep",
     "Tally",
     "Trial",
+    "as_series",
+    "competence_notes",
+    "require_linear_writers",
+    "tokenizer_of",
 ]

@@ -183,8 +183,12 @@ class Reader:
         else:
             read(backend, inputs, readers, edits=condition)
         if seen is not None and self.gradient_of is not None:
-            taken = torch.autograd.grad(self._objective(seen), list(probes.values()), materialize_grads=True)
-            gradients = {point: _finite(vectors(point, own)) for point, own in zip(probes, taken, strict=True)}
+            totals = self._objective(seen)
+            options = {"materialize_grads": True, "retain_graph": totals.ndim > 0}
+            taken = [torch.autograd.grad(total, list(probes.values()), **options) for total in totals.flatten()]
+            for point, each in zip(probes, zip(*taken, strict=True), strict=True):
+                own = [_finite(vectors(point, gradient)) for gradient in each]
+                gradients[point] = torch.stack(own, dim=1) if totals.ndim else own[0]
             seen = replace(seen, logits=seen.logits.detach())
         return replace(batch, _states={p: states[p] for p in points}, _gradients=gradients, _predictions=seen)
 
@@ -192,9 +196,9 @@ class Reader:
         """The sum over the batch. Examples do not meet, so each vector gets the gradient of its own example's."""
         if self.gradient_of != "loss":
             assert self.gradient_of is not None
-            if not (values := Measurer(self.gradient_of).checked(seen)).requires_grad:
+            if not (values := Measurer(self.gradient_of).checked(seen, most_axes=2)).requires_grad:
                 raise InputError("gradient_of= gave values without a gradient. Compute them from the logits, in torch.")
-            return values.sum()
+            return values.sum(0)
         if self.dataset.objective == "regression":
             return (seen.logits[:, 0] - seen.targets).square().sum()
         return cross_entropy(seen.logits, seen.targets, reduction="sum")

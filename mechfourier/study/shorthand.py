@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from mechfourier.core.edit import Indices, Sites
+from mechfourier.core.errors import InputError
 from mechfourier.data.spelling import Numbers
 from mechfourier.engine.states import Activations
 from mechfourier.evaluation.metrics import Metric
 from mechfourier.evaluation.score import Score
+from mechfourier.models import hub
 from mechfourier.study.study import CONTROL_EXAMPLES, Study
 from mechfourier.study.sweep import Sweep
 
@@ -112,3 +114,18 @@ def sweep(
     return study.sweep(
         conditions, controls=controls, control_examples=control_examples, metric=metric, direction=direction
     )
+
+
+def tokenizer_of(model: Any) -> tuple[Any, bool]:
+    """A tokenizer, and whether its prompts start with a BOS token. No weights are loaded for it.
+
+    Args:
+        model: A TransformerLens model, a tokenizer, or the name of a model on the hub.
+    """
+    if hasattr(model, "hook_dict"):
+        parts = Study(model).parts
+        return parts.tokenizer, parts.prepends_bos
+    tokenizer = hub.resolve(model).preprocessor() if isinstance(model, str) else model
+    if not hasattr(tokenizer, "decode"):
+        raise InputError(f"Expected a model, a tokenizer or a model's name, but got {type(tokenizer).__name__}.")
+    return tokenizer, hub.prepends_bos(tokenizer)

@@ -308,7 +308,8 @@ class Study:
             layers: The layers to read. By default, all. Without logits the model is run no further than the last.
             positions: "last", "all", "a", "b", or indices among each example's real tokens.
             gradient_of: "loss", or a function as in `metric=`. `batch.gradient(site, layer)` is then the gradient of
-                each example's total. Of a problem, that is the first answer token's.
+                each example's total. Of a problem, that is the first answer token's. With k values for each row, the
+                gradient is `[vector, k, ...]`.
             logits: Compute `batch.logits` too. With these or a gradient, an encoder's texts are masked.
             under: Maps names to conditions, which share their passes. The result then maps each name to its total.
             reduce: `reduce(point, x, batch)` shrinks each activation while the pass runs, so that the patterns of all

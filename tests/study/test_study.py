@@ -163,3 +163,14 @@ def test_a_pattern_that_cannot_fit_is_refused_before_it_is_computed(monkeypatch)
     with pytest.raises(mf.InputError, match="smaller max_tokens="):
         mf.Study(tiny.loaded("bert"), tiny.texts(12)).total(len, sites="pattern")
     assert mf.Study(tiny.loaded("bert"), tiny.texts(12), max_tokens=16).total(len, sites="pattern") > 0
+
+
+def test_several_values_for_each_row_get_a_gradient_each():
+    study = mf.Study(tiny.loaded("gpt2"), tiny.problems(5))
+
+    def gradient(of):
+        found = study.total(lambda batch: Tally(rows={"g": batch.gradient("resid", 0)}), layers=0, gradient_of=of)
+        return found.rows["g"]
+
+    alone = [gradient(lambda logits, _: logits[:, 3]), gradient(lambda logits, _: logits[:, 4])]
+    torch.testing.assert_close(gradient(lambda logits, _: logits[:, 3:5]), torch.stack(alone, dim=1))
