@@ -54,7 +54,7 @@ WORK = {
 
 
 def measure(run):
-    """Seconds, and the peak resident size. That is sampled, since the process's own high-water mark is set by loading."""
+    """Seconds, and the peak resident size. That is sampled, since loading sets the process's high-water mark."""
     peak, done = [0], threading.Event()
 
     def watch():

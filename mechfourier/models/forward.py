@@ -53,7 +53,8 @@ class LazyLogits:
 
     def __getitem__(self, rows: slice) -> Float[Tensor, "row token"]:
         backend, states = self.backend, self.states[rows]
-        with torch.no_grad(), fastest_products(backend.device, backend.dtype, len(states), backend.d_model):
+        products = fastest_products(backend.device, backend.dtype, len(states), backend.d_model)
+        with torch.set_grad_enabled(states.requires_grad), products:
             logits = backend.unembedding(states[None])[0]
         if backend.logit_factor != 1:
             logits = logits * backend.logit_factor
@@ -89,7 +90,7 @@ def forward_lazily(backend: Backend, inputs: Pass, **options: Any) -> Tensor | L
     """`forward`, but logits that are large are left to be computed as they are asked for."""
     scored = 0 if inputs.scored is None else int(inputs.scored.sum())
     is_large = _unembeds_only_scored(backend, inputs) and scored * backend.n_logits > _MOST_LOGITS
-    if not is_large or torch.is_grad_enabled() or is_diverted(unwrapped(backend.unembedding)):
+    if not is_large or is_diverted(unwrapped(backend.unembedding)):
         return forward(backend, inputs, **options)
     states: list[Tensor] = []
 

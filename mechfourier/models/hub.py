@@ -147,7 +147,7 @@ def fetching(name: str) -> Iterator[None]:
 
 
 def _reason(name: str, error: BaseException) -> str:
-    if name and (damaged := next(filter(_is_damaged, sorted(Path(name).glob("*.*"))), None)):
+    if name and (damaged := next(filter(is_damaged, sorted(Path(name).glob("*.*"))), None)):
         return f"{damaged.name} is truncated or damaged. Copy, download or save it again."
     cause: BaseException | None = error
     while cause is not None:
@@ -167,15 +167,16 @@ def in_brief(error: BaseException) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
-def _is_damaged(file: Path) -> bool:
+def is_damaged(file: Path) -> bool:
+    """Whether a file of weights, of a Trainer's state or of settings is cut short or unreadable."""
     try:
         if file.suffix == ".safetensors":
             safe_open(file, framework="pt")
         elif file.suffix == ".json":
             json.loads(file.read_bytes())
-        elif file.suffix == ".bin":
-            with file.open("rb") as stream:  # Before version 1.6, torch wrote no zip files.
-                return stream.read(2) in (b"", b"PK") and not zipfile.is_zipfile(stream)
+        elif file.suffix in (".bin", ".pt", ".pth"):
+            with file.open("rb") as stream:  # Before version 1.6, torch wrote pickles. A zip file's index comes last.
+                return stream.read(1) != pickle.PROTO and not zipfile.is_zipfile(stream)
     except (OSError, ValueError, RecursionError, SafetensorError):
         return True
     return False

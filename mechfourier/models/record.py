@@ -133,7 +133,9 @@ def circle_for(backend: Backend, problems: object, numbers: Numbers) -> Numbers:
     """The number space to ask for: a model without a tokenizer may have a logit for "=", which is no residue."""
     if numbers is not None or backend.has_tokenizer or not isinstance(problems, Problems) or settled(backend).given:
         return numbers
-    sign = problems._first_sign()
+    sign, ids = problems._first_sign(), {token for row in problems.tokens or () for token in row}
+    if sign is None and ids == set(problems.answers) == set(range(len(ids))):  # Every id is a residue.
+        sign = len(ids)
     return sign if sign is not None and sign < backend.n_logits else None
 
 

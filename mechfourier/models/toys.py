@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from mechfourier.core.errors import InputError, check_count
+from mechfourier.models.hub import in_brief
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
@@ -44,8 +45,7 @@ def load_toy(config: Path, weights: Path, name: str, dtype: torch.dtype, device:
         with torch.random.fork_rng(devices=[]):
             model = _built(settings, tensors)
     except (RuntimeError, ValueError, AssertionError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"The weights in {weights} do not fit the settings in {config}: {cause}") from error
+        raise InputError(f"The weights in {weights} do not fit the settings in {config}: {in_brief(error)}") from error
     model.cfg.model_name = name
     return model.eval()
 

@@ -148,7 +148,7 @@ def fusing_generation(backend: Backend) -> Iterator[None]:
         @wraps(method)
         def generate(*args: Any, **kwargs: Any) -> Any:
             looks_inside = kwargs.keys() & _LOOKING_INSIDE or not added_hook_ids(backend.modules) <= record.hook_ids
-            if looks_inside or not current_options().fast or backend.dtype.itemsize < 4:
+            if looks_inside or not current_options().fast:
                 return method(*args, **kwargs)
             with backend.fused():
                 return method(*args, **kwargs)
@@ -156,7 +156,7 @@ def fusing_generation(backend: Backend) -> Iterator[None]:
         return generate
 
     with ExitStack() as stack:
-        if hasattr(type(backend.model), "generate"):
+        if hasattr(type(backend.model), "generate") and backend.dtype.itemsize >= 4:
             stack.enter_context(replaced(backend.model, "generate", fusing(backend.model.generate)))
         yield
 

@@ -30,7 +30,8 @@ class LearningCurves(Result):
 
     def summary(self) -> str:
         tests = self.scores[self.scores["split"] == "test"]
-        return "Test accuracy: " + ", ".join(f"{row.run} {row.accuracy:.2%}" for row in tests.itertuples()) + "."
+        listed = ", ".join(f"{row.run} {row.accuracy:.2%}" for row in tests.itertuples())
+        return f"Test accuracy: {listed}. An answer counts as right if each of its tokens is the top one."
 
     def overview(self) -> pd.DataFrame:
         return self.scores

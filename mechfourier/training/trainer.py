@@ -1,16 +1,13 @@
 """The Trainer that all jobs share: a run that it resumes ends exactly as an unbroken one does."""
 
 import copy
-import json
 import math
-import zipfile
 from collections import defaultdict
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers import (
     PreTrainedModel,
     PrinterCallback,
@@ -112,6 +109,8 @@ class ResumingTrainer(Trainer):
             return super().prediction_step(model, inputs, *args, **kwargs)
 
     def _fastest_products(self, inputs: dict[str, Any]) -> AbstractContextManager[Any]:
+        if not hasattr(self.model, "config"):  # A head that trains alone is too small to gain.
+            return nullcontext()
         model, tokens = self.model, tokens_in(inputs[self.model.main_input_name])
         return fastest_products(self.args.device, model.dtype, tokens, model.config.hidden_size)
 
@@ -190,19 +189,6 @@ def _damage(checkpoint: Path) -> str | None:
         if not any(checkpoint.glob(pattern)):
             return f"it has no {pattern.replace('*', '')}"
     for path in files_of_part(checkpoint.resolve()):
-        if not _is_whole(path):
+        if hub.is_damaged(path):
             return f"its {path.name} is damaged"
     return None
-
-
-def _is_whole(path: Path) -> bool:
-    if path.suffix in (".pt", ".pth"):
-        return zipfile.is_zipfile(path)  # A zip file's index comes last.
-    try:
-        if path.suffix == ".safetensors":
-            safe_open(path, framework="pt")
-        elif path.suffix == ".json":
-            json.loads(path.read_bytes())
-    except (SafetensorError, ValueError):
-        return False
-    return True

@@ -100,6 +100,20 @@ def test_gradients_on_onednn_are_the_defaults_also_with_checkpointing(family):
 
 @needs_onednn
 @pytest.mark.usefixtures("on_onednn")
+def test_training_runs_on_onednn_and_learns_the_same(tmp_path):
+    for part in tiny.plain("gpt2"):
+        part.save_pretrained(tmp_path / "base")
+    task, settings = mf.addition(operands=range(8)), {"model": tmp_path / "base", "steps": 2, "batch_size": 16}
+    with Operations() as run:
+        ours = mf.train(tmp_path / "fast", task, device="cpu", **settings).scores
+    with mf.options(fast=False):
+        wanted = mf.train(tmp_path / "plain", task, device="cpu", **settings).scores
+    assert run.shapes("_linear_pointwise")
+    assert ours["loss"].to_numpy() == pytest.approx(wanted["loss"].to_numpy(), rel=1e-4)
+
+
+@needs_onednn
+@pytest.mark.usefixtures("on_onednn")
 def test_a_product_that_is_not_fp32_is_given_up(monkeypatch):
     def rounding(x, weight, *_):
         return x.bfloat16().float() @ weight.T
@@ -145,14 +159,16 @@ def test_a_long_text_never_holds_a_pattern_even_on_the_plain_path(monkeypatch):
     assert not run.shapes("_softmax")
 
 
-def test_generation_under_an_edit_writes_what_the_plain_path_does():
-    model = tiny.loaded("gpt2")
+@pytest.mark.parametrize("family", ["gpt2", "gptj", "gpt_neox", "llama", "opt"])
+def test_generation_under_edits_gives_the_plain_paths_logits(family):
+    model, halved = tiny.loaded(family), mf.Intervention(lambda x: x / 2, sites="neuron")
+    options = {"max_new_tokens": 3, "do_sample": False, "stop_at_eos": False, "verbose": False, "output_logits": True}
 
-    def written(**options):
-        with mf.patched(model, mf.high_pass(), mf.zero_dims(3)), mf.options(**options):
-            return model.generate(torch.arange(7, 12)[None], max_new_tokens=6, do_sample=False, verbose=False)
+    def logits(fast):
+        with mf.patched(model, mf.high_pass(), mf.zero_dims(3), halved), mf.options(fast=fast):
+            return torch.stack(list(model.generate(torch.arange(7, 17).view(2, 5), **options).logits))
 
-    assert torch.equal(written(), written(fast=False))
+    torch.testing.assert_close(logits(fast=True), logits(fast=False), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "bert"])

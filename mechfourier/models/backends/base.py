@@ -131,7 +131,7 @@ class Backend(ABC):
     @cached_property
     def has_experts(self) -> bool:
         """Whether any of its MLPs is a mixture of experts."""
-        return any(mark in type(module).__name__ for module in self.modules for mark in ("Expert", "MoE"))
+        return any("Expert" in kind.__name__ or "MoE" in kind.__name__ for kind in set(map(type, self.modules)))
 
     def require_unfolded(self, purpose: str) -> None:
         """Refuse a folded model, and say that `purpose` needs the norms' own weights."""

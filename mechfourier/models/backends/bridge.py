@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import Backend, Watched
-from mechfourier.models.backends.fusing import StandIn, as_hugging_face, is_watched_inside, split_projections
+from mechfourier.models.backends.fusing import StandIn, as_hugging_face, bare, is_watched_inside, split_projections
 from mechfourier.models.backends.hugging_face import AroundHuggingFace, written_matrix
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
@@ -62,6 +62,7 @@ class Bridge(AroundHuggingFace):
         yield from super()._kernels()
         yield from (as_hugging_face(norm) for norm in self._spelt_out_norms if not is_watched_inside(norm))
         if self._fuses_attention():
+            yield from (StandIn(owner, name, bare(linear)) for owner, name, linear in self._wrapped_linears)
             for block in self.blocks:
                 yield as_hugging_face(block.attn)
                 yield from split_projections(block.attn, self.family, self.n_heads)
@@ -70,6 +71,13 @@ class Bridge(AroundHuggingFace):
     def _spelt_out_norms(self) -> list[nn.Module]:
         kinds = ("NormalizationBridge", "RMSNormalizationBridge") if self._is_built_in else ()
         return [module for module in self.modules if type(module).__name__ in kinds]
+
+    @cached_property
+    def _wrapped_linears(self) -> list[tuple[nn.Module, str, nn.Module]]:
+        """Each wrapper of a linear layer, after the Hugging Face module that calls it and its name there."""
+        owners = [module for module in self.modules if type(module).__module__.startswith("transformers.")]
+        children = [(owner, name, child) for owner in owners for name, child in owner._modules.items()]
+        return [found for found in children if type(found[-1]).__name__ == "LinearBridge"]
 
     def _needs_pattern(self, attention: Any) -> bool:
         return is_watched_inside(attention)

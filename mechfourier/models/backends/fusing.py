@@ -43,17 +43,27 @@ def as_hugging_face(component: Any) -> StandIn:
     return StandIn(component, "forward", forward)
 
 
+def bare(linear: Any) -> nn.Module:
+    """A linear layer of a Bridge, without its wrapper if no hook is on that."""
+    is_watched = is_hooked(linear) or any(map(is_hooked, linear.children()))
+    return linear if is_watched else linear.original_component
+
+
 def split_projections(attention: Any, family: Family, n_heads: int) -> Iterator[StandIn]:
     """Where a Bridge has split a fused projection, its own parts hold the hooks and any weights that a user changed."""
 
-    def joined(x: Tensor) -> Tensor:
-        groups = n_heads if family.qkv_by_head else 1
-        parts = [part(x).reshape(*x.shape[:2], groups, -1) for part in (attention.q, attention.k, attention.v)]
-        return torch.cat(parts, dim=-1).flatten(2)
+    if len(family.qkv) != 1:
+        return
+    parts, groups = (
+        [bare(part) for part in (attention.q, attention.k, attention.v)],
+        n_heads if family.qkv_by_head else 1,
+    )
 
-    if len(family.qkv) == 1:
-        for path, value in ((family.qkv[0], joined), (family.attn_proj, attention.o)):
-            yield StandIn(attention.original_component, path.rpartition(".")[2], value)
+    def joined(x: Tensor) -> Tensor:
+        return torch.cat([part(x).reshape(*x.shape[:2], groups, -1) for part in parts], dim=-1).flatten(2)
+
+    for path, value in ((family.qkv[0], joined), (family.attn_proj, bare(attention.o))):
+        yield StandIn(attention.original_component, path.rpartition(".")[2], value)
 
 
 def only_at(linear: nn.Module, needed: Bool[Tensor, "batch pos"]) -> StandIn:

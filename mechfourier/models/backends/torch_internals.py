@@ -59,13 +59,13 @@ def is_hooked(point: nn.Module) -> bool:
 
 def modules_under(*roots: nn.Module) -> list[nn.Module]:
     """Every module once. `Module.modules` builds each one's name, which takes twenty times as long in a Bridge."""
-    found: dict[int, nn.Module] = {}
-    waiting = list(roots)
-    while waiting:
-        if id(module := waiting.pop()) not in found:
-            found[id(module)] = module
-            waiting += [child for child in module._modules.values() if child is not None]
-    return list(found.values())
+    found: dict[nn.Module, None] = {}
+    waiting: list[nn.Module | None] = list(roots)
+    for module in waiting:
+        if module is not None and module not in found:
+            found[module] = None
+            waiting += module._modules.values()
+    return list(found)
 
 
 def added_hook_ids(modules: Sequence[nn.Module]) -> set[int]:
@@ -92,7 +92,8 @@ def _added_hooks(modules: Sequence[nn.Module]) -> Iterator[tuple[HookTable, int]
     """Every forward hook that is not wiring, as (the dictionary that holds it, its id)."""
     tables = [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks) if table]
     tables += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
-    handles = [handle for module in modules if isinstance(module, HookPoint) for handle in module.fwd_hooks]
+    points = [module for module in modules if module._forward_hooks and isinstance(module, HookPoint)]
+    handles = [handle for point in points for handle in point.fwd_hooks]
     wiring = {handle.hook.id for handle in handles if _home_of(getattr(handle, "user_hook", None)) == _BRIDGE_SETUP}
     for table in tables:
         for key, hook in table.items():
