@@ -144,9 +144,9 @@ def verdict_sentences(verdicts: Mapping[str, str], *, beats: str = "the controls
     return " ".join(sentences)
 
 
-def listed(names: Iterable[Any]) -> str:
+def listed(names: Iterable[Any], most: int = _MOST_NAMED) -> str:
     """Some names as a sentence gives them: "a, b and c"."""
     words = [str(name) for name in names]
-    if len(words) > _MOST_NAMED:
-        words[_MOST_NAMED - 1 :] = [f"{len(words) - _MOST_NAMED + 1:,} more"]
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1:,} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -7,10 +7,11 @@ from mechfourier.data.media import Audio, Images
 from mechfourier.data.problems import Batch, Problems
 from mechfourier.data.run_record import read_record
 from mechfourier.data.spelling import continuations, find_spelling
-from mechfourier.data.tasks import Task, check_template, split_problems
+from mechfourier.data.tasks import ADDITION, Task, addition, check_template, split_problems
 from mechfourier.data.tokenizing import bos_id
 
 __all__ = [
+    "ADDITION",
     "Audio",
     "Batch",
     "Counts",
@@ -19,6 +20,7 @@ __all__ = [
     "LabelledTask",
     "Problems",
     "Task",
+    "addition",
     "bos_id",
     "check_template",
     "continuations",

@@ -1,6 +1,6 @@
 """Any dataset's scores under named conditions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from mechfourier.data.tasks import Task
 from mechfourier.engine.answers import ProblemSet, competence_notes, spelling_notes
 from mechfourier.engine.batch import Batch, Name
 from mechfourier.engine.dataset import Dataset, Observer
+from mechfourier.engine.metering import Meter
 from mechfourier.engine.samples import Samples
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends import Backend
@@ -112,13 +113,23 @@ def _holds_numbers(data: Any) -> bool:
 
 
 def score(
-    dataset: Dataset, conditions: Mapping[Name, Condition], description: str, observe: Observer | None = None
+    dataset: Dataset,
+    conditions: Mapping[Name, Condition],
+    description: str,
+    observe: Observer | None = None,
+    metered: Collection[Name] = (),
 ) -> dict[Name, Scores]:
-    """Score every row under each condition. The result has the conditions' own order."""
+    """Score every row under each condition. The result has the conditions' own order.
+
+    Those that are `metered` also get the measure "squares".
+    """
 
     def work(batch: Batch) -> Tally:
-        tally = Tally()
-        for name, measures in dataset.score(batch, conditions, observe):
+        tally, meters = Tally(), {name: Meter(conditions[name]) for name in metered}
+        run = {**conditions, **{name: meter.condition for name, meter in meters.items()}}
+        for name, measures in dataset.score(batch, run, observe):
+            if name in meters:
+                tally.rows[name, "squares"] = meters[name].squares(len(batch.rows))
             for key, values in measures.items():
                 if isinstance(values, Tensor):
                     tally.rows[name, key] = values

@@ -1,7 +1,9 @@
 """Frozen values that say what to change and where, the controls that they must beat, and `patched`."""
 
+from mechfourier.interventions.directions import OnDirections
+from mechfourier.interventions.intervention import MODULES, abridged
 from mechfourier.interventions.patching import patched
 from mechfourier.interventions.quantization.quantized import quantized
 from mechfourier.interventions.weights import zero_weights
 
-__all__ = ["patched", "quantized", "zero_weights"]
+__all__ = ["MODULES", "OnDirections", "abridged", "patched", "quantized", "zero_weights"]

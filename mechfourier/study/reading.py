@@ -41,7 +41,7 @@ class Reader:
     dataset: Dataset
     points: tuple[Point, ...]
     positions: Positions
-    logits: bool
+    logits: bool | Tensor
     gradient_of: Metric | None
     reduce: Reduce | None
     skip_massive: bool
@@ -73,6 +73,8 @@ class Reader:
         return {name: _as_returned(total, number) for number, name in enumerate(names)}
 
     def _check(self) -> None:
+        if isinstance(self.logits, Tensor) and (self.dataset.objective != "answer" or self._needs_whole_rows()):
+            raise InputError("logits= can choose among problems only, and without a pattern, gradient_of= or reduce=.")
         if self.skip_massive and self.positions != "all":
             raise InputError("skip_massive= judges each token beside its whole text. Give positions='all'.")
         if self.gradient_of == "loss" and self.dataset.objective in (*UNLABELLED, "CTC"):
@@ -111,15 +113,22 @@ class Reader:
         return replace(batch, owners=owners, positions=layout.index[chosen])
 
     def _with_shortcuts(self, runnable: Runnable, batch: Batch, conditions: Mapping[Any, Condition]) -> Iterator[Batch]:
-        points = self._read_points()
-        for name, reading in runnable.run_each(conditions, points=points, logits=self.logits):
+        points, wanted = self._read_points(), self.logits
+        wanted = wanted[runnable.rows] if isinstance(wanted, Tensor) else wanted
+        for name, reading in runnable.run_each(conditions, points=points, logits=wanted):
             if reading.layout is not None:
                 batch = self._placed(
                     batch, reading.layout, runnable.track(conditions[name]).inputs.examples is not None
                 )
-            seen = predictions_of(self.dataset, runnable, reading.logits) if self.logits else None
+            seen = None if wanted is False else self._predictions(runnable, reading.logits, wanted)
             states = {point: reading.states[point] for point in points}
             yield replace(batch, condition=name, _states=states, _predictions=seen)
+
+    def _predictions(self, runnable: Runnable, logits: Tensor, wanted: bool | Tensor) -> Predictions:
+        if not isinstance(wanted, Tensor):
+            return predictions_of(self.dataset, runnable, logits)
+        every = predictions_of(self.dataset, runnable, logits.new_empty(len(wanted), 0))
+        return replace(every.take(wanted.nonzero()[:, 0].tolist()), logits=logits)
 
     def _whole(self, runnable: Runnable, batch: Batch, conditions: Mapping[Any, Condition]) -> Iterator[Batch]:
         for name, condition in conditions.items():

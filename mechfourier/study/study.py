@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mechfourier.core.edit import SITES, Change, Indices, Point, Sites, as_list, as_positions, as_sites, edits_in
@@ -15,7 +16,7 @@ from mechfourier.core.stats import evenly_spaced
 from mechfourier.core.verdicts import check_controls
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, Spelling
-from mechfourier.engine.answers import ProblemSet
+from mechfourier.engine.answers import ProblemSet, competence_notes, spelling_notes
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.losses import UNLABELLED
 from mechfourier.engine.samples import Samples
@@ -29,11 +30,12 @@ from mechfourier.interventions.controls import Draws
 from mechfourier.interventions.patching import check_hook, patched, steps_in
 from mechfourier.interventions.quantization.calibration import input_maxima
 from mechfourier.models.backends import backend_of
-from mechfourier.models.readout import Readout, readout
+from mechfourier.models.readout import Readout, readout, require_linear_writers
 from mechfourier.models.record import active_edits, circle_for, model_facts, settled, suspended, writing_numbers
 from mechfourier.study.batch import Batch
 from mechfourier.study.evidence import Evidence
 from mechfourier.study.reading import Reader, Reduce
+from mechfourier.study.readouts import under_active_edits
 from mechfourier.study.splits import set_aside
 from mechfourier.study.sweep import Sweep
 from mechfourier.study.trials import Binder, Trial, is_change
@@ -112,6 +114,11 @@ class Study:
         return rows
 
     @property
+    def prompts(self) -> list[str]:
+        """Each problem's prompt, as it is tokenized."""
+        return self._problems().prompts
+
+    @property
     def answers(self) -> list[Any]:
         """Each problem's answer, or the digit of it that is asked for."""
         return self._problems().targets
@@ -145,13 +152,34 @@ class Study:
         own = model_facts(self.parts) if self.data is None else self._facts(self._dataset())
         return provenance(**own | facts)
 
-    def readout(self, token_ids: Sequence[int]) -> Readout:
+    def readout(self, token_ids: Sequence[int], *, edited: bool = False) -> Readout:
         """The final norm and the unembedding as linear algebra. A model that this would misdescribe is refused.
 
         Args:
             token_ids: The tokens whose logits it gives.
+            edited: Fold in what the active interventions do to the final norm's output.
         """
-        return readout(self.parts, token_ids)
+        intact = readout(self.parts, token_ids)
+        return under_active_edits(self.parts, intact) if edited else intact
+
+    def require_sum(self, site: str) -> None:
+        """Refuse a model whose heads or neurons do not add up to what their module writes.
+
+        Args:
+            site: "head" or "neuron".
+        """
+        require_linear_writers(self.parts, site)
+
+    def notes_on(self, top_tokens: Tensor) -> list[str]:
+        """Warnings, if the model cannot do these problems or spells their answers in another way.
+
+        Args:
+            top_tokens: The top token after each problem's prompt.
+        """
+        problems = self._problems()
+        correct = top_tokens == torch.tensor([answer[0] for answer in problems.answer_ids])
+        respelled = (problems.values_of(top_tokens) == torch.tensor(problems.targets)) & ~correct
+        return competence_notes(self.parts, correct) + spelling_notes(respelled)
 
     def draws(self, count: int) -> Draws:
         """The randomness of some controls, from the study's seed.
@@ -290,7 +318,7 @@ class Study:
         layers: Indices | None = None,
         positions: Any = "last",
         gradient_of: Metric | None = None,
-        logits: bool = False,
+        logits: bool | Tensor = False,
         under: Mapping[Any, Any] | None = None,
         reduce: Reduce | None = None,
         by_query: bool = False,
@@ -310,7 +338,8 @@ class Study:
             gradient_of: "loss", or a function as in `metric=`. `batch.gradient(site, layer)` is then the gradient of
                 each example's total. Of a problem, that is the first answer token's. With k values for each row, the
                 gradient is `[vector, k, ...]`.
-            logits: Compute `batch.logits` too. With these or a gradient, an encoder's texts are masked.
+            logits: Compute `batch.logits` too. With these or a gradient, an encoder's texts are masked. For
+                problems, a tensor of booleans asks for those rows' logits alone.
             under: Maps names to conditions, which share their passes. The result then maps each name to its total.
             reduce: `reduce(point, x, batch)` shrinks each activation while the pass runs, so that the patterns of all
                 the layers are never in memory together. The batch then holds what that returned.
@@ -321,7 +350,7 @@ class Study:
             label: For the progress bar.
         """
         conditions = {name: self.bind(own) for name, own in ({None: []} if under is None else under).items()}
-        dataset = self._dataset(conditions.values(), scored=logits or gradient_of is not None)
+        dataset = self._dataset(conditions.values(), scored=logits is not False or gradient_of is not None)
         points, where = self._points(sites, layers), as_positions(positions)
         totals = Reader(dataset, points, where, logits, gradient_of, reduce, skip_massive, by_query).total(
             function, conditions, label
@@ -398,6 +427,7 @@ class Study:
         observe: Mapping[str, Metric] | None = None,
         derive: Derive | None = None,
         baseline: Any = INTACT,
+        sizes: bool = False,
         label: str = "Scoring",
     ) -> Evidence:
         """The work of `sweep`, as evidence for a result of your own.
@@ -418,6 +448,7 @@ class Study:
             derive: `derive(name, scores, intact)` gives further values for each row, by name, from the scores of that
                 condition or of one of its draws, and from the intact model's on the same rows. It may replace "loss".
             baseline: The condition that changes are measured from.
+            sizes: Keep "squares" in each condition's scores: the squared lengths of its changes and of the vectors met.
             label: For the progress bar.
         """
         check_controls(controls)
@@ -433,7 +464,7 @@ class Study:
             notes = position_notes(dataset, [*active, *(edit for own in bound for edit in edits_in(own))])
             apart = {name: self._score_hooked(dataset, own, metric, observe, facts) for name, own in hooked.items()}
             run = {name: trial for name, trial in trials.items() if name not in hooked}
-            options = controls, control_examples, metric, observe, derive, baseline, self.seed, label
+            options = controls, control_examples, metric, observe, derive, baseline, self.seed, label, sizes
             found = Weighing(dataset, binder, run, *options).run(apart, list(trials))
         notes += self._notes + notes_on(dataset, found.scores[INTACT], competence=not facts["active"]) + found.notes
         return replace(found, provenance=facts | found.provenance, notes=list(dict.fromkeys(notes)))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mechfourier.core.edit import Change, Condition, Edit, Rewiring
 from mechfourier.core.errors import InputError, check_choice
+from mechfourier.data.spelling import Spelling
 from mechfourier.interventions.controls import Draws
 from mechfourier.interventions.intervention import Intervention
 from mechfourier.interventions.patching import steps_in
@@ -45,7 +46,7 @@ class Trial:
 class Steers(Protocol):
     """An intervention that predicts where the answers will go, and is judged by how many do."""
 
-    def follows(self, predicted: Tensor, answers: Tensor) -> Tensor: ...
+    def follows(self, predicted: Tensor, answers: Tensor, numbers: Spelling) -> Tensor: ...
 
 
 class Binder:
@@ -64,7 +65,8 @@ class Binder:
     def controls(self, trial: Trial, draws: Draws) -> dict[str, list[Condition]]:
         """The draws of each of a trial's controls."""
         if not callable(trial.controls):
-            return self.own_controls(trial.condition, draws)
+            key = "own controls", identity(self.bind(trial.condition))
+            return draws.once(key, lambda: [self.own_controls(trial.condition, draws)])[0]
         return {kind: [self.bind(draw) for draw in own] for kind, own in trial.controls(draws).items()}
 
     def own_controls(self, condition: Any, draws: Draws) -> dict[str, list[Condition]]:

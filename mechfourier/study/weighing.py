@@ -40,6 +40,7 @@ class Weighing:
     baseline: Any
     seed: int
     label: str
+    sizes: bool
     _raw: dict[Any, Scores] = field(default_factory=dict)
     _beside: dict[Any, Scores] = field(default_factory=dict)
     """The real conditions and the draws, on the rows that draws are scored on."""
@@ -81,7 +82,13 @@ class Weighing:
     # Running.
 
     def _scored(self, dataset: Dataset, conditions: Mapping[Any, Condition], label: str) -> dict[Any, Scores]:
-        return score(dataset, conditions, label, observer_of(dataset, self.metric, self.observe))
+        """Conditions that are the very same changes, to be judged by different measures, run once."""
+        first: dict[tuple[int, ...], Any] = {}
+        twins = {name: first.setdefault(identity(condition), name) for name, condition in conditions.items()}
+        distinct = {name: conditions[name] for name in first.values()}
+        metered = [name for name in distinct if self.sizes and name in self.trials]
+        scores = score(dataset, distinct, label, observer_of(dataset, self.metric, self.observe), metered)
+        return {name: scores[twin] for name, twin in twins.items()}
 
     def _has_controls(self, trial: Trial) -> bool:
         """Rounding, for one, is a cost to measure and has none."""
@@ -171,7 +178,7 @@ class Weighing:
         """Some scores with the measures that depend on which condition they are set against."""
         values = dict(self.derive(name, scores, beside[INTACT])) if self.derive else {}
         if "moved" not in values and (steering := self._steering(name)) is not None:
-            values["moved"] = steering.follows(scores["predicted"], scores["answer"]).double()
+            values["moved"] = steering.follows(scores["predicted"], scores["answer"], self.dataset.spelling).double()  # type: ignore[attr-defined]
         totals = {key: values.pop(key) for key in ("loss", "count", "hits", "trials") if key in values}
         return replace(scores, **totals, others=scores.others | values)
 
