@@ -16,7 +16,7 @@ def test_logits_can_be_asked_for_some_problems_alone():
 
     with mf.options(batch_size=2):
         some = study.total(answer_logits, logits=wanted)
-    assert some == pytest.approx(study.take([1, 5]).total(answer_logits, logits=True), abs=1e-5)
+    torch.testing.assert_close(some, study.take([1, 5]).total(answer_logits, logits=True), atol=1e-5, rtol=0)
 
 
 def test_one_condition_under_two_measures_runs_once_with_its_controls():
