@@ -52,9 +52,7 @@ def interrupt_at_call(number, work):
 
 def small_model():
     plain, tokenizer = tiny.plain("gpt2", num_hidden_layers=2)
-    model = mf.load(plain, tokenizer=tokenizer)
-    model.add_hook("blocks.0.hook_mlp_out", lambda x, hook: x)
-    return model.train()
+    return mf.load(plain, tokenizer=tokenizer).train()
 
 
 def in_a_block(model):
@@ -63,7 +61,6 @@ def in_a_block(model):
 
 
 def in_a_sweep(model):
-    model.reset_hooks()
     conditions = {layer: mf.Intervention(torch.zeros_like, layers=layer) for layer in (0, 1)}
     mf.sweep(model, tiny.texts(1), conditions, controls=0, max_tokens=8, sample=1)
 

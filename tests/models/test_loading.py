@@ -1,6 +1,7 @@
 import copy
 import json
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 import mechfourier as mf
 from mechfourier.models import families
 from tests import tiny
+from tests.pretend_gpus import PretendGpus
 
 TOKENS = torch.arange(7, 19).reshape(2, 6)
 
@@ -311,6 +313,22 @@ def test_loading_leaves_the_random_state_and_mixed_modes_alone():
     mf.load(plain, tokenizer=tokenizer)
     assert [module.training for module in plain.modules()] == modes
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_checkpoint_is_read_straight_onto_its_device(tmp_path, monkeypatch):
+    for part in tiny.plain("llama"):
+        part.save_pretrained(tmp_path)
+    usual, asked = transformers.LlamaForCausalLM.from_pretrained, []
+
+    def on_the_cpu(*args, device_map, **options):
+        asked.append(device_map)
+        with torch._C.DisableTorchFunction():
+            return usual(*args, **options)
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "from_pretrained", on_the_cpu)
+    with nullcontext() if torch.cuda.is_available() else PretendGpus():
+        assert {weight.device.type for weight in mf.load(tmp_path, device="cuda:0").parameters()} == {"cuda"}
+    assert asked == [{"": torch.device("cuda:0")}]
 
 
 def test_a_checkpoint_keeps_its_precision_where_fp32_would_not_fit_and_is_refused_where_that_would_not(
