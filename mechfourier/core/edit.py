@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from reprlib import repr as brief
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mechfourier.core.errors import InputError
+from mechfourier.core.fingerprint import fingerprint
 
 STREAM_SITES = ("attn", "mlp", "resid")
 UNIT_SITES = ("head", "neuron")
@@ -21,8 +22,32 @@ MAX_INDICES = 1_000_000
 
 Indices = int | Iterable[int]
 Sites = str | Iterable[str]
-Positions = str | tuple[int | str, ...]
-"""Either "all", or one or several of "last", "a", "b" and indices among a row's real tokens."""
+OPERANDS = ("a", "b")
+
+
+@dataclass(frozen=True, repr=False)
+class ByRow:
+    """A position that each example has indices of its own for."""
+
+    indices: tuple[tuple[int, ...], ...]
+
+    def __repr__(self) -> str:
+        return f"<each of {len(self.indices):,} rows' own #{fingerprint(self.indices)}>"
+
+
+@dataclass(frozen=True, repr=False)
+class EveryToken:
+    """All the tokens of an operand, whose name alone stands for the last of them."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+
+Position = int | str | ByRow | EveryToken
+Positions = str | tuple[Position, ...]
+"""Either "all", or one or several of "last", "a", "b", a span's name and indices among a row's real tokens."""
 
 
 class Point(NamedTuple):
@@ -32,14 +57,41 @@ class Point(NamedTuple):
     layer: int | None = None
 
 
-class Owners(NamedTuple):
-    """For each vector that an edit is given: its example, and which of the edit's positions it stands at.
+@dataclass(frozen=True, eq=False)
+class Owners:
+    """Whose each vector is that an edit is given.
 
-    Under "all" a slot is the token's index. Tokens that follow a prompt's last have the slots after the listed ones.
+    Attributes:
+        rows: Its row of the batch.
+        indices: Its place in that row.
+        slots: Which token of which position it is: the position's number, plus the number of positions for each of
+            its earlier tokens. The tokens of "last" go on after the prompt, and those of "all" are the whole row.
+        in_prompt: False for a token that follows its prompt.
+        paired: What the sources of patches gave for this batch.
     """
 
     examples: Int[Tensor, " vector"]
+    rows: Int[Tensor, " vector"]
+    indices: Int[Tensor, " vector"]
     slots: Int[Tensor, " vector"]
+    in_prompt: Bool[Tensor, " vector"]
+    paired: dict[Any, Any] = field(default_factory=dict)
+
+
+@runtime_checkable
+class Source(Protocol):
+    """Other data, whose states an edit takes. It is run outside the passes that it is patched into."""
+
+    def __len__(self) -> int: ...
+
+    def pair(self, batch: Any, edits: Sequence["Edit"]) -> None:
+        """Run beside a batch and just as that is run, for all of these edits that take from the same data."""
+
+    def keep(self, edit: "Edit") -> None:
+        """Run by itself, for the user's own calls of the model."""
+
+    def aligned(self, layout: Any) -> Any:
+        """The layout of such a call, with its prompts ending where this source's do."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +102,7 @@ class Edit:
         numbers: The number space that the edit was built for, so that scores use the same spelling.
         examples: Set if the edit treats each of this many examples differently. `function` then gets their `Owners`
             as a third argument.
-        lengths: How many tokens each of those examples must have, where that matters.
+        source: Where it takes its states from. `function` then gets the `Owners` too.
         foreign: A user wrote the function, so the shortcuts are checked on it in every run.
     """
 
@@ -60,13 +112,17 @@ class Edit:
     label: str = ""
     numbers: Any = None
     examples: int | None = None
-    lengths: tuple[int, ...] | None = None
+    source: Source | None = None
     foreign: bool = False
 
     @property
     def everywhere(self) -> bool:
         """Whether it does the same to every token, whichever prompt that is in."""
-        return self.positions == "all" and self.examples is None
+        return self.positions == "all" and not self.by_example
+
+    @property
+    def by_example(self) -> bool:
+        return self.examples is not None or self.source is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +150,7 @@ def edits_in(condition: Iterable[Change]) -> list[Edit]:
     return [change for change in condition if isinstance(change, Edit)]
 
 
-def listed_positions(positions: Positions) -> tuple[int | str, ...]:
+def listed_positions(positions: Positions) -> tuple[Position, ...]:
     return (positions,) if isinstance(positions, str) else positions
 
 
@@ -124,12 +180,14 @@ def as_positions(given: Any) -> Positions:
     values = as_list("positions", given)
     if not values:
         raise InputError("positions= is empty. Give 'last', 'all', 'a', 'b', or some indices.")
-    names = ("last", "a", "b", "all") if len(values) == 1 else ("last", "a", "b")
-    for value in values:
-        if isinstance(value, str) and value not in names:
-            known = ", ".join(map(repr, names))
-            raise InputError(f"positions= holds {brief(value)}, which is not known. Give {known}, or indices.")
-    positions = [v if isinstance(v, str) else as_indices("positions", v, negative=True)[0] for v in values]
+    is_row = [isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0 for value in values]
+    if all(is_row):
+        return (ByRow(tuple(as_indices("positions", row, negative=True) for row in values)),)
+    if any(is_row):
+        raise InputError(f"positions={brief(given)} is nested in part. Give one list, or a list for each row.")
+    if len(values) > 1 and "all" in values:
+        raise InputError("positions= holds 'all' beside others. Give it alone, or 'last', 'a', 'b' and indices.")
+    positions = [v if isinstance(v, str | ByRow) else as_indices("positions", v, negative=True)[0] for v in values]
     if len(positions) == 1 and isinstance(positions[0], str):
         return positions[0]
     return tuple(dict.fromkeys(positions))

@@ -1,5 +1,6 @@
 """Problems, texts, images, audio and token counts, and the readers of their files."""
 
+from mechfourier.data.chats import Chats
 from mechfourier.data.counts import Counts, count_tokens
 from mechfourier.data.labelled import Labelled
 from mechfourier.data.labelled_tasks import LabelledTask, folder_task, glue
@@ -14,6 +15,7 @@ __all__ = [
     "ADDITION",
     "Audio",
     "Batch",
+    "Chats",
     "Counts",
     "Images",
     "Labelled",

@@ -1,6 +1,6 @@
 """Token sequences packed into one row, so that a shared prefix is computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise, takewhile
 
@@ -31,7 +31,7 @@ def as_bias(visible: Bool[Tensor, "batch query key"], dtype: torch.dtype) -> Flo
     return torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
 
 
-def shared_length(rows: Sequence[Sequence[int]]) -> int:
+def shared_length(rows: Sequence[Sequence[Hashable]]) -> int:
     """How many tokens all the rows start with."""
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))
 

@@ -1,8 +1,8 @@
-"""Prompts with whole-number answers."""
+"""Prompts with their answers."""
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from reprlib import repr as brief
@@ -14,12 +14,13 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechfourier.core.errors import InputError, check_choice, check_count, warn
-from mechfourier.data.operands import OperandPlaces, in_prompt, in_template
+from mechfourier.data.operands import in_prompt, in_template, span_in
 from mechfourier.data.spelling import Numbers
-from mechfourier.data.tokenizing import pad, tokenize_for
+from mechfourier.data.token_rows import as_ids
+from mechfourier.data.tokenizing import Answer, pad, tokenize_for
 
 MAX_ANSWER = 2**53  # Tables hold predictions as floats, which are exact up to here.
-_COLUMNS = ("prompts", "answers", "origins", "tokens", "operands", "_templates")
+_COLUMNS = ("prompts", "answers", "origins", "tokens", "operands", "_templates", "_spans")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Batch:
         attention_mask: 1 on real tokens, 0 on padding.
         answer_ids: Each answer's token, or -1 where the answer is several tokens.
         answer_tokens: Each answer's tokens, however many.
-        prompts: The text that was tokenized, with examples, chat markup and any final space.
+        prompts: The text of `tokens`, with examples and chat markup. Where the space before an answer is a token of
+            its own, they end with it, so that the next token is the answer's.
     """
 
     tokens: Int[Tensor, "batch pos"]
@@ -43,13 +45,21 @@ class Batch:
 
 @dataclass(frozen=True, init=False, repr=False)
 class Problems:
-    """Prompts and their whole-number answers. Supports `len`, slices, lists of indices and iteration.
+    """Prompts and their answers. Supports `len`, slices, lists of indices and iteration.
+
+    A prompt and its answer are tokenized as one text, as a model meets them in training.
+
+    Args:
+        spans: Names for parts of the prompts, to use as `positions=`, such as `{"subject": ["Ann", "Bob"]}`. Each
+            prompt's is a piece of its text that it holds once, or a `(start, stop)` in characters.
 
     Attributes:
         prompts: The questions.
-        answers: One integer for each prompt.
+        answers: For each prompt a whole number, which is written in the model's own spelling. Or for each a text of
+            any length, which follows the prompt just as it is given: " Ann", with its space.
         examples: Solved problems that come before every prompt, written in the model's own spelling of numbers.
         chat_reply: If set, prompts go through the tokenizer's chat template, and the model's turn starts with this.
+        chat_options: What that template is given, such as `enable_thinking=False`.
         origins: Where each problem stands in its file, for messages.
         operands: Each problem's `(a, b)`, or None. The positions "a" and "b" need them.
         digit: The place of the one digit that is asked for, which `at_digit` sets.
@@ -57,9 +67,10 @@ class Problems:
     """
 
     prompts: list[str]
-    answers: list[int]
-    examples: tuple[tuple[str, int], ...]
+    answers: list[Answer]
+    examples: tuple[tuple[str, Answer], ...]
     chat_reply: str | None
+    chat_options: dict[str, Any]
     origins: list[str] = field(compare=False)
     digit: int | None
     tokens: list[list[int]] | None
@@ -69,17 +80,19 @@ class Problems:
         prompts: Iterable[str],
         answers: Iterable[Any],
         *,
-        examples: Iterable[tuple[str, int]] = (),
+        examples: Iterable[tuple[str, Answer]] = (),
         chat_reply: str | None = None,
+        chat_options: Mapping[str, Any] | None = None,
         origins: Iterable[str] = (),
         operands: Iterable[Sequence[int]] | None = None,
+        spans: Mapping[str, Iterable[Any]] | None = None,
         digit: int | None = None,
         tokens: list[list[int]] | None = None,
     ) -> None:
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable) or not isinstance(answers, Iterable):
+        if any(isinstance(given, str) or not isinstance(given, Iterable) for given in (prompts, answers)):
             raise InputError("Problems takes a list of prompts and a list of answers, even for one problem.")
         prompts = list(prompts)
-        answers = [_whole("answer", answer, row) for row, answer in enumerate(answers)]
+        answers = _checked_answers(list(answers), are_ids=tokens is not None)
         pairs = None if operands is None else [_pair(pair, row) for row, pair in enumerate(operands)]
         for name, column in (("answers", answers), ("pairs of operands", pairs), ("rows of tokens", tokens)):
             if column is not None and len(column) != len(prompts):
@@ -90,13 +103,15 @@ class Problems:
         vars(self).update(
             prompts=prompts,
             answers=answers,
-            examples=tuple(examples),
+            examples=tuple((question, _answer(answer, row)) for row, (question, answer) in enumerate(examples)),
             chat_reply=chat_reply,
+            chat_options=dict(chat_options or {}),
             origins=list(origins),
             operands=pairs,
             digit=digit,
             tokens=tokens,
             _templates=None,
+            _spans=_named_spans(spans, prompts if tokens is None else tokens) if spans else None,
             _operand_positions=None,
         )
 
@@ -105,26 +120,42 @@ class Problems:
     def operands(self) -> list[tuple[int, int]] | None:
         return vars(self)["operands"]
 
+    @property
+    def are_numbers(self) -> bool:
+        """Whether the answers are whole numbers, or single token ids."""
+        return all(isinstance(answer, int) for answer in self.answers[:1])
+
     @classmethod
-    def from_tokens(cls, tokens: Any, answers: Any, *, operand_positions: tuple[int, int] | None = None) -> "Problems":
-        """Problems for a model with no tokenizer: token ids go in, and the answers and predictions are ids too.
+    def from_tokens(
+        cls,
+        tokens: Any,
+        answers: Any,
+        *,
+        operand_positions: tuple[int, int] | None = None,
+        spans: Mapping[str, Iterable[Any]] | None = None,
+    ) -> "Problems":
+        """Problems as token ids, which need no tokenizer. The answers and predictions are ids too.
 
         Args:
             tokens: A `[problem, position]` tensor, or a list of ids for each problem.
-            answers: The id that should come next in each.
+            answers: The id that should come next in each, or a list of ids for each.
             operand_positions: Where `a` and `b` stand in every row, such as `(0, 1)`.
+            spans: Names for parts of the rows, each with a `(start, stop)` for every row.
         """
-        rows = [_ids(ids, row) for row, ids in enumerate(_listed("tokens", tokens))]
-        answers = _listed("answers", answers)
-        if answers:
-            _ids(answers, "answers")
+        rows = [as_ids(ids, f"Row {row} of tokens") for row, ids in enumerate(_listed("tokens", tokens))]
         operands = None
         if operand_positions is not None:
             first, second = _pair(operand_positions, 0)
             if not all(0 <= place < len(ids) for place in (first, second) for ids in rows):
                 raise InputError(f"operand_positions={operand_positions} must lie inside every row of tokens.")
             operands, operand_positions = [(ids[first], ids[second]) for ids in rows], (first, second)
-        problems = cls([" ".join(map(str, ids)) for ids in rows], answers, tokens=rows, operands=operands)
+        problems = cls(
+            [" ".join(map(str, ids)) for ids in rows],
+            _listed("answers", answers),
+            tokens=rows,
+            operands=operands,
+            spans=spans,
+        )
         return problems._with(_operand_positions=operand_positions)
 
     @classmethod
@@ -142,7 +173,7 @@ class Problems:
     def __len__(self) -> int:
         return len(self.prompts)
 
-    def __iter__(self) -> Iterator[tuple[str, int]]:
+    def __iter__(self) -> Iterator[tuple[str, Answer]]:
         return zip(self.prompts, self.answers, strict=True)
 
     def __getitem__(self, index: Any) -> "Problems":
@@ -162,11 +193,11 @@ class Problems:
         if self.digit is not None:
             parts.append(f"at digit {self.digit}")
         if self.prompts:
-            parts.append(f"such as {self.prompts[0][:200]!r} → {self.answers[0]}")
+            parts.append(f"such as {self.prompts[0][:200]!r} → {self.answers[0]!r}")
         return f"Problems({', '.join(parts)})"
 
     @property
-    def targets(self) -> list[int]:
+    def targets(self) -> list[Answer]:
         """What each prediction is scored against: the answer, or after `at_digit` that one digit of it."""
         if self.digit is None:
             return self.answers
@@ -183,14 +214,15 @@ class Problems:
             self._require_text("with_examples")
         return self._with(examples=solved)
 
-    def as_chat(self, *, reply: str = "Answer:") -> "Problems":
+    def as_chat(self, *, reply: str = "Answer:", **options: Any) -> "Problems":
         """The same problems for an instruction-tuned model, put through its tokenizer's chat template.
 
         Args:
             reply: The text with which the model's turn starts. The answer comes next.
+            **options: The template's own, such as `enable_thinking=False`.
         """
         self._require_text("as_chat")
-        return self._with(chat_reply=reply)
+        return self._with(chat_reply=reply, chat_options=options)
 
     def at_digit(self, place: int) -> "Problems":
         """The same problems, asking for one digit: each prompt goes on with its answer's higher digits.
@@ -204,6 +236,8 @@ class Problems:
         """
         check_count("place", place, 0)
         self._require_text("at_digit")
+        if not self.are_numbers:
+            raise InputError("at_digit needs answers that are whole numbers, but these are text.")
         kept = [row for row, answer in enumerate(self.answers) if len(str(abs(answer))) > place]
         if not kept:
             raise InputError(f"No answer has a digit in place {place}.")
@@ -212,7 +246,7 @@ class Problems:
         return self[kept]._with(digit=int(place))
 
     def encode(self, model: Any, *, numbers: Numbers = None, padding_side: Literal["left", "right"] = "right") -> Batch:
-        """The tokens that mechfourier's own runs feed a model, as a padded `Batch` on the model's device.
+        """The problems' tokens, up to the one that predicts the answer, as a padded `Batch` on the model's device.
 
         Args:
             model: A TransformerLens model.
@@ -223,18 +257,18 @@ class Problems:
         check_choice("padding_side", padding_side, ("left", "right"))
         if not hasattr(model, "hook_dict"):
             raise InputError(f"Expected a TransformerLens model, but got {type(model).__name__}. Use mf.load(...).")
-        found = tokenize_for(self, model, numbers)
-        tokens, mask = pad(found.rows, _padding_id(model), padding_side)
-        answer_ids = torch.tensor([ids[0] if len(ids) == 1 else -1 for ids in found.answers])
-        device = next(model.parameters()).device
-        return Batch(tokens.to(device), mask.to(device), answer_ids.to(device), found.answers, found.prompts)
+        joined = [each.past_gap() for each in tokenize_for(self, model, numbers).joined]
+        tokens, mask = pad([each.prompt for each in joined], _padding_id(model), padding_side)
+        answers, device = [each.answer for each in joined], next(model.parameters()).device
+        answer_ids = torch.tensor([ids[0] if len(ids) == 1 else -1 for ids in answers], device=device)
+        return Batch(tokens.to(device), mask.to(device), answer_ids, answers, [each.text for each in joined])
 
     def _first_sign(self) -> int | None:
         """The least token, such as "=", that stands at one place in every row and is above all other ids and answers.
 
         Where the operands' places are unknown, two others must vary, or an operand could be taken for such a sign.
         """
-        if not self.tokens or len({len(row) for row in self.tokens}) > 1:
+        if not self.tokens or not self.are_numbers or len({len(row) for row in self.tokens}) > 1:
             return None
         columns, operands = [set(column) for column in zip(*self.tokens, strict=True)], vars(self)["_operand_positions"]
         varying = [place for place, column in enumerate(columns) if len(column) > 1 or place in (operands or ())]
@@ -245,18 +279,27 @@ class Problems:
     def _where(self, row: int) -> str:
         return self.origins[row] if self.origins else f"The problem in row {row}, counting from 0,"
 
-    def _operand_places(self, row: int) -> OperandPlaces:
-        """Where each operand ends: at which character of the prompt, or at which of its given tokens."""
+    def _span(self, name: str, row: int) -> range:
+        """The characters of an operand or another span in one prompt, or its tokens if those were given."""
+        named = vars(self)["_spans"][row] if vars(self)["_spans"] else {}
+        if name in named:
+            return named[name]
+        if name not in ("a", "b"):
+            raise InputError(
+                f"positions= holds {name!r}, which is not known. Give 'last', 'all', 'a', 'b', indices, or the name "
+                f"of one of the problems' spans= ({', '.join(map(repr, named)) or 'these have none'})."
+            )
         if self.operands is None:
             raise InputError(
                 "The positions 'a' and 'b' need problems that know their operands. Use a task such as mf.addition(), "
                 "a file with columns a and b, operands= in mf.Problems, or operand_positions= in from_tokens."
             )
         if (positions := vars(self)["_operand_positions"]) is not None:
-            return OperandPlaces(*positions)
+            place = positions["ab".index(name)]
+            return range(place, place + 1)
         if templates := vars(self)["_templates"]:
-            return in_template(templates[row], *self.operands[row])
-        return in_prompt(self.prompts[row], *self.operands[row], where=self._where(row))
+            return in_template(templates[row], *self.operands[row])[name]
+        return in_prompt(self.prompts[row], *self.operands[row], where=self._where(row))[name]
 
     def _require_text(self, method: str) -> None:
         if self.tokens is not None:
@@ -267,6 +310,41 @@ def _padding_id(model: Any) -> int:
     """The tokenizer's padding token, unless it was added without resizing the model."""
     token = getattr(model.tokenizer, "pad_token_id", None) or 0
     return token if token < model.cfg.d_vocab else 0
+
+
+def _checked_answers(given: list[Any], *, are_ids: bool) -> list[Answer]:
+    if are_ids:
+        rows = [as_ids(ids if np.ndim(ids) else [ids], f"Row {row} of answers") for row, ids in enumerate(given)]
+        return [ids[0] for ids in rows] if all(len(ids) == 1 for ids in rows) else list(map(tuple, rows))
+    answers = [_answer(answer, row) for row, answer in enumerate(given)]
+    for row, answer in enumerate(answers):
+        if type(answer) is not type(answers[0]):
+            raise InputError(
+                f"Problem {row} has the answer {brief(answer)}, and problem 0 has {brief(answers[0])}. "
+                "Give them all as whole numbers, or all as text."
+            )
+    return answers
+
+
+def _answer(given: Any, row: int) -> Answer:
+    if isinstance(given, str) and given:
+        return str(given)
+    try:
+        return _whole("answer", given, row)
+    except InputError as error:
+        raise InputError(f"{error} Give any other as text, such as ' 2.5'.") from None
+
+
+def _named_spans(spans: Mapping[str, Iterable[Any]], prompts: Sequence[Any]) -> list[dict[str, range]]:
+    by_row: list[dict[str, range]] = [{} for _ in prompts]
+    for name, given in spans.items():
+        if not isinstance(name, str) or name in ("last", "all"):
+            raise InputError(f"A span cannot be called {name!r}. Name it with a word other than 'last' and 'all'.")
+        if len(own := _listed(f"spans[{name!r}]", given)) != len(prompts):
+            raise InputError(f"There are {len(prompts)} prompts but {len(own)} spans {name!r}. Give one for each.")
+        for row, (prompt, span) in enumerate(zip(prompts, own, strict=True)):
+            by_row[row][name] = span_in(prompt, span, where=f"The span {name!r} of problem {row}")
+    return by_row
 
 
 def _whole(name: str, given: Any, row: int) -> int:
@@ -287,15 +365,3 @@ def _listed(name: str, values: Any) -> list[Any]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f"{name}= takes one entry for each problem, not {brief(values)}.")
     return list(values)
-
-
-def _ids(given: Any, row: int | str) -> list[int]:
-    ids = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(ids, Sequence) or not ids or not all(_is_id(token) for token in ids):
-        name = row if isinstance(row, str) else f"Row {row} of tokens"
-        raise InputError(f"{name} is {brief(ids)}, but must be a list of token ids: whole numbers from 0.")
-    return [int(token) for token in ids]
-
-
-def _is_id(token: Any) -> bool:
-    return hasattr(token, "__index__") and not isinstance(token, bool) and token >= 0

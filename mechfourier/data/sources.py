@@ -1,13 +1,15 @@
-"""Whatever was passed as data, as one of four plain kinds."""
+"""Whatever was passed as data, as one of a few plain kinds."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from mechfourier.core.errors import InputError
+from mechfourier.core.errors import InputError, warn
 from mechfourier.core.files import PathLike
+from mechfourier.data.chats import Chats
 from mechfourier.data.decoding import format_of
 from mechfourier.data.labelled import Labelled, labelled_from
 from mechfourier.data.labels import LABEL_COLUMNS
@@ -16,9 +18,15 @@ from mechfourier.data.messages import brief
 from mechfourier.data.tables import TABLE_SUFFIXES, Wanted, match_columns, read_table
 from mechfourier.data.text_columns import SECOND_TEXTS, TEXT_COLUMNS, text_roles, texts_and_pairs
 from mechfourier.data.texts import read_texts
+from mechfourier.data.token_rows import TokenRows
 
-Data = list[str] | Labelled | Images | Audio
-_KINDS: dict[str, tuple[type[Data], ...]] = {"text": (list, Labelled), "image": (Images,), "audio": (Audio,)}
+Data = list[str] | Labelled | Chats | TokenRows | Images | Audio
+_CHAT_COLUMNS = ("messages", "tools", "chat_template_kwargs")
+_KINDS: dict[str, tuple[type[Data], ...]] = {
+    "text": (list, Labelled, Chats, TokenRows),
+    "image": (Images,),
+    "audio": (Audio,),
+}
 
 
 def as_data(data: object, modality: str, encoding: str | None = None) -> Data:
@@ -30,6 +38,8 @@ def as_data(data: object, modality: str, encoding: str | None = None) -> Data:
         raise InputError("This model takes neither text, images nor raw audio.")
     if isinstance(data, str):
         raise InputError(f"{brief(data)} is one string. Pass a list of texts, or a pathlib.Path to read a file.")
+    if isinstance(data, Mapping) and (columns := _chats_or_ids(data)) is not None:
+        data = columns
     if isinstance(data, Mapping):
         raise InputError(f"The data has the splits {brief(list(data))}. Pass one of them.")
     converted = _converted(data, modality, encoding)
@@ -46,14 +56,39 @@ def _converted(data: object, modality: str, encoding: str | None) -> object:
     if isinstance(data, pd.DataFrame):
         return _from_table(data)
     if hasattr(data, "column_names"):
-        return _from_dataset(data, modality)
+        may_be_other = hasattr(data, "__len__") and not {"messages", "input_ids"}.isdisjoint(data.column_names)
+        return (may_be_other and _chats_or_ids(data[:])) or _from_dataset(data, modality)
     if not isinstance(data, Iterable):
         return data
     if modality == "image":
         return Images(list(data))
     if modality == "audio":
         return Audio(list(data))
-    return _checked_texts(list(data))
+    return _from_items(data.tolist() if hasattr(data, "tolist") else list(data))
+
+
+def _chats_or_ids(columns: Any) -> Chats | TokenRows | None:
+    """From a table or a mapping of columns, such as a tokenizer returns."""
+    if "messages" not in columns or isinstance(next(iter(columns["messages"]), ""), str):
+        if "input_ids" not in columns or any(name in columns for name in TEXT_COLUMNS):
+            return None
+        if any(name in columns for name in LABEL_COLUMNS):
+            warn("Token ids are run as texts, so their labels are not used. To score by labels, give the texts.")
+        return TokenRows.of(list(columns["input_ids"]), columns.get("attention_mask"))
+    if isinstance(next(iter(columns["messages"]), None), Mapping):  # One conversation.
+        return Chats([columns])
+    return Chats(pd.DataFrame({name: list(columns[name]) for name in _CHAT_COLUMNS if name in columns}))
+
+
+def _from_items(items: list[Any]) -> Data:
+    """The first item says what they all are."""
+    first = items[0] if items else ""
+    if isinstance(first, Mapping) and (columns := _chats_or_ids(pd.DataFrame(items))) is not None:
+        return columns
+    inner = first if isinstance(first, str | Mapping) or not np.iterable(first) else next(iter(first), None)
+    if isinstance(inner, Mapping) and "role" in inner:
+        return Chats(items)
+    return TokenRows.of(items) if hasattr(inner, "__index__") or isinstance(inner, float) else _checked_texts(items)
 
 
 def _from_path(path: PathLike, modality: str, encoding: str | None) -> Data:
@@ -67,7 +102,15 @@ def _from_path(path: PathLike, modality: str, encoding: str | None) -> Data:
 
 
 def _from_table(source: PathLike | pd.DataFrame, encoding: str | None = None) -> Data:
-    table = read_table(source, {"text": TEXT_COLUMNS}, {"label": LABEL_COLUMNS, **SECOND_TEXTS}, encoding=encoding)
+    others = {name: (name,) for name in (*_CHAT_COLUMNS, "input_ids", "attention_mask")}
+    required = {"text": (*TEXT_COLUMNS, "messages", "input_ids")}  # Either can stand in for the texts.
+    table = read_table(source, required, {"label": LABEL_COLUMNS, **SECOND_TEXTS, **others}, encoding=encoding)
+    if (found := _chats_or_ids({role: column.cells for role, column in table.items()})) is not None:
+        return found
+    if "text" not in table:
+        raise InputError(
+            "The column 'messages' holds text, not lists of messages. Give chats as JSON Lines or Parquet."
+        )
     if "label" in table:
         return labelled_from(table)
     return _joined(*texts_and_pairs(table))

@@ -1,22 +1,66 @@
 """Problems as the tokens that a model sees."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mechfourier.core.errors import InputError
-from mechfourier.data.operands import OperandPlaces
-from mechfourier.data.spelling import Numbers, Spelling, continuations, find_spelling, spell_ids
+from mechfourier.core.errors import InputError, warn
+from mechfourier.data.prefix_tree import shared_length
+from mechfourier.data.spelling import Numbers, Spelling, continuation, find_spelling, spell_ids
 
-if TYPE_CHECKING:
-    from mechfourier.data.problems import Problems
-
+Answer = Any
+"""A whole number, a text, or for a prompt of token ids one id or a tuple of them."""
 _CHUNK = 1024  # Encodings are far larger than their ids, so only this many exist at once.
+
+
+class Posed(Protocol):
+    """What is read of `Problems` here."""
+
+    @property
+    def prompts(self) -> list[str]: ...
+    @property
+    def answers(self) -> list[Answer]: ...
+    @property
+    def are_numbers(self) -> bool: ...
+    @property
+    def examples(self) -> tuple[tuple[str, Answer], ...]: ...
+    @property
+    def chat_reply(self) -> str | None: ...
+    @property
+    def chat_options(self) -> dict[str, Any]: ...
+    @property
+    def digit(self) -> int | None: ...
+    @property
+    def tokens(self) -> list[list[int]] | None: ...
+    def _span(self, name: str, row: int) -> range: ...
+    def _where(self, row: int) -> str: ...
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A prompt and its answer, tokenized as one text and then cut where the model takes over.
+
+    Attributes:
+        text: What the prompt's tokens spell.
+        carried: The end of the prompt as it was written, where that shares a token with the answer.
+        gap: How many of the answer's tokens are only the space before it.
+    """
+
+    prompt: list[int]
+    answer: list[int]
+    text: str
+    carried: str = ""
+    gap: int = 0
+
+    def past_gap(self) -> "Joined":
+        """With the space in the prompt, so that the next token is the answer's own."""
+        cut = self.gap
+        return Joined(self.prompt + self.answer[:cut], self.answer[cut:], self.text + " ") if cut else self
 
 
 @dataclass(frozen=True)
@@ -24,19 +68,20 @@ class Tokenized:
     """Problems as unpadded token ids.
 
     Attributes:
-        rows: Each prompt's tokens.
-        answers: The tokens that should follow each.
-        prompts: The text that was tokenized.
         notes: What the reader of a result should know about how the prompts were written.
-        opening: How many tokens stand before the text's own.
     """
 
-    rows: list[list[int]]
-    answers: list[list[int]]
-    prompts: list[str]
+    joined: list[Joined]
     spelling: Spelling
     notes: list[str] = field(default_factory=list)
-    opening: int = 0
+
+    @property
+    def rows(self) -> list[list[int]]:
+        return [each.prompt for each in self.joined]
+
+    @property
+    def answers(self) -> list[list[int]]:
+        return [each.answer for each in self.joined]
 
 
 def pad(
@@ -61,6 +106,36 @@ def bos_id(tokenizer: Any) -> int:
     raise InputError("The model is set to prepend a BOS token, but its tokenizer has none. Use prepend_bos=False.")
 
 
+def opened(ids: list[int], opening: list[int]) -> list[int]:
+    """The ids after the opening token, unless the text itself starts with that, as one from a chat template may."""
+    return ids if ids[: len(opening)] == opening else opening + ids
+
+
+def decoded(tokenizer: Any, ids: Sequence[int]) -> str:
+    return tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+
+def tokens_over(offsets: Sequence[tuple[int, int]], characters: range) -> list[int]:
+    """Which tokens hold any of these characters."""
+    return [index for index, (start, end) in enumerate(offsets) if start < characters.stop and end > characters.start]
+
+
+def offsets_of(tokenizer: Any, text: str, purpose: str) -> tuple[list[int], list[tuple[int, int]]]:
+    """A text's tokens, and the characters that each comes from."""
+    if not tokenizer.is_fast:
+        raise InputError(f"{purpose} needs a fast tokenizer, which knows where its tokens come from.")
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    return encoded["input_ids"], encoded["offset_mapping"]
+
+
+def chat_text(tokenizer: Any, turns: Sequence[Any], **options: Any) -> str:
+    """A conversation in the tokenizer's template, with the assistant's turn begun if it is next."""
+    if not (tokenizer.chat_template or options.get("chat_template")):
+        raise InputError("This data is for a chat model, but the tokenizer has no chat template.")
+    options = {"add_generation_prompt": turns[-1]["role"] != "assistant", **options}
+    return tokenizer.apply_chat_template(list(turns), tokenize=False, **options)
+
+
 def output_size(model: Any) -> int:
     """How many logits a TransformerLens model gives, which in a toy model can be fewer than it has tokens."""
     size = getattr(model.cfg, "d_vocab_out", -1)
@@ -75,13 +150,13 @@ def check_in_vocabulary(rows: Sequence[Sequence[int]], size: int, what: str) -> 
         )
 
 
-def tokenize_for(problems: "Problems", model: Any, numbers: Numbers = None) -> Tokenized:
+def tokenize_for(problems: Posed, model: Any, numbers: Numbers = None) -> Tokenized:
     """The problems as this TransformerLens model takes them."""
     _check_problems(problems)
     if problems.tokens is not None:
-        answers = [[answer] for answer in problems.answers]
+        answers = [list(answer) if isinstance(answer, tuple) else [int(answer)] for answer in problems.answers]
         spelling = spell_ids(output_size(model), numbers if model.tokenizer is None else None)
-        found = Tokenized(problems.tokens, answers, problems.prompts, spelling)
+        found = Tokenized(list(map(Joined, problems.tokens, answers, problems.prompts)), spelling)
         _check_fits(problems, found, model.cfg.n_ctx)
     elif model.tokenizer is None:
         raise InputError("This model has no tokenizer, so it cannot read text. Use mf.Problems.from_tokens.")
@@ -92,57 +167,91 @@ def tokenize_for(problems: "Problems", model: Any, numbers: Numbers = None) -> T
     return found
 
 
-def tokenize(
-    problems: "Problems", tokenizer: Any, prepend_bos: bool, context: int, numbers: Numbers = None
-) -> Tokenized:
+def tokenize(problems: Posed, tokenizer: Any, prepend_bos: bool, context: int, numbers: Numbers = None) -> Tokenized:
     """Write out and tokenize every problem, and check that it fits a context of this length."""
     _check_problems(problems)
     if problems.tokens is not None:
         raise InputError("These problems are token ids, but this needs prompts that are text.")
     spelling = find_spelling(tokenizer, numbers)
-    prompts = [_write_prompt(problems, prompt, spelling, tokenizer) for prompt in problems.prompts]
-    # A chat template writes whatever opening token its model wants.
-    opening = [bos_id(tokenizer)] if prepend_bos and problems.chat_reply is None else []
-    rows = [
-        opening + row
-        for start in range(0, len(prompts), _CHUNK)
-        for row in tokenizer(prompts[start : start + _CHUNK], add_special_tokens=False, verbose=False)["input_ids"]
+    written = [
+        _write(problems, *pair, spelling, tokenizer) for pair in zip(problems.prompts, problems.answers, strict=True)
     ]
-    distinct = list(set(problems.answers))
-    spelled = dict(zip(distinct, continuations(tokenizer, [spelling.write(n) for n in distinct]), strict=True))
-    answers = [spelled[answer] for answer in problems.answers]
-    notes = _ending_notes(problems, prompts[0], spelling)
+    joined = _join_all(tokenizer, written, numeric=problems.are_numbers)
     if (place := problems.digit) is not None:
-        for answer, ids in spelled.items():
-            _check_digit_stands_alone(tokenizer, answer, ids, place)
-        rows = [row + ids[: -1 - place] for row, ids in zip(rows, answers, strict=True)]
-        prompts = [
-            prompt + spelling.write(answer)[: -1 - place]
-            for prompt, answer in zip(prompts, problems.answers, strict=True)
+        joined = [
+            _at_digit(tokenizer, each, text, place) for each, text in zip(joined, map("".join, written), strict=True)
         ]
-        answers = [[ids[-1 - place]] for ids in answers]
-    found = Tokenized(rows, answers, prompts, spelling, notes, len(opening))
+    if prepend_bos and problems.chat_reply is None:  # A chat template writes whatever opening token its model wants.
+        opening = [bos_id(tokenizer)]
+        joined = [replace(each, prompt=opened(each.prompt, opening)) for each in joined]
+    found = Tokenized(joined, spelling, _join_notes(problems, written, spelling))
     _check_fits(problems, found, context)
     return found
 
 
-def operand_positions(problems: "Problems", found: Tokenized, tokenizer: Any) -> list[OperandPlaces]:
-    """The index of each operand's last token in each of `found.rows`."""
-    places = [problems._operand_places(row) for row in range(len(problems))]
+def span_tokens(problems: Posed, found: Tokenized, tokenizer: Any, name: str) -> list[Sequence[int]]:
+    """The indices of an operand's tokens, or another span's, in each of `found.rows`."""
+    spans = [problems._span(name, row) for row in range(len(problems.prompts))]
     if problems.tokens is not None:
-        return places
-    if not tokenizer.is_fast:
-        raise InputError("The positions 'a' and 'b' need a fast tokenizer, which knows where its tokens come from.")
-    positions = []
-    for row, (prompt, written, ends) in enumerate(zip(problems.prompts, found.prompts, places, strict=True)):
-        question = prompt[: max(ends) + 1]
+        return list(spans)
+    places: list[Sequence[int]] = []
+    for row, (prompt, joined, span) in enumerate(zip(problems.prompts, found.joined, spans, strict=True)):
+        written, question = joined.text + joined.carried, prompt[: span.stop]
         # The problem is the last thing in the text, after any examples. A chat template may trim its start.
         start = written.rfind(_question(prompt, problems.chat_reply).strip()) - (len(prompt) - len(prompt.lstrip()))
         if written[max(start, 0) : start + len(question)].strip() != question.strip():
-            raise InputError(f"{problems._where(row)} is rewritten by the chat template, so its operands are lost.")
-        encoded = tokenizer(written, add_special_tokens=False, verbose=False)
-        positions.append(OperandPlaces(*(found.opening + encoded.char_to_token(start + end) for end in ends)))
-    return positions
+            raise InputError(f"{problems._where(row)} is rewritten by the chat template, so {name!r} is lost.")
+        ids, offsets = offsets_of(tokenizer, joined.text, f"The position {name!r}")
+        opening = int(ids[:1] != joined.prompt[:1])
+        places.append([opening + index for index in tokens_over(offsets, range(start + span.start, start + span.stop))])
+        if not places[-1]:
+            raise InputError(f"{problems._where(row)} has no token of its own for {name!r}.")
+    return places
+
+
+def _join_all(tokenizer: Any, written: list[tuple[str, str]], *, numeric: bool) -> list[Joined]:
+    joined: list[Joined] = []
+    for start in range(0, len(written), _CHUNK):
+        part = written[start : start + _CHUNK]
+        texts = [text for prompt, answer in part for text in (prompt, prompt + answer)]
+        ids = iter(tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
+        joined += [_join(tokenizer, *pair, next(ids), next(ids), numeric=numeric) for pair in part]
+    # Where some answers take their prompt's final space with them, a space that stayed would give the others away.
+    if any(each.carried == " " for each in joined):
+        space = continuation(tokenizer, " ")
+        joined = [
+            Joined(each.prompt[:-1], space + each.answer, each.text[:-1], " ", gap=1)
+            if each.prompt[-1:] == space and each.text.endswith(" ") and not each.carried
+            else each
+            for each in joined
+        ]
+    return joined
+
+
+def _join(tokenizer: Any, prompt: str, answer: str, alone: list[int], whole: list[int], *, numeric: bool) -> Joined:
+    cut, carried = len(alone), ""
+    if whole[:cut] != alone:
+        cut, text = shared_length([alone, whole]), decoded(tokenizer, alone)
+        while cut + 1 < len(whole) and text.startswith(decoded(tokenizer, whole[: cut + 1])):
+            cut += 1
+        carried = text[len(decoded(tokenizer, whole[:cut])) :]
+    # A number that merged with the digits before it would be another number, and an empty prompt predicts nothing.
+    if not 0 < cut < len(whole) or (numeric and prompt[-1].isdigit() and answer[0].isdigit()):
+        if not (ids := continuation(tokenizer, answer)):
+            raise InputError(f"The tokenizer has no token for the answer {answer!r}.")
+        return Joined(alone, ids, prompt)
+    gap = answer.startswith(" ") and len(whole) - cut > 1 and not decoded(tokenizer, whole[cut : cut + 1]).strip(" ")
+    return Joined(whole[:cut], whole[cut:], prompt.removesuffix(carried), carried, int(gap))
+
+
+def _at_digit(tokenizer: Any, joined: Joined, text: str, place: int) -> Joined:
+    pieces, cut = [decoded(tokenizer, [token]).strip() for token in joined.answer], -1 - place
+    if pieces[cut:] != list(text[cut:]):
+        raise InputError(
+            f"This tokenizer does not write {''.join(pieces)} digit by digit, but as {pieces}, so the digit in place "
+            f"{place} is not a token of its own. Leave at_digit out, and use mf.fourier_lens."
+        )
+    return Joined(joined.prompt + joined.answer[:cut], [joined.answer[cut]], text[:cut])
 
 
 def _check_problems(problems: Any) -> None:
@@ -155,63 +264,55 @@ def _check_problems(problems: Any) -> None:
         raise InputError("There are no problems to run.")
 
 
-def _check_fits(problems: "Problems", found: Tokenized, context: int) -> None:
-    for row, (prompt, answer) in enumerate(zip(found.rows, found.answers, strict=True)):
-        if (length := len(prompt) + len(answer) - 1) > context:
+def _check_fits(problems: Posed, found: Tokenized, context: int) -> None:
+    for row, each in enumerate(found.joined):
+        if (length := len(each.prompt) + len(each.answer) - 1) > context:
             raise InputError(
                 f"{problems._where(row)} takes {length} tokens ({problems.prompts[row][:30]!r}…), but the "
                 f"model's context holds {context}. Shorten it."
             )
 
 
-def _check_digit_stands_alone(tokenizer: Any, answer: int, ids: list[int], place: int) -> None:
-    pieces = [tokenizer.decode([token]).strip() for token in ids]
-    if pieces[-1 - place :] != list(str(abs(answer))[-1 - place :]):
-        raise InputError(
-            f"This tokenizer does not write {answer} digit by digit, but as {pieces}, so the digit in place {place} "
-            "is not a token of its own. Leave at_digit out, and use mf.fourier_lens."
-        )
-
-
-def _open_ended(text: str, spelling: Spelling) -> str:
-    """The text as it stands just before a number."""
-    if spelling.brings_space:
-        return text.rstrip(" ")
-    # After a digit, the answer is the rest of that number.
-    if spelling.separate_space and text and not text[-1].isspace() and not text[-1].isdigit():
-        return text + " "
-    return text
-
-
-def _ending_notes(problems: "Problems", first_prompt: str, spelling: Spelling) -> list[str]:
-    endings = [text[-1:] for text in (problems.prompts if problems.chat_reply is None else [problems.chat_reply])]
-    mid_number, notes = sum(ending.isdigit() for ending in endings), []
+def _join_notes(problems: Posed, written: list[tuple[str, str]], spelling: Spelling) -> list[str]:
+    if not problems.are_numbers:
+        fused = [(prompt, answer) for prompt, answer in written if prompt[-1].islower() and answer[0].isalpha()]
+        if not fused:
+            return []
+        example = fused[0][0][-20:] + fused[0][1][:20]
+        return [warn(f"{len(fused):,} answers go on with their prompt's last word: {example!r}. Is a space missing?")]
+    mid_number = sum(prompt[-1].isdigit() for prompt, _ in written)
     if mid_number and spelling.brings_space:
-        notes.append(f"{mid_number:,} prompts end in a digit. Their answers are scored as new numbers, after a space.")
-    elif mid_number and spelling.separate_space:
-        notes.append(
+        return [f"{mid_number:,} prompts end in a digit. Their answers are scored as new numbers, after a space."]
+    if mid_number and spelling.separate_space:
+        return [
             f"{mid_number:,} prompts end in a digit, so their answers are scored as the rest of that number. "
             "End a prompt with a space to ask for a new one."
-        )
-    if spelling.separate_space and any(_open_ended(ending, spelling) == ending + " " for ending in endings):
-        notes.append(f"The space before a number is a token here, so prompts end with it: {first_prompt[-60:]!r}.")
-    return notes
+        ]
+    return []
 
 
 def _question(prompt: str, reply: str | None) -> str:
     return prompt if reply is None else prompt.rstrip().removesuffix(reply).rstrip()
 
 
-def _write_prompt(problems: "Problems", prompt: str, spelling: Spelling, tokenizer: Any) -> str:
+def _answered(text: str, answer: Answer, spelling: Spelling) -> tuple[str, str]:
+    """The text, and the answer as it is written after that."""
+    written = spelling.write(answer) if isinstance(answer, int) else str(answer)
+    if written.startswith(" "):
+        return text.rstrip(" "), written
+    # After a digit, the answer is the rest of that number.
+    if isinstance(answer, int) and spelling.separate_space and text and not (text[-1].isspace() or text[-1].isdigit()):
+        return text, " " + written
+    return text, written
+
+
+def _write(problems: Posed, prompt: str, answer: Answer, spelling: Spelling, tokenizer: Any) -> tuple[str, str]:
     if (reply := problems.chat_reply) is None:
-        solved = [_open_ended(question, spelling) + spelling.write(answer) for question, answer in problems.examples]
-        return "\n".join([*solved, _open_ended(prompt, spelling)])
-    if not tokenizer.chat_template:
-        raise InputError("These problems are for a chat model, but the tokenizer has no chat template.")
+        solved = ["".join(_answered(*example, spelling)) for example in problems.examples]
+        return _answered("\n".join([*solved, prompt]), answer, spelling)
     turns = []
-    for question, answer in problems.examples:
+    for question, solution in problems.examples:
         turns.append({"role": "user", "content": _question(question, reply)})
-        turns.append({"role": "assistant", "content": _open_ended(reply, spelling) + spelling.write(answer)})
+        turns.append({"role": "assistant", "content": "".join(_answered(reply, solution, spelling))})
     turns.append({"role": "user", "content": _question(prompt, reply)})
-    opening = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    return opening + _open_ended(reply, spelling)
+    return _answered(chat_text(tokenizer, turns, **problems.chat_options) + reply, answer, spelling)

@@ -19,7 +19,7 @@ from mechfourier.engine.processes import failing_together, from_every_process, i
 from mechfourier.engine.shortcuts import Plan, plan_for
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends import Backend
-from mechfourier.models.hooks import check_examples
+from mechfourier.models.editing import check_examples
 from mechfourier.models.record import active_edits, evaluating, model_facts
 
 OwnBatch = TypeVar("OwnBatch", bound=Batch)

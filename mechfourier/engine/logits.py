@@ -3,7 +3,6 @@
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 _BLOCK = 256
 
@@ -11,7 +10,11 @@ _BLOCK = 256
 def loss_and_top(
     logits: Float[Tensor, "row token"], targets: Int[Tensor, " row"]
 ) -> tuple[Float[Tensor, " row"], Int[Tensor, " row"]]:
-    return cross_entropy(logits, targets.to(logits.device), reduction="none"), top_tokens(logits)
+    """The cross-entropy and the top token, whose 1 stays out of the sum, where it would round a tiny loss away."""
+    top = top_tokens(logits)[:, None]
+    best, wanted = logits.gather(1, top), logits.gather(1, targets.to(logits.device)[:, None])
+    others = (logits - best).scatter_(1, top, -torch.inf).exp_().sum(1)
+    return others.log1p() + (best - wanted)[:, 0], top[:, 0]
 
 
 def top_tokens(logits: Float[Tensor, "row token"]) -> Int[Tensor, " row"]:

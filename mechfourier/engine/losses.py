@@ -1,23 +1,40 @@
 """A model's loss on texts, images or audio."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
+from rapidfuzz.distance import Levenshtein
 from torch import Tensor
 from torch.nn import functional
 
 from mechfourier.core.errors import InputError
 from mechfourier.engine.logits import loss_and_top, top_tokens
+from mechfourier.models.backends import Backend
+from mechfourier.models.layout import Pass
 from mechfourier.models.precision import widened
-
-if TYPE_CHECKING:
-    from mechfourier.engine.samples import SampleBatch, Samples
 
 UNLABELLED = ("divergence", "distance")
 
 
-def units(output: Tensor, batch: "SampleBatch") -> tuple[Tensor, Tensor]:
+class Rows(Protocol):
+    """What is read of a `SampleBatch` here."""
+
+    rows: list[int]
+    inputs: Pass
+    targets: Tensor
+
+
+class Scored(Protocol):
+    """What is read of `Samples` here."""
+
+    backend: Backend
+    objective: str
+
+    @property
+    def processor(self) -> Any: ...
+
+
+def units(output: Tensor, batch: Rows) -> tuple[Tensor, Tensor]:
     """The output as one row for each thing that is scored, and the row of the batch that each belongs to."""
     output = widened(output)
     if batch.inputs.scored is not None:
@@ -26,11 +43,11 @@ def units(output: Tensor, batch: "SampleBatch") -> tuple[Tensor, Tensor]:
     return flat, torch.arange(len(output), device=output.device).repeat_interleave(len(flat) // len(output))
 
 
-def per_sample(values: Tensor, owners: Tensor, batch: "SampleBatch") -> Tensor:
+def per_sample(values: Tensor, owners: Tensor, batch: Rows) -> Tensor:
     return values.new_zeros(len(batch.rows)).index_add(0, owners, values)
 
 
-def measure(samples: "Samples", batch: "SampleBatch", output: Tensor, reference: Tensor | None) -> dict[str, Tensor]:
+def measure(samples: Scored, batch: Rows, output: Tensor, reference: Tensor | None) -> dict[str, Tensor]:
     """For each sample: its total `loss` over `count` units, and its `hits` out of `trials`."""
     output, owners = units(output, batch)
     if samples.objective == "CTC":
@@ -49,18 +66,19 @@ def measure(samples: "Samples", batch: "SampleBatch", output: Tensor, reference:
     }
 
 
-def _against_intact(samples: "Samples", output: Tensor, intact: Tensor) -> tuple[Tensor, Tensor]:
+def _against_intact(samples: Scored, output: Tensor, intact: Tensor) -> tuple[Tensor, Tensor]:
     """Each unit's loss, and whether its top choice is kept. That is NaN where the output is no choice."""
     if samples.objective == "divergence":
-        loss = functional.kl_div(output.log_softmax(-1), intact.log_softmax(-1), log_target=True, reduction="none")
-        return loss.sum(-1), (top_tokens(output) == top_tokens(intact)).float()
+        logs = (x.cpu().double().log_softmax(-1) for x in (output, intact))  # In fp32, 1e-7 would be noise.
+        loss = functional.kl_div(*logs, log_target=True, reduction="none")
+        return loss.sum(-1).to(output), (top_tokens(output) == top_tokens(intact)).float()
     loss = (output - intact).square().sum(-1)
     if samples.backend.head == "none":
         loss = loss / intact.square().sum(-1).clamp(min=1e-12)
     return loss, torch.full_like(loss, torch.nan)
 
 
-def _against_labels(samples: "Samples", output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _against_labels(samples: Scored, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each unit's loss, and whether it is right. That is NaN for a score."""
     if samples.objective == "regression":
         loss = (output[:, 0] - targets).square()
@@ -69,7 +87,7 @@ def _against_labels(samples: "Samples", output: Tensor, targets: Tensor) -> tupl
     return loss, (top == targets).float()
 
 
-def _transcription(samples: "Samples", logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+def _transcription(samples: Scored, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """CTC loss by character, and words right: the reference's words less the edit distance."""
     tokenizer, blank = samples.processor.tokenizer, samples.backend.config.pad_token_id
     sizes = torch.tensor([len(logits)]), torch.tensor([targets.shape[1]])
@@ -78,15 +96,9 @@ def _transcription(samples: "Samples", logits: Tensor, targets: Tensor) -> dict[
     if loss.isinf():
         raise InputError(f"The transcript {' '.join(wanted)[:40]!r} is too long for its clip. Check that they match.")
     heard = tokenizer.decode(logits.argmax(-1).tolist()).split()
-    numbers = {"count": targets.shape[1], "hits": len(wanted) - edit_distance(heard, wanted), "trials": len(wanted)}
+    numbers = {
+        "count": targets.shape[1],
+        "hits": len(wanted) - Levenshtein.distance(heard, wanted),
+        "trials": len(wanted),
+    }
     return {"loss": loss[None]} | {name: torch.tensor([float(value)]) for name, value in numbers.items()}
-
-
-def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
-    above = list(range(len(second) + 1))
-    for row, word in enumerate(first, 1):
-        costs = [row]
-        for column, other in enumerate(second):
-            costs.append(min(above[column] + (word != other), above[column + 1] + 1, costs[-1] + 1))
-        above = costs
-    return above[-1]

@@ -4,23 +4,24 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, Point, Positions
+from mechfourier.core.edit import OPERANDS, ByRow, Condition, EveryToken, Point, Position, Positions
 from mechfourier.core.errors import InputError
 from mechfourier.core.options import current_options
-from mechfourier.data.operands import OperandPlaces
 from mechfourier.data.prefix_tree import even_runs, new_tokens
 from mechfourier.data.tokenizing import pad
-from mechfourier.engine.batch import Batch, Track
+from mechfourier.engine.batch import Track
 from mechfourier.engine.dataset import Dataset
+from mechfourier.engine.pairing import PairedBatch
 from mechfourier.engine.shortcuts import Plan, padded_batches, token_budget
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.prefixes import Packing, Prefixes, Rows, tree_size
 from mechfourier.models.forward import read
-from mechfourier.models.layout import SHARED, Layout, Pass, check_position
+from mechfourier.models.layout import SHARED, Known, Layout, Pass, check_position, own_indices, unknown_position
 
 _PLAIN = Plan()
 
@@ -31,20 +32,37 @@ class Prompts(Dataset["PromptBatch"]):
     Args:
         backend: The decoder.
         rows: The prompts.
-        operands: Finds where each prompt's operands stand. It is called only if the position "a" or "b" is used.
+        spans: Finds the tokens of an operand or another span in each prompt. It is called only if one is used.
+
+    Attributes:
+        gaps: How many tokens at the end of each row follow its prompt. They are the space before an answer, which is
+            read past, but which a model that is scored has to write for itself.
     """
 
     usual_positions = "last"
-    _columns: tuple[str, ...] = ("origin", "rows")
+    _columns: tuple[str, ...] = ("origin", "rows", "gaps")
 
     def __init__(
-        self, backend: Backend, rows: Rows, operands: Callable[[], Sequence[OperandPlaces]] | None = None
+        self, backend: Backend, rows: Rows, spans: Callable[[str], Sequence[Sequence[int]]] | None = None
     ) -> None:
         super().__init__(backend, len(rows), range(len(rows)))
-        self.rows, self._operands = [list(row) for row in rows], operands
+        self.rows, self.gaps, self._spans = [list(row) for row in rows], [0] * len(rows), spans
+        self._after: dict[int, Sequence[int]] | None = None
+
+    def as_written(self, after: Rows | None = None) -> Self:
+        """The prompts with no space after them, and so read at their own last token. Or with these tokens."""
+        bare = copy.copy(self)
+        bare.rows, bare.gaps = [self.prompt(row) for row in range(len(self))], [0] * len(self)
+        bare._after = None if after is None else dict(zip(self.origin, after, strict=True))
+        return bare
+
+    def prompt(self, row: int) -> list[int]:
+        return self.rows[row][: len(self.rows[row]) - self.gaps[row]]
 
     def token_rows(self) -> Rows:
-        return self.rows
+        if self._after is None:
+            return self.rows
+        return [[*row, *self._after[example]] for row, example in zip(self.rows, self.origin, strict=True)]
 
     def fingerprint(self) -> object:
         return self.origin, self.rows
@@ -52,24 +70,32 @@ class Prompts(Dataset["PromptBatch"]):
     def prompt_lengths(self) -> list[int]:
         return [len(row) for row in self.rows]
 
-    def index_of(self, position: int | str, row: int) -> int:
-        """Where a position stands in one prompt."""
-        length = len(self.rows[row])
+    def indices_of(self, position: Position, row: int) -> Sequence[int]:
+        """Where a position's tokens stand in one prompt."""
+        length = len(self.rows[row]) - self.gaps[row]
         if isinstance(position, int):
             check_position(position, length)
-            return position % length
+            return [position % length]
+        if isinstance(position, ByRow):
+            return own_indices(position, self.origin[row], self.size, length)
         if position == "last":
-            return length - 1
-        if self._operands is None:
-            raise InputError(f"The position {position!r} needs problems with operands, and this analysis has none.")
-        return getattr(self._operands()[self.origin[row]], position)
+            return range(length - 1, len(self.rows[row]))
+        if self._spans is None:
+            raise unknown_position(position)
+        tokens = self._spans(position.name if isinstance(position, EveryToken) else position)[self.origin[row]]
+        return tokens[-1:] if position in OPERANDS else tokens
+
+    def index_of(self, position: Position, row: int) -> int:
+        """Where a position ends in one row."""
+        return self.indices_of(position, row)[-1]
 
     def shared_length(self, plan: Plan, row: int) -> int:
         """How many of a prompt's tokens no edit or reading tells from another prompt's."""
-        return min(self.index_of(position, row) for position in {"last", *plan.own_positions})
+        return min(index for position in {"last", *plan.own_positions} for index in self.indices_of(position, row))
 
     def batch(self, rows: list[int], plan: Plan = _PLAIN, positions: Positions | None = None) -> "PromptBatch":
-        return PromptBatch(self, rows, plan, positions or self.usual_positions)
+        batch = PromptBatch(self, rows, plan, positions or self.usual_positions)
+        return batch if self._after is None else batch.followed_by([self._after[self.origin[row]] for row in rows])
 
     def batches(self, plan: Plan) -> list[list[int]]:
         if plan.prefixes is not None and plan.prefixes.packs:
@@ -91,33 +117,46 @@ class Prompts(Dataset["PromptBatch"]):
         return [[order[i] for i in run[start : start + most]] for run in runs for start in range(0, len(run), most)]
 
 
-class PromptBatch(Batch):
-    """Some prompts. Its logits have a row for each prompt's last token, and for each token that follows it."""
+class PromptBatch(PairedBatch):
+    """Some prompts. Its logits have a row for each, from the token that predicts its answer.
+
+    Attributes:
+        after: The tokens that follow each prompt.
+    """
+
+    dataset: Prompts
 
     def __init__(self, prompts: Prompts, rows: list[int], plan: Plan, positions: Positions) -> None:
-        super().__init__(prompts.backend, rows, plan, positions)
-        self._prompts = prompts
-        self._tokens = [prompts.rows[row] for row in rows]
-        self._after: Rows = [()] * len(rows)
+        super().__init__(prompts, rows, plan, positions)
+        self._tokens = [prompts.prompt(row) for row in rows]
+        self.after: Rows = [prompts.rows[row][len(prompt) :] for row, prompt in zip(rows, self._tokens, strict=True)]
+        self._is_followed = False
         self._tracks: dict[str, Track] = {}
         self._shared = _SharedStarts(prompts, rows, plan)
 
     def followed_by(self, after: Rows) -> "PromptBatch":
-        """The same prompts, each with these tokens after it. The two share their prefixes' keys and values."""
-        if not any(after):
+        """The same prompts with these tokens after them, and logits from each prompt's own last token on.
+
+        The two batches share their prefixes' keys and values.
+        """
+        if not any(after) and not any(self.after):
             return self
+        if max(len(prompt) + len(own) for prompt, own in zip(self._tokens, after, strict=True)) > self.backend.context:
+            raise InputError(f"A prompt and its answer do not fit the context of {self.backend.context} tokens.")
         longer = copy.copy(self)
-        longer._after, longer._tracks = after, {}
+        longer.after, longer._is_followed, longer._tracks, longer.known = after, True, {}, Known(self.known.indices)
         return longer
 
     def last_row(self) -> "PromptBatch":
-        return self._prompts.batch(self.rows[-1:], _PLAIN, self.positions).followed_by(self._after[-1:])
+        alone = self.dataset.batch(self.rows[-1:], _PLAIN, self.positions)
+        return alone.followed_by(self.after[-1:]) if self._is_followed else alone
 
     def track(self, condition: Condition) -> Track:
+        self.pair([condition])
         if (prefixes := self._shared.prefixes) is None or not self.plan.covers(condition):
             return self._kept("whole", self._whole)
         # Keys and values are worth keeping only if another pass will use them.
-        reused = self.plan.several or any(self._after)
+        reused = self.plan.several or self._is_followed
         if self.plan.changes_prefixes(condition) or not (reused or self._shared.is_open):
             if prefixes.packs:
                 return self._kept("together", partial(self._packed, prefixes.together))
@@ -133,13 +172,13 @@ class PromptBatch(Batch):
         return self._tracks[name]
 
     def _whole(self) -> Pass:
-        tokens, mask = pad([[*prompt, *after] for prompt, after in zip(self._tokens, self._after, strict=True)], 0)
+        tokens, mask = pad([[*prompt, *after] for prompt, after in zip(self._tokens, self.after, strict=True)], 0)
         owner = torch.arange(len(tokens))[:, None].expand_as(tokens)
         packing = Packing(tokens, {"attention_mask": mask}, Layout.of_mask(mask).index, owner)
-        return self._pass(packing, examples=self._by_row(self._prompts.origin))
+        return self._pass(packing, examples=self._by_row(self.dataset.origin))
 
     def _packed(self, pack: Callable[[Rows, torch.dtype], Packing]) -> Pass:
-        parts = zip(self._tokens, self._shared.lengths, self._after, strict=True)
+        parts = zip(self._tokens, self._shared.lengths, self.after, strict=True)
         return self._pass(pack([[*prompt[start:], *after] for prompt, start, after in parts], self.backend.dtype))
 
     def _pass(self, packing: Packing, examples: Tensor | None = None) -> Pass:
@@ -147,8 +186,10 @@ class PromptBatch(Batch):
         layout = Layout(
             packing.index,
             torch.tensor([len(prompt) for prompt in self._tokens])[owner],
-            torch.where(owner >= 0, self._by_row(self._prompts.origin)[owner], SHARED),
-            lambda name: torch.tensor([self._prompts.index_of(name, row) for row in self.rows])[owner],
+            torch.where(owner >= 0, self._by_row(self.dataset.origin)[owner], SHARED),
+            owner,
+            self._by_row(self.dataset.gaps)[owner] if any(self.after) and not self._is_followed else None,
+            self.known,
         )
         return Pass(packing.tokens, packing.options, layout, layout.select("last"), self.plan.trims, examples)
 

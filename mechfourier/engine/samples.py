@@ -1,5 +1,6 @@
 """Texts, images and audio as a dataset, with what the model should predict for them."""
 
+import copy
 import random
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,27 +11,28 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, Positions
+from mechfourier.core.edit import ByRow, Condition, Position, Positions
 from mechfourier.core.errors import InputError, check_count, warn
 from mechfourier.data.labelled import class_ids
 from mechfourier.data.media import Audio, Images
 from mechfourier.data.sources import as_data
 from mechfourier.data.tokenizing import pad
-from mechfourier.engine.batch import Batch, Name, Track
+from mechfourier.engine.batch import Name, Track
 from mechfourier.engine.dataset import Dataset, Measures, Observer
 from mechfourier.engine.losses import UNLABELLED, measure
+from mechfourier.engine.pairing import PairedBatch
 from mechfourier.engine.shortcuts import Plan, padded_batches, token_budget
 from mechfourier.engine.text_pieces import Cutter, Piece
 from mechfourier.models.backends import Backend
 from mechfourier.models.forward import forward
-from mechfourier.models.layout import Layout, Pass
+from mechfourier.models.layout import Layout, Pass, own_indices, unknown_position
 from mechfourier.models.record import suspended
 
 MASKED_SHARE = 0.15
 _PLAIN = Plan()
 
 
-class SampleBatch(Batch):
+class SampleBatch(PairedBatch):
     """Some texts, images or clips.
 
     Attributes:
@@ -41,9 +43,10 @@ class SampleBatch(Batch):
         ordinary: For text, the positions that are neither padding nor a special token.
     """
 
+    dataset: "Samples"
+
     def __init__(self, samples: "Samples", rows: list[int], plan: Plan, positions: Positions) -> None:
-        super().__init__(samples.backend, rows, plan, positions)
-        self._samples = samples
+        super().__init__(samples, rows, plan, positions)
         sources, labels = [samples.origin[row] for row in rows], samples.labels
         self.skips_massive = samples.skips_massive
         self.targets = torch.empty(0) if labels is None else torch.stack([labels[source] for source in sources])
@@ -55,50 +58,59 @@ class SampleBatch(Batch):
             inputs = self._audio_inputs(samples, sources[0])
         else:
             inputs = Pass(samples.media(sources))
-        self.inputs = replace(inputs, shortcuts=plan.trims, examples=torch.tensor(sources))
+        self.inputs = replace(inputs, shortcuts=plan.trims, examples=torch.tensor(sources), known=self.known)
         self._track = Track(self.inputs, len(rows) * max(samples.length(row) for row in rows))
+        self.pair(())  # Its inputs may be run directly, under the active edits.
 
     def last_row(self) -> "SampleBatch":
-        return self._samples.batch(self.rows[-1:], _PLAIN, self.positions)
+        return self.dataset.batch(self.rows[-1:], _PLAIN, self.positions)
 
     def track(self, condition: Condition) -> Track:
+        self.pair([condition])
         return self._track
 
     def _audio_inputs(self, samples: "Samples", source: int) -> Pass:
         main, self.real = samples.clip(source)
         if self.real is None:
             return Pass(main)
-        return Pass(main, layout=Layout.of_mask(self.real, example=torch.tensor([[source]])), scored=self.real)
+        return Pass(
+            main, layout=Layout.of_mask(self.real, example=torch.tensor([[source]]), known=self.known), scored=self.real
+        )
 
     def _text_inputs(self, samples: "Samples", pieces: list[Piece]) -> Pass:
         self.tokens, mask = pad([piece.ids.tolist() for piece in pieces], samples.padding_id)
         self.real = real = mask > 0
         self.ordinary = real & ~torch.isin(self.tokens, samples.special)
         options = {"attention_mask": mask}
-        second = real & (torch.arange(mask.shape[1]) >= torch.tensor([[piece.first_segment] for piece in pieces]))
+        second = real & (torch.arange(mask.shape[1]) >= torch.tensor([[len(p.ids) - p.second_segment] for p in pieces]))
         if second.any():
             options["token_type_ids"] = second.long()
         main = self.tokens
         scored = None if self.backend.head == "classifier" else real
-        if samples.scored and samples.objective == "masked-LM":
+        if samples.masks_tokens:
             scored = torch.stack([_masks(samples.seed, *pair) for pair in zip(pieces, self.ordinary, strict=True)])
             main, self.targets = main.masked_fill(scored, self.backend.tokenizer.mask_token_id), main[scored]
         elif samples.scored and samples.objective == "next-token":
-            scored, self.targets = torch.nn.functional.pad(real[:, 1:], (0, 1)), main[:, 1:][real[:, 1:]]
-        return Pass(main, options, Layout.of_mask(mask, example=torch.tensor([[p.example] for p in pieces])), scored)
+            is_target = real.clone()
+            for own, piece in zip(is_target, pieces, strict=True):
+                if piece.targets is not None:
+                    own[: len(piece.ids)] = torch.from_numpy(piece.targets)
+            scored, self.targets = torch.nn.functional.pad(is_target[:, 1:], (0, 1)), main[:, 1:][is_target[:, 1:]]
+        examples = torch.tensor([[piece.example] for piece in pieces])
+        return Pass(main, options, Layout.of_mask(mask, example=examples, known=self.known), scored)
 
 
 def _masks(seed: int, piece: Piece, ordinary: Tensor) -> Tensor:
     """Seeded by the piece itself, so that it has the same masks in any batch."""
     places = ordinary.nonzero().flatten().tolist()
-    rng = random.Random(f"{seed} {piece.ids.tolist()}")
+    rng = random.Random(f"{seed} {(piece.ids if piece.twin is None else piece.twin).tolist()}")
     chosen = torch.zeros_like(ordinary)
     chosen[rng.sample(places, max(1, round(MASKED_SHARE * len(places))))] = True
     return chosen
 
 
 class Samples(Dataset[SampleBatch]):
-    """Texts, images or clips. Its rows are the pieces that the model takes.
+    """Texts, chats, token ids, images or clips. Its rows are the pieces that the model takes.
 
     Args:
         backend: The model.
@@ -111,6 +123,7 @@ class Samples(Dataset[SampleBatch]):
 
     Attributes:
         objective: "masked-LM", "next-token", "label", "regression", "CTC", "divergence" or "distance".
+        max_tokens: For text, the length that pieces are held to: never more than the model's context.
         skips_massive: Statistics over tokens leave out those that hold a massive value.
     """
 
@@ -137,15 +150,24 @@ class Samples(Dataset[SampleBatch]):
         self.labels = self._model_labels() if scored else None
         self.objective = self._objective()
         self.pieces: list[Piece] = []
+        self.max_tokens: int | None = None
         if backend.modality == "text":
-            cutter = Cutter(backend, max_tokens, self.objective if scored else None)
             # A classifier's states must be read on a pair as it is scored: in one piece, with both its segments.
             has_pairs = backend.head == "classifier" and getattr(self._data, "pairs", None) is not None
-            self.pieces = cutter.pieces(self._data, sample, seed, whole=has_pairs or self.labels is not None)
+            whole = has_pairs or self.labels is not None
+            self._cutter = Cutter(backend, self._data, max_tokens, self.objective if scored else None, whole)
+            self.pieces, self.max_tokens = self._cutter.pieces(self._data, sample, seed), self._cutter.window
             self.origin = [piece.example for piece in self.pieces]
-            self.special = torch.tensor(sorted(cutter.special), dtype=torch.long)
+            self.special = torch.tensor(sorted(self._cutter.special), dtype=torch.long)
         elif sample is not None and sample < self.size:
             self.origin = sorted(random.Random(seed).sample(self.origin, sample))
+
+    def with_data(self, data: Any) -> "Samples":
+        """The same rows of other data, cut and masked as these are."""
+        other = copy.copy(self)
+        other._data, other.labels = data, None
+        other.pieces = self._cutter.twins(data, self.pieces) if self.pieces else []
+        return other
 
     def facts(self) -> dict[str, Any]:
         facts = super().facts() | {"pieces_used": len(self), "seed": self.seed}
@@ -171,6 +193,14 @@ class Samples(Dataset[SampleBatch]):
         if self.backend.modality == "image":
             return self._image_length
         return token_budget(self.backend)  # Wav2Vec2 normalises over time, so each clip runs alone, with no padding.
+
+    def indices_of(self, position: Position, row: int) -> list[int]:
+        """Where a position that differs by example stands in a row."""
+        if not isinstance(position, ByRow):
+            raise unknown_position(position)
+        if self.backend.modality == "audio" or (self.pieces and self.pieces[row].count > 1):
+            raise InputError("Positions that differ by row need problems, images, or texts that fit max_tokens=.")
+        return own_indices(position, self.origin[row], self.size, self.length(row))
 
     @cached_property
     def _image_length(self) -> int:
@@ -202,6 +232,14 @@ class Samples(Dataset[SampleBatch]):
             yield name, {**measures, **(observe(batch, reading.logits) if observe else {})}
 
     @property
+    def is_split(self) -> bool:
+        return any(piece.count > 1 for piece in self.pieces)
+
+    @property
+    def masks_tokens(self) -> bool:
+        return self.scored and self.objective == "masked-LM"
+
+    @property
     def is_bidirectional(self) -> bool:
         """Whether the model is an encoder, in which the last position is no more telling than any other."""
         if self.backend.modality != "text":
@@ -211,8 +249,8 @@ class Samples(Dataset[SampleBatch]):
     @property
     def padding_id(self) -> int:
         # A decoder classifier finds each row's end by its config's padding token, not by the mask.
-        owner = self.backend.config if self.backend.head == "classifier" else self.backend.tokenizer
-        token = owner.pad_token_id or 0
+        owner = self.backend.config if self.backend.head == "classifier" else self.backend.model.tokenizer
+        token = getattr(owner, "pad_token_id", None) or 0
         if token >= self.backend.vocab_size and self.backend.head == "classifier":
             raise InputError(
                 f"The padding token of {self.backend.name} has the id {token}, beyond its embeddings. "

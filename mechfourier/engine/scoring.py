@@ -1,15 +1,14 @@
 """Any dataset's scores under named conditions."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, Edit
+from mechfourier.core.edit import Condition, edits_in
 from mechfourier.core.errors import InputError, warn
 from mechfourier.core.stats import interval_columns, paired_rate_interval, rate_interval, ratio_columns
 from mechfourier.data.problems import Problems
@@ -22,6 +21,7 @@ from mechfourier.engine.metering import Meter
 from mechfourier.engine.samples import Samples
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends import Backend
+from mechfourier.models.record import active_edits
 
 INTACT = "intact"
 """The name of the empty condition: the model as it stands."""
@@ -93,11 +93,6 @@ def dataset_for(
     backend: Backend, data: Any, *, numbers: Numbers = None, decode: bool = False, **options: Any
 ) -> Dataset:
     """Whatever a user passed as data. The other options are those of `Samples`."""
-    if backend.modality == "text" and _holds_numbers(data):
-        raise InputError(
-            f"The data is an array of numbers, but {backend.name} takes texts or problems. "
-            "For token ids, use mf.Problems.from_tokens(tokens, answers)."
-        )
     if not isinstance(data, Problems | Task):
         if numbers is not None or decode:
             warn("numbers= and decode= say how to read answers. The data is not problems, so they are not used.")
@@ -106,10 +101,6 @@ def dataset_for(
         if options.get(name) is not None:
             warn(f"{name}= is for texts, images and audio, and is not used. To run fewer problems, slice them.")
     return ProblemSet(backend, data, numbers, decode=decode)  # type: ignore[arg-type]
-
-
-def _holds_numbers(data: Any) -> bool:
-    return isinstance(data, Tensor) or (isinstance(data, np.ndarray) and np.issubdtype(data.dtype, np.number))
 
 
 def score(
@@ -123,6 +114,7 @@ def score(
 
     Those that are `metered` also get the measure "squares".
     """
+    _check_positions(dataset, conditions.values())
 
     def work(batch: Batch) -> Tally:
         tally, meters = Tally(), {name: Meter(conditions[name]) for name in metered}
@@ -141,7 +133,7 @@ def score(
     measures: dict[Name, dict[str, Any]] = {name: {} for name in conditions}
     for (name, key), values in (total.rows | total.items).items():
         measures[name][key] = values
-    if isinstance(dataset, ProblemSet) and all(isinstance(target, int) for target in dataset.targets):
+    if isinstance(dataset, ProblemSet) and dataset.has_numbers:
         answers = {"answer": torch.tensor(dataset.targets, dtype=torch.float64)}
         measures = {name: own | answers for name, own in measures.items()}
     return {name: Scores(**{key: own.pop(key) for key in _TOTALS}, others=own) for name, own in measures.items()}
@@ -152,18 +144,22 @@ def errors_of(problems: ProblemSet, scores: Scores) -> Float[Tensor, " row"]:
     return scores["predicted"] - torch.tensor(problems.targets, dtype=torch.float64)
 
 
-def position_notes(dataset: Dataset, edits: Sequence[Edit]) -> list[str]:
-    """Warns where the default position, which suits a prompt, would pass for an intervention that does no harm."""
+def _check_positions(dataset: Dataset, conditions: Iterable[Condition]) -> None:
+    """Refuse the default position, which suits a prompt, where it would pass for an intervention that does no harm."""
     if not isinstance(dataset, Samples):
-        return []
-    positions = {edit.positions for edit in edits}
+        return
+    changes = [*active_edits(dataset.backend), *(change for condition in conditions for change in condition)]
+    positions = {edit.positions for edit in edits_in(changes)}
     if dataset.objective == "next-token" and positions & {"last", (-1,)}:
-        reason = "A text's last token predicts nothing that is scored, so an intervention there has no effect."
-    elif "last" in positions and dataset.is_bidirectional:
-        reason = "In an encoder, positions='last' is only the closing token, or the last patch or frame."
-    else:
-        return []
-    return [warn(f"{reason} Give positions='all' to reach the others.")]
+        raise InputError(
+            "A text's last token predicts nothing that is scored, so an intervention there has no effect. "
+            "Give it positions='all'."
+        )
+    if "last" in positions and dataset.is_bidirectional:
+        raise InputError(
+            "In an encoder, positions='last' is only the closing token, or the last patch or frame. "
+            "Give the intervention positions='all', or positions=-1 if you mean that one."
+        )
 
 
 def notes_on(dataset: Dataset, intact: Scores, *, competence: bool = True) -> list[str]:
@@ -171,4 +167,4 @@ def notes_on(dataset: Dataset, intact: Scores, *, competence: bool = True) -> li
     if not isinstance(dataset, ProblemSet):
         return list(dataset.notes)
     unable = competence_notes(dataset.backend, intact.hits) if competence else []
-    return dataset.notes + unable + spelling_notes((errors_of(dataset, intact) == 0) & (intact.hits == 0))
+    return dataset.notes + unable + spelling_notes(intact["respelled"])

@@ -12,7 +12,8 @@ from torch import Tensor
 from mechfourier.core.edit import Condition, Edit, Point, Rewiring, edits_in
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.torch_internals import around_call
-from mechfourier.models.hooks import apply_edit, tapped
+from mechfourier.models.editing import apply_edit
+from mechfourier.models.hooks import tapped
 from mechfourier.models.layout import Pass
 from mechfourier.models.record import active_edits
 

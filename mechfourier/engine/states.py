@@ -10,19 +10,19 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import OUTSIDE_BLOCKS, Point, Positions
+from mechfourier.core.edit import OUTSIDE_BLOCKS, Owners, Point, Positions
 from mechfourier.core.errors import InputError
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.data.tasks import Task
 from mechfourier.engine.batch import Batch
 from mechfourier.engine.dataset import Dataset
+from mechfourier.engine.samples import Samples
 from mechfourier.engine.scoring import dataset_for
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends import Backend
-from mechfourier.models.layout import Layout
 
-_PLACES = "places"
+_OWNERS = ("indices", "slots", "in_prompt")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -43,7 +43,7 @@ class Activations(Mapping[Any, Tensor]):
     positions: Positions
     provenance: dict[str, Any]
     _states: dict[Point, Tensor]
-    _owners: tuple[list[int], list[int]]
+    _owners: Owners
     _examples: int
 
     def __getitem__(self, key: Any) -> Tensor:
@@ -105,45 +105,33 @@ def read_activations(
     def work(batch: Batch) -> Tally:
         reading = batch.run(points=points, logits=False)
         assert reading.layout is not None
-        states, places = reading.states, _places(batch, reading.layout)
-        counts = [len(own) for own in places]
-        items: dict[Any, list[Any]] = {point: list(x.cpu().split(counts)) for point, x in states.items()}
+        owners = reading.layout.owners(positions)
+        values: dict[Any, Tensor] = {**reading.states, **{name: getattr(owners, name) for name in _OWNERS}}
+        rows = owners.rows
         if skipped is not None:
-            for line, row in enumerate(batch.rows):
-                kept = [index for index, (position, _) in enumerate(places[line]) if position not in skipped[row]]
-                places[line] = [places[line][index] for index in kept]
-                for own in items.values():
-                    own[line] = own[line][kept]
-        return Tally(items=items | {_PLACES: places})
+            places = zip(rows.tolist(), owners.indices.tolist(), strict=True)
+            kept = torch.tensor([index not in skipped[batch.rows[row]] for row, index in places], dtype=torch.bool)
+            values, rows = {name: x.cpu()[kept] for name, x in values.items()}, rows[kept]
+        counts = rows.bincount(minlength=len(batch.rows)).tolist()
+        return Tally(items={name: list(x.cpu().split(counts)) for name, x in values.items()})
 
     items = dataset.total(work, "Activations", positions=positions).items
-    places, index = items.pop(_PLACES), pd.DataFrame()
-    rows = [row for row, own in enumerate(places) for _ in own]
-    index["example"] = [dataset.origin[row] for row in rows]
-    if len(set(dataset.origin)) < len(dataset):
-        index["piece"] = pd.Series(dataset.origin).groupby(dataset.origin).cumcount().to_numpy()[rows]
-    index["position"] = [position for own in places for position, _ in own]
-    if (tokens := dataset.token_rows()) is not None:
-        ids = [tokens[row][position] for row, position in zip(rows, index["position"], strict=True)]
-        names = {token: _token_text(dataset.backend, token) for token in set(ids)}
-        index = index.assign(token=[names[token] for token in ids], token_id=ids)
-    owners = index["example"].tolist(), [slot for own in places for _, slot in own]
-    states = {point: torch.cat(items.pop(point)) for point in points}
-    return Activations(index, positions, dataset.facts(), states, owners, dataset.size)
+    rows = torch.arange(len(dataset)).repeat_interleave(torch.tensor([len(own) for own in items["slots"]]))
+    values = {name: torch.cat(items.pop(name)) for name in list(items)}
+    owners = Owners(torch.tensor(dataset.origin)[rows], rows, *(values.pop(name) for name in _OWNERS))
+    return Activations(_index(dataset, owners), positions, dataset.facts(), values, owners, dataset.size)
 
 
-def _places(batch: Batch, layout: Layout) -> list[list[tuple[int, int]]]:
-    """For each row of a batch, the (position, slot) of each vector that was read."""
-    chosen = layout.select(batch.positions)
-    pairs = list(zip(layout.index[chosen].tolist(), layout.slots(batch.positions)[chosen].tolist(), strict=True))
-    if (
-        layout.example is None or batch.track(()).inputs.examples is not None
-    ):  # Each row of the pass is one of the batch.
-        counts = chosen.sum(1)
-    else:
-        counts = layout.example.expand_as(chosen)[chosen].unique_consecutive(return_counts=True)[1]
-    ends = counts.cumsum(0).tolist()
-    return [pairs[end - count : end] for count, end in zip(counts.tolist(), ends, strict=True)]
+def _index(dataset: Dataset, owners: Owners) -> pd.DataFrame:
+    index = pd.DataFrame({"example": owners.examples.numpy()})
+    if isinstance(dataset, Samples) and dataset.is_split:
+        index["piece"] = [dataset.pieces[row].number for row in owners.rows.tolist()]
+    index["position"] = owners.indices.numpy()
+    if (tokens := dataset.token_rows()) is None:
+        return index
+    ids = [tokens[row][position] for row, position in zip(owners.rows.tolist(), index["position"], strict=True)]
+    names = {token: _token_text(dataset.backend, token) for token in set(ids)}
+    return index.assign(token=[names[token] for token in ids], token_id=ids)
 
 
 def _token_text(backend: Backend, token: int) -> str:

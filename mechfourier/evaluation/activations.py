@@ -1,18 +1,45 @@
-"""`mf.activations`."""
+"""The work of `mf.activations`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mechfourier.core.edit import Point, Positions
-from mechfourier.core.errors import warn
+from mechfourier.core.edit import Point, Positions, listed_positions
+from mechfourier.core.errors import InputError, warn
 from mechfourier.core.result import provenance
+from mechfourier.engine.answers import ProblemSet
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.massive import massive_positions
+from mechfourier.engine.samples import Samples
 from mechfourier.engine.states import Activations, read_activations
 
 
 def activations_of(dataset: Dataset, points: Sequence[Point], where: Positions, skip_massive: bool) -> Activations:
-    if where != "all" and len(set(dataset.origin)) < len(dataset):
-        warn("Some texts are split into pieces, and the positions are read in each piece. See `index['piece']`.")
+    if isinstance(dataset, ProblemSet) and not dataset.spelling.given:
+        dataset = dataset.as_written()
+    if isinstance(dataset, Samples) and where != "all" and dataset.is_split:
+        dataset = _pieces_that_hold(dataset, where)
     found = read_activations(dataset, points, where, massive_positions(dataset) if skip_massive else None)
+    if skip_massive and found.index.empty:
+        raise InputError(
+            f"Every token at positions={where!r} holds a massive value, so skip_massive=True leaves no rows. "
+            "Read other positions, or leave it out."
+        )
+    if skip_massive and (lost := len(set(dataset.origin)) - found.index["example"].nunique()):
+        warn(f"{lost:,} examples have only massive tokens there, and so no rows. See `index['example']`.")
     return replace(found, provenance=provenance(**found.provenance, skip_massive=skip_massive))
+
+
+def _pieces_that_hold(texts: Samples, where: Positions) -> Samples:
+    """A position counts in the whole text: from the start of its first piece, or from the end of its last."""
+    from_start = {isinstance(position, int) and position >= 0 for position in listed_positions(where)}
+    if len(from_start) > 1:
+        raise InputError(
+            f"Some texts are longer than {texts.max_tokens:,} tokens and are split, so positions={where} lie in "
+            "different pieces. Read those that count from the start, and those from the end, in two calls."
+        )
+    rows = [
+        row for row, piece in enumerate(texts.pieces) if piece.number == (0 if any(from_start) else piece.count - 1)
+    ]
+    if not rows:
+        raise InputError(f"No piece of the sample holds positions={where!r} of its text. Give positions='all'.")
+    return texts.take(rows)

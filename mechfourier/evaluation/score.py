@@ -16,10 +16,26 @@ from mechfourier.engine.dataset import Dataset, Measures
 from mechfourier.engine.logits import top_tokens
 from mechfourier.engine.losses import units
 from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.scoring import INTACT, Scores, errors_of, notes_on, position_notes, score
+from mechfourier.engine.scoring import INTACT, Scores, errors_of, notes_on, score
 from mechfourier.evaluation.metrics import Metric, observer_of
-from mechfourier.models.record import active_edits
 from mechfourier.plots import charts
+
+_WORDING = {
+    "answer": ("The model gets {share} of {count} problems right", " nats an answer"),
+    "next-token": ("In {count} examples, the model predicts {share} of the scored tokens", " nats a token"),
+    "masked-LM": ("In {count} examples, the model predicts {share} of the masked tokens", " nats a token"),
+    "label": ("The model labels {share} of {count} examples rightly", " nats an example"),
+    "CTC": ("In {count} clips, the model gets {share} of the words right", " nats a character"),
+    "divergence": ("In {count} examples, the model keeps {share} of the intact model's top choices", " nats"),
+    "distance": ("", ""),
+    "regression": ("", ""),
+}
+"""For each objective, what its accuracy says and the unit of its loss."""
+_LOSSES = {
+    "divergence": "divergence from the intact model",
+    "distance": "squared distance from the intact model's output",
+    "regression": "mean squared error",
+}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -32,7 +48,8 @@ class Score(Result):
         loss: In nats: by problem, token, example or character. See `provenance["objective"]`.
         accuracy_interval: A 95% interval.
         loss_interval: A 95% interval.
-        predictions: For each problem, the number given, or None if it was no number. For each text, the tokens
+        predictions: For each problem, the number given, or None if it was no number; or the text given, if the
+            answers are text. For each text, the tokens
             predicted; for a classifier, the class; for audio, the transcript.
         metric: The mean of `metric=`, if one was given.
     """
@@ -47,12 +64,20 @@ class Score(Result):
     metric: float | None = None
 
     def summary(self) -> str:
-        parts = [f"{self.provenance['objective']} loss {self.loss:.4g}"]
-        if not math.isnan(self.accuracy):
-            parts.insert(0, "accuracy {:.1%} ({:.1%} to {:.1%})".format(self.accuracy, *self.accuracy_interval))
+        objective, (low, high) = self.provenance["objective"], self.accuracy_interval
+        right, unit = _WORDING.get(objective, _WORDING["label"])
+        sentences = [f"The {_LOSSES.get(objective, 'loss')} is {self.loss:.4g}{unit}."]
+        if math.isnan(self.accuracy):
+            sentences[0] = f"On {len(self.table):,} examples, t{sentences[0][1:]}"
+        else:
+            share = f"{self.accuracy:.1%}"
+            claim = right.format(share=share, count=f"{len(self.table):,}")
+            sentences.insert(0, f"{claim} (95% interval: {low:.1%} to {high:.1%}).")
         if self.metric is not None:
-            parts.append(f"metric {self.metric:.4g}")
-        return f"On {len(self.table):,} examples: {', '.join(parts)}."
+            sentences.append(f"The metric's mean is {self.metric:.4g}.")
+        if self.provenance.get("top_token_only"):
+            sentences.append("Only the top token is scored, and not whether the answer ends there.")
+        return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
         """The ten examples with the highest loss."""
@@ -64,10 +89,9 @@ class Score(Result):
         return charts.histogram(self.table, "loss", title="Loss by example")
 
 
-def score_of(dataset: Dataset, metric: Metric | None, decode: bool, is_part: bool) -> Score:
+def score_of(dataset: Dataset, metric: Metric | None, is_part: bool) -> Score:
     """Unless the dataset `is_part` of the data, a text with nothing to score keeps its row."""
     measure, facts = observer_of(dataset, metric, bare=True), dataset.facts()
-    notes = position_notes(dataset, active_edits(dataset.backend))
 
     def observe(batch: Any, logits: Tensor) -> Measures:
         measures = measure(batch, logits) if measure else {}
@@ -78,8 +102,11 @@ def score_of(dataset: Dataset, metric: Metric | None, decode: bool, is_part: boo
     by_row = score(dataset, {INTACT: ()}, "Scoring", observe)[INTACT]
     if isinstance(dataset, ProblemSet):
         scores, (table, predictions) = by_row, _by_problem(dataset, by_row)
-        facts |= {"objective": dataset.objective, "decode": decode}
+        may_go_on = not dataset.decodes and not dataset.spelling.ids
+        facts |= {"objective": dataset.objective, "decode": dataset.decodes, "top_token_only": may_go_on}
     else:
+        assert isinstance(dataset, Samples)
+        facts["max_tokens"] = dataset.max_tokens
         examples = sorted(set(dataset.origin)) if is_part else list(range(dataset.size))
         scores, predictions = _by_example(dataset.origin, examples, by_row)
         table = pd.DataFrame({"example": examples, "scored": scores.count.long().numpy()})
@@ -96,21 +123,20 @@ def score_of(dataset: Dataset, metric: Metric | None, decode: bool, is_part: boo
         predictions=predictions,
         metric=None if metric is None else float(scores["metric"].sum() / scores.count.sum()),
         provenance=provenance(**facts),
-        notes=notes_on(dataset, by_row, competence=not facts["active"]) + notes,
+        notes=notes_on(dataset, by_row, competence=not facts["active"]),
     )
 
 
 def _by_problem(problems: ProblemSet, scores: Scores) -> tuple[pd.DataFrame, list[Any]]:
     columns = {
         "prompt": problems.prompts,
-        "answer": problems.targets,
+        "answer": problems.answers,
         "output": [problems.text_of(ids) for ids in scores["written"]],
-        "prediction": scores["predicted"].numpy(),
-        "error": errors_of(problems, scores).numpy(),
-        "correct": scores.hits.bool().numpy(),
-        "loss": scores.loss.numpy(),
+        "prediction": scores["given"],
     }
-    return pd.DataFrame(columns), [None if math.isnan(value) else int(value) for value in scores["predicted"].tolist()]
+    if isinstance(problems.answers[0], int):
+        columns |= {"prediction": scores["predicted"].numpy(), "error": errors_of(problems, scores).numpy()}
+    return pd.DataFrame(columns).assign(correct=scores.hits.bool().numpy(), loss=scores.loss.numpy()), scores["given"]
 
 
 def _by_example(origin: list[int], examples: list[int], by_piece: Scores) -> tuple[Scores, list[Any]]:

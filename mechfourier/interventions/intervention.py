@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -33,8 +33,9 @@ from mechfourier.engine.answers import ProblemSet
 from mechfourier.interventions.controls import Controls, Draws, pushes, random_units
 from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.backends.base import Hook
-from mechfourier.models.hooks import apply_edit, check_same_shape, unpadded
-from mechfourier.models.layout import Layout
+from mechfourier.models.calls import CallLayouts
+from mechfourier.models.editing import apply_edit, check_same_shape
+from mechfourier.models.layout import Known, Layout
 from mechfourier.models.record import record_of
 
 MODULES = ("attn", "mlp")
@@ -52,8 +53,9 @@ class Intervention:
             `[..., head, d_head]`), "neuron" (the MLP's hidden activations), and the norms' outputs "ln1", "ln2",
             "ln_final" and "embed_ln".
         layers: The layers to act in. By default, all.
-        positions: "last", "all", "a" or "b" (an operand's last token), or indices among each row's real tokens, of
-            which negative ones count from its end. "last" includes the tokens generated after the prompt.
+        positions: "last", "all", "a" or "b" (an operand's last token), the name of one of the problems' spans, or
+            indices among each row's real tokens, of which negative ones count from its end. A list of lists gives each
+            row indices of its own. "last" includes the tokens generated after the prompt.
         units: At the site "head" or "neuron", the ones that the function is given. By default, all.
     """
 
@@ -84,21 +86,22 @@ class Intervention:
 
         Args:
             model: The model that they will run on.
-            attention_mask: The mask of the batch that they will run on. Without it, no row of your own call may be
-                padded.
-            problems: The problems that the batch holds, as `problems.encode(model)` lays them out. They take the
-                place of the mask, and say where the positions "a" and "b" are.
+            attention_mask: The mask of the batch that they will run on. By default, that of each call, or else the
+                padding tokens at the ends of its rows.
+            problems: The problems that the batch holds, as `problems.encode(model)` lays them out. They say where the
+                positions "a" and "b" and any spans are.
         """
         backend = backend_of(model)
-        edit = self._bind(backend)
+        edit = self._bind_for_calls(backend)
         if not isinstance(edit, Edit):
             raise InputError(f"{self!r} changes the model's own layers, which no hook can. Use mf.patched.")
-        layout = None if edit.everywhere else _layout_of(backend, attention_mask, problems)
+        layout = None if edit.everywhere else _layout_of(backend, attention_mask, problems, edit.numbers)
+        of_call = CallLayouts(backend)
 
         def layout_for(x: Tensor) -> Layout:
             if (running := record_of(model).running) is not None:  # An analysis makes its own batches.
                 return running.layout_for(x)
-            return layout or unpadded(x)
+            return layout or of_call(x)
 
         def edited(point: Point, x: Tensor, hook: Any = None) -> Tensor:
             return apply_edit(edit, point, layout_for, x)
@@ -143,6 +146,13 @@ class Intervention:
 
     # What they share.
 
+    def _bind_for_calls(self, backend: Backend) -> Change:
+        """Bound for the user's own calls too, beside which no source can be run."""
+        change = self._bind(backend)
+        if isinstance(change, Edit) and change.source is not None:
+            change.source.keep(change)
+        return change
+
     def _set(self, **values: Any) -> None:
         vars(self).update(values)
 
@@ -181,11 +191,17 @@ class OnUnits:
     label: str = ""
 
     def __call__(self, x: Tensor, point: Point, *more: Any) -> Tensor:
-        axis, index = unit_axis(point), torch.tensor(self.units[point], device=x.device)
+        axis, index = unit_axis(point), unit_index(self.units[point], x.device)
         chosen = x.index_select(axis, index)
         new = self.function(chosen, point, *more)
         check_same_shape(self.label, new, chosen)
         return x.index_copy(axis, index, new.to(x.dtype))
+
+
+@lru_cache(maxsize=1024)
+def unit_index(units: tuple[int, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # So that the same index can be used under autograd.
+        return torch.tensor(units, device=device)
 
 
 def unit_axis(point: Point) -> int:
@@ -210,8 +226,8 @@ def kept_data(name: str, data: Any) -> Any:
 
 
 def data_label(data: Any) -> str:
-    """Problems that read alike still differ if their operands do."""
-    return fingerprint([data, data.operands] if isinstance(data, Problems) else data)
+    """Problems that read alike still differ if their operands or spans do."""
+    return fingerprint([data, data.operands, vars(data)["_spans"]] if isinstance(data, Problems) else data)
 
 
 def _check_function(function: Any) -> None:
@@ -227,15 +243,19 @@ def _check_function(function: Any) -> None:
         ) from None
 
 
-def _layout_of(backend: Backend, attention_mask: Tensor | None, problems: Problems | None) -> Layout | None:
+def _layout_of(backend: Backend, mask: Tensor | None, problems: Problems | None, numbers: Any) -> Layout | None:
     if problems is None:
-        return None if attention_mask is None else Layout.of_mask(attention_mask)
-    prompts = ProblemSet(backend, problems)
-
-    def operands(name: str) -> Tensor:
-        return torch.tensor([[prompts.index_of(name, row)] for row in range(len(prompts))])
-
-    return Layout.of_mask(pad(prompts.rows, 0)[1] if attention_mask is None else attention_mask, operands=operands)
+        return None if mask is None else Layout.of_mask(mask)
+    prompts = ProblemSet(backend, problems, numbers)
+    known = Known(lambda position: [prompts.indices_of(position, row) for row in range(len(prompts))])
+    layout = Layout.of_mask(pad(prompts.rows, 0)[1] if mask is None else mask, known=known)
+    if len(layout.length) != len(prompts):
+        raise InputError(
+            f"The attention mask has {len(layout.length):,} rows, but there are {len(prompts):,} problems."
+        )
+    return replace(
+        layout, length=layout.length.minimum(torch.tensor([[len(row)] for row in prompts.as_written().rows]))
+    )
 
 
 def present(backend: Backend, sites: tuple[str, ...]) -> tuple[str, ...]:

@@ -58,7 +58,7 @@ def patched(model: Any, *interventions: Intervention | Hook | list[Any]) -> Iter
             if not isinstance(step, Intervention):
                 stack.enter_context(model.hooks(fwd_hooks=[step]))
                 continue
-            change = interruptibly(step._bind, backend)
+            change = interruptibly(step._bind_for_calls, backend)
             if isinstance(change, Edit) and not change.everywhere and not is_watching:
                 stack.enter_context(watching_calls(backend))
                 is_watching = True

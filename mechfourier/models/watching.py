@@ -14,7 +14,7 @@ from mechfourier.core.options import current_options
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.torch_internals import added_hook_ids, replaced
 from mechfourier.models.hooks import intercepted, tapped
-from mechfourier.models.layout import Layout, mask_from_padding
+from mechfourier.models.layout import Layout, ending_in, mask_from_padding
 from mechfourier.models.record import record_of
 
 _LOOKING_INSIDE = {"return_cache", "output_attentions"}
@@ -30,13 +30,14 @@ class _Watcher:
         self._strings: list[str] = []
         self._generating = False
         self._passes = 0
-        self._prompt_lengths: Tensor | None = None
+        self._tokens: Tensor | None = None
+        self._prompts: Layout | None = None
 
     def see_tokens(self, args: Any, kwargs: Any) -> None:
         if self._record.running is not None:  # Our own passes bring their layout.
             return
         mask, tokens = kwargs.get("attention_mask"), args[0] if args else kwargs.get("input_ids")
-        self._passes += 1
+        self._passes, self._tokens = self._passes + 1, tokens
         if mask is None and tokens is not None:
             cache = kwargs.get("cache", kwargs.get("past_key_values"))  # From 5.24, transformers takes either.
             past = 0 if cache is None else cache.get_seq_length()
@@ -88,12 +89,12 @@ class _Watcher:
         if mask is None:
             self._record.seen = None
             return
-        layout = Layout.of_mask(mask)
+        layout = ending_in(Layout.of_mask(mask), self._tokens)
         if self._generating:
             # Positions go by the prompt at every step, or a step without a cache would drop the earlier edits.
-            if self._passes <= 1 or self._prompt_lengths is None:
-                self._prompt_lengths = layout.length
-            layout = Layout(layout.index, self._prompt_lengths)
+            if self._passes <= 1 or self._prompts is None:
+                self._prompts = layout
+            layout = Layout(layout.index, self._prompts.length, known=self._prompts.known)
         self._record.seen = layout
 
     def _mask_of_strings(self, tokens: Tensor) -> Tensor | None:

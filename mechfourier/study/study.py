@@ -20,7 +20,7 @@ from mechfourier.engine.answers import ProblemSet, competence_notes, spelling_no
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.losses import UNLABELLED
 from mechfourier.engine.samples import Samples
-from mechfourier.engine.scoring import INTACT, Scores, dataset_for, notes_on, position_notes, score
+from mechfourier.engine.scoring import INTACT, Scores, dataset_for, notes_on, score
 from mechfourier.engine.states import Activations
 from mechfourier.engine.views import cut_to_openings, pictures_of
 from mechfourier.evaluation.activations import activations_of
@@ -31,7 +31,7 @@ from mechfourier.interventions.patching import check_hook, patched, steps_in
 from mechfourier.interventions.quantization.calibration import input_maxima
 from mechfourier.models.backends import backend_of
 from mechfourier.models.readout import Readout, readout, require_linear_writers
-from mechfourier.models.record import active_edits, circle_for, model_facts, settled, suspended, writing_numbers
+from mechfourier.models.record import circle_for, model_facts, settled, suspended, writing_numbers
 from mechfourier.study.batch import Batch
 from mechfourier.study.evidence import Evidence
 from mechfourier.study.reading import Reader, Reduce
@@ -400,7 +400,7 @@ class Study:
             decode: For problems, decode even one-token answers until the number ends.
         """
         is_part = self._rows is not None or self._options["sample"] is not None
-        return score_of(self._dataset(decode=decode, against_bare=True), metric, decode, is_part)
+        return score_of(self._dataset(decode=decode, against_bare=True), metric, is_part)
 
     def sweep(self, conditions: Mapping[Any, Any], **options: Any) -> Sweep:
         """Score the model under each of some conditions, beside the random controls that each has to beat.
@@ -459,14 +459,13 @@ class Study:
         hooked = {name: own for name, own in steps.items() if not all(map(is_change, own))}
         with self._in_its_numbers():
             bound = [binder.bind([step for step in own if is_change(step)]) for own in steps.values()]
-            dataset, active = self._dataset(bound), active_edits(self.parts)
+            dataset = self._dataset(bound)
             facts = self._facts(dataset) | {"objective": dataset.objective}
-            notes = position_notes(dataset, [*active, *(edit for own in bound for edit in edits_in(own))])
             apart = {name: self._score_hooked(dataset, own, metric, observe, facts) for name, own in hooked.items()}
             run = {name: trial for name, trial in trials.items() if name not in hooked}
             options = controls, control_examples, metric, observe, derive, baseline, self.seed, label, sizes
             found = Weighing(dataset, binder, run, *options).run(apart, list(trials))
-        notes += self._notes + notes_on(dataset, found.scores[INTACT], competence=not facts["active"]) + found.notes
+        notes = self._notes + notes_on(dataset, found.scores[INTACT], competence=not facts["active"]) + found.notes
         return replace(found, provenance=facts | found.provenance, notes=list(dict.fromkeys(notes)))
 
     def survey(

@@ -135,5 +135,5 @@ def test_a_key_or_data_of_the_wrong_kind_is_shown_the_right_one():
     for key in ("resid", ("resid", [1]), ["resid", 1]):
         with pytest.raises(mf.InputError, match=r"as in acts\['resid', 1\]"):
             found[key]
-    with pytest.raises(mf.InputError, match="from_tokens"):
-        mf.activations(model, torch.tensor([[1, 2, 3]]))
+    with pytest.raises(mf.InputError, match="must be a list of token ids"):
+        mf.activations(model, torch.tensor([[1.5, 2, 3]]))

@@ -7,7 +7,6 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import mechfourier as mf
-from mechfourier.engine.losses import edit_distance
 from mechfourier.engine.samples import Samples
 from mechfourier.models.backends import backend_of
 from tests import tiny
@@ -46,7 +45,7 @@ def test_long_answers_are_decoded_greedily_with_the_edit_at_every_generated_posi
         start = len(ids) - 1
         scale = lambda _module, _args, x: torch.cat([x[:, :start], -3 * x[:, start:]], dim=1)  # noqa: E731
         with plain.model.layers[0].mlp.register_forward_hook(scale):
-            while len(ids) - start <= 5 and re.fullmatch(r"\d*", tokenizer.decode(ids[start + 1 :])):
+            while len(ids) - start <= 12 and re.fullmatch(r"(\d+(\.\d*)?)?", tokenizer.decode(ids[start + 1 :])):
                 ids.append(int(plain(torch.tensor([ids])).logits[0, -1].argmax()))
         return tokenizer.decode(ids[start + 1 :])
 
@@ -131,10 +130,6 @@ def test_without_labels_the_loss_is_divergence_from_the_intact_model():
     assert wanted > 1e-4
 
 
-def test_edit_distance():
-    assert [edit_distance(*words) for words in (("kitten", "sitting"), ("", "ab"), ("ab", "ab"))] == [3, 2, 0]
-
-
 @pytest.mark.parametrize(
     ("family", "data", "message"),
     [
@@ -186,7 +181,6 @@ def test_a_prompt_that_ends_in_mid_number_goes_on_without_a_space():
     score = mf.evaluate(model, mf.Problems(["37 + 12 = 4", "37 + 12 ="], [9, 49]))
     assert score.table["prompt"].tolist() == ["37 + 12 = 4", "37 + 12 = "]
     assert "1 prompts end in a digit" in score.notes[0]
-    assert "prompts end with it" in score.notes[1]
 
 
 def test_one_digit_is_scored_after_the_digits_above_it():
@@ -236,9 +230,9 @@ def test_the_top_token_is_found_in_a_vocabulary_of_any_size():
 
 
 @pytest.mark.parametrize(("family", "message"), [("gpt2", "has no effect"), ("bert", "only the closing token")])
-def test_an_intervention_on_the_last_token_of_texts_is_pointed_out(family, message):
+def test_an_intervention_on_the_last_token_of_texts_is_refused(family, message):
     model = tiny.loaded(family)
-    with mf.patched(model, mf.Intervention(torch.neg)), pytest.warns(mf.MechFourierWarning, match=message):
-        assert message in mf.evaluate(model, tiny.texts(2)).notes[0]
+    with mf.patched(model, mf.Intervention(torch.neg)), pytest.raises(mf.InputError, match=message):
+        mf.evaluate(model, tiny.texts(2))
     with mf.patched(model, mf.Intervention(torch.neg, positions="all")):
         assert mf.evaluate(model, tiny.texts(2)).notes == []

@@ -392,7 +392,6 @@ def test_activations_can_leave_out_the_massive_tokens(planted):
         is_later = (every.index["position"] > 0).to_numpy(copy=True)
         assert kept.index.equals(every.index[is_later].reset_index(drop=True))
         assert torch.equal(kept["resid", 0], every["resid", 0][is_later])
-    assert mf.activations(planted[1], TEXTS, positions=0, skip_massive=True).index.empty
     with pytest.raises(mf.InputError, match="lacks its massive tokens"):
         mf.sweep(planted[1], data, {"swap": mf.patch_from(kept, sites="resid", layers=0, positions="all")})
 
