@@ -19,6 +19,7 @@ from mechfourier.cli.shared import (
     Force,
     Out,
     Seed,
+    check_exists,
     delivering,
     destination,
     listed,
@@ -195,9 +196,7 @@ def outliers(
         sample=sample,
         max_tokens=max_tokens,
     )
-    for path in (data, corpus):
-        if path is not None and not path.expanduser().exists():
-            raise mf.InputError(f"There is no file or folder at {path}.")
+    check_exists(data, corpus)
     if encoding is not None and not (data or counts or corpus):
         raise mf.InputError("--encoding is that of --data, --counts and --corpus, but none is given. Leave it out.")
     tables = [mf.read_counts(path, encoding=encoding) for path in counts or ()]

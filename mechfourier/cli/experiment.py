@@ -14,13 +14,14 @@ from mechfourier.cli.shared import (
     Dims,
     Force,
     Seed,
+    check_exists,
     delivering,
     destination,
     placement,
     whole_numbers,
 )
 from mechfourier.core.errors import check_choice
-from mechfourier.experiments import EXPERIMENTS, Experiment, Setup
+from mechfourier.experiments import EXPERIMENTS, Setup
 
 
 def experiment(
@@ -46,7 +47,19 @@ def experiment(
         return
     check_choice("experiment", name, EXPERIMENTS)
     chosen, chosen_dims = EXPERIMENTS[name], whole_numbers("--dims", dims)
-    _check_options(name, chosen, data, model, chosen_dims, seeds, device_map)
+    if chosen.data and data is None:
+        raise mf.InputError(f"The experiment {name} needs --data: {chosen.data}.")
+    unused = {
+        "--data": data and not chosen.data,
+        "--model": model and not chosen.model,
+        "--dims": dims and not chosen.takes_dims,
+        "--seeds": seeds and not chosen.seeds,
+        "--device-map": device_map and chosen.seeds,
+    }
+    for flag, is_unused in unused.items():
+        if is_unused:
+            raise mf.InputError(f"{flag} would have no effect on the experiment {name}. Leave it out.")
+    check_exists(data)
     where = placement(device, device_map)
 
     if chosen.seeds:
@@ -60,31 +73,6 @@ def experiment(
     setup = Setup(folder, model or chosen.model, data or Path(), chosen_dims, run_seeds, force, **where)
     with delivering(target, as_json) as output:
         output.add_each(chosen.question, chosen.run(setup))
-
-
-def _check_options(
-    name: str,
-    chosen: Experiment,
-    data: Path | None,
-    model: str | None,
-    dims: list[int] | None,
-    seeds: int | None,
-    device_map: str | None,
-) -> None:
-    if chosen.data and data is None:
-        raise mf.InputError(f"The experiment {name} needs --data: {chosen.data}.")
-    unused = {
-        "--data": data and not chosen.data,
-        "--model": model and not chosen.model,
-        "--dims": dims and not chosen.takes_dims,
-        "--seeds": seeds and not chosen.seeds,
-        "--device-map": device_map and chosen.seeds,
-    }
-    for flag, is_unused in unused.items():
-        if is_unused:
-            raise mf.InputError(f"{flag} would have no effect on the experiment {name}. Leave it out.")
-    if data is not None and not data.expanduser().exists():
-        raise mf.InputError(f"There is no file or folder at {data}.")
 
 
 def _list(as_json: bool) -> None:

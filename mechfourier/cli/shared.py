@@ -87,6 +87,12 @@ def parse_settings(pairs: list[str] | None, **given: Any) -> dict[str, Any]:
     return settings
 
 
+def check_exists(*paths: Path | None) -> None:
+    for path in filter(None, paths):
+        if not path.expanduser().exists():
+            raise InputError(f"There is no file or folder at {path}.")
+
+
 def destination(out: Path | None, command: str, force: bool) -> Path:
     """Where results will go, checked before any work. Without --out, the first free folder under `out`."""
     if out is None:
