@@ -14,6 +14,14 @@ from mechfourier.models.record import record_of
 from tests import tiny
 
 
+@pytest.fixture(autouse=True)
+def _as_in_a_terminal():
+    """A job that a shell starts in the background ignores SIGINT."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
+
+
 def state_of(model):
     """Every hook, every attribute that stands in for a method, every mode, and what mechfourier has on record."""
     modules = [
