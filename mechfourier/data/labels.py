@@ -32,7 +32,7 @@ class ClassifierConfig(Protocol):
 def parse_labels(column: Column) -> list[Label]:
     """Class numbers if all the labels are whole numbers, scores if they are other numbers, and otherwise names."""
     names = column.names()
-    if _are_numbers(column, names):
+    if is_meant_for_numbers(column):
         numbers = column.numbers()
         for row, number in enumerate(numbers):
             if abs(number) > _LARGEST:
@@ -47,10 +47,10 @@ def parse_labels(column: Column) -> list[Label]:
     return [first_spelling.setdefault(normalize("NFKC", name).casefold(), name) for name in names]
 
 
-def _are_numbers(column: Column, names: Sequence[str]) -> bool:
-    """Whether the column is meant to hold numbers, so that any other cell in it is a mistake and not a class."""
+def is_meant_for_numbers(column: Column) -> bool:
+    """Whether the column is meant to hold numbers, so that any other cell in it is a mistake and not a word."""
     numerals, others = [], []
-    for name, is_number in zip(names, column.are_numbers(), strict=True):
+    for name, is_number in zip(column.names(), column.are_numbers(), strict=True):
         if is_number or _DECORATED_NUMBER.fullmatch(name):
             numerals.append(name)
         else:

@@ -62,6 +62,11 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, rows, delimit
     assert list(mf.read_problems(saved(tmp_path_factory.getbasetemp(), "any.csv", text.getvalue()))) == rows
 
 
+def test_answers_that_are_words_keep_their_spaces(tmp_path):
+    path = saved(tmp_path, "a.csv", "prompt,answer\nBob gave it to, Ann\nNew, York City\nCatch-,22\n")
+    assert mf.read_problems(path).answers == [" Ann", " York City", "22"]
+
+
 def test_a_dataframe_is_a_table():
     assert list(mf.read_problems(pd.DataFrame(RECORDS).astype({"answer": float}).rename(columns=str.title))) == WANTED
 
@@ -74,7 +79,9 @@ def test_a_dataframe_is_a_table():
         ("a.csv", "prompt,result\na,1\n", "no column 'answer'. Its row 1"),
         ("a.csv", "prompt,answer,Answer\na,1,2\n", "more than one"),
         ("a.csv", "prompt,answer\na,1\n\nb,2.5\n", "row 4.*not a whole number"),
-        ("a.csv", "prompt,answer\na,many\n", "row 2.*not a number"),
+        ("a.csv", "prompt,answer\na,many\nb,1\nc,2\n", "row 2.*not a number"),
+        ("a.csv", "prompt,answer\nGive it to,Ann\n", "row 2.*not a number, and would run into its prompt"),
+        ("a.csv", "prompt,answer\na,n/a\nb,1\n", "row 2.*not a number"),
         ("a.csv", "prompt,answer\na,\n", "row 2, has no answer"),
         ("a.csv", "prompt,answer\na,1,024\n", "row 2, has 3 cells"),
         ("a.csv", "prompt,answer\na,1.000\n", "may group thousands"),
