@@ -15,9 +15,9 @@ from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, Spelling
 from mechfourier.data.tokenizing import decoded, span_tokens, tokenize_for
 from mechfourier.data.written import number_goes_on, read_number, read_words, words_go_on
-from mechfourier.engine.batch import Name
+from mechfourier.engine.batch import Name, Reading
 from mechfourier.engine.dataset import Measures, Observer
-from mechfourier.engine.logits import loss_and_top, top_tokens
+from mechfourier.engine.logits import chunks, loss_and_top, top_tokens
 from mechfourier.engine.prompts import PromptBatch, Prompts
 from mechfourier.models.backends import Backend
 from mechfourier.models.record import circle_for, settled
@@ -123,7 +123,9 @@ class ProblemSet(Prompts):
         due = torch.tensor([t for ids, own in zip(answers, fed, strict=True) for t in [*ids, -1][: 1 + len(own)]])
         ones = torch.ones(len(fed), dtype=torch.float64)
         for name, reading in batch.followed_by(fed).run_each(conditions):
-            by_token, top = (x.cpu() for x in loss_and_top(reading.logits, due.clamp(min=0)))
+            by_token, top, logits = self._read(reading, due.clamp(min=0), firsts if observe else firsts[:0])
+            if observe and not conditions[name]:
+                batch.intact = logits
             loss = torch.zeros_like(ones).index_add(0, owners[due >= 0], by_token[due >= 0].double())
             written = self._decode(batch, conditions[name], fed, top)
             given, predicted, right = zip(*map(self._judged, batch.rows, written), strict=True)
@@ -131,7 +133,16 @@ class ProblemSet(Prompts):
             measures: Measures = {"loss": loss, "count": ones, "hits": ones.new_tensor(right), "trials": ones}
             measures |= {"predicted": ones.new_tensor(predicted), "given": list(given), "written": written}
             measures["respelled"] = torch.tensor(respelled)
-            yield name, measures | (observe(batch, reading.logits[firsts]) if observe else {})
+            yield name, measures | (observe(batch, logits) if observe else {})
+
+    def _read(self, reading: Reading, due: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each position's loss and top token, and the logits of those that are `kept`."""
+        found = []
+        for part in chunks(len(due), self.backend.n_logits):
+            logits, own = reading.output[part], kept[(part.start <= kept) & (kept < part.stop)] - part.start
+            found.append((*loss_and_top(logits, due[part]), logits[own]))
+        loss, top, logits = map(torch.cat, zip(*found, strict=True))
+        return loss.cpu(), top.cpu(), logits
 
     def _due(self, row: int) -> list[int]:
         """All that the model should write after a prompt."""
@@ -154,7 +165,8 @@ class ProblemSet(Prompts):
             fed = [list(ids) if self._goes_on(row, ids) else [] for row, ids in zip(batch.rows, written, strict=True)]
             if not any(fed):
                 return written
-            top = top_tokens(batch.followed_by(fed).run(condition).logits).cpu()
+            output = batch.followed_by(fed).run(condition).output
+            top = torch.cat([top_tokens(output[part]) for part in chunks(len(output), self.backend.n_logits)]).cpu()
 
     def _goes_on(self, row: int, ids: list[int]) -> bool:
         if len(ids) > self._room(row) or self._is_endless(row, ids):

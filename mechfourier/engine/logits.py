@@ -1,10 +1,19 @@
 """Loss and top token from logits over a large vocabulary."""
 
+from collections.abc import Iterator
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 _BLOCK = 256
+_MOST_AT_ONCE = 2**23
+
+
+def chunks(rows: int, vocabulary: int) -> Iterator[slice]:
+    """Even stretches of some rows of logits, each small enough to hold a few times over."""
+    count = max(1, min(rows, -(-rows * vocabulary // _MOST_AT_ONCE)))
+    return (slice(rows * part // count, rows * (part + 1) // count) for part in range(count))
 
 
 def loss_and_top(

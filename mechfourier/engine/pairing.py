@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from mechfourier.core.edit import Condition, Positions, edits_in
 from mechfourier.engine.batch import Batch, Name, Reading
 from mechfourier.engine.shortcuts import Plan
+from mechfourier.models.forward import LazyLogits
 from mechfourier.models.layout import Known
 from mechfourier.models.record import active_edits
 
@@ -15,11 +18,16 @@ class PairedBatch(Batch):
 
     Attributes:
         known: What its layouts are told about its rows.
+        intact: While it is being scored, what an observer was shown with no condition applied.
+        units: Which rows of that an observer is being shown.
     """
+
+    units = slice(None)
 
     def __init__(self, dataset: Any, rows: list[int], plan: Plan, positions: Positions) -> None:
         super().__init__(dataset.backend, rows, plan, positions)
         self.dataset = dataset
+        self.intact: Tensor | LazyLogits | None = None
         self.known = Known(lambda position: [dataset.indices_of(position, row) for row in rows])
 
     def run_each(self, conditions: Mapping[Name, Condition], **wanted: Any) -> Iterator[tuple[Name, Reading]]:

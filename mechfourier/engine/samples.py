@@ -1,6 +1,7 @@
 """Texts, images and audio as a dataset, with what the model should predict for them."""
 
 import copy
+import operator
 import random
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from mechfourier.data.sources import as_data
 from mechfourier.data.tokenizing import pad
 from mechfourier.engine.batch import Name, Track
 from mechfourier.engine.dataset import Dataset, Measures, Observer
+from mechfourier.engine.logits import chunks
 from mechfourier.engine.losses import UNLABELLED, measure
 from mechfourier.engine.pairing import PairedBatch
 from mechfourier.engine.shortcuts import Plan, padded_batches, token_budget
@@ -61,6 +63,19 @@ class SampleBatch(PairedBatch):
         self.inputs = replace(inputs, shortcuts=plan.trims, examples=torch.tensor(sources), known=self.known)
         self._track = Track(self.inputs, len(rows) * max(samples.length(row) for row in rows))
         self.pair(())  # Its inputs may be run directly, under the active edits.
+
+    def parts(self) -> Iterator["SampleBatch"]:
+        """The batch as it is if only some of its tokens are scored, so that all their logits never exist at once."""
+        scored = self.inputs.scored
+        if scored is None or self.dataset.objective not in ("next-token", "masked-LM"):
+            yield self
+            return
+        numbers = scored.flatten().cumsum(0).view_as(scored) - 1
+        for units in chunks(len(self.targets), self.backend.n_logits):
+            part = copy.copy(self)
+            part.units, part.targets = units, self.targets[units]
+            part.inputs = replace(self.inputs, scored=scored & (units.start <= numbers) & (numbers < units.stop))
+            yield part
 
     def last_row(self) -> "SampleBatch":
         return self.dataset.batch(self.rows[-1:], _PLAIN, self.positions)
@@ -107,6 +122,11 @@ def _masks(seed: int, piece: Piece, ordinary: Tensor) -> Tensor:
     chosen = torch.zeros_like(ordinary)
     chosen[rng.sample(places, max(1, round(MASKED_SHARE * len(places))))] = True
     return chosen
+
+
+def _added(first: Any, second: Any) -> Any:
+    """The measures of two parts of a batch, row by row."""
+    return first + second if isinstance(first, Tensor) else list(map(operator.add, first, second))
 
 
 class Samples(Dataset[SampleBatch]):
@@ -224,12 +244,16 @@ class Samples(Dataset[SampleBatch]):
         elif needs_reference and all(conditions.values()):
             reference = batch.run().logits
         for name, reading in batch.run_each(conditions):
-            if needs_reference and reference is None:  # The empty condition comes first.
-                reference = reading.logits
-            measures = {
-                key: value.cpu().double() for key, value in measure(self, batch, reading.logits, reference).items()
-            }
-            yield name, {**measures, **(observe(batch, reading.logits) if observe else {})}
+            if not conditions[name]:  # The empty condition comes first.
+                batch.intact = reading.output
+                reference = reading.logits if needs_reference and reference is None else reference
+            totals: dict[str, Any] = {}
+            for part in batch.parts():
+                output = reading.output[part.units]
+                own = {key: x.cpu().double() for key, x in measure(self, part, output, reference).items()}
+                for key, values in (own | (observe(part, output) if observe else {})).items():
+                    totals[key] = _added(totals[key], values) if key in totals else values
+            yield name, totals
 
     @property
     def is_split(self) -> bool:

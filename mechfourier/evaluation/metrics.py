@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from mechfourier.engine.logits import top_tokens
 from mechfourier.engine.losses import UNLABELLED
 from mechfourier.engine.predictions import Predictions, predictions_of
 from mechfourier.engine.shortcuts import Plan
-from mechfourier.models.record import suspended
+from mechfourier.models.forward import LazyLogits
+from mechfourier.models.record import model_facts, suspended
 
 Metric = str | Callable[..., Any]
 _ON_REQUEST = ("rows", "intact", "positions")
@@ -113,13 +115,20 @@ def observer_of(
         return None
     wants_intact = any("intact" in measurer.asks_for for measurer in measurers.values())
     unchecked = set() if metric is None or isinstance(metric, str) else {"metric"}
-    kept: dict[Any, Tensor] = {}
+    kept: dict[tuple[int, ...], Tensor | LazyLogits] = {}
+
+    def intact_of(batch: Any) -> Tensor:
+        is_hooked = bare and bool(model_facts(dataset.backend)["active"])
+        if batch.intact is not None and not is_hooked:
+            return batch.intact[batch.units]
+        with suspended(dataset.backend) if is_hooked else nullcontext():
+            if (rows := tuple(batch.rows)) not in kept:
+                kept.clear()
+                kept[rows] = (dataset.batch(batch.rows, Plan(trims=True)) if is_hooked else batch).run().output
+            return kept[rows][batch.units]
 
     def observed(batch: Any, output: Tensor) -> Measures:
-        if wants_intact and batch not in kept:
-            kept.clear()
-            kept[batch] = _intact_output(dataset, batch, bare)
-        seen = predictions_of(dataset, batch, output, kept.get(batch))
+        seen = predictions_of(dataset, batch, output, intact_of(batch) if wants_intact else None)
         measures: Measures = {}
         for name, measurer in measurers.items():
             values = (measurer.checked(seen) if name in unchecked else measurer(seen)).detach().cpu().double()
@@ -128,13 +137,6 @@ def observer_of(
         return measures
 
     return observed
-
-
-def _intact_output(dataset: Dataset, batch: Any, bare: bool) -> Tensor:
-    if not bare:
-        return batch.run().logits
-    with suspended(dataset.backend):
-        return dataset.batch(batch.rows, Plan(trims=True)).run().logits
 
 
 def _check_objective(dataset: Dataset, metric: Metric) -> None:

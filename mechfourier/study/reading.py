@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 from mechfourier.core.edit import Condition, Edit, Point, Positions, edits_in
 from mechfourier.core.errors import InputError
@@ -17,12 +18,13 @@ from mechfourier.engine.batch import Batch as Runnable
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.losses import UNLABELLED
 from mechfourier.engine.predictions import Predictions, predictions_of
+from mechfourier.engine.samples import SampleBatch
 from mechfourier.engine.tally import Tally
 from mechfourier.evaluation.metrics import Measurer, Metric
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.stretches import in_stretches, is_long
 from mechfourier.models.devices import free_memory
-from mechfourier.models.forward import NotFiniteError, forward, pick, read
+from mechfourier.models.forward import LazyLogits, NotFiniteError, forward, forward_lazily, pick, read
 from mechfourier.models.gradients import differentiable
 from mechfourier.models.layout import Layout
 from mechfourier.models.precision import widened
@@ -104,22 +106,16 @@ class Reader:
         kept = batch.where(~torch.cat([massive_tokens(own.transpose(0, 1)) for own in texts]))
         return replace(kept, _states={point: kept[point] for point in self.points})
 
-    def _placed(self, batch: Batch, layout: Layout, has_whole_rows: bool) -> Batch:
-        chosen = layout.select(self.positions)
-        if has_whole_rows or layout.example is None:
-            owners = chosen.nonzero()[:, 0]
-        else:
-            owners = layout.example.expand_as(chosen)[chosen].unique_consecutive(return_inverse=True)[1]
-        return replace(batch, owners=owners, positions=layout.index[chosen])
+    def _placed(self, batch: Batch, layout: Layout) -> Batch:
+        owners = layout.owners(self.positions)
+        return replace(batch, owners=owners.rows, positions=owners.indices)
 
     def _with_shortcuts(self, runnable: Runnable, batch: Batch, conditions: Mapping[Any, Condition]) -> Iterator[Batch]:
         points, wanted = self._read_points(), self.logits
         wanted = wanted[runnable.rows] if isinstance(wanted, Tensor) else wanted
         for name, reading in runnable.run_each(conditions, points=points, logits=wanted):
             if reading.layout is not None:
-                batch = self._placed(
-                    batch, reading.layout, runnable.track(conditions[name]).inputs.examples is not None
-                )
+                batch = self._placed(batch, reading.layout)
             seen = None if wanted is False else self._predictions(runnable, reading.logits, wanted)
             states = {point: reading.states[point] for point in points}
             yield replace(batch, condition=name, _states=states, _predictions=seen)
@@ -148,7 +144,7 @@ class Reader:
         backend, inputs = runnable.backend, runnable.track(condition).inputs
         layout, reduce = inputs.layout_for(inputs.main), self.reduce
         assert reduce is not None
-        batch, chosen = self._placed(batch, layout, has_whole_rows=True), layout.select(self.positions)
+        batch, chosen = self._placed(batch, layout), layout.select(self.positions)
         columns, states = chosen.nonzero()[:, 1], dict[Point, Tensor]()
 
         def keep(point: Point, x: Tensor) -> None:
@@ -172,7 +168,7 @@ class Reader:
         def vectors(point: Point, x: Tensor) -> Tensor:
             nonlocal batch
             x = x.detach().transpose(1, 2) if point.site == "pattern" else x.detach()
-            batch = self._placed(batch, layout := inputs.layout_for(x), has_whole_rows=True)
+            batch = self._placed(batch, layout := inputs.layout_for(x))
             return widened(pick(x, layout.select(self.positions)))
 
         def keep(point: Point, x: Tensor) -> None:
@@ -186,20 +182,29 @@ class Reader:
         readers, seen, gradients = {point: partial(keep, point) for point in points}, None, {}
         if self.gradient_of is not None:
             condition = [*condition, Edit(self.points, probed, "all", "a gradient's probe")]
-        if self.logits or self.gradient_of is not None:
-            output = widened(forward(backend, inputs, edits=condition, readers=readers))
-            seen = predictions_of(self.dataset, runnable, output)
-        else:
+        if not self.logits and self.gradient_of is None:
             read(backend, inputs, readers, edits=condition)
-        if seen is not None and self.gradient_of is not None:
-            totals = self._objective(seen)
+            return replace(batch, _states={point: states[point] for point in points})
+        run = forward_lazily if isinstance(runnable, SampleBatch) and not self.logits else forward
+        if isinstance(output := run(backend, inputs, edits=condition, readers=readers), Tensor):
+            seen = predictions_of(self.dataset, runnable, widened(output))
+        if self.gradient_of is not None:
+            totals = self._objective_in_parts(runnable, output) if seen is None else self._objective(seen)
             options = {"materialize_grads": True, "retain_graph": totals.ndim > 0}
             taken = [torch.autograd.grad(total, list(probes.values()), **options) for total in totals.flatten()]
             for point, each in zip(probes, zip(*taken, strict=True), strict=True):
                 own = [_finite(vectors(point, gradient)) for gradient in each]
                 gradients[point] = torch.stack(own, dim=1) if totals.ndim else own[0]
-            seen = replace(seen, logits=seen.logits.detach())
+            seen = seen and replace(seen, logits=seen.logits.detach())
         return replace(batch, _states={p: states[p] for p in points}, _gradients=gradients, _predictions=seen)
+
+    def _objective_in_parts(self, runnable: Any, output: Tensor | LazyLogits) -> Tensor:
+        """The backward pass computes each part's logits again, so that only one part's are ever held."""
+
+        def of_part(part: SampleBatch) -> Tensor:
+            return self._objective(predictions_of(self.dataset, part, output[part.units]))
+
+        return torch.stack([checkpoint(of_part, part, use_reentrant=False) for part in runnable.parts()]).sum(0)
 
     def _objective(self, seen: Predictions) -> Tensor:
         """The sum over the batch. Examples do not meet, so each vector gets the gradient of its own example's."""

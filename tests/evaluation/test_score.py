@@ -236,3 +236,32 @@ def test_an_intervention_on_the_last_token_of_texts_is_refused(family, message):
         mf.evaluate(model, tiny.texts(2))
     with mf.patched(model, mf.Intervention(torch.neg, positions="all")):
         assert mf.evaluate(model, tiny.texts(2)).notes == []
+
+
+@pytest.mark.parametrize("family", ["gemma2", "bert"])
+def test_logits_that_are_taken_in_chunks_give_the_same_scores(family, monkeypatch):
+    model, cut = tiny.loaded(family), mf.zero_dims(range(9))
+    data = [tiny.texts(3)] + [mf.Problems(tiny.problems(6).prompts, [3, 987] * 3)] * (family != "bert")
+    sizes = []
+
+    def seen(logits, _targets, rows, intact):
+        sizes.append(len(logits))
+        return (logits - intact).square().mean(-1) + rows
+
+    def everything():
+        for own in data:
+            with mf.patched(model, cut):
+                score = mf.evaluate(model, own, metric=seen)
+            swept = mf.sweep(model, own, {"cut": cut}, metric="kl", controls=1).table
+            gradient = mf.Study(model, own).total(
+                lambda b: b.gradient("resid", 0).norm(), layers=0, gradient_of="loss", positions="all"
+            )
+            numbers = [*score.table["loss"], *score.table["metric"], *swept["metric"], *swept["loss"], float(gradient)]
+            yield score.predictions, pytest.approx(numbers, rel=1e-3, abs=1e-6)
+
+    wanted, most = list(everything()), max(sizes)
+    sizes.clear()
+    monkeypatch.setattr("mechfourier.engine.logits._MOST_AT_ONCE", 7 * len(model.tokenizer))
+    monkeypatch.setattr("mechfourier.models.forward._MOST_LOGITS", 1)
+    assert [(predictions, numbers.expected) for predictions, numbers in everything()] == wanted
+    assert max(sizes) <= 10 < most
