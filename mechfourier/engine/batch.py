@@ -17,13 +17,14 @@ from mechfourier.engine.pushes import following
 from mechfourier.engine.shortcuts import Plan, token_budget
 from mechfourier.engine.stacking import Entry, Recording, Stack, entry_of, recording
 from mechfourier.models.backends import Backend
-from mechfourier.models.forward import LazyLogits, NotFiniteError, forward_lazily, read
+from mechfourier.models.forward import LazyLogits, NotFiniteError, forward, forward_lazily, read
 from mechfourier.models.layout import Layout, Pass
 from mechfourier.models.precision import widened
 from mechfourier.models.record import active_edits
 
 Name = TypeVar("Name", bound=Hashable)
 _CHECKED_ROWS = 64
+_FEWEST_LAZY_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -206,24 +207,22 @@ class Batch(ABC):
         options: dict[str, Any] = {"edits": stack.changes()}
         if not is_recorded:  # A later run may want other positions of the recording.
             options["needed"] = self._needed(one, conditions.values(), wanted)
-        logits: Sequence[Tensor | LazyLogits] = [torch.empty(0)] * copies
+        outputs: Sequence[Tensor | LazyLogits] = [torch.empty(0)] * copies
         try:
             with stack.joining():
                 if wanted.logits is False:
                     read(backend, one.repeated(copies), readers, **options)
-                elif isinstance(
-                    output := forward_lazily(backend, one.repeated(copies), readers=readers, **options), Tensor
-                ):
-                    logits = _split(widened(output), copies)
                 else:
-                    logits = [replace(output, states=part) for part in _split(output.states, copies)]
+                    outputs = _outputs(backend, one, copies, readers=readers, **options)
         except NotFiniteError as error:
             culprits = list(conditions) if error.row is None else [list(conditions)[error.row // len(one.main)]]
             if culprits == [None]:
                 raise
             raise NotFiniteError(f"Under the condition {' or '.join(map(repr, culprits[:3]))}, {error}") from None
         parts = {point: _split(x, copies) for point, x in states.items()}
-        return [Reading(logits[copy], {point: x[copy] for point, x in parts.items()}, layout) for copy in range(copies)]
+        return [
+            Reading(own, {point: x[copy] for point, x in parts.items()}, layout) for copy, own in enumerate(outputs)
+        ]
 
     def _needed(self, one: Pass, conditions: Iterable[Condition], wanted: _Wanted) -> Tensor | None:
         """The positions at which the last block's output is scored, read or singled out, if those are few."""
@@ -239,6 +238,15 @@ class Batch(ABC):
         for positions in places:
             needed = needed | one.layout.select(positions)
         return needed if 0 < 2 * needed.sum() <= needed.numel() else None
+
+
+def _outputs(backend: Backend, one: Pass, copies: int, **options: Any) -> Sequence[Tensor | LazyLogits]:
+    """Each copy's output. Copies of few rows are unembedded together, or each would read the whole matrix again."""
+    has_many_rows = one.scored is not None and one.scored.sum() >= _FEWEST_LAZY_ROWS
+    output = (forward_lazily if has_many_rows else forward)(backend, one.repeated(copies), **options)
+    if isinstance(output, Tensor):
+        return _split(widened(output), copies)
+    return [replace(output, states=part) for part in _split(output.states, copies)]
 
 
 def _split(x: Tensor, copies: int) -> list[Tensor]:

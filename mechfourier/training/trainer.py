@@ -109,7 +109,7 @@ class ResumingTrainer(Trainer):
             return super().prediction_step(model, inputs, *args, **kwargs)
 
     def _fastest_products(self, inputs: dict[str, Any]) -> AbstractContextManager[Any]:
-        if not hasattr(self.model, "config"):  # A head that trains alone is too small to gain.
+        if not hasattr(self.model, "main_input_name"):  # A head that trains alone is too small to gain.
             return nullcontext()
         model, tokens = self.model, tokens_in(inputs[self.model.main_input_name])
         return fastest_products(self.args.device, model.dtype, tokens, model.config.hidden_size)

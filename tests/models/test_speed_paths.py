@@ -171,6 +171,11 @@ def test_generation_under_edits_gives_the_plain_paths_logits(family):
     torch.testing.assert_close(logits(fast=True), logits(fast=False), atol=1e-4, rtol=1e-4)
 
 
+def put_off_all_logits(monkeypatch):
+    monkeypatch.setattr(forward, "_MOST_LOGITS", 1)
+    monkeypatch.setattr("mechfourier.engine.batch._FEWEST_LAZY_ROWS", 1)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "bert"])
 def test_large_logits_are_computed_only_as_they_are_sliced(family, monkeypatch):
     samples = Samples(backend_of(tiny.loaded(family)), tiny.texts(3))
@@ -181,7 +186,7 @@ def test_large_logits_are_computed_only_as_they_are_sliced(family, monkeypatch):
     plan = plan_for(samples.backend, list(conditions.values()), "all")
     with torch.no_grad():
         wanted = dict(samples.batch([0, 1, 2]).run_each(conditions))
-        monkeypatch.setattr(forward, "_MOST_LOGITS", 1)
+        put_off_all_logits(monkeypatch)
         with Operations() as run:
             readings = dict(samples.batch([0, 1, 2], plan).run_each(conditions))
     assert {rows for rows, width in run.shapes("mm", "addmm") if width == samples.backend.n_logits} == {1}
@@ -195,7 +200,7 @@ def test_logits_that_the_model_changes_in_a_way_of_its_own_are_not_put_off(monke
     usual = model.forward
     model.forward = lambda *args, **kwargs: usual(*args, **kwargs).square()
     wanted = mf.evaluate(model, texts).loss
-    monkeypatch.setattr(forward, "_MOST_LOGITS", 1)
+    put_off_all_logits(monkeypatch)
     assert mf.evaluate(model, texts).loss == pytest.approx(wanted)
 
 
