@@ -30,7 +30,8 @@ class LowRankMap:
         """The map on the device and in the precision of `like`. Edits that share a map share this copy too."""
         key = like.device, like.dtype
         if key not in self._placed:
-            self._placed[key] = LowRankMap(self.reads.to(like), self.writes.to(like), self.complete)
+            with torch.inference_mode(False):  # So that the same map can be differentiated later.
+                self._placed[key] = LowRankMap(self.reads.to(like), self.writes.to(like), self.complete)
         return self._placed[key]
 
     def change_in(self, rows: Float[Tensor, "row width"]) -> Float[Tensor, "width row"]:

@@ -1,5 +1,6 @@
 """Finding a prompt and a range of operands in which a model can add."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,16 +9,16 @@ import torch
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.errors import InputError, check_count
-from mechfourier.core.result import Result, provenance
+from mechfourier.core.errors import InputError, MechFourierWarning, check_count
+from mechfourier.core.result import Result
 from mechfourier.core.stats import rate_columns
-from mechfourier.data.spelling import Numbers
-from mechfourier.data.tasks import ADDITION, Task, addition
-from mechfourier.engine.answers import ProblemSet
-from mechfourier.engine.scoring import INTACT, score
-from mechfourier.models.backends import backend_of
-from mechfourier.models.record import model_facts
+from mechfourier.data import ADDITION, Task, addition
 from mechfourier.plots.evidence import beside_draws
+from mechfourier.study import (
+    INTACT,
+    Numbers,
+    Study,
+)
 
 CAN_ADD = 0.8
 _STAGES = {16: 0.6, 48: 0.75, 128: CAN_ADD}  # After so many problems, a setting below this accuracy is given up.
@@ -113,15 +114,14 @@ def find_prompt(model: Any, *, numbers: Numbers = None, seed: int = 0) -> Prompt
         seed: Fixes the solved examples.
     """
     check_count("seed", seed, 0)
-    backend, rows, unfit, chosen = backend_of(model), [], [], None
+    facts, rows, unfit, chosen = Study(model).provenance(seed=seed), [], [], None
     for setting in _SETTINGS:
         try:
-            dataset = ProblemSet(backend, setting.task(seed).train[: max(_STAGES)], numbers)
+            hits = _hits(Study(model, setting.task(seed).train[: max(_STAGES)], numbers))
         except InputError as error:  # Such as a prompt too long for the model's context.
             unfit.append(error)
             continue
-        hits = _hits(dataset)
-        if len(hits) == len(dataset) and hits.mean() >= CAN_ADD:
+        if len(hits) == max(_STAGES) and hits.mean() >= CAN_ADD:
             chosen = setting
         row = setting.columns() | {"chosen": chosen is not None, "problems": len(hits)}
         rows.append(row | rate_columns("accuracy", hits))
@@ -133,17 +133,18 @@ def find_prompt(model: Any, *, numbers: Numbers = None, seed: int = 0) -> Prompt
         table=pd.DataFrame(rows),
         can_add=chosen is not None,
         **(chosen or _SETTINGS[0])._asdict(),
-        provenance=provenance(**model_facts(backend), seed=seed),
+        provenance=facts,
         notes=[f"{len(unfit)} settings could not be tried. {unfit[0]}"] if unfit else [],
     )
 
 
-def _hits(dataset: ProblemSet) -> Tensor:
+def _hits(study: Study) -> Tensor:
     """Which answers are right, for as long as the setting could still succeed."""
     hits = torch.empty(0, dtype=torch.float64)
     for end, least in _STAGES.items():
-        part = dataset.take(range(len(hits), end))
-        hits = torch.cat([hits, score(part, {INTACT: ()}, "Trying a prompt")[INTACT].hits])
+        with warnings.catch_warnings(action="ignore", category=MechFourierWarning):  # That it cannot add is the result.
+            part = study.take(range(len(hits), end)).weigh({}, label="Trying a prompt")
+        hits = torch.cat([hits, part.scores[INTACT].hits])
         if hits.mean() < least:
             break
     return hits

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from mechfourier.core.edit import Indices, as_indices, as_list
 from mechfourier.core.errors import InputError, check_choice
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers, Spelling
 from mechfourier.fourier.transform import CONVENTIONS, component_rows, cycle_of, periods_of
-from mechfourier.models.backends import Backend
-from mechfourier.models.readout import readout
-from mechfourier.models.record import circle_for, settled
+from mechfourier.study import (
+    Spelling,
+    Study,
+)
 
 CUTOFF_PERIOD = 10.4
 _MOST_TRIMMED, _MOST_TRIMMED_UNSAID = 0.02, 0.002
@@ -74,9 +73,19 @@ class NumberLine:
             "circular": self.spelling.circular,
         }
 
-    def frequency_column(self, frequency: float) -> dict[str, float]:
-        """What a table's row says of a wave besides its period: round a circle of residues, its frequency."""
-        return {"frequency": frequency} if self.spelling.ids else {}
+    def wave_columns(self, frequency: float) -> dict[str, float]:
+        """What a table's row calls a wave: its period and, round a circle of residues, its frequency."""
+        return ({"frequency": frequency} if self.spelling.ids else {}) | {"period": self.period_of(frequency)}
+
+    def period_of(self, frequency: float) -> float:
+        """The period as it was given, without the rounding of two divisions."""
+        period = self.cycle / frequency
+        return period if isinstance(frequency, int) else round(period, 9)
+
+    def places(self, answers: Any) -> tuple[Tensor, Tensor]:
+        """Each answer's place on the line, and whether it lies inside the transform's window."""
+        places = torch.as_tensor(answers) - self.start
+        return places, (places >= 0) & (places < self.size)
 
     def shortest(self, errors: Tensor) -> Tensor:
         """Errors as they are on a line, and the shorter way round a circle of residues."""
@@ -163,12 +172,6 @@ def between_bins(frequencies: Frequencies) -> list[float]:
     return [k for k in frequencies if not isinstance(k, int)]
 
 
-def period_of(space: NumberLine, frequency: float) -> float:
-    """The period as it was given, without the rounding of two divisions."""
-    period = space.cycle / frequency
-    return period if isinstance(frequency, int) else round(period, 9)
-
-
 def wave_name(facts: dict[str, Any], period: float, digits: int = 4) -> str:
     """What to call a wave in a result with this provenance. On a circle of residues, people count its frequency."""
     if not facts.get("circular"):
@@ -195,25 +198,17 @@ def _trimmed(run: int) -> tuple[int, list[str]]:
 
 
 class NumberSpace(NumberLine):
-    """A number line with the readout that takes a model's vectors onto it.
+    """A study's number line, with the readout that takes the model's vectors onto it.
 
-    Given the `problems` of a model without a tokenizer, the circle stops short of a sign that they all hold.
+    With `edited`, the readout is the one that the model has under its active interventions.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        numbers: Numbers = None,
-        convention: str = "exact",
-        *,
-        probe: bool = True,
-        problems: Problems | None = None,
-    ) -> None:
-        backend.require_head("Reading the residual stream as logits", "causal")
-        super().__init__(settled(backend, circle_for(backend, problems, numbers)), convention)
+    def __init__(self, study: Study, convention: str = "exact", *, edited: bool = False) -> None:
+        study.parts.require_head("Reading the residual stream as logits", "causal")
+        super().__init__(study.numbers, convention)
         if convention == "paper":
-            backend.require_unfolded('convention="paper"')
-        self.readout = readout(backend, self.spelling.token_ids, probe=probe)
+            study.parts.require_unfolded('convention="paper"')
+        self.readout = study.readout(self.spelling.token_ids, edited=edited and convention == "exact")
         self.matrix = self.readout.directions if convention == "exact" else self.readout.raw
         self._placed: dict[Any, Tensor] = {}
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
+from mechfourier.core.verdicts import listed
 from mechfourier.fourier.modular.measures import KEY_SHARE
 from mechfourier.fourier.peaks import find_peaks
 from mechfourier.fourier.significance import (
@@ -109,7 +110,7 @@ class Spectra(Result):
         if best.empty:
             if "tracking" not in self.table:
                 return "No wave stands out from its background."
-            if self.table["tracking"].isna().all():
+            if self.table["tracking"].isna().all() and self.table["constant"].any():
                 return "A peak has to move with the answer, and these answers do not vary enough to show one."
             return "No wave both stands out from its background and moves with the answer."
         column, plural = ("frequency", "frequencies") if self.by_frequency else ("period", "periods")
@@ -117,7 +118,7 @@ class Spectra(Result):
         if len(best) == 1:
             return f"One wave stands out: {column} {waves[0]}, at {top.excess:.1f} times its background."
         sentence = (
-            f"The waves that stand out have the {plural} {first_few(waves)}. The strongest, {waves[0]}, is "
+            f"The waves that stand out have the {plural} {listed(waves, _MOST_NAMED)}. The strongest, {waves[0]}, is "
             f"{top.excess:.1f} times its background."
         )
         if len(best) == self.power.shape[1]:
@@ -134,14 +135,7 @@ def power_sentence(spectrum: pd.DataFrame, whose: str) -> str:
     if strong.empty:
         return f"No frequency has over {KEY_SHARE:.0%} of {whose} power."
     named = [f"{row.frequency} ({row.share:.0%})" for row in strong.itertuples()]
-    return f"Over {KEY_SHARE:.0%} of {whose} power is in frequencies {first_few(named)}."
-
-
-def first_few(names: list[str]) -> str:
-    """A list as it is read aloud: "2, 5 and 10"."""
-    if len(names) > _MOST_NAMED:
-        names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return f"Over {KEY_SHARE:.0%} of {whose} power is in frequencies {listed(named, _MOST_NAMED)}."
 
 
 def sums_of(coefficients: Complex[Tensor, "row spectrum component"]) -> dict[str, Tensor]:
@@ -161,9 +155,8 @@ def tracking_sums(
     coefficients: Complex[Tensor, "row spectrum component"], answers: Tensor, space: NumberSpace
 ) -> dict[str, Tensor]:
     """Sums for how the coefficients go with the answers, over the answers inside the transform's window."""
-    places = answers.double() - space.start
-    inside = (places >= 0) & (places < space.size)
-    turns = phases(places[inside], space.cycle)
+    places, inside = space.places(answers)
+    turns = phases(places[inside].double(), space.cycle)
     chosen = (coefficients if inside.all() else coefficients[inside.to(coefficients.device)]).cpu()
     # The varying part can be a small difference of large sums, so only deviations are summed in single precision.
     centre = coefficients[0].cpu()
@@ -182,9 +175,8 @@ def tracking_sums(
 
 def length_sums(vectors: Float[Tensor, "row spectrum width"], answers: Tensor, space: NumberSpace) -> dict[str, Tensor]:
     """Sums for the part of the vectors themselves that moves with the answer, which a short space's test needs."""
-    places = answers.double() - space.start
-    inside = (places >= 0) & (places < space.size)
-    chosen, turns = vectors.cpu()[inside].to(torch.complex128), phases(places[inside], space.cycle)
+    places, inside = space.places(answers)
+    chosen, turns = vectors.cpu()[inside].to(torch.complex128), phases(places[inside].double(), space.cycle)
     return {"vector": chosen.sum(0)[:, None], "turned_vector": torch.einsum("rsw,rk->skw", chosen, turns)}
 
 

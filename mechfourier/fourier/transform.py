@@ -7,6 +7,8 @@ from einops import rearrange
 from jaxtyping import Complex, Float
 from torch import Tensor
 
+from mechfourier.core.memo import by_content
+
 CONVENTIONS = ("exact", "paper")
 
 
@@ -34,6 +36,7 @@ def transform(signal: Float[Tensor, "*batch number"], convention: str = "exact")
     return torch.fft.rfft(signal)[..., 1:] * _row_scales(cycle, convention).to(signal)
 
 
+@by_content
 def component_rows(matrix: Float[Tensor, "number width"], convention: str) -> Float[Tensor, "component 2 width"]:
     """The rows of `F @ matrix`: for each component, what gives its coefficient's real part and its imaginary part."""
     return rearrange(torch.view_as_real(transform(matrix.T, convention)), "width k part -> k part width").contiguous()

@@ -17,7 +17,7 @@ from mechfourier.core.projection import LowRankMap, null_projection, randomly_pl
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.engine.states import mean_states, readable
-from mechfourier.interventions.controls import Controls, Draws, pushes
+from mechfourier.interventions.controls import Controls, Draws
 from mechfourier.interventions.intervention import MODULES, Intervention, OnUnits, data_label, kept_data, unit_axis
 from mechfourier.models.backends import Backend
 from mechfourier.models.precision import widened
@@ -30,7 +30,7 @@ class Applied:
 
     linear: "LowRankMap | LearntProjection"
     means: Mapping[Point, Tensor] | None = None
-    _placed: dict[Any, LowRankMap] = field(default_factory=dict, init=False, repr=False)
+    _placed_means: dict[Any, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     def __call__(self, x: Tensor, point: Point) -> Tensor:
         x = widened(x)
@@ -41,16 +41,15 @@ class Applied:
             )
         if self.means is None:
             return self._like(x)(x)
-        mean = self.means[point].to(x)
-        return mean + self._like(x)(x - mean)
+        if (key := (point, x.device, x.dtype)) not in self._placed_means:
+            with torch.inference_mode(False):
+                self._placed_means[key] = self.means[point].to(x, copy=True)
+        return self._placed_means[key] + self._like(x)(x - self._placed_means[key])
 
     def _like(self, x: Tensor) -> LowRankMap:
         if isinstance(self.linear, LearntProjection):
             return self.linear.now().to(x)
-        if (x.device, x.dtype) not in self._placed:
-            with torch.inference_mode(False):  # So that the same edit can be differentiated later.
-                self._placed[x.device, x.dtype] = self.linear.to(x)
-        return self._placed[x.device, x.dtype]
+        return self.linear.to(x)
 
 
 @dataclass(frozen=True)
@@ -73,19 +72,6 @@ class LearntProjection:
         basis = span(rows.detach())
         moving = torch.linalg.pinv(rows.detach() @ basis) @ rows
         return LowRankMap(torch.linalg.pinv(moving), moving)
-
-
-def with_map(edit: Edit, linear: LowRankMap, label: str) -> Edit:
-    """An edit made by `OnDirections`, with another map at the same places and around the same means."""
-    return replace(with_function(edit, replace(_applied(edit), linear=linear)), label=label)
-
-
-def map_of(edit: Edit) -> "LowRankMap | LearntProjection":
-    return _applied(edit).linear
-
-
-def means_of(edit: Edit) -> Mapping[Point, Tensor] | None:
-    return _applied(edit).means
 
 
 def _applied(edit: Edit) -> Applied:
@@ -134,19 +120,30 @@ class OnDirections(Intervention):
         return self._edit_for(backend, self._map(backend))
 
     def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
-        removals = [with_map(bound, linear, "random directions") for linear in random_removals(map_of(bound), draws)]
-        return {"directions": removals, "push": pushes(bound, draws)}
+        removals = random_removals(_applied(bound).linear, draws)
+        return {
+            "directions": [self._remapped(bound, own, "random directions") for own in removals],
+            "push": draws.pushes(bound),
+        }
 
     def _edit_for(self, backend: Backend, linear: LowRankMap | LearntProjection, numbers: Numbers = None) -> Edit:
-        means = None
-        if self.keep_mean is not None:
-            spelling = settled(backend, numbers) if isinstance(self.keep_mean, Problems) else None
-            with suspended(backend):
-                dataset = readable(backend, self.keep_mean, numbers=spelling)
-                means = mean_states(dataset, self._checked_points(backend), self.positions)
-            if self.units is not None:
-                means = {p: x.index_select(unit_axis(p), torch.tensor(self.units)) for p, x in means.items()}
-        return self._edit(backend, Applied(linear, means), numbers=numbers)
+        return self._edit(backend, Applied(linear, self._means(backend, numbers)), numbers=numbers)
+
+    def _means(self, backend: Backend, numbers: Numbers) -> dict[Point, Tensor] | None:
+        if self.keep_mean is None:
+            return None
+        spelling = settled(backend, numbers) if isinstance(self.keep_mean, Problems) else None
+        with suspended(backend):
+            dataset = readable(backend, self.keep_mean, numbers=spelling)
+            means = mean_states(dataset, self._checked_points(backend), self.positions)
+        if self.units is None:
+            return means
+        return {point: x.index_select(unit_axis(point), torch.tensor(self.units)) for point, x in means.items()}
+
+    @staticmethod
+    def _remapped(bound: Edit, linear: LowRankMap, label: str) -> Edit:
+        """What `_bind` returned, with another map at the same places and around the same means."""
+        return replace(with_function(bound, replace(_applied(bound), linear=linear)), label=label)
 
     def _mean_label(self) -> list[str]:
         return [] if self.keep_mean is None else [f"keep_mean=#{data_label(self.keep_mean)}"]

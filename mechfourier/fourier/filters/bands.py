@@ -8,11 +8,13 @@ from typing import Any
 
 from mechfourier.core.edit import Indices, Sites, as_indices, as_list
 from mechfourier.core.errors import InputError, check_count
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
+from mechfourier.data import Problems
 from mechfourier.fourier.filters.filter import Filter, Holder, Steering
-from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace, Periods
-from mechfourier.interventions.intervention import MODULES, abridged
+from mechfourier.fourier.space import CUTOFF_PERIOD, NumberLine, Periods
+from mechfourier.interventions import MODULES, abridged
+from mechfourier.study import (
+    Numbers,
+)
 
 
 def low_pass(
@@ -194,11 +196,11 @@ def _holder(periods: Periods | None, components: Indices | None) -> tuple[Holder
     return (listed, f", holding {listed.label()}") if listed.label() else (_nothing, ", holding nothing")
 
 
-def _all_others(_space: NumberSpace) -> None:
+def _all_others(_space: NumberLine) -> None:
     return None
 
 
-def _nothing(_space: NumberSpace) -> list[float]:
+def _nothing(_space: NumberLine) -> list[float]:
     return []
 
 
@@ -207,7 +209,7 @@ class _Band:
     which: str
     cutoff_period: float
 
-    def __call__(self, space: NumberSpace) -> list[int]:
+    def __call__(self, space: NumberLine) -> list[int]:
         return space.band(self.which, self.cutoff_period)
 
     def label(self, name: str) -> str:
@@ -219,7 +221,7 @@ class _AllBut:
     period: float | None
     component: int | None
 
-    def __call__(self, space: NumberSpace) -> list[int]:
+    def __call__(self, space: NumberLine) -> list[int]:
         return space.choose(components=sorted(set(space.components) - set(space.choose(self.period, self.component))))
 
 
@@ -242,7 +244,7 @@ class _Listed:
             _check_number(by_period, period)
         return cls(listed, () if components is None else as_indices(by_index, components))
 
-    def __call__(self, space: NumberSpace) -> list[float]:
+    def __call__(self, space: NumberLine) -> list[float]:
         return space.frequencies(self.periods, self.components)
 
     def label(self) -> str:

@@ -2,10 +2,15 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
+import pandas as pd
 import torch
-from scipy import stats
+from scipy import special
 from torch import Tensor
+
+from mechfourier.core.stats import LEVEL
+from mechfourier.core.verdicts import FOUND, NOT_FOUND, UNTESTED, q_values
 
 _MOST_PAIRED = 1000
 
@@ -25,7 +30,14 @@ def against_shuffling(predicted: Tensor, targets: Tensor, holds: Callable[[Tenso
         return {"shuffled": math.nan, "p_value": math.nan}
     shuffled = float(holds(shuffled_errors(predicted, targets)).double().mean())
     hits = int(holds(predicted - targets).sum())
-    return {"shuffled": shuffled, "p_value": float(stats.binom.sf(hits - 1, len(predicted), shuffled))}
+    return {"shuffled": shuffled, "p_value": float(special.bdtrc(hits - 1, len(predicted), shuffled))}
+
+
+def with_verdicts(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    """The table of some tests, with the `q_value` and the `verdict` that follow from their p-values."""
+    q = q_values([row["p_value"] for row in rows])
+    verdicts = [UNTESTED if math.isnan(own) else FOUND if own <= LEVEL else NOT_FOUND for own in q]
+    return pd.DataFrame(rows).assign(q_value=q, verdict=verdicts)
 
 
 def multiple_of(modulus: int) -> Callable[[Tensor], Tensor]:

@@ -1,8 +1,10 @@
 """Interventions in Fourier space: filters that remove components, and steering that turns them."""
 
-from collections.abc import Callable
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from jaxtyping import Float
@@ -12,20 +14,24 @@ from mechfourier.core.edit import STREAM_SITES, Edit, Indices, Point, Sites, as_
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.fingerprint import fingerprint
 from mechfourier.core.projection import LowRankMap, span
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
-from mechfourier.engine.answers import ProblemSet
-from mechfourier.engine.states import read_activations
+from mechfourier.data import Problems
 from mechfourier.fourier.filters import maps
-from mechfourier.fourier.space import Frequencies, NumberSpace
+from mechfourier.fourier.space import Frequencies, NumberLine, NumberSpace
 from mechfourier.fourier.transform import CONVENTIONS
-from mechfourier.interventions.controls import Controls, Draws, pushes
-from mechfourier.interventions.directions import OnDirections, means_of, with_map
-from mechfourier.interventions.intervention import present
-from mechfourier.models.backends import Backend, backend_of
+from mechfourier.interventions import OnDirections
+from mechfourier.study import (
+    Draws,
+    Numbers,
+    Parts,
+    Spelling,
+    Study,
+)
 
-Chooser = Callable[[NumberSpace], Frequencies]
-Holder = Callable[[NumberSpace], maps.Held]
+_ENOUGH_APART = 39
+
+Controls = Mapping[str, Sequence[Any]]
+Chooser = Callable[[NumberLine], Frequencies]
+Holder = Callable[[NumberLine], maps.Held]
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -53,6 +59,7 @@ class Filter(OnDirections):
     _label: str
     _choose: Chooser
     _hold: Holder | None
+    _rivals: Frequencies = ()
 
     def __init__(
         self,
@@ -83,7 +90,7 @@ class Filter(OnDirections):
         Args:
             model: The decoder whose number space decides the components.
         """
-        return list(self._choose(self._space(backend_of(model))))
+        return list(self._choose(self._space(Study(model))))
 
     def basis(self, model: Any) -> Float[Tensor, "d_model rank"]:
         """Orthonormal columns spanning the directions that it changes, in at least fp32 on the model's device.
@@ -91,11 +98,11 @@ class Filter(OnDirections):
         Args:
             model: The decoder whose readout decides the directions.
         """
-        backend = backend_of(model)
-        space = self._space(backend)
+        study = Study(model)
+        space, parts = self._space(study), study.parts
         is_plain = self._held(space) == []
         rows = maps.constraint(space, self._choose(space)) if is_plain else self._checked_map(space).writes
-        return span(rows).to(backend.device, torch.promote_types(backend.dtype, torch.float32), copy=True)
+        return span(rows).to(parts.device, torch.promote_types(parts.dtype, torch.float32), copy=True)
 
     def leakage(self, model: Any, problems: Problems | None = None) -> float:
         """The share of its change to the spectrum, by power, that lands outside the waves that it names.
@@ -105,15 +112,25 @@ class Filter(OnDirections):
             problems: Measure it on what the model gives for these, at the filter's own places. By default it is that
                 of a random vector, which depends on the readout alone.
         """
-        backend, vectors = backend_of(model), None
-        space = self._space(backend)
+        study, vectors = Study(model, problems), None
+        space = self._space(study)
         if problems is not None:
-            points, means = self._checked_points(backend), means_of(self._bind_in(backend, space))
-            dataset = ProblemSet(backend, problems, space.spelling)
-            dataset.check_numbers(space.spelling)
-            states = read_activations(dataset, points, self.positions)
-            vectors = torch.cat([states[point].double() - (means[point] if means else 0) for point in points])
+            read = Study(model, problems, space.spelling).activations
+            states = read(sites=self._checked_points(study.parts), positions=self.positions)
+            means = self._means(study.parts, space.spelling)
+            vectors = torch.cat([x.double() - (means[point] if means else 0) for point, x in states.items()])
         return maps.leakage(space, self._choose(space), self._checked_map(space), vectors)
+
+    def _among(self, rivals: Frequencies) -> Self:
+        """The same filter as one of several under test. Its controls are a push, and waves that none of them is."""
+        own = copy.copy(self)
+        own._set(_rivals=rivals)
+        return own
+
+    def _facts(self, study: Study) -> tuple[NumberSpace, int, float]:
+        """In a study: its number space, its rank and its leakage."""
+        linear = self._checked_map(space := self._space(study))
+        return space, linear.rank, maps.leakage(space, self._choose(space), linear)
 
     def _describe(self) -> str:
         parts = [self._label]
@@ -125,8 +142,8 @@ class Filter(OnDirections):
             parts.append(f"numbers={self.numbers}")
         return ", ".join(parts + self._mean_label())
 
-    def _space(self, backend: Backend) -> NumberSpace:
-        return NumberSpace(backend, self.numbers, self.convention)
+    def _space(self, study: Study) -> NumberSpace:
+        return NumberSpace(study if self.numbers is None else Study(study.model, numbers=self.numbers), self.convention)
 
     def _held(self, space: NumberSpace) -> maps.Held:
         held = [] if self._hold is None else self._hold(space)
@@ -144,32 +161,40 @@ class Filter(OnDirections):
             )
         return self._map_of(space, self._choose(space))
 
-    def _removal(self, backend: Backend) -> LowRankMap:
-        return self._checked_map(self._space(backend))
+    def _removal(self, parts: Parts) -> LowRankMap:
+        return self._checked_map(self._space(Study(parts.model)))
 
-    def _bind(self, backend: Backend) -> Edit:
-        return self._bind_in(backend, self._space(backend))
+    def _bind(self, parts: Parts) -> Edit:
+        space = self._space(Study(parts.model))
+        return self._edit_for(parts, self._checked_map(space), space.spelling)
 
-    def _bind_in(self, backend: Backend, space: NumberSpace) -> Edit:
-        """As `_bind`, in a number space that several filters can share."""
-        return self._edit_for(backend, self._checked_map(space), space.spelling)
+    def _controls(self, parts: Parts, bound: Edit, draws: Draws) -> Controls:
+        own = {"components": self._on_random_components(parts, bound, draws), "push": draws.pushes(bound)}
+        return own if self._rivals else {"directions": super()._controls(parts, bound, draws)["directions"], **own}
 
-    def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
-        general = super()._controls(backend, bound, draws)
-        return {
-            "directions": general["directions"],
-            "components": self._on_random_components(backend, bound, draws),
-            "push": general["push"],
-        }
-
-    def _on_random_components(self, backend: Backend, bound: Edit, draws: Draws) -> list[Edit]:
-        space = NumberSpace(backend, bound.numbers, self.convention)
+    def _on_random_components(self, parts: Parts, bound: Edit, draws: Draws) -> list[Edit]:
+        space = NumberSpace(Study(parts.model, numbers=bound.numbers), self.convention)
         chosen, held = [round(k) for k in self._choose(space)], self._held(space)
-        pool, key = maps.other_than(space.components, held or []), ("components", space.cycle, tuple(chosen))
-        groups = draws.subsets(key, pool, min(len(chosen), len(pool)), chosen)
-        same_maps = (key, self._label, repr(held), self.convention, space.spelling)
-        drawn = draws.once(same_maps, lambda: [self._map_of(space, group) for group in groups])
-        return [with_map(bound, linear, "random components") for linear in drawn]
+        if self._rivals:
+            groups = other_components(space, [*self._rivals, *(held or ())], len(chosen), draws)
+        else:
+            pool = maps.other_than(space.components, held or ())
+            groups = draws.subsets(
+                ("components", space.cycle, tuple(chosen)), pool, min(len(chosen), len(pool)), chosen
+            )
+        # Filters that would do the same to the same waves share the maps, and in the same places the runs too.
+        action = repr((groups, held, getattr(self, "shift", None), self.convention, space.spelling))
+        drawn = draws.once(action, lambda: [self._map_of(space, group) for group in groups])
+        place = bound.points, bound.positions, id(self.keep_mean)
+        return draws.once((action, place), lambda: [self._remapped(bound, own, "random components") for own in drawn])
+
+
+def other_components(space: NumberLine, avoided: Frequencies, size: int, draws: Draws) -> list[list[int]]:
+    """Different random groups of other components. Where enough are left, they avoid the neighbours too."""
+    rest = [k for k in space.components if all(abs(k - other) >= 1 for other in avoided)]
+    apart = [k for k in rest if all(abs(k - other) > 1 for other in avoided)]
+    pool = apart if math.comb(len(apart), size) >= _ENOUGH_APART else rest
+    return draws.subsets("other components", pool, min(size, len(pool))) if pool else []
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -187,21 +212,29 @@ class Steering(Filter):
             )
         self._set(shift=shift)
 
-    def _points(self, backend: Backend) -> tuple[Point, ...]:
-        return steering_points(backend, self.sites, self.layers)
+    def follows(self, predicted: Tensor, answers: Tensor, numbers: Spelling) -> Tensor:
+        """Which predictions are at the answer plus the shift, as far as the turned waves can tell numbers apart.
+
+        Args:
+            predicted: The predicted numbers.
+            answers: The right ones.
+            numbers: The number space.
+        """
+        line = NumberLine(numbers, self.convention)
+        repeats = math.gcd(line.cycle, *(k if isinstance(k, int) else 1 for k in self._choose(line)))
+        return (predicted - answers - self.shift) % (line.cycle // repeats) == 0
+
+    def _points(self, parts: Parts) -> tuple[Point, ...]:
+        points = super()._points(parts)
+        return points[-1:] if "resid" in self.sites else points
 
     def _map_of(self, space: NumberSpace, frequencies: Frequencies) -> LowRankMap:
         return maps.turning(space, frequencies, self.shift, self._held(space))
 
-    def _removal(self, backend: Backend) -> LowRankMap:
-        space = self._space(backend)
+    def _removal(self, parts: Parts) -> LowRankMap:
+        space = self._space(Study(parts.model))
         return maps.removal(space, self._choose(space), self._held(space))
 
-    def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
-        return {"components": self._on_random_components(backend, bound, draws), "push": pushes(bound, draws)}
-
-
-def steering_points(backend: Backend, sites: tuple[str, ...], layers: Indices | None) -> tuple[Point, ...]:
-    return backend.points(
-        present(backend, sites), backend.n_layers - 1 if layers is None and "resid" in sites else layers
-    )
+    def _controls(self, parts: Parts, bound: Edit, draws: Draws) -> Controls:
+        waves = self._choose(NumberLine(bound.numbers, self.convention))
+        return Filter._controls(self._among(waves), parts, bound, draws)

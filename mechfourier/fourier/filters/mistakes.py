@@ -11,18 +11,21 @@ from plotly.graph_objects import Figure
 
 from mechfourier.core.edit import as_indices
 from mechfourier.core.errors import InputError, check_count
-from mechfourier.core.result import Result, provenance
+from mechfourier.core.result import Result
 from mechfourier.core.stats import rate_columns
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
-from mechfourier.engine.answers import ProblemSet
-from mechfourier.engine.scoring import INTACT, errors_of, notes_on, score
-from mechfourier.evaluation.verdicts import verdict
-from mechfourier.fourier.filters.chance import against_shuffling, multiple_of
+from mechfourier.core.verdicts import (
+    FOUND,
+    listed,
+)
+from mechfourier.data import Problems
+from mechfourier.fourier.filters.chance import against_shuffling, multiple_of, with_verdicts
 from mechfourier.fourier.space import wrapped
-from mechfourier.models.backends import backend_of
-from mechfourier.models.record import circle_for, settled
 from mechfourier.plots import charts
+from mechfourier.study import (
+    INTACT,
+    Numbers,
+    Study,
+)
 
 _NEAR = 6
 _MAX_MODULI, _MAX_MODULUS = 1000, 10**9
@@ -64,11 +67,15 @@ class ErrorAnalysis(Result):
         circle = self.provenance.get("circle")
         kinds = {f"off by a multiple of {m}": multiple_of(m) for m in self.table["modulus"] if m != circle}
         kinds[f"off by less than {_NEAR}"] = lambda error: (wrapped(error, circle) if circle else error).abs() < _NEAR
-        findings = {}
-        for name, holds in kinds.items():
-            share = holds(predicted - targets).double().mean()
-            findings[f"{share:.0%} {name}"] = against_shuffling(predicted, targets, holds)["p_value"]
-        return f"{counts} {verdict(findings, beats='the same wrong numbers shuffled')}"
+        tests = with_verdicts([against_shuffling(predicted, targets, holds) for holds in kinds.values()])
+        found = [
+            f"{holds(predicted - targets).double().mean():.0%} are {name}"
+            for (name, holds), verdict in zip(kinds.items(), tests["verdict"], strict=True)
+            if verdict == FOUND
+        ]
+        if not found:
+            return f"{counts} The errors show no pattern that shuffled predictions would not."
+        return f"{counts} Of the wrong numbers, {listed(found)}. That is more than if they were shuffled."
 
     def figure(self) -> Figure:
         active = "; ".join(label.strip("<>") for label in self.provenance["active"])
@@ -97,12 +104,12 @@ def error_analysis(
             circle of residues they must divide its size, and are by default all that do.
         numbers: The number space whose spelling the answers use. By default, the active filters' own.
     """
-    backend = backend_of(model)
-    spelling = settled(backend, circle_for(backend, problems, numbers))
+    study = Study(model, problems, numbers)
+    spelling = study.numbers
     circle = len(spelling.values) if spelling.ids else None
-    moduli, dataset = _checked_moduli(moduli, circle), ProblemSet(backend, problems, spelling)
-    scores, facts = score(dataset, {INTACT: ()}, "Errors")[INTACT], dataset.facts()
-    predicted, targets, error = scores["predicted"], torch.tensor(dataset.targets), errors_of(dataset, scores)
+    moduli, evidence = _checked_moduli(moduli, circle), study.weigh({}, label="Errors")
+    scores, facts, targets = evidence.scores[INTACT], study.provenance(), torch.tensor(study.answers)
+    predicted, error = scores["predicted"], scores["predicted"] - targets
     if circle is not None:
         is_residue = (predicted >= spelling.values.start) & (predicted < spelling.values.stop)
         predicted, error = predicted.where(is_residue, math.nan), wrapped(error, circle).where(is_residue, math.nan)
@@ -119,11 +126,11 @@ def error_analysis(
             label = {"modulus": modulus, "residue": residue, "problems": len(hits)}
             by_residue.append(label | rate_columns("accuracy", hits))
     return ErrorAnalysis(
-        table=pd.DataFrame(table),
-        errors=pd.DataFrame({"answer": dataset.targets, "prediction": predicted.numpy(), "error": error.numpy()}),
+        table=with_verdicts(table),
+        errors=pd.DataFrame({"answer": study.answers, "prediction": predicted.numpy(), "error": error.numpy()}),
         by_residue=pd.DataFrame(by_residue),
-        provenance=provenance(**facts),
-        notes=notes_on(dataset, scores, competence=not facts["active"]),
+        provenance=facts,
+        notes=evidence.notes,
     )
 
 

@@ -9,27 +9,26 @@ import torch
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, Edit, Indices
+from mechfourier.core.edit import Indices
 from mechfourier.core.errors import InputError
-from mechfourier.core.projection import LowRankMap
-from mechfourier.core.result import Result, provenance
+from mechfourier.core.result import Result
 from mechfourier.core.stats import rate_columns
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
-from mechfourier.engine.answers import ProblemSet
-from mechfourier.engine.scoring import INTACT, score
-from mechfourier.engine.states import mean_states
-from mechfourier.evaluation.verdicts import verdict
-from mechfourier.fourier.filters import maps
-from mechfourier.fourier.filters.chance import against_shuffling, multiple_of, shuffled_errors
-from mechfourier.fourier.filters.choice import MOST_FOLLOWED, notes_in, tracked_in
+from mechfourier.core.verdicts import (
+    FOUND,
+    listed,
+)
+from mechfourier.data import Problems
+from mechfourier.fourier.filters.bands import single_pass
+from mechfourier.fourier.filters.chance import against_shuffling, multiple_of, shuffled_errors, with_verdicts
+from mechfourier.fourier.filters.choice import MOST_FOLLOWED, tracked_in
 from mechfourier.fourier.readout.final import final_logits
 from mechfourier.fourier.space import NumberSpace, Periods, wave_name
 from mechfourier.fourier.transform import band_limited
-from mechfourier.interventions.directions import Applied
-from mechfourier.models.backends import backend_of
-from mechfourier.models.record import suspended
 from mechfourier.plots import charts
+from mechfourier.study import (
+    Numbers,
+    Study,
+)
 
 _FINAL_LOGITS, _EVERY_MODULE = "final logits", "every module"
 
@@ -62,19 +61,15 @@ class SinglePassAnalysis(Result):
 
     def summary(self) -> str:
         sentences = []
-        for where in (_FINAL_LOGITS, _EVERY_MODULE):
-            rows = self.table[self.table["where"] == where].sort_values("period")
-            names = [
-                f"{row.accuracy:.0%} modulo {row.modulus} from {wave_name(self.provenance, row.period)}"
-                for row in rows.itertuples()
+        for where, rows in self.table[self.table["where"].isin([_FINAL_LOGITS, _EVERY_MODULE])].groupby("where"):
+            found = [
+                f"{wave_name(self.provenance, row.period)} gets {row.accuracy:.0%} right modulo {row.modulus}"
+                for row in rows[rows["verdict"] == FOUND].sort_values("period").itertuples()
             ]
-            if names and "p_value" in rows:
-                findings = dict(zip(names, rows["p_value"], strict=True))
-                sentences += [f"One wave alone, in {where}.", verdict(findings, beats="shuffled predictions")]
-            elif names:
-                sentences.append(f"Kept alone in {where}: {', '.join(names[:6])}.")
+            outcome = f"{listed(found)}, which beats" if found else "no wave beats"
+            sentences.insert(0, f"Kept alone in {where.replace('final', 'the final')}, {outcome} shuffled predictions.")
         longest = self.table[self.table["where"] == _FINAL_LOGITS].nlargest(1, "period").iloc[0]
-        if longest.get("shuffled_median_error", 0) > longest.median_error:
+        if longest.shuffled_median_error > longest.median_error:
             sentences.append(
                 f"In the final logits the longest misses by a median of {longest.median_error:g}, against "
                 f"{longest.shuffled_median_error:g} shuffled."
@@ -112,6 +107,7 @@ def single_pass_analysis(
     components: Indices | None = None,
     keep_mean: Problems | None = None,
     numbers: Numbers = None,
+    seed: int = 0,
 ) -> SinglePassAnalysis:
     """Keep one period at a time: in every module as the paper does, around each module's mean, and in the logits.
 
@@ -121,66 +117,48 @@ def single_pass_analysis(
         periods: The periods to keep, one at a time. By default 2, 5, 10 (those that fall on bins) and the longest.
             Round a circle of residues, they are the waves that track the answer on the problems that give the means.
         components: Waves to keep by index, which for a modular model is their frequency.
-        keep_mean: Other problems, for the modules' means. By default every fourth problem is set aside for that.
+        keep_mean: Other problems, for the modules' means. By default a part of `problems` is set aside for that.
         numbers: The number space, as in `fourier_lens`.
+        seed: Fixes which problems are set aside.
     """
-    backend = backend_of(model)
-    space, notes = NumberSpace(backend, numbers, problems=problems), []
-    scored = ProblemSet(backend, problems, space.spelling)
-    if keep_mean is not None:
-        averaged = ProblemSet(backend, keep_mean, space.spelling)
-    elif len(scored) < 2:
-        raise InputError("One problem is too few to set some aside for the mean. Give more, or keep_mean=.")
-    else:
-        rows = range(len(scored))
-        averaged, scored = scored.take(rows[::4]), scored.take([row for row in rows if row % 4])
+    study = Study(model, problems, numbers, seed=seed)
+    space, notes = NumberSpace(study), []
+    averaged, study = study.split(keep_mean)
     components = (
-        _usual(space, averaged) if periods is None and components is None else space.choose(periods, components)
+        _usual(averaged, space) if periods is None and components is None else space.choose(periods, components)
     )
+    means = {_EVERY_MODULE: None, f"{_EVERY_MODULE}, mean kept": averaged.data[averaged.examples]}
     try:
-        filters = {kept: maps.removal(space, maps.other_than(space.components, [kept]), []) for kept in components}
+        conditions = {
+            (kept, where): study.bind(single_pass(component=kept, keep_mean=mean))
+            for kept in components
+            for where, mean in means.items()
+        }
     except InputError as refusal:
-        filters = {}
+        conditions = {}
         notes.append(f"Only the final logits are filtered. {refusal}")
-    scores = score(scored, {INTACT: (), **_in_every_module(filters, averaged)}, "Single periods")
-    intact, logits = scores.pop(INTACT), final_logits(space, scored)
-    predictions: dict[Any, Tensor] = {name: own["predicted"] for name, own in scores.items()}
+    evidence, logits = study.weigh(conditions, controls=0, label="Single periods"), final_logits(study, space)
+    predictions = {name: evidence.scores[name]["predicted"] for name in conditions}
     for kept in components:
         predictions[kept, _FINAL_LOGITS] = band_limited(logits, [kept]).argmax(1).double() + space.start
-    targets, table, errors = torch.tensor(scored.targets), [], []
+    targets, table, errors = torch.tensor(study.answers), [], []
     for (kept, where), predicted in sorted(predictions.items(), key=lambda item: -item[0][0]):
-        modulus = space.cycle // math.gcd(space.cycle, kept)
-        error, labels = space.shortest(predicted - targets), {"period": space.cycle / kept, "where": where}
-        table.append(space.frequency_column(kept) | labels | _modulo(modulus, predicted, targets, error))
+        modulus, error = space.cycle // math.gcd(space.cycle, kept), space.shortest(predicted - targets)
+        table.append(space.wave_columns(kept) | {"where": where} | _modulo(modulus, predicted, targets, error))
         if kept == min(components):
             errors.append(pd.DataFrame({"where": where, "error": error.numpy()}))
-    facts = scored.facts() | space.facts() | {"examples": len(scored), "keep_mean": len(averaged)}
     return SinglePassAnalysis(
-        table=pd.DataFrame(table),
+        table=with_verdicts(table),
         errors=pd.concat(errors, ignore_index=True),
-        provenance=provenance(**facts),
-        notes=notes + notes_in(space, scored, intact),
+        provenance=study.provenance(**space.facts(), keep_mean=len(averaged)),
+        notes=notes + space.notes + evidence.notes,
     )
 
 
-def _usual(space: NumberSpace, problems: ProblemSet) -> list[int]:
-    if not space.spelling.ids:
-        return space.choose([period for period in (2, 5, 10, space.cycle) if space.cycle % period == 0])
-    if not (tracked := tracked_in(space, problems)):
-        raise InputError("No wave in the logits tracks the answer, so there is no frequency to keep. Give components=.")
-    return tracked[:MOST_FOLLOWED]
-
-
-def _in_every_module(filters: dict[int, LowRankMap], averaged: ProblemSet) -> dict[Any, Condition]:
-    if not filters:
-        return {}
-    points, conditions = averaged.backend.points(averaged.backend.writers()), dict[Any, Condition]()
-    with suspended(averaged.backend):
-        means = mean_states(averaged, points)
-    for kept, linear in filters.items():
-        conditions[kept, _EVERY_MODULE] = [Edit(points, Applied(linear), "last")]
-        conditions[kept, f"{_EVERY_MODULE}, mean kept"] = [Edit(points, Applied(linear, means), "last")]
-    return conditions
+def _usual(study: Study, space: NumberSpace) -> list[int]:
+    if space.spelling.ids:
+        return tracked_in(study, space)[:MOST_FOLLOWED]
+    return space.choose([period for period in (2, 5, 10, space.cycle) if space.cycle % period == 0])
 
 
 def _modulo(modulus: int, predicted: Tensor, targets: Tensor, error: Tensor) -> dict[str, float]:

@@ -1,8 +1,8 @@
 """Whether turning the waves moves the answer as they predict."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -13,28 +13,28 @@ from torch import Tensor
 from mechfourier.core.edit import Indices, Sites, as_indices, as_sites
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import LEVEL
-from mechfourier.data.problems import MAX_ANSWER, Problems
-from mechfourier.data.spelling import Numbers
-from mechfourier.engine.answers import ProblemSet
-from mechfourier.engine.states import mean_states
-from mechfourier.evaluation.evidence import CONTROL_EXAMPLES, check_control_examples, evenly_spaced
-from mechfourier.evaluation.verdicts import verdict
-from mechfourier.fourier.filters import columns
-from mechfourier.fourier.filters.choice import choose_waves, notes_in
-from mechfourier.fourier.filters.filter import steering_points
+from mechfourier.core.verdicts import (
+    verdict_sentences,
+)
+from mechfourier.data import Problems
+from mechfourier.fourier.filters.bands import steer
+from mechfourier.fourier.filters.choice import choose_waves
 from mechfourier.fourier.filters.maps import angles_of
-from mechfourier.fourier.filters.turns import Turner, Turns, shifted
 from mechfourier.fourier.readout.final import final_logits
 from mechfourier.fourier.space import Frequencies, NumberSpace, Periods, wave_name
-from mechfourier.fourier.splits import set_aside
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import Backend, backend_of
-from mechfourier.models.record import suspended
+from mechfourier.fourier.turning import Turn, turn_columns, weigh_turns
+from mechfourier.fourier.wording import shown
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
+from mechfourier.study import (
+    CONTROL_EXAMPLES,
+    INTACT,
+    Evidence,
+    Numbers,
+    Study,
+)
 
-_MAX_SHIFTS = 1000
+_MAX_SHIFTS, _MAX_SHIFT = 1000, 10**15
 _MOST_SURVEYED = 128
 _MOVED = "predictions at answer + shift"
 
@@ -43,17 +43,15 @@ _MOVED = "predictions at answer + shift"
 class SteeringTest(Result):
     """For each `shift`: how often the prediction `moved` to the answer plus the shift, and how often it `stayed`.
 
-    `control_moved` turns as many random other components instead, and `push_control_moved` pushes as far in a random
-    direction. `offline` turns the waves in the final logits, with no model: steering the last residual can hardly do
-    otherwise, so only the earlier layers put the model itself to the test. Targets outside the number space are
-    left out, unless it is a circle.
+    The controls turn as many random other components, or push as far in a random direction. `offline` turns the waves
+    in the final logits, with no model: steering the last residual can hardly do otherwise, so only the earlier layers
+    put the model itself to the test. Targets outside the number space are left out, unless it is a circle.
 
     Attributes:
-        by_layer: The same over all shifts, for each layer alone, on a part of the problems. The best layer that is
-            not the last residual is scored again on others (`held_out_moved`), beside its controls.
+        by_layer: The same over all shifts, for each layer alone, on a part of the problems.
+        best_layer: The table again for the best of those that is not the last residual, on the other problems.
         draws: Every draw of every control, each after its real condition on the same problems. Those with a `layer`
             are the best layer's.
-        p_value: That of all shifts together, for the control that comes closest.
     """
 
     title = "Steering"
@@ -62,46 +60,28 @@ class SteeringTest(Result):
         "moved": ("share", "How often the prediction became the answer plus the shift."),
         "stayed": ("share", "How often it stayed at the answer."),
         "offline": ("share", "How often it moved when the waves were turned in the final logits, with no model."),
-        "control_moved": ("share", "How often it moved when as many random components were turned."),
-        "push_control_moved": ("share", "How often it moved under a random push of the same length."),
-        "p_value": ("p_value", "How often a draw moves as many answers, for the control that comes closest."),
+        "control_moved": ("share", "How often it moved under the control that comes closest."),
     }
 
     by_layer: pd.DataFrame = field(default_factory=pd.DataFrame)
+    best_layer: pd.DataFrame = field(default_factory=pd.DataFrame)
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
-    p_value: float = math.nan
 
     def summary(self) -> str:
         periods = self.provenance["periods"]
         waves = wave_name(self.provenance, periods[0]) if len(periods) == 1 else f"{len(periods)} waves"
-        moved = (self.table["moved"] * self.table["problems"]).sum() / self.table["problems"].sum()
-        opening = f"Turning {waves} moves {moved:.1%} of the answers as predicted"
-        if "offline" not in self.table:
-            return f"{opening}, against {self.table['control_moved'].mean():.1%} for random components."
-        offline = (self.table["offline"] * self.table["problems"]).sum() / self.table["problems"].sum()
-        findings = {_place_name(self.provenance["points"]): self.p_value}
-        if "held_out_moved" in self.by_layer:
-            best = self.by_layer.dropna(subset="held_out_moved")
-            for row in best.itertuples():
-                findings[f"layer {row.layer} alone, which moves {row.held_out_moved:.1%}"] = row.p_value
-        sentences = [f"{opening}, and turning the logits offline {offline:.1%}.", verdict(findings)]
-        if self.p_value <= LEVEL and (failed := self.table["shift"][self.table["p_value"] > LEVEL].tolist()):
-            sentences.append(f"By themselves, {len(failed)} shifts do not beat them, such as {failed[0]:+}.")
+        sentences = [f"Turning {waves} in {_place_name(self.provenance['points'])} {_outcome(self.table)}"]
+        if len(self.best_layer):
+            layer = self.best_layer["layer"].iloc[0]
+            sentences.append(f"Turning layer {layer} alone, which other problems chose, {_outcome(self.best_layer)}")
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
-        names = ["shift", "problems", "moved", "stayed", "offline", "control_moved", "push_control_moved", "p_value"]
-        return columns.shown(self.table, names)
+        names = ["shift", "problems", "moved", "stayed", "offline", "control", "control_moved", "q_value", "verdict"]
+        return shown(self.table, names)
 
     def figure(self) -> Figure:
         """Each shift, in front of its controls' draws."""
-        if self.draws.empty:
-            names = {"moved": "chosen periods", "control_moved": "random components"}
-            table = charts.series(self.table, names, "moved").dropna(subset="moved")
-            labels = {"moved": _MOVED}
-            return charts.chart(
-                "bar", table, "shift", "moved", color="series", labels=labels, percent=True, title=self.title
-            )
         real, draws = (
             table.assign(name=table["shift"].map("shift {:+}".format))
             for table in (self.table, self.draws[self.draws["layer"].isna()])
@@ -121,6 +101,15 @@ class SteeringTest(Result):
         return charts.chart("line", table, "layer", "answers", color="series", percent=True, title=title)
 
 
+def _outcome(table: pd.DataFrame) -> str:
+    """How many answers move over all the shifts, and for which shifts that beats the controls."""
+    moved = (table["moved"] * table["problems"]).sum() / table["problems"].sum()
+    verdicts = {f"shift {row.shift:+}": row.verdict for row in table.itertuples()}
+    if len(table) > 1 and table["verdict"].nunique() == 1:
+        verdicts = {"the shifts": table["verdict"].iloc[0]}
+    return f"moves {moved:.1%} of the answers as predicted. {verdict_sentences(verdicts)}"
+
+
 def _place_name(points: list[list[Any]]) -> str:
     sites, layers = (list(dict.fromkeys(values)) for values in zip(*points, strict=True))
     return " and ".join(sites) + (f" {layers[0]}" if len(layers) == 1 else f" in {len(layers)} layers")
@@ -138,7 +127,7 @@ def steering_test(
     layers: Indices | None = None,
     keep_mean: Problems | None = None,
     numbers: Numbers = None,
-    controls: int = DRAWS,
+    controls: int | None = None,
     control_examples: int | None = CONTROL_EXAMPLES,
     seed: int = 0,
 ) -> SteeringTest:
@@ -152,51 +141,47 @@ def steering_test(
         components: Waves to turn by index, which for a modular model is their frequency.
         validation: Other problems, on which the default periods are chosen. Without them, a part of `problems` is
             set aside for that, and is not scored.
-        sites: One or several of "attn", "mlp" and "resid".
-        layers: The table steers these together, and `by_layer` each alone. By default `by_layer` has every layer, and
-            the table steers the last residual, or the modules of all layers.
+        sites: "resid", or one or both of "attn" and "mlp".
+        layers: `by_layer` steers each of these alone. The table steers the last one's residual, or the modules of all.
+            By default they are all the layers.
         keep_mean: Turn only the deviation from the intact model's mean on these problems.
         numbers: The number space, as in `fourier_lens`.
-        controls: How many draws each of the two controls gets.
+        controls: How many draws each control gets. By default they come in rounds, until the verdict can be given.
         control_examples: The draws are scored on this many evenly spaced problems, at least 64. None uses all.
         seed: Fixes the controls, and which problems are set aside.
     """
-    backend, sites, draws = backend_of(model), as_sites(sites), Draws(controls, seed)
-    check_control_examples(control_examples)
-    space, shifts = NumberSpace(backend, numbers, problems=problems), _checked_shifts(shifts)
-    points, means = steering_points(backend, sites, max(backend.layers(layers)) if "resid" in sites else layers), None
-    choice = choose_waves(backend, space, problems, periods, components, validation, seed)
+    study, sites = Study(model, problems, numbers, seed=seed), as_sites(sites)
+    space, layers = NumberSpace(study), study.parts.layers(layers)
+    options = {"controls": controls, "control_examples": control_examples}
     wraps = space.spelling.circular or (problems.digit is not None and space.size == 10)
-    usable = [shift for shift in shifts if shifted(space, choice.problems, shift, wraps).isfinite().any()]
-    if not usable:
-        raise InputError(f"shifts={list(shifts)} take every answer out of the number space. Choose smaller ones.")
-    if keep_mean is not None:
-        with suspended(backend):
-            means = mean_states(ProblemSet(backend, keep_mean, space.spelling), backend.points(sites, layers))
-    turner = Turner(space, choice.frequencies, usable, wraps, means, draws)
-    together = turner.tested(choice.problems, points, control_examples)
-    logits, rows = final_logits(space, choice.problems), []
+    targets = {shift: _shifted(space, study.answers, shift, wraps) for shift in _checked_shifts(shifts)}
+    choice = choose_waves(study, space, periods, components, validation)
+    study = choice.study
+    if not (usable := [shift for shift, own in targets.items() if own[study.examples].isfinite().any()]):
+        raise InputError(f"shifts={list(targets)} take every answer out of the number space. Choose smaller ones.")
+
+    def turns(layer: int | None) -> dict[Any, Turn]:
+        """In one layer, or with None at the table's place."""
+        at = layer if layer is not None else max(layers) if "resid" in sites else layers
+        turn = partial(steer, periods=choice.facts["periods"], sites=sites, layers=at, keep_mean=keep_mean)
+        return {(layer, shift): Turn(turn(shift), targets[shift]) for shift in usable}
+
+    together = weigh_turns(study, turns(None), label="Steering", **options)
+    logits, offline = final_logits(study, space), []
     for shift in usable:
-        offline = _turned_offline(space, logits, choice.frequencies, shift)
-        row = {"shift": shift, **together.columns([shift]), "offline": together.share_at(offline, shift)}
-        rows.append(row | together.control_columns([shift]))
-    by_layer, best = _by_layer(backend, turner, choice.problems, sites, layers, control_examples, seed)
-    drawn = [together.draws_table(None), *(turns.draws_table(layer) for layer, turns in best.items())]
-    made = provenance(
-        **choice.facts(space),
-        points=points,
-        keep_mean=keep_mean,
-        controls=controls,
-        control_examples=len(together.evidence.rows),
-        seed=seed,
-    )
+        expected = targets[shift][study.examples]
+        hits = _turned_offline(space, logits, choice.frequencies, shift) == expected
+        offline.append(float(hits.sum() / expected.isfinite().sum()))
+    by_layer, best = _by_layer(study, turns, layers, options, skip_last="resid" in sites)
+    draws = [own.draws(_labels) for own in (together, *best)]
+    points = study.bind(turns(None)[None, usable[0]].steering)[0].points
     return SteeringTest(
-        table=pd.DataFrame(rows),
+        table=_table(together).drop(columns="layer").assign(offline=offline),
         by_layer=by_layer,
-        draws=pd.concat(drawn, ignore_index=True).astype({"layer": "Int64"}),
-        p_value=together.control_columns(usable)["p_value"],
-        provenance=made,
-        notes=choice.notes + notes_in(space, choice.problems, together.evidence.intact) + together.evidence.notes(),
+        best_layer=_table(*best) if best else pd.DataFrame(),
+        draws=pd.concat([own for own in draws if len(own)] or draws[:1], ignore_index=True).astype({"layer": "Int64"}),
+        provenance=provenance(**together.provenance | choice.facts, points=points, keep_mean=keep_mean),
+        notes=choice.notes + together.notes,
     )
 
 
@@ -204,7 +189,7 @@ def _checked_shifts(given: Sequence[int]) -> tuple[int, ...]:
     shifts = as_indices("shifts", given, negative=True)
     if not 1 <= len(shifts) <= _MAX_SHIFTS:
         raise InputError(f"shifts= holds {len(shifts):,} values, but takes from 1 to {_MAX_SHIFTS:,}.")
-    check_count("shifts", max(map(abs, shifts)), 0, MAX_ANSWER)
+    check_count("shifts", max(map(abs, shifts)), 0, _MAX_SHIFT)
     return shifts
 
 
@@ -217,29 +202,41 @@ def _turned_offline(space: NumberSpace, logits: Tensor, frequencies: Frequencies
     return turned.argmax(1) + space.start
 
 
+def _shifted(space: NumberSpace, answers: list[int], shift: int, wraps: bool) -> Tensor:
+    """Where each answer should move to, or NaN if that is outside the number space."""
+    places = space.places(answers)[0].double() + shift
+    if wraps:
+        places %= space.size
+    return torch.where((places >= 0) & (places < space.size), places + space.start, torch.nan)
+
+
 def _by_layer(
-    backend: Backend,
-    turner: Turner,
-    problems: ProblemSet,
-    sites: tuple[str, ...],
-    layers: Indices | None,
-    control_examples: int | None,
-    seed: int,
-) -> tuple[pd.DataFrame, dict[int, Turns]]:
+    study: Study,
+    turns: Callable[[int], dict[Any, Turn]],
+    layers: Sequence[int],
+    options: dict[str, Any],
+    *,
+    skip_last: bool,
+) -> tuple[pd.DataFrame, list[Evidence]]:
     """Each layer alone on some problems; and the best one, unless it is the last residual, on the others."""
-    aside, rest = set_aside(len(problems), seed)
-    if not aside:
-        return pd.DataFrame(), {}
-    places = {layer: backend.points(sites, layer) for layer in backend.layers(layers)}
-    surveyed = problems.take([aside[row] for row in evenly_spaced(len(aside), _MOST_SURVEYED)])
-    survey = turner.surveyed(surveyed, list(places.values()))
-    rows = {layer: {"layer": layer, **survey[points].columns(turner.shifts)} for layer, points in places.items()}
-    candidates = [layer for layer, points in places.items() if backend.last_residual not in points]
-    if not candidates or not rows[candidates[0]]["problems"]:
-        return pd.DataFrame(rows.values()), {}
-    best = max(candidates, key=lambda layer: (rows[layer]["moved"], layer))
-    others = problems.take([rest[row] for row in evenly_spaced(len(rest), control_examples)])
-    turns = turner.tested(others, places[best], None)
-    held_out = {f"held_out_{name}": value for name, value in turns.columns(turner.shifts).items() if "moved" in name}
-    rows[best] |= held_out | turns.control_columns(turner.shifts)
-    return pd.DataFrame(rows.values()), {best: turns}
+    if len(set(map(tuple, study.token_ids))) < 2:
+        return pd.DataFrame(), []
+    choosing, testing = study.split()
+    every = {name: turn for layer in layers for name, turn in turns(layer).items()}
+    survey = weigh_turns(choosing.at_most(_MOST_SURVEYED), every, controls=0, label="Steering by layer")
+    table = pd.DataFrame([{"layer": layer, **turn_columns(survey, turns(layer))} for layer in layers])
+    candidates = table[~(skip_last & (table["layer"] == study.parts.n_layers - 1))].dropna(subset="moved")
+    if candidates.empty:
+        return table, []
+    best = int(candidates.sort_values(["moved", "layer"])["layer"].iloc[-1])
+    return table, [weigh_turns(testing.at_most(options["control_examples"]), turns(best), label="Steering", **options)]
+
+
+def _labels(name: Any) -> dict[str, Any]:
+    return dict(zip(("layer", "shift"), (None, 0) if name == INTACT else name, strict=True))
+
+
+def _table(evidence: Evidence) -> pd.DataFrame:
+    """A row for each shift: what moved, and then the evidence table's controls and verdict."""
+    moved = pd.DataFrame([_labels(name) | turn_columns(evidence, [name]) for name in list(evidence.scores)[1:]])
+    return moved.join(evidence.table()[1:].reset_index(drop=True).loc[:, "control":])

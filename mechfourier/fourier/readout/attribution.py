@@ -8,29 +8,28 @@ import torch
 from plotly.graph_objects import Figure
 
 from mechfourier.core.edit import Point
-from mechfourier.core.errors import warn
-from mechfourier.core.result import Result, provenance
+from mechfourier.core.result import Result
 from mechfourier.core.stats import ratio_columns
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
-from mechfourier.engine.prompts import PromptBatch
-from mechfourier.engine.tally import Tally
-from mechfourier.fourier.readout.selection import one_token_answers
+from mechfourier.data import Problems
+from mechfourier.fourier.readout.selection import one_token_answers, read_and_judge
 from mechfourier.fourier.space import NumberSpace
-from mechfourier.interventions.intervention import MODULES
-from mechfourier.models.backends import backend_of
-from mechfourier.models.precision import agree
-from mechfourier.models.readout import readout
-from mechfourier.models.record import model_facts
+from mechfourier.interventions import MODULES
 from mechfourier.plots import charts
 from mechfourier.plots.spectra import SITE_NAMES
+from mechfourier.study import (
+    Batch,
+    Numbers,
+    Study,
+    Tally,
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Attribution(Result):
     """One row for the embedding, each module and the readout's bias. Their `logit`s sum to the answer's.
 
-    `margin` is the same less the mean over all numbers: what a module adds to every number decides nothing.
+    `margin` is the same less the mean over all numbers: what a module adds to every number decides nothing. Under an
+    intervention or a hook, the row "resid" holds what those add to the residual stream itself.
     """
 
     title = "Attribution"
@@ -38,10 +37,10 @@ class Attribution(Result):
     def summary(self) -> str:
         totals = self.table.groupby("site")["margin"].sum()
         top = self.table.loc[self.table["margin"].idxmax()]
-        where = "" if pd.isna(top.layer) else f" in layer {top.layer}"
+        writer = SITE_NAMES.get(top.site, top.site) + ("" if pd.isna(top.layer) else f" {top.layer}")
         return (
             f"Attention lifts the answer {totals['attn']:.3g} logits above the mean number and the MLPs "
-            f"{totals.get('mlp', 0):.3g}. The most, {top.margin:.3g}, comes from {top.site!r}{where}."
+            f"{totals.get('mlp', 0):.3g}. The most, {top.margin:.3g}, comes from {writer}."
         )
 
     def figure(self) -> Figure:
@@ -59,30 +58,28 @@ def attribute(model: Any, problems: Problems, *, numbers: Numbers = None) -> Att
         numbers: The number space, over which `margin` takes its mean. By default, the tokenizer's longest run of
             numbers from 0.
     """
-    backend = backend_of(model)
-    space = NumberSpace(backend, numbers, problems=problems)
-    chosen = one_token_answers(backend, problems, space.spelling)
-    ids, which = chosen.answer_ids.unique(return_inverse=True)
-    answers = readout(backend, ids.tolist())
+    study = Study(model, problems, numbers)
+    space, parts = NumberSpace(study, edited=True), study.parts
+    study, notes = one_token_answers(study)
+    ids, which = torch.tensor(study.answer_ids)[:, 0].unique(return_inverse=True)
+    answers = study.readout(ids.tolist(), edited=True)
     directions = torch.stack([answers.directions, answers.directions - space.readout.directions.mean(0)], dim=-1)
-    writers, final = (Point("embed"), *backend.points(backend.writers())), backend.last_residual
+    writers = [Point("embed"), *parts.points(parts.writers())]
 
-    def work(batch: PromptBatch) -> Tally:
-        reading, top = chosen.read(batch, (*writers, final))
-        residual = reading.states[final]
-        writes = reading.stacked(writers).to(residual)
-        added = writes @ directions[which[batch.rows]].to(writes) / answers.scale(residual)[:, None]
-        broken = torch.tensor(not agree(writes.sum(1), residual, backend.dtype))
-        return Tally({"broken": broken}, rows={"added": added, "top": top})
+    def work(batch: Batch) -> Tally:
+        writes, residual = batch.stacked(), batch[parts.last_residual]
+        writes[:, -1] = residual - writes[:, :-1].sum(1)  # What a hook on the residual itself has added.
+        return Tally(
+            rows={"added": writes @ directions[which[batch.rows]].to(writes) / answers.scale(residual)[:, None]}
+        )
 
-    total = chosen.prompts.total(work, "Attribution")
+    total, _, _, warnings = read_and_judge(study, work, sites=[*writers, parts.last_residual], label="Attribution")
     bias = torch.stack([answers.bias, answers.bias - space.readout.bias.mean()], dim=-1)[which]
-    added = torch.cat([total.rows["added"].double(), bias[:, None]], dim=1)
-    rows = []
-    for (site, layer), (logit, margin) in zip([*writers, Point("bias")], added.permute(1, 2, 0), strict=True):
-        rows.append({"site": site, "layer": layer, "logit": float(logit.mean()), **ratio_columns("margin", margin)})
-    notes = chosen.notes_after(total.rows["top"])
-    if total.sums["broken"]:
-        notes.append(warn("A hook edits the residual stream itself, so these rows do not sum to the logit."))
-    made = provenance(**model_facts(backend), **space.facts(), examples=len(added))
-    return Attribution(table=pd.DataFrame(rows).astype({"layer": "Int64"}), provenance=made, notes=notes)
+    added = torch.cat([total.rows["added"].double(), bias[:, None]], dim=1).permute(1, 2, 0)
+    made = study.provenance(**space.facts())
+    rows = [
+        {"site": site, "layer": layer, "logit": float(logit.mean()), **ratio_columns("margin", margin)}
+        for (site, layer), (logit, margin) in zip([*writers, Point("resid"), Point("bias")], added, strict=True)
+        if site != "resid" or made["active"]
+    ]
+    return Attribution(table=pd.DataFrame(rows).astype({"layer": "Int64"}), provenance=made, notes=notes + warnings)

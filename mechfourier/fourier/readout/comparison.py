@@ -7,11 +7,16 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from mechfourier.core.result import Result, provenance
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
+from mechfourier.core.verdicts import (
+    listed,
+)
+from mechfourier.data import Problems
 from mechfourier.fourier.readout.lens import fourier_lens
-from mechfourier.models.series import as_series
 from mechfourier.plots import spectra
+from mechfourier.study import (
+    Numbers,
+    as_series,
+)
 
 _MOST_PANELS = 4
 
@@ -31,7 +36,8 @@ class Comparison(Result):
     peak_table: pd.DataFrame
 
     def summary(self) -> str:
-        return "Accuracy: " + ", ".join(f"{row.model} {row.accuracy:.1%}" for row in self.scores.itertuples()) + "."
+        scores = [f"{row.model} gets {row.accuracy:.1%}" for row in self.scores.itertuples()]
+        return f"Of these problems, {listed(scores, len(scores))} right."
 
     def overview(self) -> pd.DataFrame:
         return self.scores

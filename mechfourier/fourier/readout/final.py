@@ -1,37 +1,40 @@
 """The final logits over the number space, and the waves in them that track the answer."""
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechfourier.core.stats import LEVEL
-from mechfourier.engine.answers import ProblemSet
-from mechfourier.engine.prompts import PromptBatch
-from mechfourier.engine.tally import Tally
 from mechfourier.fourier.significance import tracking_p_values
 from mechfourier.fourier.space import NumberSpace
 from mechfourier.fourier.transform import phases, transform
+from mechfourier.study import (
+    Batch,
+    Study,
+    Tally,
+)
 
 _LEAST_TRACKING = 0.5
 _LEAST_SHARE = 0.01
 """A wave must have this share of the strongest one's amplitude, since rounding errors can track the answer too."""
 
 
-def final_logits(space: NumberSpace, problems: ProblemSet) -> Float[Tensor, "problem number"]:
-    last = problems.backend.last_residual
+def final_logits(study: Study, space: NumberSpace) -> Float[Tensor, "problem number"]:
+    last = study.parts.last_residual
 
-    def work(batch: PromptBatch) -> Tally:
-        residual = batch.run(points=[last], logits=False).states[last]
-        return Tally(rows={"logits": space.residual_logits(residual)[:, : space.size]})
+    def work(batch: Batch) -> Tally:
+        return Tally(rows={"logits": space.residual_logits(batch[last])[:, : space.size]})
 
-    return problems.total(work, "Final logits").rows["logits"]
+    return study.total(work, sites=[last], label="Final logits").rows["logits"]
 
 
-def places_of(space: NumberSpace, problems: ProblemSet) -> tuple[Int[Tensor, " problem"], Bool[Tensor, " problem"]]:
-    """Each target's place in the transform's window, and whether it is a single token that lies inside."""
-    places = torch.tensor(problems.targets) - space.start
-    is_single = torch.tensor([len(answer) == 1 for answer in problems.answer_ids])
-    return places, is_single & (places >= 0) & (places < space.size)
+def answered_inside(
+    study: Study, space: NumberSpace
+) -> tuple[Float[Tensor, "problem number"], Int[Tensor, " problem"]]:
+    """The final logits of the problems whose answer is one token in the transform's window, and that answer's place."""
+    places, inside = space.places(study.answers)
+    inside &= torch.tensor([len(answer) == 1 for answer in study.answer_ids])
+    return final_logits(study, space)[inside], places[inside]
 
 
 def tracking_waves(logits: Float[Tensor, "problem number"], places: Int[Tensor, " problem"]) -> list[int]:

@@ -10,19 +10,21 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from mechfourier.core.edit import Indices
-from mechfourier.core.result import provenance
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
-from mechfourier.engine.prompts import PromptBatch
-from mechfourier.engine.tally import Tally
-from mechfourier.fourier.readout.selection import one_token_answers
+from mechfourier.core.verdicts import (
+    listed,
+)
+from mechfourier.data import Problems
+from mechfourier.fourier.readout.selection import one_token_answers, read_and_judge
 from mechfourier.fourier.space import NumberSpace, wave_name
 from mechfourier.fourier.spectra import Spectra, length_sums, readout_fields, sums_of, tracking_sums
 from mechfourier.fourier.transform import transform
-from mechfourier.models.backends import backend_of
-from mechfourier.models.readout import require_linear_writers
-from mechfourier.models.record import model_facts
 from mechfourier.plots import charts
+from mechfourier.study import (
+    Batch,
+    Numbers,
+    Study,
+    Tally,
+)
 
 _MOST_SHOWN = 6
 
@@ -36,8 +38,8 @@ class HeadLens(Spectra):
 
     def summary(self) -> str:
         best = self.overview().head(_MOST_SHOWN).itertuples()
-        named = [f"{wave_name(self.provenance, row.period)} by head {row.layer}.{row.head}" for row in best]
-        return f"Written most distinctly: {', '.join(named)}." if named else self._peak_sentence()
+        named = [f"head {row.layer}.{row.head} for {wave_name(self.provenance, row.period)}" for row in best]
+        return f"The heads that write a wave most distinctly are {listed(named)}." if named else self._peak_sentence()
 
     def figure(self) -> Figure:
         peaks = self.overview()
@@ -56,39 +58,33 @@ def head_lens(model: Any, problems: Problems, *, layers: Indices | None = None, 
         layers: The layers whose heads are read. By default, all.
         numbers: The number space, as in `fourier_lens`.
     """
-    backend = backend_of(model)
-    space = NumberSpace(backend, numbers, problems=problems)
-    chosen = one_token_answers(backend, problems, space.spelling)
-    require_linear_writers(backend, "head")
-    points, last = backend.points(["head"], layers), backend.last_residual
-    heads = backend.units(points[0])
-    readouts = {point: space.project(backend.projection(point).float())[:, : space.size] for point in points}
+    study = Study(model, problems, numbers)
+    space, parts = NumberSpace(study, edited=True), study.parts
+    study, notes = one_token_answers(study)
+    study.require_sum("head")
+    points, answers = parts.points(["head"], layers), torch.tensor(study.answers)
+    heads = parts.units(points[0])
+    readouts = {point: space.project(parts.projection(point).float())[:, : space.size] for point in points}
 
-    def work(batch: PromptBatch) -> Tally:
-        reading, top = chosen.read(batch, (*points, last))
-        scale, parts = space.scale(reading.states[last]), []
+    def through(outputs: Tensor, matrix: Tensor) -> Tensor:
+        return einsum(outputs, matrix.to(outputs).unflatten(0, (heads, -1)), "row head i, head i out -> row head out")
+
+    def work(batch: Batch) -> Tally:
+        scale, own, by_layer = space.scale(batch[parts.last_residual])[:, None], answers[batch.rows], []
         for point, matrix in readouts.items():
-            outputs = reading.states[point].flatten(1).to(matrix) / scale.to(matrix)
-            outputs, by_head = outputs.unflatten(1, (heads, -1)), matrix.unflatten(0, (heads, -1))
-            coefficients = transform(einsum(outputs, by_head, "row head unit, head unit number -> row head number"))
-            parts.append(sums_of(coefficients) | tracking_sums(coefficients, chosen.answers[batch.rows], space))
+            outputs = batch[point].to(matrix) / scale.to(matrix)
+            coefficients = transform(through(outputs, matrix))
+            by_layer.append(sums_of(coefficients) | tracking_sums(coefficients, own, space))
             if space.is_short:
-                weight = backend.projection(point).to(matrix).unflatten(0, (heads, -1))
-                writes = einsum(outputs, weight, "row head unit, head unit width -> row head width")
-                parts[-1] |= length_sums(writes, chosen.answers[batch.rows], space)
-        return Tally(_joined(parts), rows={"top": top})
+                by_layer[-1] |= length_sums(through(outputs, parts.projection(point)), own, space)
+        return Tally(_joined(by_layer))
 
-    total = chosen.prompts.total(work, "Heads")
+    total, _, _, warnings = read_and_judge(study, work, sites=[*points, parts.last_residual], label="Heads")
     labels = pd.DataFrame([(point.layer, head) for point in points for head in range(heads)], columns=["layer", "head"])
     return HeadLens(
         **readout_fields(labels, total.sums, space),
-        provenance=provenance(
-            **model_facts(backend),
-            **space.facts(),
-            examples=len(chosen.prompts),
-            outside=len(chosen.prompts) - total.sums["inside"],
-        ),
-        notes=space.notes + chosen.notes_after(total.rows["top"]),
+        provenance=study.provenance(**space.facts(), outside=len(study) - total.sums["inside"]),
+        notes=space.notes + notes + warnings,
     )
 
 

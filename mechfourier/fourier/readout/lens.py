@@ -11,22 +11,23 @@ from torch import Tensor
 
 from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError, check_choice
-from mechfourier.core.result import Result, provenance
+from mechfourier.core.result import Result
 from mechfourier.core.stats import rate_columns
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
-from mechfourier.engine.batch import Reading
-from mechfourier.engine.prompts import PromptBatch
-from mechfourier.engine.tally import Tally
+from mechfourier.data import Problems
 from mechfourier.fourier.modular.measures import KEY_SHARE
-from mechfourier.fourier.readout.selection import Selection, one_token_answers
+from mechfourier.fourier.readout.selection import one_token_answers, read_and_judge
 from mechfourier.fourier.space import NumberSpace
 from mechfourier.fourier.spectra import Spectra, length_sums, power_sentence, readout_fields, sums_of, tracking_sums
 from mechfourier.fourier.transform import transform
-from mechfourier.models.backends import Backend, backend_of
-from mechfourier.models.readout import check_stream, whole_stream
-from mechfourier.models.record import model_facts
+from mechfourier.interventions import MODULES
 from mechfourier.plots import charts, spectra
+from mechfourier.study import (
+    Batch,
+    Numbers,
+    Parts,
+    Study,
+    Tally,
+)
 
 _TOLERANCES = {"exact": 0, "within_2": 2, "within_10": 10}
 
@@ -88,7 +89,7 @@ class FourierLens(Spectra):
     coefficients: Complex[Tensor, "problem site layer component"] | None = None
 
     def summary(self) -> str:
-        judged = self.provenance.get("judged", len(self.problems))
+        judged = self.provenance["judged"]
         sample = f"a sample of {judged} of the " if judged < len(self.problems) else ""
         opening = f"The model gets {self.accuracy:.1%} of {sample}{len(self.problems):,} problems right."
         if not self.by_frequency:
@@ -147,9 +148,33 @@ def fourier_lens(
             numbers from 0.
         keep_coefficients: Keep every problem's complex coefficients.
     """
-    backend = backend_of(model)
-    space = NumberSpace(backend, numbers, convention, probe=False, problems=problems)
-    return _lens(backend, space, one_token_answers(backend, problems, space.spelling), keep_coefficients)
+    study = Study(model, problems, numbers)
+    space, points = NumberSpace(study, convention, edited=True), stream_points(study.parts)
+    study, notes = one_token_answers(study)
+    answers = torch.tensor(study.answers)
+
+    def work(batch: Batch) -> Tally:
+        logits = stream_logits(space, batch)
+        coefficients = transform(logits[..., : space.size], convention)
+        by_spectrum = coefficients.flatten(1, 2)
+        sums = sums_of(by_spectrum) | tracking_sums(by_spectrum, answers[batch.rows], space)
+        if space.is_short:
+            sums |= length_sums(_written(space, batch), answers[batch.rows], space)
+        kept = {"coefficients": coefficients} if keep_coefficients else {}
+        return Tally(sums, rows={"guess": logits[:, -1].argmax(-1).int(), **kept})
+
+    total, accuracy, judged, warnings = read_and_judge(study, work, sites=[Point("embed"), *points], label="Lens")
+    facts = {"judged": judged, "outside": len(study) - total.sums["inside"], "first_prompt": study.prompts[0]}
+    made = study.provenance(**space.facts(), **facts, place=problems.digit)
+    return FourierLens(
+        **readout_fields(pd.DataFrame(points), total.sums, space),
+        accuracy=accuracy,
+        by_layer=_by_layer(space, total.rows["guess"], answers, made),
+        problems=torch.tensor(study.examples),
+        coefficients=total.rows.get("coefficients"),
+        provenance=made,
+        notes=space.notes + notes + warnings,
+    )
 
 
 def digit_lens(model: Any, problems: Problems, *, place: int = 0, keep_coefficients: bool = False) -> FourierLens:
@@ -161,87 +186,40 @@ def digit_lens(model: Any, problems: Problems, *, place: int = 0, keep_coefficie
         place: The digit to read: 0 is the units, 1 the tens, and so on. The model is given the right digits before it.
         keep_coefficients: Keep every problem's complex coefficients.
     """
-    backend = backend_of(model)
-    if not backend.has_tokenizer:
-        raise InputError(f"{backend.name} has no tokenizer, so its answers have no digits. Use mf.fourier_lens.")
-    at_digit = problems.at_digit(place)
-    space, chosen = (
-        NumberSpace(backend, [str(digit) for digit in range(10)]),
-        one_token_answers(backend, at_digit, None),
-    )
-    if not set(chosen.answer_ids.tolist()) <= set(space.spelling.token_ids):
-        raise InputError("This tokenizer does not write these answers digit by digit. Use mf.fourier_lens.")
-    lens = _lens(backend, space, chosen, keep_coefficients, place=place)
-    if len(at_digit) == len(problems):
+    study = Study(model, problems)
+    if not study.parts.has_tokenizer:
+        raise InputError(f"{study.parts.name} has no tokenizer, so its answers have no digits. Use mf.fourier_lens.")
+    digits = [str(digit) for digit in range(10)]
+    lens = fourier_lens(model, problems.at_digit(place), numbers=digits, keep_coefficients=keep_coefficients)
+    kept = [row for row, answer in enumerate(study.answers) if len(str(abs(answer))) > place]
+    if len(kept) == len(problems):
         return lens
-    kept = [row for row, answer in enumerate(problems.answers) if len(str(abs(answer))) > place]
     note = f"{len(problems) - len(kept):,} answers are too short to have this digit."
     return replace(lens, problems=torch.tensor(kept), notes=[*lens.notes, note])
 
 
-def stream_points(backend: Backend) -> tuple[Point, ...]:
+def stream_points(parts: Parts) -> tuple[Point, ...]:
     """What each layer's modules write, and its residual."""
-    return backend.points((*backend.writers(), "resid"))
+    return parts.points((*parts.writers(), "resid"))
 
 
-def stream_logits(
-    space: NumberSpace, reading: Reading, points: tuple[Point, ...]
-) -> Float[Tensor, "row site layer number"]:
+def stream_logits(space: NumberSpace, batch: Batch) -> Float[Tensor, "row site layer number"]:
     """Modules share the final residual's scale, so that they sum to the logits. Each residual has its own."""
-    states = reading.stacked(points).unflatten(1, (len({point.site for point in points}), -1))
-    writes, residuals = states[:, :-1], states[:, -1:]
-    return torch.cat([space.project(writes / space.scale(residuals[:, :, -1:])), space.residual_logits(residuals)], 1)
+    residuals = batch.stacked("resid")[:, None]
+    return torch.cat([space.project(_writes(space, batch)), space.residual_logits(residuals)], 1)
 
 
-def _written(space: NumberSpace, reading: Reading, points: tuple[Point, ...]) -> Float[Tensor, "row spectrum width"]:
+def _writes(space: NumberSpace, batch: Batch) -> Float[Tensor, "row module layer width"]:
+    points = list(batch)
+    modules = [batch.stacked(site) for site in MODULES if (site, 0) in points]
+    return torch.stack(modules, 1) / space.scale(batch[points[-1]])[:, None, None]
+
+
+def _written(space: NumberSpace, batch: Batch) -> Float[Tensor, "row spectrum width"]:
     """What the layers wrote. The embedding is left out, since tied to the readout it would pass untrained."""
-    states = reading.stacked(points).unflatten(1, (len({point.site for point in points}), -1))
-    writes, residuals, embedding = states[:, :-1], states[:, -1:], reading.states[Point("embed")][:, None, None]
-    scales = space.scale(residuals)
-    return torch.cat([writes / scales[:, :, -1:], (residuals - embedding.to(states)) / scales], 1).flatten(1, 2)
-
-
-def _lens(
-    backend: Backend, space: NumberSpace, chosen: Selection, keep_coefficients: bool, **facts: Any
-) -> FourierLens:
-    points = stream_points(backend)
-
-    def work(batch: PromptBatch) -> Tally:
-        reading, top = chosen.read(batch, whole_stream(backend))
-        check_stream(
-            backend, {point: x[(top >= 0).to(x.device)] for point, x in reading.states.items()}, reading.logits
-        )
-        logits = stream_logits(space, reading, points)
-        coefficients = transform(logits[..., : space.size], space.convention)
-        by_spectrum = coefficients.flatten(1, 2)
-        sums = sums_of(by_spectrum) | tracking_sums(by_spectrum, chosen.answers[batch.rows], space)
-        if space.is_short:
-            sums |= length_sums(_written(space, reading, points), chosen.answers[batch.rows], space)
-        rows = {"top": top, "guess": logits[:, -1].argmax(-1).int()}
-        if keep_coefficients:
-            rows["coefficients"] = coefficients
-        return Tally(sums, rows=rows)
-
-    total = chosen.prompts.total(work, "Fourier lens")
-    correct = chosen.correct(total.rows["top"])
-    made = provenance(
-        **model_facts(backend),
-        **space.facts(),
-        examples=len(chosen.prompts),
-        judged=len(correct),
-        outside=len(chosen.prompts) - total.sums["inside"],
-        first_prompt=chosen.prompts.prompts[0],
-        **facts,
-    )
-    return FourierLens(
-        **readout_fields(pd.DataFrame(points), total.sums, space),
-        accuracy=int(correct.sum()) / len(correct),
-        by_layer=_by_layer(space, total.rows["guess"], chosen.answers, made),
-        problems=torch.tensor(chosen.origin),
-        coefficients=total.rows.get("coefficients"),
-        provenance=made,
-        notes=space.notes + chosen.notes_after(total.rows["top"]),
-    )
+    residuals = batch.stacked("resid")
+    since_embedding = (residuals - batch["embed"][:, None].to(residuals)) / space.scale(residuals)
+    return torch.cat([_writes(space, batch).flatten(1, 2), since_embedding], 1)
 
 
 def _by_layer(space: NumberSpace, guesses: Tensor, answers: Tensor, made: dict[str, Any]) -> LayerAccuracy:

@@ -1,6 +1,9 @@
 """The fewest periods in the final logits that still give the answers."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -12,27 +15,36 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from mechfourier.core.errors import InputError
-from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import p_value
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
-from mechfourier.engine.answers import competence_notes
-from mechfourier.engine.scoring import Scores
-from mechfourier.evaluation.verdicts import verdict
-from mechfourier.fourier.readout.final import final_logits, places_of
-from mechfourier.fourier.readout.selection import Selection, one_token_answers
+from mechfourier.core.result import Result
+from mechfourier.core.stats import ratio_interval
+from mechfourier.core.verdicts import (
+    Contest,
+    check_controls,
+    draw_in_rounds,
+    judged,
+    listed,
+    untested,
+    verdict_sentences,
+)
+from mechfourier.data import Problems
+from mechfourier.fourier.readout.final import answered_inside
+from mechfourier.fourier.readout.selection import one_token_answers
 from mechfourier.fourier.space import NumberSpace, wave_name
-from mechfourier.fourier.splits import overlap_notes
 from mechfourier.fourier.transform import band_limited, transform
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import backend_of
-from mechfourier.models.record import model_facts
+from mechfourier.fourier.wording import shown
 from mechfourier.plots import charts
 from mechfourier.plots.theme import CONTROL
+from mechfourier.study import (
+    Numbers,
+    Scores,
+    Study,
+)
 
 _CANDIDATES = 40
 _MOST_NAMED = 12
 _ROUNDING = 1e-5
+_SIGNS = {"loss": -1, "excluded_loss": 1}
+"""A set matters if keeping it gives a low loss, and leaving it out a high one."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -41,8 +53,8 @@ class MinimalPeriods(Result):
 
     `accuracy` is on the test problems with only the periods so far, and `accuracy_change` is paired with all periods.
     `excluded_accuracy` is with all but them. `control_accuracy` is the mean with as many random ones, with the range
-    of the draws. `p_value` is how often those give as low a loss, and `excluded_p_value` how often leaving them out
-    gives as high a one.
+    of the draws. `p_value`, `q_value` and `verdict` are for giving a lower loss than those. With `excluded_` before
+    them, they are for giving a higher one when left out.
 
     Attributes:
         periods: The whole set.
@@ -56,7 +68,6 @@ class MinimalPeriods(Result):
         "accuracy": ("share", "The test accuracy, among the numbers, with only the periods down to this row."),
         "excluded_accuracy": ("share", "The test accuracy with all periods but those."),
         "control_accuracy": ("share", "The mean test accuracy with as many random periods."),
-        "p_value": ("p_value", "How often as many random periods give as low a loss."),
     }
 
     periods: list[float]
@@ -65,26 +76,19 @@ class MinimalPeriods(Result):
 
     def summary(self) -> str:
         last = self.table.iloc[-1]
-        waves = [wave_name(self.provenance, period).split()[1] for period in self.periods[:_MOST_NAMED]]
-        if len(self.periods) > _MOST_NAMED:
-            waves.append(f"{len(self.periods) - _MOST_NAMED} more")
+        waves = [wave_name(self.provenance, period).split()[1] for period in self.periods]
         by = "frequency" if self.provenance.get("circular") else "period"
-        opening = (
-            f"The set of {len(self.periods)} (by {by}: {', '.join(waves)}) gives {last.accuracy:.1%} on the test "
-            f"problems, against {self.full_accuracy:.1%} for all waves"
+        verdicts = {"keeping only these": last.verdict, "removing them": last.excluded_verdict}
+        return (
+            f"With only {by} {listed(waves, _MOST_NAMED)} in its logits the model gets {last.accuracy:.1%} right, "
+            f"against {self.full_accuracy:.1%} with all waves and {last.excluded_accuracy:.1%} with all but these. "
+            f"{verdict_sentences(verdicts, beats='as many random waves')}"
         )
-        if "p_value" not in last:
-            return f"{opening} and {last.control_accuracy:.1%} for as many random ones."
-        findings = {
-            "keeping only these": last.p_value,
-            f"removing them, which leaves {last.excluded_accuracy:.1%}": last.excluded_p_value,
-        }
-        return f"{opening}. {verdict(findings, beats='as many random waves')}"
 
     def overview(self) -> pd.DataFrame:
         names = ["frequency"] if "frequency" in self.table else ["period", "component"]
-        names += ["validation_accuracy", "accuracy", "accuracy_low", "accuracy_high"]
-        return self.table.filter([*names, "excluded_accuracy", "control_accuracy", "p_value"])
+        names += ["validation_accuracy", "accuracy", "excluded_accuracy", "control_accuracy", "q_value", "verdict"]
+        return shown(self.table, names)
 
     def figure(self) -> Figure:
         added = [f"+ {wave_name(self.provenance, period).split()[1]}" for period in self.table["period"]]
@@ -131,7 +135,7 @@ def minimal_periods(
     *,
     keep: float = 0.95,
     numbers: Numbers = None,
-    controls: int = DRAWS,
+    controls: int | None = None,
     seed: int = 0,
 ) -> MinimalPeriods:
     """A set of periods in the final logits that keeps a share of the accuracy, and from which none can be dropped.
@@ -144,37 +148,42 @@ def minimal_periods(
         test: The problems on which it is scored.
         keep: The share of the right answers that the set must keep.
         numbers: The number space, as in `fourier_lens`.
-        controls: How many random sets of each size are drawn.
+        controls: How many random sets of each size are drawn. By default they come in rounds, as the verdicts need.
         seed: Fixes the random sets.
     """
     if not isinstance(keep, Real) or not 0 < keep <= 1:
         raise InputError(f"keep={keep!r} must be above 0 and at most 1.")
-    backend, draws = backend_of(model), Draws(controls, seed)
-    space = NumberSpace(backend, numbers, problems=validation)
-    choosing, scored = (one_token_answers(backend, part, space.spelling) for part in (validation, test))
-    known, held_out = _Logits.of(space, choosing), _Logits.of(space, scored)
+    check_controls(controls)
+    study = Study(model, test, numbers, seed=seed)
+    space = NumberSpace(study, edited=True)
+    (choosing, _), (study, notes) = map(one_token_answers, study.split(validation))
+    known, held_out = _Logits.of(choosing, space), _Logits.of(study, space)
     chosen, full = smallest_set(known.logits, known.places, keep), held_out.scores(space.components)
-    rows, drawn = [], []
+    verdicts, draws = _against_random_sets(study, held_out, chosen, controls)
+    rows = []
     for size, k in enumerate(chosen, 1):
-        kept, scores = chosen[:size], held_out.scores(chosen[:size])
-        groups = [kept, *draws.subsets(("kept", size), space.components, size, kept)]
-        measures = pd.DataFrame([held_out.with_and_without(group) for group in groups])
-        row = space.frequency_column(k) | {"period": space.cycle / k, "component": k}
-        row["validation_accuracy"] = known.scores(kept).accuracy
-        rows.append(row | scores.columns() | _control_columns(measures) | scores.change_columns(full))
-        labels = {"control": ["real", *("components" for _ in groups[1:])], "draw": [0, *range(len(groups) - 1)]}
-        drawn.append(pd.DataFrame({"size": size, **labels, **measures}))
-    notes = space.notes + scored.notes + overlap_notes(choosing.prompts, scored.prompts)
-    if outside := len(scored.prompts) - len(held_out.places):
+        scores, drawn = held_out.scores(chosen[:size]), draws["accuracy"][draws["size"] == size][1:]
+        row = space.wave_columns(k) | {"component": k, "validation_accuracy": known.scores(chosen[:size]).accuracy}
+        row |= scores.columns() | scores.change_columns(full)
+        row["excluded_accuracy"] = held_out.without(chosen[:size]).accuracy
+        row |= {
+            "control_accuracy": drawn.mean(),
+            "control_accuracy_min": drawn.min(),
+            "control_accuracy_max": drawn.max(),
+        }
+        excluded = {f"excluded_{name}": value for name, value in verdicts[size, "excluded_loss"].items()}
+        rows.append(row | verdicts[size, "loss"] | excluded)
+    if outside := len(study) - len(held_out.places):
         notes.append(f"{outside:,} answers lie outside the window.")
+    top = torch.tensor(space.spelling.token_ids)[held_out.logits.argmax(1)]
     facts = {"validation": len(known.places), "examples": len(held_out.places), "keep": keep, "controls": controls}
     return MinimalPeriods(
         table=pd.DataFrame(rows),
         periods=[space.cycle / k for k in chosen],
         full_accuracy=full.accuracy,
-        draws=pd.concat(drawn, ignore_index=True) if controls else pd.DataFrame(),
-        provenance=provenance(**model_facts(backend), **space.facts(), **facts, seed=seed),
-        notes=notes + competence_notes(backend, full.hits),
+        draws=pd.DataFrame() if controls == 0 else draws,
+        provenance=study.provenance(**space.facts(), **facts),
+        notes=space.notes + notes + held_out.study.notes_on(top),
     )
 
 
@@ -182,43 +191,68 @@ def minimal_periods(
 class _Logits:
     """The final logits of the problems whose answer is inside the transform's window, and that answer's place."""
 
+    study: Study
     logits: Float[Tensor, "problem number"]
     places: Int[Tensor, " problem"]
 
     @classmethod
-    def of(cls, space: NumberSpace, chosen: Selection) -> "_Logits":
-        places, inside = places_of(space, chosen.prompts)
-        if not inside.any():
+    def of(cls, study: Study, space: NumberSpace) -> "_Logits":
+        if not (inside := space.places(study.answers)[1]).any():
             raise InputError(
                 f"No answer lies in the number space, which runs from {space.start} to {space.start + space.size - 1}."
             )
-        return cls(final_logits(space, chosen.prompts)[inside], places[inside])
+        study = study.take(inside.nonzero()[:, 0])
+        return cls(study, *answered_inside(study, space))
 
-    def scores(self, components: list[int]) -> Scores:
+    def scores(self, components: Sequence[int]) -> Scores:
         """Among the numbers, with only these components."""
-        kept, ones = band_limited(self.logits, components), torch.ones(len(self.places), dtype=torch.float64)
+        kept, ones = band_limited(self.logits, list(components)), torch.ones(len(self.places), dtype=torch.float64)
         loss = cross_entropy(kept, self.places, reduction="none").double()
         return Scores(loss, ones, (kept.argmax(1) == self.places).double(), ones)
 
-    def with_and_without(self, components: list[int]) -> dict[str, float]:
-        rest = sorted(set(range(1, self.logits.shape[1] // 2 + 1)) - set(components))
-        kept, excluded = self.scores(components), self.scores(rest)
+    def without(self, components: Sequence[int]) -> Scores:
+        return self.scores(sorted(set(range(1, self.logits.shape[1] // 2 + 1)) - set(components)))
+
+
+def _against_random_sets(
+    study: Study, logits: _Logits, chosen: list[int], controls: int | None
+) -> tuple[dict[Any, dict[str, Any]], pd.DataFrame]:
+    """For each size of the set: the verdicts on its "loss" and its "excluded_loss", and the table of its draws."""
+    every, groups = range(1, logits.logits.shape[1] // 2 + 1), {}
+
+    @cache
+    def measures(group: tuple[int, ...]) -> dict[str, float]:
+        kept, rest = logits.scores(group), logits.without(group)
         return {
             "accuracy": kept.accuracy,
             "loss": kept.mean_loss,
-            "excluded_accuracy": excluded.accuracy,
-            "excluded_loss": excluded.mean_loss,
+            "excluded_accuracy": rest.accuracy,
+            "excluded_loss": rest.mean_loss,
         }
 
+    def draw(names: list[Any], count: int) -> None:
+        for size, measure in names:
+            groups[size][1:] = map(tuple, study.draws(count).subsets(("kept", size), every, size, chosen[:size]))
+            contests[size, measure].draws["components"] = [
+                _SIGNS[measure] * measures(own)[measure] for own in groups[size][1:]
+            ]
 
-def _control_columns(measures: pd.DataFrame) -> dict[str, float]:
-    """From the measures of the real set, and then of each draw."""
-    real, draws = measures.iloc[0], measures.iloc[1:]
-    return {
-        "excluded_accuracy": real["excluded_accuracy"],
-        "control_accuracy": draws["accuracy"].mean(),
-        "control_accuracy_min": draws["accuracy"].min(),
-        "control_accuracy_max": draws["accuracy"].max(),
-        "p_value": p_value(-real["loss"], (-draws["loss"]).tolist(), _ROUNDING),
-        "excluded_p_value": p_value(real["excluded_loss"], draws["excluded_loss"].tolist(), _ROUNDING),
-    }
+    contests = {}
+    for size in range(1, len(chosen) + 1):
+        groups[size] = [real := tuple(chosen[:size])]
+        gains = {
+            "loss": logits.scores([]).loss - logits.scores(real).loss,
+            "excluded_loss": logits.without(real).loss - logits.without([]).loss,
+        }
+        for measure, gain in gains.items():
+            low = ratio_interval(gain, torch.ones_like(gain))[1]
+            contests[size, measure] = Contest(
+                _SIGNS[measure] * measures(real)[measure], None if math.isnan(low) else low > 0, _ROUNDING
+            )
+    draw_in_rounds(contests, draw, controls)
+    draws = [
+        {"size": size, "control": "components" if number else "real", "draw": max(number - 1, 0), **measures(group)}
+        for size, own in groups.items()
+        for number, group in enumerate(own)
+    ]
+    return dict.fromkeys(contests, untested()) if controls == 0 else judged(contests), pd.DataFrame(draws)

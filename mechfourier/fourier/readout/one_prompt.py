@@ -5,26 +5,22 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.options import options
-from mechfourier.core.result import Result, provenance
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
-from mechfourier.engine.answers import ProblemSet
-from mechfourier.engine.prompts import PromptBatch
-from mechfourier.engine.tally import Tally
+from mechfourier.core.result import Result
+from mechfourier.data import Problems
 from mechfourier.fourier.readout.lens import stream_logits, stream_points
-from mechfourier.fourier.readout.selection import readout_notes
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
 from mechfourier.fourier.transform import transform, waves
-from mechfourier.models.backends import Backend, backend_of
-from mechfourier.models.record import circle_for, model_facts
 from mechfourier.plots import number_line
+from mechfourier.study import (
+    Numbers,
+    Study,
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -63,7 +59,8 @@ class Reconstruction(Result):
         if path[-1] != final:
             return f"The top {len(path)} waves peak at {path[-1]}, and all of them at {final}."
         settled = 1 + max(np.flatnonzero(path != final) + 1, default=0)
-        return f"From the top {settled} waves on, their sum peaks at {final}, as the logits do."
+        needed = "The largest wave alone peaks" if settled == 1 else f"The sum of the {settled} largest waves peaks"
+        return f"{needed} at {final}, as the logits do, and the other top waves keep it there."
 
     def figure(self) -> Figure:
         facts = self.provenance
@@ -86,11 +83,12 @@ def number_logits(
         numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
             numbers from 0.
     """
-    backend = backend_of(model)
-    space, logits, facts = _read(backend, prompt, convention, numbers)
-    table = pd.DataFrame(stream_points(backend)).merge(pd.DataFrame({"number": space.spelling.values}), how="cross")
+    space, logits, facts = _read(model, prompt, convention, numbers)
+    table = pd.DataFrame(stream_points(Study(model).parts)).merge(
+        pd.DataFrame({"number": space.spelling.values}), how="cross"
+    )
     table["logit"] = logits.flatten().numpy()
-    return NumberLogits(table=table, provenance=provenance(**facts), notes=readout_notes(backend) + space.notes)
+    return NumberLogits(table=table, provenance=facts, notes=space.notes)
 
 
 def reconstruct(
@@ -115,9 +113,8 @@ def reconstruct(
             numbers from 0.
     """
     check_count("top", top)
-    backend = backend_of(model)
-    space, logits, facts = _read(backend, prompt, convention, numbers)
-    final = logits[-1, -1, : space.size].double()
+    space, logits, facts = _read(model, prompt, convention, numbers)
+    final = logits[-1, -1, : space.size]
     coefficients = transform(final, convention)
     magnitude, order = coefficients.abs().topk(min(top, len(coefficients)))
     largest, periods = waves(coefficients, space.size, convention)[order], space.periods[order].numpy()
@@ -127,26 +124,20 @@ def reconstruct(
     table["band"] = np.where(periods <= cutoff_period * (1 + 1e-9), "high", "low")
     table["magnitude"] = magnitude.numpy()
     table["prediction"] = largest.cumsum(0).argmax(1).numpy() + space.start
-    made = provenance(**facts, prediction=int(final.argmax()) + space.start, first_number=space.start)
-    return Reconstruction(
-        table=table, waves=largest.float(), provenance=made, notes=readout_notes(backend) + space.notes
-    )
+    made = facts | {"prediction": int(final.argmax()) + space.start, "first_number": space.start}
+    return Reconstruction(table=table, waves=largest.float(), provenance=made, notes=space.notes)
 
 
-def _read(
-    backend: Backend, prompt: str | Problems, convention: str, numbers: Numbers
-) -> tuple[NumberSpace, Tensor, dict]:
-    space = NumberSpace(backend, circle_for(backend, prompt, numbers), convention)
-    points = stream_points(backend)
-    problem = Problems([prompt], [space.start]) if isinstance(prompt, str) else prompt
-    found = ProblemSet(backend, problem, space.spelling)
-    if len(problem) != 1:
-        raise InputError(f"This reads one prompt, but got {len(problem):,}. Pass problems[0], for example.")
-
-    def work(batch: PromptBatch) -> Tally:
-        return Tally(rows={"logits": stream_logits(space, batch.run(points=points, logits=False), points)})
-
+def _read(model: Any, prompt: str | Problems, convention: str, numbers: Numbers) -> tuple[NumberSpace, Tensor, dict]:
+    """The number space, one prompt's logits by site and layer, and the provenance."""
+    is_text = isinstance(prompt, str)
+    study = Study(model, None if is_text else prompt, numbers)
+    space = NumberSpace(study, convention, edited=True)
+    if is_text:
+        study = Study(model, Problems([prompt], [space.start]), space.spelling)
+    if len(study) != 1:
+        raise InputError(f"This reads one prompt, but got {len(study):,}. Pass problems[0], for example.")
     with options(distribute=False):
-        logits: torch.Tensor = found.total(work, "Reading").rows["logits"][0]
-    answer = None if isinstance(prompt, str) else found.targets[0]
-    return space, logits, {**model_facts(backend), **space.facts(), "prompt": found.prompts[0], "answer": answer}
+        logits = study.total(lambda batch: stream_logits(space, batch)[0], sites=stream_points(study.parts))
+    answer = None if is_text else study.answers[0]
+    return space, logits, study.provenance(**space.facts(), prompt=study.prompts[0], answer=answer)

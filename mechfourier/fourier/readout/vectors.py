@@ -10,14 +10,14 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from mechfourier.core.errors import InputError
-from mechfourier.core.result import provenance
-from mechfourier.data.spelling import Numbers
 from mechfourier.fourier.space import NumberSpace
 from mechfourier.fourier.spectra import Spectra, power_sentence, readout_fields, sums_of
 from mechfourier.fourier.transform import transform
-from mechfourier.models.backends import backend_of
-from mechfourier.models.precision import widened
 from mechfourier.plots.spectra import spectrum_lines
+from mechfourier.study import (
+    Numbers,
+    Study,
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -71,17 +71,17 @@ def spectrum(
         final_residual: Divide by this residual's scale, as the lens does for a module's output.
         is_residual: Send each vector through the whole final norm, as the lens does for a residual.
     """
-    backend = backend_of(model)
-    x = torch.as_tensor(vectors).detach()
-    if x.ndim == 0 or x.shape[-1] != backend.d_model or not x.numel():
-        raise InputError(f"The vectors have shape {list(x.shape)}, but need [..., {backend.d_model}] for this model.")
+    study, x = Study(model, numbers=numbers), torch.as_tensor(vectors).detach()
+    width = study.parts.d_model
+    if x.ndim == 0 or x.shape[-1] != width or not x.numel():
+        raise InputError(f"The vectors have shape {list(x.shape)}, but need [..., {width}] for this model.")
     if is_residual and final_residual is not None:
         raise InputError("A residual has its own scale. Give is_residual=True or final_residual=, not both.")
-    space, x = NumberSpace(backend, numbers, convention), widened(x)
+    space, x = NumberSpace(study, convention, edited=True), x.to(torch.promote_types(x.dtype, torch.float32))
     if final_residual is not None:
         shape = list(final_residual.shape)
         broadcasts = all(own in (1, other) for own, other in zip(shape[::-1], x.shape[::-1], strict=False))
-        if len(shape) > x.ndim or shape[-1:] != [backend.d_model] or not broadcasts:
+        if len(shape) > x.ndim or shape[-1:] != [width] or not broadcasts:
             raise InputError(f"final_residual= has shape {shape}, which does not fit the vectors' {list(x.shape)}.")
         x = x / space.scale(final_residual.detach().to(x))
     logits = space.residual_logits(x) if is_residual else space.project(x)
@@ -92,6 +92,6 @@ def spectrum(
     return Spectrum(
         **readout_fields(pd.DataFrame(index=[0]), sums, space),
         coefficients=coefficients,
-        provenance=provenance(model=backend.name, **space.facts(), shape=list(x.shape)),
+        provenance=study.provenance(**space.facts(), shape=list(x.shape)),
         notes=space.notes,
     )
