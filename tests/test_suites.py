@@ -40,7 +40,8 @@ def test_the_fourier_options_reach_every_analysis_that_records_them(planted):
     report = mf.analyse_fourier(model, problems[1:30:2], validation=problems[:30:2], only=only, **options)
     facts = {name: result.provenance for name, result in report.items()}
     assert {tuple(made["numbers"]) for made in facts.values() if "numbers" in made} == {(0, 29)}
-    assert {made["seed"] for made in facts.values() if "seed" in made} == {5}
+    seeded = [made for name, made in facts.items() if "controls" in made or "seed" in ANALYSES[name].takes]
+    assert {made["seed"] for made in seeded} == {5}
     for name, made in facts.items():
         is_noted = any("only the exact convention" in note for note in report[name].notes)
         assert made.get("convention", "paper") == "paper" or is_noted, name

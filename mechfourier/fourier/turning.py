@@ -26,7 +26,10 @@ class Turn(NamedTuple):
 
 
 def weigh_turns(study: Study, conditions: Mapping[Any, Any], **options: Any) -> Evidence:
-    """`Study.weigh`, where each `Turn` is judged by the share of the answers that `moved` as it expects."""
+    """`Study.weigh`, where each `Turn` is judged by the share of the answers that `moved` as it expects.
+
+    A turn for which none of the study's problems counts is left out.
+    """
 
     def example(_logits: Tensor, _targets: Tensor, rows: Tensor) -> Tensor:
         return rows
@@ -47,13 +50,15 @@ def weigh_turns(study: Study, conditions: Mapping[Any, Any], **options: Any) -> 
     trials = {
         name: Trial(own.steering, measure="moved", direction="rise") if isinstance(own, Turn) else own
         for name, own in conditions.items()
+        if not isinstance(own, Turn) or own.expected[study.examples].isfinite().any()
     }
     return study.weigh(trials, observe={"example": example}, derive=derive, **options)
 
 
 def turn_columns(evidence: Evidence, names: Iterable[Any]) -> dict[str, float]:
     """`moved`, `stayed` and `changed` over some turns. The interval takes problems, not turns, as independent."""
-    scores = [evidence.scores[name] for name in names]
+    if not (scores := [evidence.scores[name] for name in names if name in evidence.scores]):
+        return {"problems": 0, "moved": math.nan}
     counts = torch.stack([own.count for own in scores]).sum(0)
     totals = {key: torch.stack([own[key] for own in scores]).sum(0) for key in ("moved", "stayed", "changed")}
     moved = rate_interval(totals.pop("moved")[counts > 0], counts[counts > 0])
@@ -63,6 +68,6 @@ def turn_columns(evidence: Evidence, names: Iterable[Any]) -> dict[str, float]:
 
 def pooled_verdict(evidence: Evidence, names: Iterable[Any]) -> dict[str, Any]:
     """The control and the verdict of the weakest of some turns."""
-    places = [list(evidence.scores).index(name) for name in names]
+    places = [list(evidence.scores).index(name) for name in names if name in evidence.scores]
     weakest = evidence.table().iloc[places].sort_values(["q_value", "control_moved"]).iloc[-1]
     return weakest[["control", "control_moved", "draws", "p_value", "q_value", "verdict"]].to_dict()

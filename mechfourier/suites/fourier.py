@@ -1,21 +1,21 @@
 """Every Fourier analysis that applies to a model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from mechfourier import fourier
-from mechfourier.core.errors import InputError, check_choice, check_count
+from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.result import Result
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
-from mechfourier.engine.answers import COMPETENT, ProblemSet
+from mechfourier.engine.answers import COMPETENT
 from mechfourier.fourier.transform import CONVENTIONS
 from mechfourier.interventions.patching import patched
-from mechfourier.models.backends import backend_of
-from mechfourier.models.record import circle_for, settled
+from mechfourier.models.record import circle_for
 from mechfourier.report import Report
+from mechfourier.study import Study
 from mechfourier.study.shorthand import evaluate
 from mechfourier.suites import runner
 from mechfourier.suites.planes import PlaneStudy
@@ -25,38 +25,24 @@ _EXACT_ONLY = 'This analysis has only the exact convention, so its components ar
 
 
 @dataclass(frozen=True)
-class Study:
+class Inputs:
     """The suite's inputs, and what several of its analyses share."""
 
     model: Any
     problems: Problems
     validation: Problems | None
+    train: Problems | None
     convention: str
     numbers: Numbers
     seed: int
     by_digit: bool
     by_name: bool
-    train: Problems | None = None
 
     @cached_property
     def lens(self) -> fourier.FourierLens:
-        if self.by_digit:
-            return fourier.digit_lens(self.model, self.problems)
-        return fourier.fourier_lens(self.model, self.problems, numbers=self.numbers, convention=self.convention)
-
-    def solved(self) -> Problems:
-        """The problems, for an analysis that makes sense only if the model can do them."""
-        self._require_single_tokens()
-        self._require_competence()
-        return self.problems
-
-    def next_token(self) -> Problems:
-        """The same, for an analysis that can read the units digit where the answer is written digit by digit."""
-        self._require_competence()
-        return self._as_one_token(self.problems)
-
-    def next_token_validation(self) -> Problems | None:
-        return None if self.validation is None else self._as_one_token(self.validation)
+        return fourier.fourier_lens(
+            self.model, self._next_token(self.problems), numbers=self.numbers, convention=self.convention
+        )
 
     @cached_property
     def units(self) -> PlaneStudy:
@@ -67,63 +53,83 @@ class Study:
     def tens(self) -> PlaneStudy:
         return self._planes_at(1)
 
+    @property
+    def solved(self) -> Problems:
+        """The problems, for an analysis that makes sense only if the model can do them: of digits, the last."""
+        if not self.by_name and self.lens.accuracy < COMPETENT:
+            raise InputError(f"The model is right on only {self.lens.accuracy:.1%}, so there is no mechanism to test.")
+        return self._next_token(self.problems)
+
+    @property
     def one_problem(self) -> Problems:
-        self._require_single_tokens()
         return self.problems[int(self.lens.problems[0])]
 
-    def other_problems(self) -> Problems:
-        if self.validation is None:
-            raise InputError("This needs validation problems beside the test problems.")
+    @property
+    def keep_mean(self) -> Problems | None:
         return self.validation
 
     def errors_under(self, band_filter: Callable[..., fourier.Filter], site: str) -> Result:
-        problems = self.solved()
+        problems = self.solved
         with patched(self.model, band_filter(sites=site, numbers=self.numbers, convention=self.convention)):
             return fourier.error_analysis(self.model, problems, numbers=self.numbers)
 
     def neurons(self) -> Result:
         """Those that write period 2, or round a circle of residues the strongest frequency."""
-        problems, period = self.next_token(), 2.0
+        problems, period = self.solved, 2.0
         if self.lens.by_frequency:
             period = self.lens.table.loc[self.lens.table["magnitude"].idxmax(), "period"]
-        validation = self.next_token_validation()
+        validation = None if self.validation is None else self._next_token(self.validation)
         return fourier.period_neurons(
             self.model, problems, period, validation=validation, numbers=self.numbers, seed=self.seed
         )
 
+    def check(self, name: str) -> None:
+        """Refuse an analysis that is known not to apply without running the model."""
+        parts = Study(self.model).parts
+        if "problems" in ANALYSES[name].takes:
+            parts.require_head("Answering problems", "causal")
+        if name in _OF_TEXT and not parts.has_tokenizer:
+            raise InputError(f"This reads numbers as text, and {parts.name} has no tokenizer.")
+        if name in _OF_WHOLE_NUMBERS and self.by_digit:
+            raise InputError("This needs numbers that are single tokens, and this tokenizer writes digit by digit.")
+        if name in _WITH_VALIDATION and self.validation is None:
+            raise InputError("This needs validation problems beside the test problems.")
+        if name in _PLANES and self.train is None and self.validation is None:
+            raise InputError("This needs training problems to fit the planes on, beside the test problems.")
+
     def _planes_at(self, digit: int | None) -> PlaneStudy:
-        self._require_competence()
+        _ = self.solved
         return PlaneStudy(self.model, self.train, self.validation, self.problems, digit, self.numbers, self.seed)
 
-    def _as_one_token(self, problems: Problems) -> Problems:
+    def _next_token(self, problems: Problems) -> Problems:
         return problems.at_digit(0) if self.by_digit else problems
-
-    def _require_competence(self) -> None:
-        if not self.by_name and self.lens.accuracy < COMPETENT:
-            raise InputError(f"The model is right on only {self.lens.accuracy:.1%}, so there is no mechanism to test.")
-
-    def _require_single_tokens(self) -> None:
-        if self.by_digit:
-            raise InputError("This needs numbers that are single tokens, and this tokenizer writes digit by digit.")
 
 
 _SCORES = ("problems", "numbers")
 _EITHER_CONVENTION = (*_SCORES, "convention")
 
 
-def _exact_only(run: Callable[[Study], Result], takes: tuple[str, ...] = _SCORES) -> Analysis[Study]:
+def _call(function: Callable[..., Result], data: Sequence[str], *options: str) -> Analysis[Inputs]:
+    """The analysis that calls a function with the model, and with the inputs of these names."""
+
+    def run(inputs: Inputs) -> Result:
+        named = {name: getattr(inputs, name) for name in options}
+        return function(inputs.model, *(getattr(inputs, name) for name in data), **named)
+
+    return Analysis(run, ("problems", *options) if data else options)
+
+
+def _exact_only(analysis: Analysis[Inputs]) -> Analysis[Inputs]:
     """An analysis of components in the exact convention. Beside results in the paper's, it says so."""
 
-    def noted(study: Study) -> Result:
-        result = run(study)
-        if study.convention == "exact":
-            return result
-        return replace(result, notes=[*result.notes, _EXACT_ONLY])
+    def noted(inputs: Inputs) -> Result:
+        result = analysis.run(inputs)
+        return result if inputs.convention == "exact" else replace(result, notes=[*result.notes, _EXACT_ONLY])
 
-    return Analysis(noted, takes)
+    return replace(analysis, run=noted)
 
 
-_PLANES: dict[str, Analysis[Study]] = {
+_PLANES: dict[str, Analysis[Inputs]] = {
     "planes": Analysis(lambda s: s.units.planes, ("problems",)),
     "plane_effects": Analysis(lambda s: s.units.effects, ("problems",)),
     "period_effects": Analysis(lambda s: s.units.periods(), ("problems",)),
@@ -136,49 +142,38 @@ _PLANES: dict[str, Analysis[Study]] = {
 }
 """These take the place of the filters where numbers are written digit by digit. Elsewhere they are run by name."""
 
-ANALYSES: dict[str, Analysis[Study]] = {
-    "tokenizer": Analysis(lambda s: fourier.audit_tokenizer(s.model)),
-    "score": Analysis(lambda s: evaluate(s.model, s.problems, numbers=s.numbers), _SCORES),
+
+ANALYSES: dict[str, Analysis[Inputs]] = {
+    "tokenizer": _call(fourier.audit_tokenizer, []),
+    "score": _call(evaluate, ["problems"], "numbers", "seed"),
     **_PLANES,
     "lens": Analysis(lambda s: s.lens, _EITHER_CONVENTION),
     "accuracy_by_layer": Analysis(lambda s: s.lens.by_layer, _EITHER_CONVENTION),
-    "number_logits": Analysis(
-        lambda s: fourier.number_logits(s.model, s.one_problem(), numbers=s.numbers, convention=s.convention),
-        _EITHER_CONVENTION,
-    ),
-    "reconstruction": Analysis(
-        lambda s: fourier.reconstruct(s.model, s.one_problem(), numbers=s.numbers, convention=s.convention),
-        _EITHER_CONVENTION,
-    ),
-    "attribution": _exact_only(lambda s: fourier.attribute(s.model, s.next_token(), numbers=s.numbers)),
-    "ablation": Analysis(
-        lambda s: fourier.ablate(s.model, s.solved(), numbers=s.numbers, convention=s.convention, seed=s.seed),
-        _EITHER_CONVENTION,
-    ),
-    "errors": Analysis(lambda s: fourier.error_analysis(s.model, s.problems, numbers=s.numbers), _SCORES),
+    "number_logits": _call(fourier.number_logits, ["one_problem"], "numbers", "convention"),
+    "reconstruction": _call(fourier.reconstruct, ["one_problem"], "numbers", "convention"),
+    "attribution": _exact_only(_call(fourier.attribute, ["solved"], "numbers")),
+    "ablation": _call(fourier.ablate, ["solved"], "numbers", "convention", "seed"),
+    "errors": _call(fourier.error_analysis, ["problems"], "numbers"),
     "errors_without_low_mlp": Analysis(lambda s: s.errors_under(fourier.high_pass, "mlp"), _EITHER_CONVENTION),
     "errors_without_high_attn": Analysis(lambda s: s.errors_under(fourier.low_pass, "attn"), _EITHER_CONVENTION),
-    "single_pass": _exact_only(
-        lambda s: fourier.single_pass_analysis(s.model, s.solved(), keep_mean=s.validation, numbers=s.numbers)
-    ),
-    "causal_map": _exact_only(
-        lambda s: fourier.causal_map(s.model, s.solved(), validation=s.validation, numbers=s.numbers, seed=s.seed)
-    ),
-    "minimal_periods": _exact_only(
-        lambda s: fourier.minimal_periods(s.model, s.other_problems(), s.solved(), numbers=s.numbers, seed=s.seed)
-    ),
-    "steering": _exact_only(
-        lambda s: fourier.steering_test(s.model, s.solved(), validation=s.validation, numbers=s.numbers, seed=s.seed)
-    ),
-    "heads": _exact_only(lambda s: fourier.head_lens(s.model, s.next_token(), numbers=s.numbers)),
-    "neurons": _exact_only(Study.neurons),
-    "embeddings": _exact_only(lambda s: fourier.embedding_spectrum(s.model, numbers=s.numbers), ("numbers",)),
-    "clusters": Analysis(lambda s: fourier.embedding_clusters(s.model, numbers=s.numbers, seed=s.seed), ("numbers",)),
-    "operand_spectrum": _exact_only(lambda s: fourier.operand_spectrum(s.model), ()),
-    "helix": Analysis(lambda s: fourier.fit_helix(s.model, seed=s.seed)),
-    "probes": Analysis(lambda s: fourier.probe_residues(s.model, seed=s.seed)),
+    "single_pass": _exact_only(_call(fourier.single_pass_analysis, ["solved"], "keep_mean", "numbers", "seed")),
+    "causal_map": _exact_only(_call(fourier.causal_map, ["solved"], "validation", "numbers", "seed")),
+    "minimal_periods": _exact_only(_call(fourier.minimal_periods, ["validation", "solved"], "numbers", "seed")),
+    "steering": _exact_only(_call(fourier.steering_test, ["solved"], "validation", "numbers", "seed")),
+    "heads": _exact_only(_call(fourier.head_lens, ["solved"], "numbers")),
+    "neurons": _exact_only(Analysis(Inputs.neurons, _SCORES)),
+    "embeddings": _exact_only(_call(fourier.embedding_spectrum, [], "numbers")),
+    "clusters": _call(fourier.embedding_clusters, [], "numbers", "seed"),
+    "operand_spectrum": _exact_only(_call(fourier.operand_spectrum, [])),
+    "helix": _call(fourier.fit_helix, [], "seed"),
+    "probes": _call(fourier.probe_residues, [], "seed"),
 }
 _OF_TEXT = ("tokenizer", "clusters", "operand_spectrum", "helix", "probes")
+_OF_WHOLE_NUMBERS = (
+    *("number_logits", "reconstruction", "ablation", "errors_without_low_mlp", "errors_without_high_attn"),
+    *("single_pass", "causal_map", "minimal_periods", "steering"),
+)
+_WITH_VALIDATION = ("minimal_periods", "plane_writers", "tens_plane_writers")
 
 
 def plan(only: Iterable[str] | None, *, convention: str, numbers: Numbers) -> list[str]:
@@ -194,7 +189,7 @@ def plan(only: Iterable[str] | None, *, convention: str, numbers: Numbers) -> li
 
 def check_tokenizer(model: Any, *, convention: str, numbers: Numbers) -> None:
     """Refuse options that this model's tokenizer does not allow."""
-    if settled(backend_of(model), numbers).by_digit and convention != "exact":
+    if Study(model, numbers=numbers).numbers.by_digit and convention != "exact":
         raise InputError(
             f"convention={convention!r} needs numbers that are single tokens, and this tokenizer writes digit by "
             "digit. Leave it out."
@@ -232,19 +227,16 @@ def analyse_fourier(
         seed: Fixes the controls.
     """
     names = plan(only, convention=convention, numbers=numbers)
-    check_count("seed", seed, 0)
-    backend = backend_of(model)
+    study = Study(model, problems, numbers, seed=seed)
     check_tokenizer(model, convention=convention, numbers=numbers)
-    numbers = circle_for(backend, problems, numbers)
-    by_digit = settled(backend, numbers).by_digit
-    if backend.head == "causal":
-        ProblemSet(backend, problems, numbers)  # So that bad problems are an error, and not twenty skipped analyses.
-    study = Study(
-        model, problems, validation, convention, numbers, seed, by_digit, by_name=only is not None, train=train
-    )
-    if only is None and not by_digit:
+    if study.parts.head == "causal":
+        len(study)  # So that bad problems are an error, and not twenty skipped analyses.
+    by_digit, by_name = study.numbers.by_digit, only is not None
+    numbers = circle_for(study.parts, problems, numbers)
+    inputs = Inputs(model, problems, validation, train, convention, numbers, seed, by_digit, by_name)
+    if not by_name and not by_digit:
         names = [name for name in names if name not in _PLANES]
-    if only is None and not backend.has_tokenizer:
+    if not by_name and not study.parts.has_tokenizer:
         names = [name for name in names if name not in _OF_TEXT]
-    chosen = {name: ANALYSES[name] for name in names}
-    return runner.run(f"Fourier features in {backend.name}", chosen, study, by_name=study.by_name)
+    chosen = {name: replace(ANALYSES[name], check=partial(Inputs.check, name=name)) for name in names}
+    return runner.run(f"Fourier features in {study.parts.name}", chosen, inputs, by_name=by_name)

@@ -8,7 +8,7 @@ from tests import tiny
 from tests.fourier.planted import quiet_copier
 
 MLP = "blocks.1.hook_mlp_out"
-CONTROLS = ["control", "component_control", "push_control"]
+CONTROLS = ["directions", "components", "push"]
 
 
 def test_the_table_is_the_filters_one_by_one():
@@ -22,7 +22,7 @@ def test_the_table_is_the_filters_one_by_one():
         assert table["loss"][5] == pytest.approx(mf.evaluate(model, problems).loss, abs=1e-5)
     assert table["damage"][5] == pytest.approx(table["loss"][5] - table["loss"][0])
     assert table["leakage"][5] == pytest.approx(mf.low_pass().leakage(model))
-    assert table[["control_accuracy", "component_control_loss", "p_value"]].isna().all().all()
+    assert table[["control_accuracy", "control_loss", "p_value"]].isna().all().all()
 
 
 @pytest.mark.parametrize(("positions", "measured"), [("last", [-1]), ([-2], [-2]), ([1, -1], [1, -1]), ("all", [-1])])
@@ -37,17 +37,24 @@ def test_the_norm_is_measured_where_the_filter_acts(positions, measured):
     assert table["norm_removed"][1] == pytest.approx(share, rel=1e-4)
 
 
-def test_a_planted_period_gets_the_smallest_p_value_and_an_unused_one_does_no_damage():
+def p_values(found, condition, kind):
+    losses = found.draws[found.draws["removed"] == condition].groupby("control")["loss"].agg(list)
+    return (1 + sum(loss >= losses["real"][0] for loss in losses[kind])) / (1 + len(losses[kind]))
+
+
+def test_a_planted_period_is_found_and_an_unused_one_does_no_damage():
     model, problems = quiet_copier(2, size=60)
     filters = {"parity": mf.remove_periods(2), "unused": mf.remove_periods(5, hold=2)}
     found = mf.ablate(model, problems[:12], filters=filters)
     _, parity, unused = found.table.to_dict("records")
-    assert [parity[f"{name}_p_value"] for name in CONTROLS] == [0.05] * 3
+    assert [p_values(found, "parity", kind) for kind in CONTROLS] == [1 / 40, 1 / 30, 1 / 40]
     assert parity["damage_low"] > 2
-    assert parity["control_loss"] == pytest.approx(found.table["loss"][0], abs=0.1)
-    assert abs(unused["damage"]) < 1e-5 < 0.05 < unused["p_value"]
-    held, failed = found.summary().split("Not beyond")
-    assert ("parity" in held, "unused" in held, "unused" in failed) == (True, False, True)
+    assert (abs(unused["damage"]) < 1e-5, unused["verdict"], unused["draws"]) == (True, "not found", 0)
+    # Only 29 other components exist, which is too few for one finding among two conditions.
+    assert parity["verdict"] == "undecided"
+    alone = mf.ablate(model, problems[:12], filters={"parity": filters["parity"]})
+    assert alone.table[["p_value", "verdict"]].iloc[1].tolist() == [0.05, "found"]
+    assert alone.summary().startswith("Without parity in both modules the model gets 0.0% right")
 
 
 def test_a_filter_that_is_itself_a_random_draw_gets_a_uniform_p_value():
@@ -55,10 +62,12 @@ def test_a_filter_that_is_itself_a_random_draw_gets_a_uniform_p_value():
     tokens = torch.randint(59, [8, 3], generator=torch.Generator().manual_seed(0))
     problems = mf.Problems.from_tokens(tokens, model(tokens)[:, -1].argmax(-1))
     filters = {str(k): mf.remove_periods(components=k, sites="resid") for k in range(1, 30)}
-    p_values = mf.ablate(model, problems, filters=filters).table["component_control_p_value"][1:]
+    found = mf.ablate(model, problems, filters=filters, controls=19)
+    ranks = torch.tensor([p_values(found, name, "components") for name in filters])
     # The 29 are all the components, so their ranks among each other are uniform, and each sees 19 of the other 28.
-    assert 1 <= (p_values <= 0.05).sum() <= 3
-    assert p_values.mean() == pytest.approx(0.525, abs=0.04)
+    assert 1 <= (ranks <= 0.05).sum() <= 3
+    assert ranks.mean().item() == pytest.approx(0.525, abs=0.04)
+    assert "found" not in found.table["verdict"].tolist()
 
 
 def test_the_columns_are_those_of_the_kept_draws_on_the_same_problems():
@@ -67,14 +76,15 @@ def test_the_columns_are_those_of_the_kept_draws_on_the_same_problems():
     row, losses = found.table.iloc[1], found.draws.groupby("control")["loss"].agg(list)
     with mf.patched(model, blur):
         assert losses["real"] == pytest.approx([mf.evaluate(model, problems[::2]).loss], abs=1e-5)
-    for name, kind in zip(CONTROLS, ("directions", "components", "push"), strict=True):
-        own = losses[kind]
-        assert len(set(own)) == 4
-        assert row[[f"{name}_loss_min", f"{name}_loss_max"]].tolist() == [min(own), max(own)]
-        assert row[f"{name}_loss"] == pytest.approx(sum(own) / 4)
-        assert row[f"{name}_p_value"] == (1 + sum(loss >= losses["real"][0] for loss in own)) / 5
-    assert row["p_value"] == max(row[f"{name}_p_value"] for name in CONTROLS)
-    assert any("cannot be below 0.2" in note for note in found.notes)
+    assert [len(set(losses[kind])) for kind in CONTROLS] == [4] * 3
+    own = losses[row["control"]]
+    assert row[["control_loss_min", "control_loss_max"]].tolist() == [min(own), max(own)]
+    assert row["control_loss"] == pytest.approx(sum(own) / 4)
+    assert (
+        row["p_value"]
+        == p_values(found, "low", row["control"])
+        == max(p_values(found, "low", kind) for kind in CONTROLS)
+    )
 
 
 def test_numbers_reach_the_filters_that_have_none_of_their_own():

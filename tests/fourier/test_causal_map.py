@@ -17,17 +17,17 @@ LAST = {"sites": "resid", "layers": 1}
 def test_the_map_points_at_the_planted_module_and_residues():
     model, problems = quiet_copier(2, 5, 60, size=60)
     found = fourier.causal_map(model, problems)
-    real, controls = found.table.query("not control"), found.table.query("control")
+    real, controls = found.table.query("not random"), found.table.query("random")
     assert real["period"].unique().tolist() == [2, 5, 60]
     assert (found.provenance["chosen_on"], found.provenance["examples"]) == (30, 30)
     hurt = real[real["damage"] > 0.01]
     assert set(zip(hurt["site"], hurt["layer"].fillna(-1), strict=True)) == {("all", -1), ("mlp", 1)}
     assert controls["damage"].abs().max() < 1e-3
-    assert controls.groupby("component").size().value_counts().to_dict() == {1: 17, 7: 2}
+    assert controls.groupby("component").size().tolist() == [7, 7]
     tested = real.dropna(subset="p_value")
-    assert tested["p_value"].tolist() == [0.05] * 4
+    assert tested[["p_value", "verdict"]].to_numpy().tolist() == [[0.05, "found"]] * 4
     assert tested.query("site != 'all'")[["period", "site", "layer"]].to_numpy().tolist() == [[60, "mlp", 1]]
-    assert found.draws.groupby(["component", "site", "control"]).size().value_counts().to_dict() == {19: 12, 1: 4}
+    assert found.draws.groupby(["component", "site", "control"]).size().value_counts().to_dict() == {19: 8, 1: 4}
     assert real.query("period == 5 and site == 'all'")["accuracy_mod_2"].item() == 1
     assert found.residues.query("period == 60 and site == 'all' and residue == 0")["share"].item() == 1
 
@@ -66,7 +66,7 @@ def test_the_default_waves_track_the_answer_and_need_not_be_peaks():
     found = fourier.causal_map(model, problems[1::2], validation=problems[::2], controls=0, **LAST)
     assert found.table["component"].unique().tolist() == [24, 11, 3]
     assert (found.provenance["examples"], found.notes) == (29, [])
-    assert "frequency 24" in found.summary()
+    assert "frequency 3" in found.summary()
     assert "period" not in found.summary()
 
 

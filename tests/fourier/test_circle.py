@@ -52,7 +52,7 @@ def test_errors_go_the_shorter_way_round(clock):
     with mf.patched(model, mf.steer(-3, components=[13, 16, 21])):
         result = fourier.error_analysis(model, problems)
     assert set(result.errors["error"]) == {-3} and result.table["modulus"].tolist() == [59]
-    assert "100% off by less than 6" in result.summary()
+    assert "100% are off by less than 6" in result.summary()
     with pytest.raises(mf.InputError, match="divisors of 59"):
         fourier.error_analysis(model, problems, moduli=[10])
 
@@ -104,7 +104,13 @@ def test_a_filter_whose_circle_holds_the_equals_sign_is_refused():
     model = tiny.toy(d_vocab_out=12)
     problems = fourier.modular_problems(model, 11)
     with pytest.raises(mf.InputError, match="Give the filter numbers=11"):
-        mf.sweep(model, problems, {"two": mf.remove_periods(components=2)})
+        accuracy(model, problems, mf.remove_periods(components=2))
+    filters = {"open": mf.remove_periods(components=2), "given": mf.remove_periods(components=2, numbers=11)}
+    assert mf.sweep(model, problems, filters, controls=0).table["loss"].round(5).duplicated().tolist() == [
+        False,
+        False,
+        True,
+    ]
     with mf.patched(model, mf.single_pass(component=2, sites="resid", numbers=11)):
         spectrum = mf.fourier_lens(model, problems).overview()
     assert spectrum["frequency"].tolist() == [2]

@@ -114,6 +114,27 @@ def test_accuracy_by_layer_shows_where_the_answer_appears():
     assert lens.by_layer.table["exact"][0] < 0.1
 
 
+def test_under_an_edit_of_the_final_norm_the_lens_reads_the_models_own_logits_or_refuses():
+    model, problem = tiny.loaded("gpt2"), tiny.problems(1)
+    shift = mf.Intervention(lambda x: x.roll(1, -1) + 0.3, sites="ln_final")
+    with mf.patched(model, mf.zero_dims(range(20)), shift):
+        logits = model(problem.encode(model).tokens)[:, -1, number_ids(model)]
+        lens = mf.fourier_lens(model, problem, keep_coefficients=True)
+    torch.testing.assert_close(lens.coefficients[:, 2, -1], coefficients_of(logits), atol=1e-4, rtol=1e-3)
+    with mf.patched(model, mf.clamp_dims(3, 50)), pytest.raises(mf.InputError, match="not by one linear map"):
+        mf.fourier_lens(model, problem)
+
+
+def test_the_attribution_sums_to_the_logit_under_an_edit_of_the_residual():
+    model, problem = tiny.loaded("gpt2"), tiny.problems(1)
+    batch = problem.encode(model)
+    with mf.patched(model, mf.Intervention(lambda x: x.flip(-1), sites="resid", layers=1)):
+        logit = model(batch.tokens)[0, -1, batch.answer_ids].item()
+        table = mf.fourier.attribute(model, problem).table.set_index("site")["logit"]
+    assert table.sum() == pytest.approx(logit, abs=1e-4)
+    assert abs(table["resid"]) > 0.01
+
+
 def test_spectrum_reads_a_cache_as_the_lens_does():
     model, problem = tiny.loaded("llama"), tiny.problems(1)
     _, cache = model.run_with_cache(problem.encode(model).tokens)

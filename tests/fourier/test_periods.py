@@ -32,7 +32,7 @@ def test_parity_is_no_finding_where_every_answer_is_even(planted):
     model, problems = planted
     found = fourier.single_pass_analysis(model, problems[::2], periods=2)
     assert found.table[["accuracy", "shuffled", "p_value"]].to_numpy().tolist() == [[1, 1, 1]] * 3
-    assert "Not beyond them: 100% modulo 2" in found.summary()
+    assert set(found.table["verdict"]) == {"not found"}
 
 
 def test_without_the_long_periods_errors_are_multiples_of_ten(planted):
@@ -43,9 +43,8 @@ def test_without_the_long_periods_errors_are_multiples_of_ten(planted):
     assert errors.errors["error"].tolist() == [guess - n for n, guess in enumerate(predictions)]
     by_parity = errors.by_residue.query("modulus == 2")["accuracy"].tolist()
     assert by_parity == [sum(predictions[n] == n for n in range(parity, 40, 2)) / 20 for parity in (0, 1)]
-    held, failed = errors.summary().split("Not beyond")
-    assert "100% off by a multiple of 10" in held
-    assert "0% off by less than 6" in failed
+    assert "100% are off by a multiple of 10" in errors.summary()
+    assert "less than 6" not in errors.summary()
 
 
 def test_a_right_answer_is_no_multiple_of_anything(planted):
@@ -60,9 +59,18 @@ def test_the_smallest_set_drops_periods_that_are_not_needed():
     found = fourier.minimal_periods(model, problems[::2], problems[1::2])
     last = found.table.iloc[-1]
     assert sorted(found.periods) == [5, 8]  # Their least common multiple is the whole space.
-    assert (last["accuracy"], found.full_accuracy, last["p_value"], last["excluded_p_value"]) == (1, 1, 0.05, 0.05)
+    assert (last["accuracy"], found.full_accuracy, last["verdict"], last["excluded_verdict"]) == (
+        1,
+        1,
+        "found",
+        "found",
+    )
     draws = found.draws.query("size == 2 and control != 'real'")["accuracy"]
-    assert (len(draws), last["control_accuracy"], last["control_accuracy_max"]) == (19, draws.mean(), draws.max())
+    assert (last["p_value"], last["control_accuracy"], last["control_accuracy_max"]) == (
+        1 / (1 + len(draws)),
+        draws.mean(),
+        draws.max(),
+    )
     assert draws.max() <= 0.5
 
 
@@ -70,7 +78,7 @@ def test_the_neurons_of_a_period_are_the_planted_ones(planted):
     model, problems = planted
     found = fourier.period_neurons(model, problems, 5, top=4)
     top = found.overview()
-    assert sorted(top[["layer", "neuron", "zeroed"]].to_numpy().tolist()) == [[1, n, True] for n in (1, 5, 9, 13)]
+    assert sorted(top[["layer", "neuron", "silenced"]].to_numpy().tolist()) == [[1, n, True] for n in (1, 5, 9, 13)]
     assert (top["share"].sum(), found.provenance["held_out_share"]) == pytest.approx((1, 1), abs=1e-4)
     assert found.removal["p_value"][1] == 0.05
     assert (found.provenance["chosen_on"], found.provenance["scored_on"], len(found.draws)) == (20, 20, 20)
@@ -84,8 +92,9 @@ def test_neurons_are_chosen_on_the_validation_problems_and_removed_on_the_others
     options = {"top": 3, "layers": 2, "controls": 0}
     found = fourier.period_neurons(model, problems, 7, validation=others, **options)
     neurons = fourier.period_neurons(model, others, 7, **options).overview()["neuron"].tolist()
-    assert set(found.table.query("zeroed")["neuron"]) == set(neurons) != set(found.overview()["neuron"])
-    with mf.patched(model, mf.Intervention(lambda x: 0 * x, sites="neuron", layers=2, units=neurons)):
+    assert set(found.table.query("silenced")["neuron"]) == set(neurons) != set(found.overview()["neuron"])
+    means = mf.activations(model, others, sites="neuron", layers=2)["neuron", 2].mean(0)[neurons]
+    with mf.patched(model, mf.Intervention(lambda x: 0 * x + means, sites="neuron", layers=2, units=neurons)):
         assert found.removal["loss"][1] == pytest.approx(mf.evaluate(model, problems).loss, abs=1e-5)
 
 
@@ -95,8 +104,8 @@ def test_overlap_finds_the_dimensions_that_hold_a_period(planted):
     five, eight = found.table.to_dict("records")
     assert five["share"] > 0.8 > 0.01 > eight["share"]
     assert five["kept"] < 1e-3 < 0.9 < eight["kept"]
-    assert (five["p_value"], five["share_p_value"], found.draws["period"].value_counts()[5]) == (0.05, 0.05, 39)
-    assert min(eight["p_value"], eight["share_p_value"]) > 0.5
+    assert (five["verdict"], five["share_verdict"]) == ("found", "found")
+    assert (eight["verdict"], eight["share_verdict"]) == ("not found", "not found")
 
 
 ANALYSES = {

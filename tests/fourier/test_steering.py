@@ -1,6 +1,7 @@
 """Turning waves, in the last residual and before it."""
 
 import pytest
+import torch
 
 import mechfourier as mf
 from mechfourier import fourier
@@ -18,9 +19,22 @@ def test_steering_moves_the_answer_from_the_layer_that_writes_it():
     columns = ["shift", "problems", "moved", "stayed", "offline", "control_moved", "p_value"]
     assert found.table[columns].to_numpy().tolist() == [[-7, 33, 1, 0, 1, 0, 0.05], [1, 39, 1, 0, 1, 0, 0.05]]
     assert found.by_layer[["moved", "stayed"]].to_numpy().tolist() == [[0, 1], [1, 0], [1, 0]]
-    tested = found.by_layer.dropna(subset="p_value")
-    assert tested[["layer", "held_out_moved", "p_value"]].to_numpy().tolist() == [[1, 1, 0.05]]
+    assert found.best_layer[["layer", "moved", "verdict"]].to_numpy().tolist() == [[1, 1, "found"]] * 2
     assert found.draws.query("control != 'real'").groupby("layer", dropna=False).size().tolist() == [2 * 2 * 19] * 2
+
+
+def test_a_sweep_judges_steering_by_what_its_waves_decide():
+    model, problems = copier(*PERIODS)
+    turns = {"all": mf.steer(3, PERIODS), "too early": mf.steer(3, PERIODS, layers=0), "fives": mf.steer(8, 5)}
+    assert mf.sweep(model, problems, turns, controls=0).table["moved"][1:3].tolist() == [1, 0]
+    numbers, answers = mf.Study(model).numbers, torch.tensor([4.0, 4, 4])
+    assert turns["fives"].follows(torch.tensor([12.0, 37, 13]), answers, numbers).tolist() == [True, True, False]
+
+
+def test_the_residual_is_turned_once_however_many_layers_are_surveyed():
+    model, problems = copier(*PERIODS)
+    found = fourier.steering_test(model, problems, shifts=3, periods=PERIODS, layers=[1, 2], controls=0)
+    assert found.table["moved"].tolist() == [1]
 
 
 def test_the_mean_is_kept_where_that_is_asked():
@@ -35,8 +49,8 @@ def test_the_mean_is_kept_where_that_is_asked():
 def test_a_layer_that_does_not_hold_the_waves_is_said_to_fail():
     model, problems = copier(*PERIODS)
     found = fourier.steering_test(model, problems[:12], shifts=1, periods=PERIODS, layers=0)
-    assert (found.table["moved"].item(), found.table["offline"].item(), found.p_value) == (0, 1, 1)
-    assert "Not beyond them: resid 0 (p = 1)" in found.summary()
+    assert (found.table["moved"].item(), found.table["offline"].item(), found.table["p_value"].item()) == (0, 1, 1)
+    assert "No effect beyond the controls is shown for shift +1" in found.summary()
 
 
 def test_on_a_circle_the_targets_wrap_around():

@@ -31,6 +31,7 @@ from mechfourier.study import (
 
 LEAKAGE = ("share", "The share of the change to the spectrum that lands on other periods.")
 _BANDS = {"low": "the long periods", "high": "the short periods"}
+_BANDS_ON_A_CIRCLE = {"low": "the low frequencies", "high": "the high frequencies"}
 _PLACES = {"both": "both modules", "attn": "attention", "mlp": "the MLPs", "resid": "the residual"}
 
 
@@ -59,7 +60,8 @@ class Ablation(Sweep):
             table: Some rows of `table` or of `draws`.
         """
         rows = zip(table["removed"], table["sites"], strict=True)
-        return [f"{_BANDS.get(removed, removed)} in {_PLACES.get(sites, sites)}" for removed, sites in rows]
+        bands = _BANDS_ON_A_CIRCLE if self.provenance.get("circular") else _BANDS
+        return [f"{bands.get(removed, removed)} in {_PLACES.get(sites, sites)}" for removed, sites in rows]
 
     def summary(self) -> str:
         rest = self.table.iloc[1:].sort_values("damage", ascending=False)

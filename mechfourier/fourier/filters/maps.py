@@ -72,7 +72,7 @@ def _writers(
     # The named waves' change is fixed, so penalising them too alters nothing, and all filters share one factorisation.
     every = space.rows.flatten(0, 1)
     total = float(every.square().sum())
-    others = max(total - float(space.rows_of(named).square().sum()), 1e-4 * total)
+    others = max(total - float(space.rows_of(named).square().sum()), 1e-4 * total) or 1.0
     return sparing(rows, every, _PENALTY * every.shape[1] / others)
 
 

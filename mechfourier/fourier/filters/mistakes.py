@@ -58,9 +58,10 @@ class ErrorAnalysis(Result):
     def summary(self) -> str:
         error = self.errors["error"]
         wrong = self.errors[error.notna() & (error != 0)]
-        counts = (
-            f"Of {len(error):,} predictions, {len(wrong):,} are wrong numbers and {error.isna().sum():,} no number."
-        )
+        if (error == 0).all():
+            return f"All {len(error):,} predictions are the right number."
+        counts = f"Of {len(error):,} predictions, {len(wrong):,} are wrong numbers"
+        counts += f" and {error.isna().sum():,} are no number at all." if error.isna().any() else "."
         if wrong.empty:
             return counts
         predicted, targets = (torch.tensor(wrong[name].to_numpy(float)) for name in ("prediction", "answer"))

@@ -66,7 +66,7 @@ class SinglePassAnalysis(Result):
                 f"{wave_name(self.provenance, row.period)} gets {row.accuracy:.0%} right modulo {row.modulus}"
                 for row in rows[rows["verdict"] == FOUND].sort_values("period").itertuples()
             ]
-            outcome = f"{listed(found)}, which beats" if found else "no wave beats"
+            outcome = f"{listed(found)}, which beats" if found else "no wave is shown to beat"
             sentences.insert(0, f"Kept alone in {where.replace('final', 'the final')}, {outcome} shuffled predictions.")
         longest = self.table[self.table["where"] == _FINAL_LOGITS].nlargest(1, "period").iloc[0]
         if longest.shuffled_median_error > longest.median_error:

@@ -14,6 +14,7 @@ from mechfourier.core.edit import Indices, Sites, as_indices, as_sites
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.verdicts import (
+    listed,
     verdict_sentences,
 )
 from mechfourier.data import Problems
@@ -26,6 +27,7 @@ from mechfourier.fourier.turning import Turn, turn_columns, weigh_turns
 from mechfourier.fourier.wording import shown
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
+from mechfourier.plots.spectra import SITE_NAMES
 from mechfourier.study import (
     CONTROL_EXAMPLES,
     INTACT,
@@ -112,7 +114,8 @@ def _outcome(table: pd.DataFrame) -> str:
 
 def _place_name(points: list[list[Any]]) -> str:
     sites, layers = (list(dict.fromkeys(values)) for values in zip(*points, strict=True))
-    return " and ".join(sites) + (f" {layers[0]}" if len(layers) == 1 else f" in {len(layers)} layers")
+    where = f"layer {layers[0]}" if len(layers) == 1 else f"{len(layers)} layers"
+    return f"the {listed(SITE_NAMES[site] for site in sites)} of {where}"
 
 
 def steering_test(
