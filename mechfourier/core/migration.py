@@ -65,6 +65,38 @@ def _with_outlier_verdicts(saved: Saved) -> pd.DataFrame:
     return table.assign(verdict=np.select(cases, ["", "outlier", "undecided"], "not one"))
 
 
+def _as_evidence(name: str, kind: str, effect: str = "damage") -> Callable[[Saved], pd.DataFrame]:
+    """The same for a table whose `control_` columns, or whose row "random", were always of one kind of control."""
+
+    def evidence(saved: Saved) -> pd.DataFrame:
+        table = _judged(name, effect)(saved)
+        if "removed" in table:
+            missing = {
+                "damage": table["loss"] - table["loss"][0],
+                "accuracy_change": table["accuracy"] - table["accuracy"][0],
+            }
+            if name != "table":
+                missing |= {f"control_{measure}": [nan, table[measure][2], nan] for measure in ("accuracy", "loss")}
+            table = _changed(table, {}, missing)
+        is_tested = table["p_value"].notna()
+        return table.assign(
+            control=np.where(is_tested, kind, ""), draws=is_tested * saved["provenance"].get("controls", 19)
+        )
+
+    return evidence
+
+
+def _with_excluded_verdicts(saved: Saved) -> pd.DataFrame:
+    table = _judged(effect="")(saved)
+    excluded = _judged()(saved | {"table": pd.DataFrame({"p_value": table.get("excluded_p_value", table["p_value"])})})
+    return table.assign(**excluded.add_prefix("excluded_"))
+
+
+def _with_top_share(saved: Saved) -> dict[str, Any]:
+    facts = saved["provenance"]
+    return facts | {"held_out_share": facts.get("held_out_share", saved["table"]["share"][: facts["top"]].sum())}
+
+
 def _noted(note: str, when: Callable[[Saved], bool]) -> Callable[[Saved], list[str]]:
     """For a number that was measured otherwise than today's summary says."""
     return lambda saved: [*saved["notes"], note] if when(saved) else saved["notes"]
@@ -90,6 +122,34 @@ CHANGES: dict[str, Change] = {
         new_fields={"limits": lambda saved: saved["sources"]},
         rewritten={"tests": _judged("tests"), "notes": _noted(_FIRST_LAYER, lambda saved: not saved["tests"].empty)},
     ),
+    "Ablation": Change(rewritten={"table": _as_evidence("table", "directions")}),
+    "CausalMap": Change(
+        columns={"control": "random"},
+        rewritten={
+            "table": lambda saved: _as_evidence("table", "directions")(saved).assign(
+                accuracy_change=saved["table"]["accuracy"] - saved["provenance"]["intact_accuracy"]
+            ),
+            "draws": lambda saved: saved.get("draws", pd.DataFrame()).assign(random=False),
+            "residues": lambda saved: saved["residues"].rename(columns={"control": "random"}),
+        },
+    ),
+    "SteeringTest": Change(
+        new_fields={"draws": pd.DataFrame(columns=["layer", "shift"])},
+        rewritten={"table": _as_evidence("table", "components")},
+        retired=["p_value"],
+    ),
+    "MinimalPeriods": Change(rewritten={"table": _with_excluded_verdicts}),
+    "PeriodNeurons": Change(
+        columns={"zeroed": "silenced"},
+        rewritten={
+            "removal": _as_evidence("removal", "units"),
+            "provenance": _with_top_share,
+            "notes": _noted("In this file the neurons were zeroed, and not held at their means.", lambda _: True),
+        },
+    ),
+    "Overlap": Change(rewritten={"table": _as_evidence("table", "dims"), "scores": _as_evidence("scores", "dims")}),
+    "ErrorAnalysis": Change(rewritten={"table": _judged()}),
+    "SinglePassAnalysis": Change(new_columns={"shuffled_median_error": nan}, rewritten={"table": _judged()}),
     "SuperWeights": Change(rewritten={"table": _judged()}),
     "Outliers": Change(retired=["together"], rewritten={"table": _with_outlier_verdicts}),
     "Planes": Change(new_columns=_unmeasured("token_r2") | _GAIN),
@@ -116,14 +176,15 @@ def from_format_1(kind: str, saved: Saved) -> tuple[str, Saved]:
 
 def _retire(saved: Saved, names: Collection[str]) -> Saved:
     table = saved["table"]
-    retired = {name: table[name].tolist() for name in names if name in table}
+    retired = {name: table[name].tolist() for name in names if name in table and name not in saved}
+    table = table.drop(columns=list(retired))
     for name in saved.keys() & set(names):
         retired[name] = saved[name].to_dict("list") if isinstance(saved[name], pd.DataFrame) else saved[name]
     if not retired:
         return saved
     kept = {name: value for name, value in saved.items() if name not in names}
     provenance = saved["provenance"] | {"retired": retired}
-    return kept | {"table": table.drop(columns=list(names), errors="ignore"), "provenance": provenance}
+    return kept | {"table": table, "provenance": provenance}
 
 
 def _changed(table: pd.DataFrame, names: Mapping[str, str | None], added: Mapping[str, Any]) -> pd.DataFrame:
