@@ -121,7 +121,7 @@ def test_under_an_edit_of_the_final_norm_the_lens_reads_the_models_own_logits_or
         logits = model(problem.encode(model).tokens)[:, -1, number_ids(model)]
         lens = mf.fourier_lens(model, problem, keep_coefficients=True)
     torch.testing.assert_close(lens.coefficients[:, 2, -1], coefficients_of(logits), atol=1e-4, rtol=1e-3)
-    with mf.patched(model, mf.clamp_dims(3, 50)), pytest.raises(mf.InputError, match="not by one linear map"):
+    with mf.patched(model, mf.outliers.clamp_dims(3, 50)), pytest.raises(mf.InputError, match="not by one linear map"):
         mf.fourier_lens(model, problem)
 
 

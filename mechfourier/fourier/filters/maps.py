@@ -49,7 +49,7 @@ def can_hold(space: NumberSpace, removed: Frequencies, held: Held) -> bool:
 def removal(space: NumberSpace, frequencies: Frequencies, held: Held) -> LowRankMap:
     """The change that brings some waves to zero. With nothing held it is the orthogonal projection."""
     rows = constraint(space, frequencies)
-    if held is not None and not held:
+    if (held is not None and not held) or not rows.any():
         return null_projection(rows)
     basis = span(rows)
     return LowRankMap(basis, _writers(space, basis.T, frequencies, held))
