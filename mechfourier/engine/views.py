@@ -11,6 +11,7 @@ from mechfourier.engine.samples import Samples
 
 def cut_to_openings(samples: Samples, max_tokens: int) -> None:
     """Keep the start of each piece, with the token that closes an encoder's input."""
+    samples.max_tokens = samples.max_tokens and min(samples.max_tokens, max_tokens)
     for row, piece in enumerate(samples.pieces):
         ids = piece.ids[:max_tokens].copy()
         if samples.backend.head != "causal" and int(piece.ids[-1]) in samples.special:

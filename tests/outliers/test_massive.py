@@ -242,7 +242,8 @@ def test_a_planted_super_weight_is_found_and_no_weight_is_changed(planted):
     assert best["loss"] == pytest.approx(plain_loss(edited, token_ids(model)), abs=1e-3)
     assert [best["q_value"] <= 0.05, best["share"], best["weight"]] == pytest.approx([True, 1, 3], abs=1e-3)
     counts = result.draws.query("entry == '[17, 5]'")["control"].value_counts().to_dict()
-    assert counts == {"random entries": 79, "largest entries": 79, "real": 1}  # One finding among three needs 59.
+    assert counts == {"random entries": 19, "largest entries": 19, "real": 1}
+    assert result.table["verdict"].tolist() == ["found", "untested", "untested"]
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert mf.evaluate(model, TEXTS).provenance["active"] == []
 
@@ -447,7 +448,7 @@ def test_gpt2_has_a_massive_value_that_it_does_not_need(shared):
     model = mf.load("openai-community/gpt2", device="cpu")
     result = mf.outliers.massive_activations(model, reference_texts(model, shared))
     assert (result.dims, set(result.table["position"]), set(result.table["layer"])) == ([447], {0}, set(range(2, 11)))
-    assert result.tests["loss"][:2].tolist() == pytest.approx([4.390, 4.383], abs=0.01)
+    assert result.tests["loss"][:2].tolist() == pytest.approx([4.390, 4.398], abs=0.005)
     assert "does not need them" in result.summary()
 
 

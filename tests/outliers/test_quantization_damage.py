@@ -157,11 +157,11 @@ def test_the_screen_never_holds_the_logits_of_a_whole_batch(monkeypatch):
     study = mf.Study(model, CALIBRATION)
     whole = rounding.screen(study)
     monkeypatch.setattr("mechfourier.models.forward._MOST_LOGITS", 1)
-    monkeypatch.setattr("mechfourier.interventions.quantization.screen._CHUNK", 5)
+    monkeypatch.setattr("mechfourier.engine.logits._MOST_AT_ONCE", 5 * study.parts.n_logits)
     head = study.parts.unembedding
     monkeypatch.setitem(vars(head), "forward", lambda x, usual=head.forward: rows.append(x.shape[1]) or usual(x))
     assert rounding.screen(study) == pytest.approx(whole, rel=1e-3)
-    assert max(rows) == 5
+    assert max(rows) <= 5
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -16,6 +15,7 @@ from mechfourier.interventions.quantization.layers import never_ran
 from mechfourier.interventions.quantization.rounding import Rounder
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.linear import LinearLayer, Multiply, Product
+from mechfourier.models.devices import free_memory
 from mechfourier.models.hooks import tapped
 from mechfourier.models.record import record_of
 
@@ -52,8 +52,7 @@ class _Held:
 def _has_room(backend: Backend) -> bool:
     """Whether a copy of the weights, in at least fp32, takes under half of the memory that is free."""
     size = sum(weight.numel() for weight in backend.model.parameters()) * max(backend.dtype.itemsize, 4)
-    on_gpu = backend.device.type == "cuda" and torch.cuda.is_available()
-    return 2 * size < (torch.cuda.mem_get_info(backend.device)[0] if on_gpu else psutil.virtual_memory().available)
+    return 2 * size < free_memory(backend.device)
 
 
 def rounding(backend: Backend, layers: Sequence[LinearLayer], rounders: Mapping[str, Rounder], label: str) -> Rewiring:

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from mechfourier.core.errors import InputError
+from mechfourier.engine.logits import chunks
 from mechfourier.engine.losses import UNLABELLED, measure, units
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.tally import Tally
@@ -17,8 +18,6 @@ from mechfourier.interventions.quantization.rounding import Rounder
 from mechfourier.models.backends.linear import LinearLayer, Multiply
 from mechfourier.models.forward import LazyLogits, forward_lazily
 from mechfourier.models.gradients import differentiable
-
-_CHUNK = 128
 
 
 def screen(samples: Samples, layers: Sequence[LinearLayer], rounders: Mapping[str, Rounder]) -> dict[str, float]:
@@ -68,8 +67,8 @@ def _summed_loss(samples: Samples, batch: SampleBatch, output: Tensor | LazyLogi
             return cross_entropy(logits, batch.targets[rows].to(logits.device), reduction="sum")
 
         # The backward pass computes each chunk's logits again, so that only one chunk's are ever held.
-        chunks = [slice(start, start + _CHUNK) for start in range(0, len(output), _CHUNK)]
-        return torch.stack([checkpoint(loss_of, rows, use_reentrant=False) for rows in chunks]).sum()
+        parts = chunks(len(output), samples.backend.n_logits)
+        return torch.stack([checkpoint(loss_of, rows, use_reentrant=False) for rows in parts]).sum()
     if samples.objective not in UNLABELLED:
         return measure(samples, batch, output, None)["loss"].sum()
     output, owners = units(output, batch)

@@ -1,6 +1,7 @@
 """Massive activations: where they are, and whether the model needs them."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -12,7 +13,7 @@ from mechfourier.core.massive import RATIO, SIZE, MassiveRule
 from mechfourier.core.result import Result
 from mechfourier.core.verdicts import check_controls, listed, untested, verdict_sentences
 from mechfourier.outliers.massive.removal import FLOOR, MassiveEdit, limits_throughout, with_effects
-from mechfourier.outliers.massive.survey import survey
+from mechfourier.outliers.massive.survey import MAX_TOKENS, scored_pieces, survey
 from mechfourier.plots import massive as plots
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.study import INTACT, Intervention, Scores, Study
@@ -151,7 +152,7 @@ def massive_activations(
     floor: float = FLOOR,
     controls: int | None = None,
     sample: int | None = 32,
-    max_tokens: int = 64,
+    max_tokens: int = MAX_TOKENS,
     seed: int = 0,
 ) -> MassiveActivations:
     """Find the massive values of the residual stream, then set them to zero and to their mean, in every layer.
@@ -164,29 +165,31 @@ def massive_activations(
         size: A massive value's magnitude is above this.
         ratio: It is also above this many times the median magnitude in its layer and sequence.
         floor: The least rise in loss that counts as harm.
-        controls: How many random pushes zeroing is set against. By default, as many as the verdict needs.
+        controls: How many random pushes a harmful zeroing is set against. By default, as the verdict needs.
         sample: Use this many pieces of the data, drawn at random. None uses all.
         max_tokens: Texts are split into pieces of at most this length. Each piece has a first token of its own.
         seed: Fixes the sample, the masks and the controls.
     """
-    study, rule = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed), MassiveRule(size, ratio)
+    study, rule = scored_pieces(model, data, sample, max_tokens, seed), MassiveRule(size, ratio)
     check_at_least("floor", floor, 0)
     check_controls(controls)
-    study = study.take(range(len(study)))  # So that the pieces that are read are those that are scored.
     found = survey(study, rule)
     result = MassiveActivations(
         table=found.values,
         dims=found.dims(),
         layers=found.layers,
         sources=found.sources(),
-        provenance=study.provenance(size=size, ratio=ratio, floor=floor, controls=controls, max_tokens=max_tokens),
+        provenance=study.provenance(size=size, ratio=ratio, floor=floor, controls=controls),
         notes=study.notes,
     )
     if not result.dims:
         return result
 
     limits, gone = limits_throughout(study, found, rule)
-    evidence = study.weigh({ZERO: MassiveEdit(limits)}, controls=controls, label="Zeroing massive values")
+    weigh = partial(study.weigh, {ZERO: MassiveEdit(limits)}, label="Zeroing massive values")
+    evidence = weigh(controls=0)
+    if with_effects(evidence.table(), floor)["effect"][1] == "harmful" and controls != 0:
+        evidence = weigh(controls=controls)
     at_mean, notes = _at_their_mean(study, rule, limits)
     tests = with_effects(pd.DataFrame([*evidence.table().to_dict("records"), *at_mean]), floor)
     tests.loc[0, "effect"] = ""

@@ -17,7 +17,7 @@ from mechfourier.outliers.dimensions.damage import dim_damage
 from mechfourier.outliers.dimensions.deciding import NOT_ONE, OUTLIER, UNDECIDED
 from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.outliers.dimensions.found import Outliers
-from mechfourier.outliers.massive.survey import survey
+from mechfourier.outliers.massive.survey import MAX_TOKENS, survey
 from mechfourier.plots import charts
 from mechfourier.study import Study
 
@@ -97,7 +97,7 @@ def massive_dims(
     check_controls(controls)
     parts.require_unfolded("Work on outlier dimensions")
     if parts.modality == "text" and max_tokens is None:
-        max_tokens = 64
+        max_tokens = MAX_TOKENS
     sampling: dict[str, Any] = {"sample": sample, "max_tokens": max_tokens, "seed": seed}
     study = Study(model, data, **sampling)
     data = study.data  # An iterator is used up.
@@ -124,7 +124,7 @@ def massive_dims(
             found = frequency_correlation(model, data, dims, counts, skip_massive=skip, **drawn, **sampling)
             table = table.join(found.overview().set_index("dim")[["layer", "pearson", "p_value"]].add_suffix(suffix))
             notes += found.notes
-    facts = study.provenance(controls=controls, max_tokens=max_tokens)
+    facts = study.provenance(controls=controls)
     return MassiveDims(table=table.reset_index(), provenance=facts, notes=list(dict.fromkeys(notes)))
 
 

@@ -164,7 +164,7 @@ def attention_sinks(
         rate_without=float(rates["rate"][1]) if _WITHOUT in totals else None,
         rates=rates,
         even=float(intact["even"].mean()),
-        provenance=study.provenance(threshold=threshold, size=size, ratio=ratio, max_tokens=max_tokens),
+        provenance=study.provenance(threshold=threshold, size=size, ratio=ratio),
         notes=study.notes + notes,
     )
 

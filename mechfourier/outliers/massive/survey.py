@@ -2,14 +2,19 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechfourier.core.errors import InputError
 from mechfourier.core.massive import MassiveRule, median_sizes
+from mechfourier.data import Problems, Task
 from mechfourier.study import Batch, Study, Tally
+
+MAX_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,15 @@ def kurtosis(squares: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch"
 
 def table_of(**columns: Tensor) -> pd.DataFrame:
     return pd.DataFrame({name: values.numpy() for name, values in columns.items()})
+
+
+def scored_pieces(model: Any, data: Any, sample: int | None, max_tokens: int | None, seed: int) -> Study:
+    """A study that reads the very pieces that it scores. `max_tokens` has a default, but only texts have a length."""
+    if isinstance(data, Problems | Task):
+        raise InputError("This takes texts, labelled examples, images or audio. For problems, pass their .prompts.")
+    is_text = Study(model).parts.modality == "text"
+    study = Study(model, data, sample=sample, max_tokens=max_tokens if is_text else None, seed=seed)
+    return study.take(range(len(study)))
 
 
 def survey(study: Study, rule: MassiveRule) -> Survey:

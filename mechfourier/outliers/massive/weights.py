@@ -18,7 +18,7 @@ from mechfourier.core.result import Result
 from mechfourier.core.verdicts import FOUND, VERDICT_COLUMNS, check_controls, verdict_sentences
 from mechfourier.interventions import zero_weights
 from mechfourier.outliers.massive.removal import FLOOR, with_effects
-from mechfourier.outliers.massive.survey import Survey, survey, table_of
+from mechfourier.outliers.massive.survey import MAX_TOKENS, Survey, scored_pieces, survey, table_of
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.study import INTACT, Batch, Draws, Intervention, Study, Trial
 
@@ -40,7 +40,7 @@ class SuperWeights(Result):
         weights: The `confirmed` ones as (layer, row, column), the most damaging first, for `mf.zero_weights`.
         module: The name of the layer that holds the candidates.
         together: The `loss` and `damage` without all the candidates at once.
-        draws: The random entries and the largest other entries that the candidates were set against.
+        draws: The random entries and the largest other entries that harmful candidates were set against.
     """
 
     title = "Super weights"
@@ -112,14 +112,14 @@ def super_weights(
     floor: float = FLOOR,
     controls: int | None = None,
     sample: int | None = 32,
-    max_tokens: int = 64,
+    max_tokens: int = MAX_TOKENS,
     seed: int = 0,
 ) -> SuperWeights:
     """Find the weights that write the first massive activation, and remove each. No weight is ever changed.
 
     The candidates are the entries of that MLP's output matrix whose weight times input is largest in the massive
     tokens. One is confirmed if removing it raises the loss by more than `floor`, and by more than removing random
-    entries or the largest other entries does.
+    entries or the largest other entries does. Half of the data chooses which to set against those, and half tests them.
 
     Args:
         model: A TransformerLens model with unfolded weights.
@@ -133,14 +133,13 @@ def super_weights(
         max_tokens: Texts are split into pieces of at most this length.
         seed: Fixes the sample, the masks and the controls.
     """
-    study, rule = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed), MassiveRule(size, ratio)
+    study, rule = scored_pieces(model, data, sample, max_tokens, seed), MassiveRule(size, ratio)
     check_count("candidates", candidates, 1, _MOST_CANDIDATES)
     check_at_least("floor", floor, 0)
     check_controls(controls)
     study.parts.require_unfolded("Finding super weights")
     study.parts.require_site("neuron")
-    facts = study.provenance(size=size, ratio=ratio, floor=floor, controls=controls, max_tokens=max_tokens)
-    study = study.take(range(len(study)))  # So that the pieces that are read are those that are scored.
+    facts = study.provenance(size=size, ratio=ratio, floor=floor, controls=controls)
     layer, inputs = _first_writer(study, survey(study, rule))
     if not inputs:
         empty = pd.DataFrame(columns=[*_PLACE, "weight", "supplies", "share", *_SCORES, "confirmed"], dtype=float)
@@ -152,9 +151,11 @@ def super_weights(
     entries = dict(zip(_names(table), table[_PLACE].itertuples(index=False, name=None), strict=True))
     others = partial(_other_entries, matrix, list(entries.values()))
     trials = {name: Trial(zero_weights([entry]), others) for name, entry in entries.items()}
-    trials[_TOGETHER] = Trial(zero_weights(entries.values()), controls=False)
-    evidence = study.weigh(trials, controls=controls, label="Removing weights")
+    evidence = tested = study.weigh(trials | {_TOGETHER: zero_weights(entries.values())}, controls=0, label="Removing")
     scores = with_effects(evidence.table(), floor).set_index("condition")
+    if (harmful := sum(scores["effect"][list(entries)] == "harmful")) and controls != 0:
+        tested = study.survey(trials, top=harmful, controls=controls, label="Other weights")[1]
+        scores.update(tested.table().set_index("condition")[VERDICT_COLUMNS])
     table = table.join(scores.loc[list(entries), _SCORES].reset_index(drop=True))
     table["confirmed"] = (table["effect"] == "harmful") & (table["verdict"] == FOUND)
     table = table.sort_values("damage", ascending=False, ignore_index=True)
@@ -163,9 +164,9 @@ def super_weights(
         weights=list(table.loc[table["confirmed"], _PLACE].itertuples(index=False, name=None)),
         module=study.parts.projection_name(layer),
         together=scores.loc[_TOGETHER, :"accuracy_change_high"].to_dict(),
-        draws=evidence.draws(lambda name: {"entry": name}),
+        draws=tested.draws(lambda name: {"entry": name}),
         provenance=facts | {"intact_loss": evidence.scores[INTACT].mean_loss},
-        notes=evidence.notes,
+        notes=tested.notes,
     )
 
 

@@ -13,6 +13,7 @@ from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.options import progress
 from mechfourier.core.verdicts import check_controls
 from mechfourier.interventions import patched, quantized
+from mechfourier.outliers.massive.survey import scored_pieces
 from mechfourier.outliers.quantization.channels import ChannelRanges, ranges_of
 from mechfourier.outliers.quantization.result import MOST_UNEVEN, RANDOM_LAYERS, SPARED, UNREPAIRED, QuantizationDamage
 from mechfourier.study import INTACT, Draws, Study, Trial
@@ -75,7 +76,7 @@ def quantization_damage(
     """
     _check_search(budget, max_spared, candidates)
     check_controls(controls)
-    study_of = partial(Study, model, sample=sample, max_tokens=max_tokens, seed=seed)
+    study_of = partial(scored_pieces, model, sample=sample, max_tokens=max_tokens, seed=seed)
     study, scheme = study_of(data), {"bits": bits, "inputs": inputs, "input_bits": input_bits}
     if any(label.startswith("<quantized") for label in study.provenance()["active"]):
         raise InputError("quantization_damage does its own rounding. Call it outside the block of mf.quantized.")
