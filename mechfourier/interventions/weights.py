@@ -15,6 +15,7 @@ from mechfourier.interventions.controls import Controls, Draws
 from mechfourier.interventions.intervention import Intervention, abridged
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.torch_internals import around_call
+from mechfourier.models.hooks import tapped
 from mechfourier.models.precision import widened
 from mechfourier.models.record import record_of
 
@@ -43,8 +44,10 @@ class ZeroWeights(Intervention):
         def applied() -> Iterator[None]:
             with ExitStack() as stack:
                 for layer, removal in zip(layers, removals, strict=True):
-                    stack.enter_context(around_call(backend.tap(Point("neuron", layer)), removal.hold_back))
-                    stack.enter_context(around_call(backend.tap(Point("mlp_proj", layer)), removal.add_others))
+                    for site, wrapper in (("neuron", removal.hold_back), ("mlp_proj", removal.add_others)):
+                        point = backend.tap(Point(site, layer))
+                        stack.enter_context(tapped(backend, point, lambda _: None))  # A pass skips an unhooked point.
+                        stack.enter_context(around_call(point, wrapper))
                 yield
 
         rewiring = Rewiring(applied, repr(self), min(layers))
