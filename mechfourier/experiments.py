@@ -159,7 +159,14 @@ def _finetune_and_remove(
 ) -> Results:
     """Each change has its paired interval. The 38 draws that a p-value needs would double the cost."""
     removal = mf.training.finetune_and_remove(
-        setup.model, tasks, setup.folder / "runs", dims=dims, seeds=setup.seeds, settings=settings, draws=0, **setup.job
+        setup.model,
+        tasks,
+        setup.folder / "runs",
+        dims=dims,
+        seeds=setup.seeds,
+        settings=settings,
+        controls=0,
+        **setup.job,
     )
     yield "removal", removal
 

@@ -97,6 +97,20 @@ def _with_top_share(saved: Saved) -> dict[str, Any]:
     return facts | {"held_out_share": facts.get("held_out_share", saved["table"]["share"][: facts["top"]].sum())}
 
 
+def _by_hardest_control(name: str, effect: str = "damage") -> Callable[[Saved], pd.DataFrame]:
+    """The same for a table that had columns for each kind of control, which repeat the draws."""
+    return lambda saved: _judged(name, effect)(saved).drop(columns=_BY_CONTROL, errors="ignore")
+
+
+def _with_tested_controls(saved: Saved) -> dict[str, Any]:
+    columns = saved["tested"].filter(_BY_CONTROL).to_dict("list")
+    return saved["provenance"] | ({"retired": columns} if columns else {})
+
+
+def _mean_cosine_as_draw(saved: Saved) -> pd.DataFrame:
+    return saved["table"][["layer"]].assign(draw=0, cosine=saved["table"]["without_random"]).dropna()
+
+
 def _noted(note: str, when: Callable[[Saved], bool]) -> Callable[[Saved], list[str]]:
     """For a number that was measured otherwise than today's summary says."""
     return lambda saved: [*saved["notes"], note] if when(saved) else saved["notes"]
@@ -108,6 +122,11 @@ def _with_unmeasured_metric(saved: Saved) -> pd.DataFrame:
 
 _BY_LOSS = "In this file the p-values and the verdicts are those of the loss, and not of the metric."
 _FIRST_LAYER = "In this file the values were removed only where they first appear. Later layers may have restored them."
+_BY_CONTROL = [
+    name
+    for kind in ("dims", "push")
+    for name in (f"p_{kind}", *(f"{kind}_damage{end}" for end in ("", "_min", "_max")))
+]
 _GAIN = _unmeasured("gain", "gain_low", "gain_high")
 
 CHANGES: dict[str, Change] = {
@@ -151,7 +170,27 @@ CHANGES: dict[str, Change] = {
     "ErrorAnalysis": Change(rewritten={"table": _judged()}),
     "SinglePassAnalysis": Change(new_columns={"shuffled_median_error": nan}, rewritten={"table": _judged()}),
     "SuperWeights": Change(rewritten={"table": _judged()}),
-    "Outliers": Change(retired=["together"], rewritten={"table": _with_outlier_verdicts}),
+    "Outliers": Change(retired=["together", "p_value"], rewritten={"table": _with_outlier_verdicts}),
+    "Damage": Change(retired=_BY_CONTROL, rewritten={"table": _judged()}),
+    "LayerDamage": Change(
+        new_fields={"tested": pd.DataFrame()},
+        rewritten={"tested": _by_hardest_control("tested"), "provenance": _with_tested_controls},
+    ),
+    "RemovalTable": Change(retired=["p_dims", "p_push"], rewritten={"table": _judged()}),
+    "PredictionFrequency": Change(rewritten={"means": _by_hardest_control("means", "shift")}),
+    "PredictionTags": Change(
+        new_fields={"p_values": lambda saved: saved["table"][["removed"]].drop_duplicates()},
+        rewritten={"p_values": _by_hardest_control("p_values")},
+    ),
+    "AttentionMaps": Change(fields={"p_values": None}),
+    "Anisotropy": Change(
+        columns=dict.fromkeys(["without_random_min", "without_random_max"]), new_fields={"draws": _mean_cosine_as_draw}
+    ),
+    "PositionProfile": Change(
+        rewritten={
+            "embeddings": lambda saved: saved["embeddings"].assign(p_value=saved["embeddings"].get("p_value", nan))
+        }
+    ),
     "Planes": Change(new_columns=_unmeasured("token_r2") | _GAIN),
     "Probes": Change(
         new_columns=_unmeasured("p_value", "token_kappa")

@@ -1,12 +1,8 @@
 """Which few dimensions a model cannot live without."""
 
 from mechfourier.outliers.advice import OutlierVerdict
-from mechfourier.outliers.causes.attention import (
-    AttentionCorrelation,
-    AttentionMaps,
-    attention_correlation,
-    attention_maps,
-)
+from mechfourier.outliers.causes.attention import AttentionCorrelation, attention_correlation
+from mechfourier.outliers.causes.attention_maps import AttentionMaps, attention_maps
 from mechfourier.outliers.causes.frequency import FrequencyCorrelation, frequency_correlation
 from mechfourier.outliers.causes.geometry import Anisotropy, anisotropy
 from mechfourier.outliers.causes.positions import PositionProfile, position_profile

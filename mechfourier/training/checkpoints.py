@@ -16,13 +16,12 @@ from mechfourier.core.options import progress
 from mechfourier.core.result import Result, provenance
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.texts import read_texts
-from mechfourier.engine.samples import Samples
-from mechfourier.models.backends import backend_of
 from mechfourier.models.series import Entry, as_series
 from mechfourier.outliers.dimensions.damage import damage_trend
 from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.plots import charts
 from mechfourier.plots.signs import signs_over_time
+from mechfourier.study import Study
 from mechfourier.training.classifiers import FineTuning
 from mechfourier.training.removal import finetune_and_remove, task_digest
 from mechfourier.training.runs import Run, digest, weights_digest
@@ -189,10 +188,10 @@ def emergence(
         return damage_trend(model, data, followed, sample=sample, max_tokens=max_tokens, seed=seed).to_dict("records")
 
     def watch(model: Any) -> dict[str, Any]:
-        samples = Samples(backend_of(model), data, sample=sample, max_tokens=max_tokens, seed=seed)
-        predicts_tokens = samples.objective in ("masked-LM", "next-token")
-        learnt = [against_unigram(samples, own_losses(samples))] if predicts_tokens else []
-        return {"signs": measure_signs(samples), "learning": learnt}
+        study = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed)
+        predicts_tokens = study.objective in ("masked-LM", "next-token")
+        learnt = [against_unigram(study, own_losses(study))] if predicts_tokens else []
+        return {"signs": measure_signs(study), "learning": learnt}
 
     def steps(entry: Entry, **functions: Callable[[Any], Any]) -> list[Any]:
         """What each function makes of a checkpoint, which is loaded once, and only if one of them is left to do."""
@@ -222,7 +221,7 @@ def emergence(
                 dims=followed,
                 seeds=seeds,
                 settings=finetuning,
-                draws=0,
+                controls=0,
                 revision=entry.revision,
                 tokenizer=tokenizer,
                 device=device,

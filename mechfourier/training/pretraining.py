@@ -16,12 +16,11 @@ from mechfourier.core.files import PathLike, atomic
 from mechfourier.core.result import provenance
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.texts import stream_texts
-from mechfourier.engine.samples import Samples
 from mechfourier.models import hub
-from mechfourier.models.backends import backend_of
 from mechfourier.models.loading import load
 from mechfourier.outliers.dimensions.damage import damage_trend
 from mechfourier.outliers.dimensions.detection import find_outliers
+from mechfourier.study import Study
 from mechfourier.training.classifiers import FineTuning
 from mechfourier.training.held_out import HELD_OUT_TOKENS, HeldOut, HeldOutLog
 from mechfourier.training.masked_lm import MaskedDraws, MaskedTrainer
@@ -131,7 +130,7 @@ def pretrain(
                 dims=found["dims"],
                 seeds=recipe.seed,
                 settings=finetuning,
-                draws=0,
+                controls=0,
                 device=device,
             )
             first = scored.table.drop_duplicates("removed")
@@ -233,7 +232,7 @@ def _train(
 
 
 def _learning(loaded: Callable[[], Any], texts: list[str], unigram: torch.Tensor, seed: int) -> dict[str, float]:
-    return against_unigram(Samples(backend_of(loaded()), texts, seed=seed), unigram)
+    return against_unigram(Study(loaded(), texts, seed=seed), unigram)
 
 
 def _outliers(loaded: Callable[[], Any], texts: list[str], recipe: Pretraining) -> dict[str, Any]:

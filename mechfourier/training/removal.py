@@ -13,17 +13,17 @@ from typing import Any
 import pandas as pd
 
 from mechfourier.core.edit import Indices, as_indices
-from mechfourier.core.errors import InputError, check_count
+from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike
 from mechfourier.core.result import provenance
+from mechfourier.core.verdicts import check_controls
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.media import Images
-from mechfourier.interventions.controls import DRAWS, MAX_DRAWS
 from mechfourier.models import hub
 from mechfourier.models.families import context_length
 from mechfourier.models.loading import load
 from mechfourier.outliers.dimensions.detection import find_outliers
-from mechfourier.outliers.dimensions.trials import groups_of
+from mechfourier.outliers.dimensions.trials import name_of_all
 from mechfourier.training.classifiers import FineTuning, class_names, numbered, shortened
 from mechfourier.training.removal_table import RemovalTable, over_seeds, runs_table
 from mechfourier.training.runs import Run, digest, file_digest, weights_digest
@@ -42,14 +42,13 @@ def finetune_and_remove(
     settings: FineTuning | None = None,
     by_layer: bool = False,
     remove_before: bool = False,
-    controls: int = 1,
-    draws: int | None = None,
+    controls: int = 19,
     revision: str | None = None,
     tokenizer: str | None = None,
     device: str | None = None,
     force: bool = False,
 ) -> RemovalTable:
-    """Fine-tune once for each task and seed, and score intact, without each dimension, all, and random ones.
+    """Fine-tune once for each task and seed, and score intact, without each dimension, all, and a random set.
 
     Running it again resumes: finished seeds are kept, and an unfinished one goes on from its last checkpoint.
 
@@ -63,18 +62,15 @@ def finetune_and_remove(
         settings: A `FineTuning` that says how to fine-tune.
         by_layer: Also remove from one layer at a time.
         remove_before: Also fine-tune with the dimensions removed from the start.
-        controls: How many draws of random dimensions each run's row "random" averages over.
-        draws: How many draws of random dimensions, and of a random push of the same length, the removal of all the
-            dimensions is ranked among, by its loss on 64 examples. By default 19, or none if `controls` is 0.
+        controls: How many draws of random dimensions, and of a random push of the same length, the removal of all the
+            dimensions is ranked among, by its loss on 64 examples. They cannot come in rounds, since every run has to
+            score the same ones. To find one effect among m splits takes 20m − 1.
         revision: A branch, tag or commit on the hub.
         tokenizer: The name or folder of a tokenizer or image processor, for a model that was saved without its own.
         device: "cpu" keeps the work off the GPU. By default, a GPU is used if there is one.
         force: Discard an earlier run in `out`. Other files there are kept.
     """
-    check_count("controls", controls, 0, MAX_DRAWS)
-    if draws is None:
-        draws = DRAWS if controls else 0
-    check_count("draws", draws, 0, MAX_DRAWS)
+    check_controls(controls)
     name, settings, seeds = str(model), settings or FineTuning(), as_indices("seeds", seeds)
     tasks = [tasks] if isinstance(tasks, LabelledTask) else list(tasks)
     if not seeds or not tasks or len({task.name for task in tasks}) < len(tasks):
@@ -91,7 +87,7 @@ def finetune_and_remove(
     for task in tasks:
         class_names(task)  # It refuses labels that cannot be learnt.
 
-    options = {"by_layer": by_layer, "remove_before": remove_before, "controls": controls, "draws": draws}
+    options = {"by_layer": by_layer, "remove_before": remove_before}
     facts = {"model": name, "revision": revision, "dims": dims, **options, **asdict(settings)}
     inputs = {f"the weights in {name}": weights_digest(name), "tokenizer=": str(tokenizer)}
     for task in tasks:
@@ -99,8 +95,9 @@ def finetune_and_remove(
         inputs[f"the images of {task.name}"] = _images_digest(task)
     run = Run(
         out,
-        facts | {"tasks": {task.name: task_digest(task) for task in tasks}},
-        defaults={"draws": draws},
+        # A record counts the random sets in the row "random" as "controls".
+        facts | {"controls": 1, "draws": controls, "tasks": {task.name: task_digest(task) for task in tasks}},
+        defaults={"draws": controls},
         inputs=inputs,
         sources=[name, tokenizer or name],
         force=force,
@@ -113,21 +110,22 @@ def finetune_and_remove(
     for index, whole in enumerate(tasks):
         task, cut = shortened(numbered(whole), preprocessor, min(settings.max_tokens, context_length(config)))
         notes += cut
-        job = TaskRuns(
-            run, name, revision, task, preprocessor, settings, dims, by_layer, controls, draws, device, index
-        )
+        job = TaskRuns(run, name, revision, task, preprocessor, settings, dims, by_layer, controls, device, index)
         for seed in seeds:
             outcomes.append(run.step(f"{task.name}, seed {seed}", partial(job.outcome, seed, False)))
             if remove_before:
                 outcomes.append(run.step(f"{task.name}, seed {seed}, {BEFORE}", partial(job.outcome, seed, True)))
-    if draws and any(isinstance(outcome, list) for outcome in outcomes):
+    if controls and any(isinstance(outcome, list) for outcome in outcomes):
         notes.append("Some runs were finished by version 0.1, which drew no controls. The p-values leave them out.")
     outcomes = [{"rows": outcome, "draws": []} if isinstance(outcome, list) else outcome for outcome in outcomes]
     runs = runs_table([row for outcome in outcomes for row in outcome["rows"]])
     drawn = pd.DataFrame([row for outcome in outcomes for row in outcome["draws"]])
-    table = over_seeds(runs, drawn, tested=list(groups_of(dims))[-1])
+    table = over_seeds(runs, drawn, tested=name_of_all(dims))
     made = provenance(
-        **(facts | {"dims": dims}), seeds=seeds, train_examples={task.name: len(task.train) for task in tasks}
+        **(facts | {"dims": dims}),
+        controls=controls,
+        seeds=seeds,
+        train_examples={task.name: len(task.train) for task in tasks},
     )
     return RemovalTable(table=table, runs=runs, draws=drawn, provenance=made, notes=notes + _unlearnt(table, tasks))
 

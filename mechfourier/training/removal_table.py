@@ -10,8 +10,9 @@ from plotly.graph_objects import Figure
 from mechfourier.core.errors import InputError
 from mechfourier.core.reading import ANY_OTHER
 from mechfourier.core.result import Result
-from mechfourier.core.stats import p_value, proportion_interval
-from mechfourier.outliers.findings import p_columns, removal_verdicts
+from mechfourier.core.stats import proportion_interval
+from mechfourier.core.verdicts import VERDICT_COLUMNS, Contest, judged, untested
+from mechfourier.outliers.dimensions.trials import removal_verdicts
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.training.task_runs import ROW_KEYS
@@ -26,7 +27,7 @@ class RemovalTable(Result):
 
     `layer` is empty where the removal is from all layers. `score_low` and `score_high` are, for accuracy, the
     interval that the split's size allows. `change` is the change in accuracy and `damage` the rise in loss, each with
-    the mean of the seeds' paired intervals. The row for all the dimensions has the p-values that `Damage` describes.
+    the mean of the seeds' paired intervals. The row for all the dimensions has a `verdict`, as in a `Damage`.
 
     Attributes:
         runs: The same for each seed.
@@ -56,8 +57,10 @@ class RemovalTable(Result):
         for measure, rows in firsts.groupby("measure", sort=False):
             scores = ", ".join(f"{row.removed} {_percent(row.score)}" for row in rows.itertuples())
             sentences.append(f"{measure}: {scores}.")
-        names = [f"the rise in loss on {task}" for task in firsts["task"]]
-        return " ".join(sentences + removal_verdicts(names, firsts, self.draws))
+        tested = firsts.dropna(subset="q_value")
+        if len(tested):
+            sentences.append(removal_verdicts(tested, [f"the removal in {task}" for task in tested["task"]]))
+        return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
         """The paper's table: percentages, as mean ± spread."""
@@ -121,15 +124,17 @@ def over_seeds(runs: pd.DataFrame, draws: pd.DataFrame, tested: str) -> pd.DataF
         table.loc[row.Index, ["score_low", "score_high"]] = interval
     # Over the same seeds as the score, or not at all.
     table[_CHANGES] = groups[_CHANGES].agg(lambda values: values.mean(skipna=False))[_CHANGES]
-    table = table.assign(**p_columns({}))
+    table = table.assign(**untested())
     if draws.empty:
         return table
-    is_tested = (table["removed"] == tested) & table["layer"].isna()
+    is_tested, contests, rows = (table["removed"] == tested) & table["layer"].isna(), {}, {}
     for (task, split), own in _mean_draws(draws).groupby(["task", "split"]):
+        rows[task, split] = is_tested & (table["task"] == task) & (table["split"] == split)
         damage = {kind: values.tolist() for kind, values in own.groupby("control")["damage"]}
-        (real,) = damage.pop("real")
-        columns = p_columns({kind: p_value(real, values, _ROUNDING) for kind, values in damage.items()})
-        table.loc[is_tested & (table["task"] == task) & (table["split"] == split), list(columns)] = [*columns.values()]
+        low = table["damage_low"][rows[task, split]].iloc[0]
+        contests[task, split] = Contest(damage.pop("real")[0], None if pd.isna(low) else low > 0, _ROUNDING, damage)
+    for name, columns in judged(contests).items():
+        table.loc[rows[name], VERDICT_COLUMNS] = [columns[column] for column in VERDICT_COLUMNS]
     return table
 
 

@@ -1,6 +1,7 @@
 """The result of pre-training under each scheme."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import pandas as pd
 from plotly.graph_objects import Figure
@@ -28,6 +29,11 @@ class SchemeComparison(Result):
     """
 
     title = "Pre-training schemes"
+    glossary: ClassVar = {
+        "scheme": ("label", "How the corpus was cut and sampled for pre-training."),
+        "outlier": ("verdict", "Whether the dimensions are outliers, or only the model's two most damaging."),
+        "score": ("share", "The score after fine-tuning."),
+    }
 
     curves: pd.DataFrame
     signs: pd.DataFrame = field(default_factory=pd.DataFrame)

@@ -3,11 +3,8 @@
 from jaxtyping import Float
 from torch import Tensor
 
-from mechfourier.core.edit import Point
-from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.tally import Tally
 from mechfourier.outliers.massive.survey import kurtosis
-from mechfourier.outliers.states import read_tokens
+from mechfourier.study import Study
 
 SIGN_COLUMNS = ["layer", "kurtosis", "dim", "ratio"]
 Signs = list[dict[str, float]]
@@ -22,13 +19,6 @@ def signs_of(squares: Float[Tensor, "layer d_model"]) -> Signs:
     return [dict(zip(SIGN_COLUMNS, (layer, *row), strict=True)) for layer, row in enumerate(rows)]
 
 
-def measure_signs(samples: Samples) -> Signs:
-    """The signs in each block's output, over all the tokens of these pieces, unmasked."""
-    points = [Point("resid", layer) for layer in samples.backend.layers()]
-
-    def work(batch: SampleBatch) -> Tally:
-        return Tally({"squares": read_tokens(batch, points).stacked().double().square().sum(1)})
-
-    unmasked = samples.take(range(len(samples)))
-    unmasked.scored = False
-    return signs_of(unmasked.total(work, "Early signs").sums["squares"])
+def measure_signs(study: Study) -> Signs:
+    """The signs in each block's output, over all the tokens of a study, unmasked."""
+    return signs_of(study.total(lambda batch: batch.stacked().double().square().sum(0), positions="all", label="Signs"))

@@ -2,16 +2,12 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechfourier.core.stats import ratio_columns
-from mechfourier.engine.dataset import Measures
-from mechfourier.engine.losses import per_sample
-from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.scoring import INTACT, score
+from mechfourier.study import INTACT, Study
 
 LEAST_GAIN = 0.1
 """In nats. A smaller gain may come from better estimates of the frequencies, or from the position alone."""
@@ -27,25 +23,22 @@ def unigram_losses(counts: Float[Tensor, " vocab"]) -> Float[Tensor, " vocab"]:
     return -(counts / counts.sum()).log()
 
 
-def own_losses(samples: Samples) -> Float[Tensor, " vocab"]:
+def own_losses(study: Study) -> Float[Tensor, " vocab"]:
     """The same by the frequencies in these very pieces. Their mean is the entropy, which no fixed guess can beat."""
-    if samples.objective == "next-token":
-        targets = torch.from_numpy(np.concatenate([piece.ids[1:] for piece in samples.pieces])).long()
+    if study.objective == "next-token":
+        targets = [token for piece in study.token_ids for token in piece[1:]]
     else:
-        ids = torch.from_numpy(np.concatenate([piece.ids for piece in samples.pieces])).long()
-        targets = ids[~torch.isin(ids, samples.special)]
-    counts = targets.bincount(minlength=samples.backend.vocab_size).double()
+        tokenizer = study.parts.tokenizer
+        special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+        targets = [token for piece in study.token_ids for token in piece if token not in special]
+    counts = torch.tensor(targets).bincount(minlength=study.parts.vocab_size).double()
     return -(counts.clamp(min=1) / counts.sum()).log()
 
 
-def against_unigram(samples: Samples, losses: Float[Tensor, " vocab"]) -> dict[str, float | bool]:
+def against_unigram(study: Study, losses: Float[Tensor, " vocab"]) -> dict[str, float | bool]:
     """The model's `loss` beside the `unigram_loss` of the same tokens, and the `gain` with its paired interval."""
-
-    def observe(batch: SampleBatch, _logits: Tensor) -> Measures:
-        assert batch.inputs.scored is not None
-        return {"unigram": per_sample(losses[batch.targets], batch.inputs.scored.nonzero()[:, 0], batch)}
-
-    scores = score(samples, {INTACT: []}, "Unigram loss", observe)[INTACT]
+    observe = {"unigram": lambda _logits, targets: losses[targets.cpu()]}
+    scores = study.weigh({}, observe=observe, label="Unigram loss").scores[INTACT]
     gain = ratio_columns("gain", scores["unigram"] - scores.loss, scores.count)
     return {
         "loss": scores.mean_loss,

@@ -84,7 +84,7 @@ def test_starting_at_the_first_changed_layer_changes_no_answer(family):
     for outer in ([], [mf.Intervention(lambda x: 0.9 * x + 0.1, sites="resid", positions="all")]):
         with mf.patched(model, *outer):
             fast, plain = both_ways(
-                lambda: mf.outliers.layer_damage(model, tiny.texts(4), [3, 9], each=False, draws=0).table
+                lambda: mf.outliers.layer_damage(model, tiny.texts(4), [3, 9], each=False, controls=0).table
             )
         assert fast["loss"].to_numpy() == pytest.approx(plain["loss"].to_numpy(), abs=1e-5)
         assert fast["damage"].abs().max() > 1e-4
@@ -95,7 +95,7 @@ def test_a_models_own_wiring_does_not_turn_the_shortcuts_off(family):
     model = tiny.loaded(family)
     assert mf.evaluate(model, tiny.texts(1)).provenance["active"] == []
     assert_less_work_for_the_same(
-        model, "loss", lambda: mf.outliers.layer_damage(model, tiny.texts(8), [3], draws=0), abs=1e-5
+        model, "loss", lambda: mf.outliers.layer_damage(model, tiny.texts(8), [3], controls=0), abs=1e-5
     )
 
 
@@ -109,7 +109,7 @@ def test_skipping_layers_changes_no_answer_on_images_and_audio(kind, tmp_path):
         data = mf.data.Audio([(rng.standard_normal(4000), 16000) for _ in range(4)])
     model = mf.load(plain, tokenizer=processor)
     assert_less_work_for_the_same(
-        model, "loss", lambda: mf.outliers.layer_damage(model, data, 3, draws=0), rel=1e-3, abs=1e-7
+        model, "loss", lambda: mf.outliers.layer_damage(model, data, 3, controls=0), rel=1e-3, abs=1e-7
     )
 
 

@@ -10,7 +10,8 @@ from scipy import stats
 
 import mechfourier as mf
 from mechfourier import outliers
-from mechfourier.outliers.findings import strongest
+from mechfourier.outliers.causes import frequency
+from mechfourier.outliers.causes.tracking import strongest
 from tests import tiny
 from tests.conftest import need
 
@@ -54,6 +55,17 @@ def test_frequency_correlation(whole, any_batch_size):
         )
 
 
+def test_beyond_some_tokens_only_spearman_is_of_a_part_of_them(whole, monkeypatch):
+    model, texts, _ = whole["arguments"]
+    exact, on_half = (
+        outliers.frequency_correlation(model, own, 3, whole["counts"]).table for own in (texts, texts[::2])
+    )
+    monkeypatch.setattr(frequency, "_MOST_RANKED", len(whole["count"]) - 1)
+    found = outliers.frequency_correlation(model, texts, 3, whole["counts"]).table
+    assert found["pearson"].tolist() == pytest.approx(exact["pearson"].tolist())
+    assert found["spearman"].tolist() == pytest.approx(on_half["spearman"].tolist(), abs=1e-4)
+
+
 def test_counts_for_other_tokens_are_reported(whole):
     with pytest.warns(mf.MechFourierWarning, match="of the tokens have a count"):
         found = outliers.frequency_correlation(*whole["arguments"], mf.data.Counts({"the": 9, "and": 4}))
@@ -89,7 +101,7 @@ def test_a_token_receives_attention_only_from_those_that_can_see_it(family, sett
 
 def test_attention_maps(whole):
     (plain, model), text = tiny.pair("bert"), "The ferry leaves at seven."
-    found = outliers.attention_maps(model, text, DIMS, layer=2)
+    found = outliers.attention_maps(model, text, DIMS, layer=2, controls=19)
     wanted = plain(**model.tokenizer(text, return_tensors="pt"), output_attentions=True).attentions[2][0]
     torch.testing.assert_close(found.patterns[0], wanted.detach())
     with mf.patched(model, mf.zero_dims(DIMS)):
@@ -125,7 +137,9 @@ def test_a_planted_cause_gets_the_smallest_p():
     for analysis in (outliers.frequency_correlation, outliers.frequency_geometry):
         found = analysis(model, texts, 9, counted)
         assert found.overview()["p_value"].iloc[0] == 0.05
-        assert "(p ≤ 0.05): 9." in found.summary()
+        assert "dimension 9 is more than chance can explain" in found.summary()
+        beside_another = analysis(model, texts, [9, 3], counted).overview()
+        assert beside_another[["p_value", "verdict"]].iloc[0].tolist() == [0.025, "found"]
     assert outliers.anisotropy(model, texts, 9).p_value == 0.05
     assert outliers.position_profile(model, texts, 9).embeddings["p_value"][0] == 1 / 64
 
@@ -185,7 +199,7 @@ def test_what_does_not_vary_has_no_correlation(whole):
             outliers.attention_correlation(model, texts, 3),
         ]
     for found in results:
-        assert "3: none, since nothing varies" in found.summary()
+        assert "nothing for 3, since nothing varies" in found.summary()
         assert found.overview()["p_value"].isna().all()
 
 
@@ -239,6 +253,7 @@ def test_predicted_frequency_and_a_tagger_of_ones_own(whole, any_batch_size):
     means = found.means.set_index("removed")
     assert means.loc["together", "log10_count"] == pytest.approx(logs.mean())
     assert means.loc["together", "shift"] == pytest.approx(logs.mean() - means.loc["none", "log10_count"])
+    assert means.loc["together", "shift_low"] < means.loc["together", "shift"] < means.loc["together", "shift_high"]
     assert found.draws["shift"][0] == pytest.approx(means.loc["together", "shift"])
     shares = found.table.query("removed == 'together' and share > 0").set_index("log10_count")["share"].to_dict()
     assert shares == pytest.approx({level: n / len(logs) for level, n in Counter(logs.astype(int)).items()})

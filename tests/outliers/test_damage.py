@@ -7,12 +7,9 @@ from scipy import stats
 
 import mechfourier as mf
 from mechfourier import outliers
-from mechfourier.engine.samples import Samples
-from mechfourier.evaluation.evidence import Trial, weigh
-from mechfourier.interventions.controls import Draws
-from mechfourier.models.backends import backend_of
 from mechfourier.outliers.dimensions.trials import Removals
 from mechfourier.outliers.dimensions.zeroing import drawn_dims, removal, removal_points
+from mechfourier.study import Draws, Trial
 from tests import tiny
 
 SHORT = [text[:40] for text in tiny.texts(8)]
@@ -30,36 +27,34 @@ def planted(size, read_by):
 
 def test_a_small_dimension_that_is_relied_on_gets_the_smallest_p_against_both_controls():
     found = outliers.dim_damage(planted(0.25, read_by=50), SHORT, 17)
-    assert found.table.loc[1, ["removed", "p_dims", "p_push", "p_value"]].tolist() == ["17", 0.05, 0.05, 0.05]
+    assert found.table.loc[1, ["removed", "p_value", "verdict"]].tolist() == ["17", 0.05, "found"]
     assert found.draws["control"].value_counts().to_dict() == {"dims": 19, "push": 19, "real": 1}
-    assert "Not beyond" not in found.summary()
+    assert "removing 17 is more than random dimensions and pushes can explain" in found.summary()
 
 
 def test_a_dimension_that_is_only_large_beats_random_dimensions_but_not_the_push():
     found = outliers.dim_damage(planted(30, read_by=0), SHORT, 17)
-    assert found.table.loc[1, ["p_dims", "p_push", "p_value"]].tolist() == [0.05, 1, 1]
-    assert "dimensions (p ≤ 0.05): 17." in found.summary()
-    assert "same length (p ≤ 0.05): none. Not beyond them: 17 (p = 1)" in found.summary()
-    assert [len(trace.x) for trace in found.figure().data] == [19, 19, 1]
+    assert found.table.loc[1, ["control", "p_value", "verdict"]].tolist() == ["push", 1, "not found"]
+    assert found.draws.query("control == 'dims'")["damage"].max() < found.table["damage"][1]
+    assert "No effect beyond random dimensions and pushes is shown for removing 17" in found.summary()
+    assert [len(trace.x) for trace in found.figure().data] == [4, 4, 2]  # The first round decides.
 
 
 def test_a_random_dimension_beats_its_controls_one_time_in_twenty():
-    backend, runs = backend_of(tiny.loaded("gpt2")), 256
-    without = [removal(backend, [dim], removal_points(backend)) for dim in range(64)]
-    trials = {}
-    for seed in range(runs):
-        others = drawn_dims(backend, [seed % 64], 1, Draws(19, seed))
-        trials[seed] = Trial(without[seed % 64], {"dims": [without[dim] for (dim,) in others]})
-    evidence = weigh(Samples(backend, SHORT[:2]), trials, "Calibration")
-    p_values = np.array([evidence.p_value(seed) for seed in trials])
+    study, trials = mf.Study(tiny.loaded("gpt2"), SHORT[:2]), {}
+    without = [removal([dim], removal_points(study.parts)) for dim in range(64)]
+    for seed in range(256):
+        others = [without[dim] for (dim,) in drawn_dims(study.parts, [seed % 64], 1, Draws(19, seed))]
+        trials[seed] = Trial(without[seed % 64], lambda _, others=others: {"dims": others})
+    p_values = study.weigh(trials, controls=19).table()["p_value"][1:]
     assert (p_values <= 0.05).mean() == pytest.approx(0.05, abs=0.02)
     assert p_values.mean() == pytest.approx(0.525, abs=0.02)
 
 
 def test_a_push_moves_every_vector_as_far_as_the_removal_does():
-    backend, x = backend_of(tiny.loaded("bert")), torch.randn(5, 64, generator=torch.Generator().manual_seed(0))
-    points = removal_points(backend)
-    for (push,) in Removals(backend, [3, 40], points, Draws(3)).trial([40]).controls["push"]:
+    study, x = mf.Study(tiny.loaded("bert")), torch.randn(5, 64, generator=torch.Generator().manual_seed(0))
+    points = removal_points(study.parts)
+    for push in Removals(study, [3, 40], points).controls([40], Draws(3))["push"]:
         change = push.function(x, points[0]) - x
         torch.testing.assert_close(change.norm(dim=1), x[:, 40].abs())
         assert (change[:, 40].abs() < 0.6 * x[:, 40].abs()).all()
@@ -75,14 +70,11 @@ def test_the_row_random_uses_all_the_data_and_the_ranks_use_the_draws_examples()
         with mf.patched(model, mf.zero_dims(dims)):
             return mf.evaluate(model, data.take(rows)).loss
 
-    drawn, every, even = drawn_dims(backend_of(model), [3], 1, Draws(2)), range(128), range(0, 128, 2)
-    random = np.mean([loss(dims, every) for dims in drawn])
-    assert found.table["loss"].tolist() == pytest.approx([loss([], every), loss(3, every), random], abs=1e-6)
+    drawn, every, even = drawn_dims(mf.Study(model).parts, [3], 1, Draws(2)), range(128), range(0, 128, 2)
+    assert found.table["loss"].tolist() == pytest.approx([loss(own, every) for own in ([], 3, drawn[0])], abs=1e-6)
     wanted = np.array([loss(dims, even) for dims in (3, *drawn)]) - loss([], even)
     assert found.draws["damage"][:3].tolist() == pytest.approx(wanted, abs=1e-6)
-    extremes = found.table.loc[1, ["dims_damage_min", "dims_damage_max"]]
-    assert extremes.tolist() == pytest.approx(sorted(wanted[1:]), abs=1e-6)
-    assert "against as many random dimensions takes 19 draws, and this has 2" in found.summary()
+    assert found.table["verdict"][1] != "found"
 
 
 def test_the_interval_of_the_damage_is_paired():
@@ -99,8 +91,9 @@ def test_the_interval_of_the_damage_is_paired():
 def test_the_worst_layer_is_tested_on_the_half_that_did_not_choose_it():
     model = planted(0.25, read_by=50)
     found = outliers.layer_damage(model, SHORT, 17)
+    held_out = [SHORT[row] for row in mf.Study(model, SHORT).split(share=0.5)[1].examples]
     with mf.patched(model, mf.zero_dims(17, layers=1)):
-        on_all, on_half = mf.evaluate(model, SHORT).loss, mf.evaluate(model, SHORT[1::2]).loss
+        on_all, on_half = mf.evaluate(model, SHORT).loss, mf.evaluate(model, held_out).loss
     assert found.table["damage"][1] == pytest.approx(on_all, rel=1e-5)
     assert found.tested.loc[0, ["layer", "damage", "p_value"]].tolist() == pytest.approx([1, on_half, 0.05], rel=1e-5)
     assert on_half != pytest.approx(on_all, rel=1e-4)
@@ -109,25 +102,30 @@ def test_the_worst_layer_is_tested_on_the_half_that_did_not_choose_it():
 
 
 def test_one_masked_token_is_scored_but_gets_no_verdict():
-    for analysis in (outliers.dim_damage, outliers.layer_damage):
-        found = analysis(tiny.loaded("bert"), ["ferry"], 3, controls=1)
-        assert found.draws.empty
-        assert "too little data" in found.notes[0]
+    found, by_layer = (own(tiny.loaded("bert"), ["ferry"], 3) for own in (outliers.dim_damage, outliers.layer_damage))
+    assert found.draws.empty
+    assert by_layer.draws.empty
+    assert found.table["verdict"][1] == "undecided"
+    assert "too little data" in by_layer.notes[0]
 
 
-@pytest.mark.parametrize("pooling", ["mean", "first"])
+@pytest.mark.parametrize("pooling", ["mean", "first", "last"])
 def test_a_sentence_encoder_is_scored_by_its_similarities(pooling, tmp_path):
     plain, tokenizer = tiny.plain("bert", "")
     for part in (plain, tokenizer):
         part.save_pretrained(tmp_path)
     (tmp_path / "1_Pooling").mkdir()
-    key = {"mean": "pooling_mode_mean_tokens", "first": "pooling_mode_cls_token"}[pooling]
+    key = {"mean": "pooling_mode_mean_tokens", "first": "pooling_mode_cls_token", "last": "pooling_mode_lasttoken"}[
+        pooling
+    ]
     (tmp_path / "1_Pooling/config.json").write_text(f'{{"pooling_mode_max_tokens": false, "{key}": true}}')
     model, dims = mf.load(tmp_path), list(range(8))
 
     def cosines():
         states = [plain(**tokenizer(text, return_tensors="pt"))[0][0].detach().double() for text in SHORT]
-        pooled = torch.stack([own.mean(0) if pooling == "mean" else own[0] for own in states])
+        pooled = torch.stack(
+            [own.mean(0) if pooling == "mean" else own[0 if pooling == "first" else -1] for own in states]
+        )
         return torch.cosine_similarity(pooled[:, None], pooled, dim=2)[~torch.eye(8, dtype=torch.bool)].view(8, 7)
 
     before = cosines()
@@ -159,7 +157,6 @@ def test_a_half_precision_sentence_encoder_is_ranked_by_its_similarities_too():
         (outliers.dim_damage, {"methods": ["zero", "median"]}, "not known"),
         (outliers.dim_damage, {"pooling": "mean"}, "no head"),
         (outliers.layer_damage, {"controls": 10**6}, "too large"),
-        (outliers.layer_damage, {"draws": 10**6}, "too large"),
         (outliers.attention_correlation, {"controls": 10**6}, "too large"),
         (outliers.position_profile, {"positions": 10**9}, "too large"),
         (outliers.position_profile, {"positions": 0}, "at least 1"),

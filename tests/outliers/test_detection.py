@@ -6,10 +6,8 @@ import transformers
 from PIL import Image
 
 import mechfourier as mf
-from mechfourier.engine.samples import Samples
 from mechfourier.models import families
-from mechfourier.models.backends import backend_of
-from mechfourier.outliers.dimensions.deciding import Rises, Rule, further_samples
+from mechfourier.outliers.dimensions.deciding import Rises, Rule, further_pieces
 from mechfourier.outliers.dimensions.screen import gradient_screen
 from mechfourier.outliers.dimensions.zeroing import removal_points
 from tests import tiny
@@ -22,7 +20,7 @@ def test_a_planted_outlier_is_found_in_the_layer_where_it_was_planted(case):
     if case == "labels":
         data = mf.data.Labelled(data, mf.evaluate(model, data).predictions)
     found = mf.find_outliers(model, data)
-    assert found.table.loc[0, ["dim", "verdict", "p_value"]].tolist() == [17, "outlier", 0.05]
+    assert found.table.loc[0, ["dim", "verdict"]].tolist() == [17, "outlier"]
     assert found.dims[0] == 17
     assert found.table["damage"][0] > 3 * found.table["damage"][1]
     assert found.provenance["objective"] == {"labels": "label", "no labels": "divergence", "no head": "distance"}[case]
@@ -91,7 +89,9 @@ def test_a_model_built_in_inference_mode_gives_the_same_answer_and_stays_as_it_w
         plain, tokenizer = tiny.plain(family)
         model = mf.load(plain, tokenizer=tokenizer)
     weights = list(model.parameters())
-    found, usual = (mf.find_outliers(own, tiny.texts(), candidates=2) for own in (model, tiny.loaded(family)))
+    found = mf.find_outliers(model, tiny.texts(), candidates=2)
+    with torch.inference_mode():
+        usual = mf.find_outliers(tiny.loaded(family), tiny.texts(), candidates=2)
     assert found.table["screen"].tolist() == pytest.approx(usual.table["screen"].tolist(), rel=1e-4)
     assert all(now is before for now, before in zip(model.parameters(), weights, strict=True))
 
@@ -99,12 +99,12 @@ def test_a_model_built_in_inference_mode_gives_the_same_answer_and_stays_as_it_w
 def test_the_screen_is_the_squared_derivative_of_each_sequences_loss():
     plain, tokenizer = tiny.plain("bert")
     model, texts = mf.load(plain, tokenizer=tokenizer, dtype="float64"), tiny.texts(4)
-    backend, losses = backend_of(model), []
+    study, losses = mf.Study(model, texts), []
     for step in (1e-4, -1e-4):
         gate = 1 + step * (torch.arange(64) == 7).double()
         with mf.patched(model, mf.Intervention(lambda x, gate=gate: x * gate, sites="ln2", positions="all")):
-            losses.append(mf.evaluate(model, texts).table["loss"])
-    screen = gradient_screen(Samples(backend, texts), removal_points(backend)).gradient
+            losses.append(mf.evaluate(model, texts).table.eval("loss * scored"))
+    screen = gradient_screen(study, removal_points(study.parts)).gradient
     assert screen[7].item() == pytest.approx((((losses[0] - losses[1]) / 2e-4) ** 2).mean(), rel=1e-3)
     assert all(weight.grad is None for weight in model.parameters())
 
@@ -198,12 +198,23 @@ def test_a_verdict_follows_from_the_interval(mean, margin, verdict, is_close):
     assert (rule.verdict(rises), rule.is_close(rises)) == (verdict, is_close)
 
 
+def test_all_the_looks_at_more_data_together_err_upwards_less_than_one_time_in_twenty():
+    noise, sizes = torch.randn(1000, 64, generator=torch.Generator().manual_seed(0)), [8, 16, 32, 64]
+
+    def errors(widened):
+        looks = [[Rises(own[:n], torch.ones(n), look * widened) for look, n in enumerate(sizes)] for own in noise]
+        return np.mean([any(rises.damage[1] > 0 for rises in own) for own in looks])
+
+    assert errors(widened=True) <= 0.05 < errors(widened=False)
+
+
 def test_more_data_never_repeats_a_piece():
-    backend = backend_of(tiny.loaded("bert"))
-    first, wider = (Samples(backend, tiny.texts(), sample=size, max_tokens=8) for size in (5, 35))
-    lots = [first, *further_samples(first, wider, 35)]
+    first, wider = (mf.Study(tiny.loaded("bert"), tiny.texts(), sample=size, max_tokens=8) for size in (5, 35))
+    lots = [first, *further_pieces(first, wider, 35)]
     assert [len(lot) for lot in lots] == [5, 5, 10, 15]
-    assert len({(piece.example, *piece.ids) for lot in lots for piece in lot.pieces}) == 35
+    assert (
+        len({(example, *ids) for lot in lots for example, ids in zip(lot.examples, lot.token_ids, strict=True)}) == 35
+    )
 
 
 def test_only_a_close_case_gets_more_data_and_without_any_it_is_called_undecided():

@@ -27,7 +27,7 @@ def test_all_eight_glue_tasks_run_with_their_own_metrics(folders, shared, tmp_pa
     tasks = [mf.data.glue(name, shared / "data/glue") for name in GLUE]
     assert [len(task.train) for task in tasks] == [8551, 10000, 3668, 5749, 6000, 6000, 4000, 2490]
     small = [task.sample(16, 16) for task in tasks]
-    table = finetune_and_remove(folders["bert"], small, tmp_path, dims=[3], seeds=0, settings=QUICK, draws=0).table
+    table = finetune_and_remove(folders["bert"], small, tmp_path, dims=[3], seeds=0, settings=QUICK, controls=0).table
     metrics = table.groupby("task", sort=False)["metric"].agg(lambda names: " ".join(names.unique())).tolist()
     assert metrics == ["matthews", "accuracy", "f1 accuracy", "pearson spearman", "f1 accuracy", *["accuracy"] * 3]
     assert table["score"].notna().all()
@@ -50,7 +50,8 @@ def test_the_table_is_what_the_kept_models_score(folders, tmp_path):
     assert real == pytest.approx(loss - mf.evaluate(model, dev).loss, abs=1e-5)
     means = found.draws.groupby(["control", "draw"])["damage"].mean()
     together = found.table.query("removed == 'together' and metric == 'accuracy'").iloc[0]
-    assert together["p_push"] == (1 + (means["push"] >= means["real", 0]).sum()) / 20
+    ranks = [(1 + (means[kind] >= means["real", 0]).sum()) / (1 + len(means[kind])) for kind in ("dims", "push")]
+    assert (together["p_value"], len(means["push"])) == (max(ranks), 19)
     assert together["change"] == pytest.approx(together["score"] - found.table["score"][0])
     row = found.table.query("removed == 'random' and metric == 'accuracy'").iloc[0]
     assert (row["score"], row["spread"]) == pytest.approx(

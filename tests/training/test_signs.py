@@ -122,11 +122,11 @@ def test_a_model_that_knows_only_frequencies_gains_nothing():
         model.transformer.ln_f.weight.zero_()
         model.transformer.ln_f.bias.copy_(torch.eye(tiny.WIDTH)[0])
         model.lm_head.weight[:, 0] = shares.clamp(min=1e-12).log()
-    samples = Samples(backend_of(mf.load(model, tokenizer=tokenizer)), tiny.texts(4))
-    found, entropy = against_unigram(samples, own_losses(samples)), float(torch.special.entr(shares).sum())
+    study = mf.Study(mf.load(model, tokenizer=tokenizer), tiny.texts(4))
+    found, entropy = against_unigram(study, own_losses(study)), float(torch.special.entr(shares).sum())
     assert [found["loss"], found["unigram_loss"], found["gain"]] == pytest.approx([entropy, entropy, 0], abs=0.01)
     assert not found["uses_context"]
-    assert against_unigram(samples, own_losses(samples) + 0.2)["uses_context"]
+    assert against_unigram(study, own_losses(study) + 0.2)["uses_context"]
 
 
 def test_unseen_tokens_share_the_weight_of_those_seen_once():

@@ -1,83 +1,40 @@
-"""Correlations over all the tokens of a data set, whose values wait on disk."""
+"""Correlations over all the tokens of a data set, from sums that take flat memory."""
 
-import tempfile
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import IO
-
-import numpy as np
-import pandas as pd
-from jaxtyping import Float, Shaped
-from scipy import stats
+import torch
+from einops import einsum
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechfourier.core.reading import Glossary
-from mechfourier.engine.processes import from_every_process
-from mechfourier.models.backends import Backend
-
-SPECIAL_TOKENS: Glossary = {"special_tokens": ("label", "Whether special tokens, such as [CLS], are counted.")}
-_ROUNDING = 1e-5
+_CONSTANT = 1e-11  # A variance this small, beside the mean square, is rounding.
 
 
-class Spool:
-    """Named tables that grow by a row for each token, and come back one at a time, so that memory holds only one."""
-
-    def __init__(self, backend: Backend, closing: ExitStack) -> None:
-        self._backend, self._closing = backend, closing
-        self._files: dict[Hashable, IO[bytes]] = {}
-
-    def append(self, name: Hashable, values: Shaped[Tensor, "token column"]) -> None:
-        """Values are kept in single precision, which is exact for token ids."""
-        self._file(name).write(values.float().numpy().tobytes())
-
-    def recall(self, name: Hashable, columns: int) -> Float[np.ndarray, "token column"]:
-        file = self._file(name)
-        file.seek(0)
-        mine = np.fromfile(file, np.float32).reshape(-1, columns)
-        return np.concatenate(from_every_process(self._backend, mine))
-
-    def _file(self, name: Hashable) -> IO[bytes]:
-        if name not in self._files:
-            self._files[name] = self._closing.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        return self._files[name]
+def moments(
+    first: Float[Tensor, "token layer a"], second: Float[Tensor, "token layer b"], subsets: Bool[Tensor, "set token"]
+) -> dict[str, Tensor]:
+    """The sums from which `pearson` correlates each of the first columns with each of the second, in some subsets."""
+    first, second, weights = (own.cpu().double() for own in (first, second, subsets))
+    products = [einsum(first[kept], second[kept], "token layer a, token layer b -> layer b a") for kept in subsets]
+    sums = {"count": weights.sum(1), "products": torch.stack(products)}
+    for name, values in {"first": first, "second": second}.items():
+        powers = torch.stack([values, values.square()])
+        sums[name] = einsum(powers, weights, "power token layer column, set token -> power set layer column")
+    return sums
 
 
-@contextmanager
-def spooling(backend: Backend) -> Iterator[Spool]:
-    with ExitStack() as closing:
-        yield Spool(backend, closing)
+def pearson(sums: dict[str, Tensor]) -> Float[Tensor, "set layer b a"]:
+    """The correlations, from summed `moments`. One is NaN where either column is constant."""
+    count = sums["count"][:, None, None]
+
+    def mean_and_spread(name: str) -> tuple[Tensor, Tensor]:
+        mean, mean_square = sums[name] / count
+        variance = mean_square - mean.square()
+        return mean, variance.where(variance > _CONSTANT * mean_square, torch.nan).sqrt()
+
+    (mean_a, spread_a), (mean_b, spread_b) = mean_and_spread("first"), mean_and_spread("second")
+    covariance = sums["products"] / count[..., None] - mean_b[..., None] * mean_a[..., None, :]
+    return covariance / (spread_b[..., None] * spread_a[..., None, :])
 
 
-def varies(values: Float[np.ndarray, "token *column"]) -> np.ndarray:
-    """Whether each column's values differ by more than rounding."""
-    return np.ptp(values, axis=0) > _ROUNDING * np.abs(values).max(axis=0)
-
-
-def pearson(
-    columns: Float[np.ndarray, "token column"], other: Float[np.ndarray, " token"]
-) -> Float[np.ndarray, " column"]:
-    """Each column's correlation with `other`. It is NaN where either is constant."""
-    r, varying = np.full(columns.shape[1], np.nan), varies(columns)
-    if varies(other) and varying.any():
-        r[varying] = stats.pearsonr(columns[:, varying].astype(float), other[:, None].astype(float), axis=0).statistic
-    return r
-
-
-def spearman(
-    columns: Float[np.ndarray, "token column"], other: Float[np.ndarray, " token"]
-) -> Float[np.ndarray, " column"]:
-    """The same for their ranks."""
-    return np.where(varies(columns), pearson(stats.rankdata(columns, axis=0), stats.rankdata(other)), np.nan)
-
-
-def listed_correlations(best: pd.DataFrame) -> str:
-    """Each dimension's `pearson` and `layer`, for a summary."""
-    parts = []
-    for row in best.itertuples():
-        if np.isnan(row.pearson):
-            parts.append(f"{row.dim}: none, since nothing varies")
-        else:
-            parts.append(f"{row.dim}: {row.pearson:+.2f} in layer {row.layer}")
-    if best["random_max"].isna().all():
-        return f"{', '.join(parts)}."
-    return f"{', '.join(parts)}. Random dimensions reach an absolute {best['random_max'].max():.2f}."
+def with_and_without_special(ordinary: Bool[Tensor, " token"]) -> Bool[Tensor, "2 token"]:
+    """The subsets for `special_tokens` False and True."""
+    return torch.stack([ordinary, torch.ones_like(ordinary)])

@@ -6,31 +6,22 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
 from plotly.graph_objects import Figure
+from scipy import stats
 from torch import Tensor
 
 from mechfourier.core.edit import Indices
 from mechfourier.core.errors import InputError, warn
-from mechfourier.core.result import Result, provenance
-from mechfourier.data.counts import Counts
-from mechfourier.engine.samples import SampleBatch
-from mechfourier.engine.tally import Tally
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import Backend, backend_of
-from mechfourier.outliers.causes.correlation import (
-    SPECIAL_TOKENS,
-    listed_correlations,
-    pearson,
-    spearman,
-    spooling,
-    varies,
-)
-from mechfourier.outliers.dimensions.zeroing import checked_dims, control_dims
-from mechfourier.outliers.findings import RANDOM_RANGE, dims_verdict, strongest
-from mechfourier.outliers.states import LAYER_OR_EMBEDDING, check_enough_tokens, read_stream, sampled, stream_points
+from mechfourier.core.result import Result
+from mechfourier.data import Counts
+from mechfourier.outliers.causes.correlation import moments, pearson, with_and_without_special
+from mechfourier.outliers.causes.tracking import LAYER_OR_EMBEDDING, STRONGEST, Tracking, strongest, strongest_in_words
 from mechfourier.plots import dimensions
+from mechfourier.study import Batch, Parts, Study, Tally
 
 _GOOD_COVERAGE = 0.9
+_MOST_RANKED = 100_000
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -38,7 +29,8 @@ class FrequencyCorrelation(Result):
     """`pearson` and `spearman` correlation of a dimension's magnitude with the token's count.
 
     Rows are by `layer` (-1 is the embedding), `dim`, and with or without `special_tokens`. Those marked `control` are
-    random dimensions. A correlation is empty where the dimension is constant.
+    random dimensions. A correlation is empty where the dimension is constant. Ranks cannot be summed batch by batch, so
+    beyond 100,000 tokens `spearman` is of evenly spaced pieces that hold about so many.
 
     Attributes:
         coverage: The share of the text's ordinary tokens that have a count. The others are left out.
@@ -47,8 +39,7 @@ class FrequencyCorrelation(Result):
     title = "Correlation with token frequency"
     glossary: ClassVar = {
         **LAYER_OR_EMBEDDING,
-        **SPECIAL_TOKENS,
-        **RANDOM_RANGE,
+        **STRONGEST,
         "pearson": ("change", "The correlation of the dimension's magnitude with the token's count."),
         "spearman": ("change", "The correlation of their ranks."),
     }
@@ -56,10 +47,10 @@ class FrequencyCorrelation(Result):
     coverage: float
 
     def summary(self) -> str:
-        best = self.overview()
+        found = strongest_in_words(self.overview(), "pearson", "+.2f")
         return (
-            f"Strongest Pearson r without special tokens: {listed_correlations(best)} "
-            f"{dims_verdict(best, self.table)} Coverage is {self.coverage:.1%}."
+            f"Without special tokens, the correlation of size with frequency peaks at {found} "
+            f"{self.coverage:.1%} of the tokens have a count."
         )
 
     def overview(self) -> pd.DataFrame:
@@ -73,14 +64,14 @@ class FrequencyCorrelation(Result):
         return dimensions.lines_over_draws(table, "r", facet="panel", title=self.title)
 
 
-def count_table(backend: Backend, counts: Counts) -> Tensor:
+def count_table(parts: Parts, counts: Counts) -> Tensor:
     """Each token id's count, for every id that the model can read or write."""
-    if backend.modality != "text":
-        raise InputError(f"Token frequency needs a model of text, but {backend.name} takes {backend.modality}.")
+    if parts.modality != "text":
+        raise InputError(f"Token frequency needs a model of text, but {parts.name} takes {parts.modality}.")
     if not isinstance(counts, Counts):
         raise InputError("counts= takes what mf.count_tokens or mf.read_counts returns.")
-    table = counts.by_id(backend.tokenizer)
-    return torch.nn.functional.pad(table, (0, max(0, backend.vocab_size - len(table))))
+    table = counts.by_id(parts.tokenizer)
+    return torch.nn.functional.pad(table, (0, max(0, parts.vocab_size - len(table))))
 
 
 def coverage_notes(coverage: float) -> list[str]:
@@ -98,7 +89,7 @@ def frequency_correlation(
     dims: Indices,
     counts: Counts,
     *,
-    controls: int = DRAWS,
+    controls: int | None = None,
     skip_massive: bool = False,
     sample: int | None = None,
     max_tokens: int | None = None,
@@ -111,51 +102,52 @@ def frequency_correlation(
         texts: The texts whose hidden states are read.
         dims: The dimensions to measure, such as `find_outliers(...).dims`.
         counts: How often each token occurs in a corpus, from `mf.count_tokens` or `mf.read_counts`.
-        controls: How many random dimensions are measured beside them.
+        controls: How many random dimensions are measured beside them. By default, enough for a verdict.
         skip_massive: Leave out each token that holds a massive value in any layer.
         sample: Use this many pieces of the data, drawn at random. By default, all.
         max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
         seed: Fixes the sample and the random dimensions.
     """
-    backend, draws = backend_of(model), Draws(controls, seed)
-    dims, count_of, points = checked_dims(backend, dims), count_table(backend, counts), stream_points(backend)
-    samples = sampled(backend, texts, sample, max_tokens, seed, scored=False, skip_massive=skip_massive)
-    columns = dims + control_dims(backend, dims, draws)
-    with spooling(backend) as spool:
+    study = Study(model, texts, sample=sample, max_tokens=max_tokens, seed=seed)
+    tracking = Tracking(study, dims, controls, skip_massive)
+    count_of = count_table(study.parts, counts)
+    every = 1 + sum(map(len, tracking.study.token_ids)) // _MOST_RANKED
 
-        def work(batch: SampleBatch) -> Tally:
-            tokens = read_stream(batch)
-            known = tokens.where(count_of[tokens.ids] > 0)
-            spool.append("tokens", torch.stack([known.ids, known.ordinary], dim=1))
-            for layer, point in points.items():
-                spool.append(layer, known.states[point][:, columns].abs())
-            return Tally({"covered": known.ordinary.sum(), "ordinary": tokens.ordinary.sum()})
+    def tally(batch: Batch) -> Tally:
+        known = batch.where(count_of[batch.token_ids] > 0)
+        sizes, count = known.stacked()[..., tracking.columns].abs().cpu(), count_of[known.token_ids]
+        sums = _moments(sizes, count, with_and_without_special(known.ordinary)) | {"ordinary": batch.ordinary.sum()}
+        pieces = zip(batch.rows, *map(known.by_row, (sizes, count, known.ordinary)), strict=True)
+        ranked = [[x.clone() for x in own] if row % every == 0 else None for row, *own in pieces]
+        return Tally(sums, items={"ranked": ranked})
 
-        sums = samples.total(work, "Frequency correlation").sums
-        check_enough_tokens(samples, float(sums["ordinary"]), "a correlation")
-        coverage = float(sums["covered"] / sums["ordinary"])
-        notes = coverage_notes(coverage)
-        check_enough_tokens(samples, float(sums["covered"]), "a correlation", "tokens that have a count")
-        ids, ordinary = spool.recall("tokens", 2).astype(int).T
-        count = count_of.numpy()[ids]
-        subsets = {False: ordinary > 0, True: np.ones(len(ids), dtype=bool)}
-        if not varies(count[subsets[False]]):
-            raise InputError("All the text's tokens have the same count, so nothing can track it. Count more text.")
-        rows = []
-        for layer in points:
-            sizes = spool.recall(layer, len(columns))
-            linear = {special: pearson(sizes[kept], count[kept]) for special, kept in subsets.items()}
-            ranked = {special: spearman(sizes[kept], count[kept]) for special, kept in subsets.items()}
-            for column, dim in enumerate(columns):
-                for special in subsets:
-                    rows.append(
-                        (layer, dim, dim not in dims, special, linear[special][column], ranked[special][column])
-                    )
+    total = tracking.total(tally, "Frequency correlation")
+    covered, ordinary = int(total.sums["count"][0]), int(total.sums["ordinary"])
+    tracking.check_enough(ordinary, "a correlation")
+    notes = coverage_notes(covered / ordinary)
+    tracking.check_enough(covered, "a correlation", "tokens that have a count")
+    sizes, count, is_ordinary = map(torch.cat, zip(*filter(None, total.items["ranked"]), strict=True))
+    if len(count[is_ordinary].unique()) < 2:
+        raise InputError("All the text's tokens have the same count, so nothing can track it. Count more text.")
+    linear = pearson(total.sums)[:, :, 0]
+    ranked = torch.stack([_spearman(sizes[kept], count[kept]) for kept in with_and_without_special(is_ordinary)])
+    correlations = {"pearson": linear, "spearman": ranked.masked_fill(linear.isnan(), torch.nan)}
+    axes = {"layer": tracking.layers, "dim": tracking.columns, "special_tokens": [False, True]}
     return FrequencyCorrelation(
-        table=pd.DataFrame(rows, columns=["layer", "dim", "control", "special_tokens", "pearson", "spearman"]),
-        coverage=coverage,
-        provenance=provenance(
-            **samples.facts(), dims=dims, controls=controls, max_tokens=max_tokens, tokens=int(sums["covered"])
-        ),
+        table=tracking.table(axes, **{name: r.permute(1, 2, 0) for name, r in correlations.items()}),
+        coverage=covered / ordinary,
+        provenance=tracking.provenance(tokens=covered),
         notes=notes,
     )
+
+
+def _moments(sizes: Tensor, count: Tensor, subsets: Tensor) -> dict[str, Tensor]:
+    return moments(sizes, count[:, None, None].expand(-1, sizes.shape[1], 1), subsets)
+
+
+def _spearman(sizes: Float[Tensor, "token layer dim"], count: Float[Tensor, " token"]) -> Float[Tensor, "layer dim"]:
+    def ranks(values: Tensor) -> Tensor:
+        return torch.from_numpy(stats.rankdata(values.numpy(), axis=0))
+
+    count, everything = ranks(count), torch.ones(1, len(count), dtype=torch.bool)
+    return torch.cat([pearson(_moments(ranks(own), count, everything))[0, :, 0] for own in sizes.split(1, dim=1)])

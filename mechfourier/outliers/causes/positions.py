@@ -11,16 +11,12 @@ from torch import Tensor
 
 from mechfourier.core.edit import MAX_INDICES, Indices
 from mechfourier.core.errors import InputError, check_count
-from mechfourier.core.result import Result, provenance
-from mechfourier.engine.samples import SampleBatch
-from mechfourier.engine.tally import Tally
-from mechfourier.evaluation.verdicts import verdict
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import backend_of
-from mechfourier.outliers.dimensions.zeroing import checked_dims, control_dims
-from mechfourier.outliers.findings import dims_verdict, strongest
-from mechfourier.outliers.states import check_enough_tokens, read_stream, sampled, stream_points
+from mechfourier.core.result import Result
+from mechfourier.core.stats import LEVEL
+from mechfourier.core.verdicts import listed, q_values
+from mechfourier.outliers.causes.tracking import Tracking, strongest, strongest_in_words
 from mechfourier.plots import charts
+from mechfourier.study import Batch, Study
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -46,22 +42,14 @@ class PositionProfile(Result):
 
     def summary(self) -> str:
         best = strongest(self.table, "magnitude")
-        largest = ", ".join(
-            f"{row.dim} at position {row.position} of layer {row.layer} ({row.magnitude:.3g})"
-            for row in best.itertuples()
-        )
-        return f"Largest: {largest}. {dims_verdict(best, self.table)} {self._about_embeddings()}"
-
-    def _about_embeddings(self) -> str:
+        places = best["layer"].astype(str) + " at position " + best["position"].astype(str)
+        found = f"The mean magnitude peaks at {strongest_in_words(best.assign(layer=places), 'magnitude', '.3g')}"
         if self.embeddings.empty:
-            return "The model learns no position embeddings."
+            return f"{found} The model learns no position embeddings."
         real = self.embeddings[~self.embeddings["control"]]
-        ranks = ", ".join(f"{row.dim} ranks {row.rank}" for row in real.itertuples())
-        sentence = f"By size in the position embeddings, {ranks}."
-        if "p_value" not in real:
-            return sentence
-        p_values = dict(zip(real["dim"].map(str), real["p_value"], strict=True))
-        return f"{sentence} {verdict(p_values, beats='the other dimensions there')}"
+        ranks = listed(f"{row.dim} ranks {row.rank}" for row in real.itertuples())
+        beyond = listed(real["dim"][[q <= LEVEL for q in q_values(real["p_value"])]]) or "none of them"
+        return f"{found} By size in the position embeddings, {ranks}. That is beyond chance for {beyond}."
 
     def overview(self) -> pd.DataFrame:
         return self.embeddings
@@ -77,7 +65,7 @@ def position_profile(
     dims: Indices,
     *,
     positions: int = 64,
-    controls: int = DRAWS,
+    controls: int | None = None,
     skip_massive: bool = False,
     sample: int | None = None,
     max_tokens: int | None = None,
@@ -90,42 +78,36 @@ def position_profile(
         data: Texts, labelled examples, images or audio.
         dims: The dimensions to measure, such as `find_outliers(...).dims`.
         positions: How many positions to read, from the start of each piece.
-        controls: How many random dimensions are measured beside them.
+        controls: How many random dimensions are measured beside them. By default, enough for a verdict.
         skip_massive: Leave out each token that holds a massive value in any layer.
         sample: Use this many pieces of the data, drawn at random. By default, all.
         max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
         seed: Fixes the sample and the random dimensions.
     """
     check_count("positions", positions, 1, MAX_INDICES)
-    backend, draws = backend_of(model), Draws(controls, seed)
-    dims = checked_dims(backend, dims)
-    samples = sampled(backend, data, sample, max_tokens, seed, scored=False, skip_massive=skip_massive)
-    columns = dims + control_dims(backend, dims, draws)
+    study = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed)
+    tracking = Tracking(study, dims, controls, skip_massive)
 
-    def work(batch: SampleBatch) -> Tally:
-        tokens = read_stream(batch)
-        sizes, tally = tokens.stacked()[..., columns].abs().double(), Tally({"tokens": torch.tensor(len(tokens))})
-        for position in tokens.positions[tokens.positions < positions].unique().tolist():
-            here = tokens.positions == position
-            tally.sums["sizes", position] = sizes[:, here].sum(1)
-            tally.sums["count", position] = here.sum()
-        return tally
+    def sums(batch: Batch) -> dict[Any, Any]:
+        sizes = batch.stacked()[..., tracking.columns].abs().cpu().double()
+        found: dict[Any, Any] = {"tokens": len(sizes)}
+        for position in batch.positions[batch.positions < positions].unique().tolist():
+            here = batch.positions == position
+            found |= {("sizes", position): sizes[here].sum(0), ("count", position): here.sum()}
+        return found
 
-    sums = samples.total(work, "Positions").sums
-    check_enough_tokens(samples, float(sums.pop("tokens")), "a profile by position")
-    seen = sorted({position for _, position in sums})
-    if not seen:
+    total = tracking.total(sums, "Positions")
+    tracking.check_enough(float(total.pop("tokens")), "a profile by position")
+    if not (seen := sorted({position for _, position in total})):
         raise InputError(f"skip_massive=True leaves no token at the first {positions} positions. Raise positions=.")
-    means = torch.stack([sums["sizes", position] / sums["count", position] for position in seen], dim=-1)
-    index = pd.MultiIndex.from_product([stream_points(backend), columns, seen], names=["layer", "dim", "position"])
-    table = index.to_frame(index=False)
-    learnt = backend.position_embeddings()
+    means = torch.stack([total["sizes", position] / total["count", position] for position in seen], dim=-1)
+    learnt, embeddings = study.parts.position_embeddings(), pd.DataFrame()
+    if learnt is not None:
+        embeddings = _sizes(learnt, tracking.dims).loc[tracking.columns].reset_index(drop=True)
     return PositionProfile(
-        table=table.assign(control=~table["dim"].isin(dims), magnitude=means.flatten().numpy()),
-        embeddings=pd.DataFrame() if learnt is None else _sizes(learnt, dims).loc[columns].reset_index(drop=True),
-        provenance=provenance(
-            **samples.facts(), dims=dims, positions=positions, controls=controls, max_tokens=max_tokens
-        ),
+        table=tracking.table({"layer": tracking.layers, "dim": tracking.columns, "position": seen}, magnitude=means),
+        embeddings=embeddings,
+        provenance=tracking.provenance(positions=positions),
     )
 
 

@@ -10,17 +10,12 @@ from torch import Tensor
 
 from mechfourier.core.edit import Indices
 from mechfourier.core.errors import InputError
-from mechfourier.core.result import Result, provenance
-from mechfourier.data.counts import Counts
-from mechfourier.engine.samples import SampleBatch
-from mechfourier.engine.tally import Tally
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import backend_of
+from mechfourier.core.result import Result
+from mechfourier.data import Counts
 from mechfourier.outliers.causes.frequency import count_table, coverage_notes
-from mechfourier.outliers.dimensions.zeroing import checked_dims, control_dims
-from mechfourier.outliers.findings import RANDOM_RANGE, dims_verdict, strongest
-from mechfourier.outliers.states import LAYER_OR_EMBEDDING, check_enough_tokens, read_stream, sampled, stream_points
+from mechfourier.outliers.causes.tracking import LAYER_OR_EMBEDDING, STRONGEST, Tracking, strongest, strongest_in_words
 from mechfourier.plots import dimensions
+from mechfourier.study import Batch, Study
 
 _SMALLEST_GROUP = 5
 
@@ -33,7 +28,7 @@ class FrequencyGeometry(Result):
     title = "Rare against frequent tokens"
     glossary: ClassVar = {
         **LAYER_OR_EMBEDDING,
-        **{name: ("share", sentence) for name, (_, sentence) in RANDOM_RANGE.items()},
+        "random_max": ("share", STRONGEST["random_max"][1]),
         "rare": ("number", "The dimension's mean on rare tokens."),
         "frequent": ("number", "The dimension's mean on frequent tokens."),
         "distance": ("number", "The distance between the two groups' mean states, over all dimensions."),
@@ -41,12 +36,8 @@ class FrequencyGeometry(Result):
     }
 
     def summary(self) -> str:
-        best = self.overview()
-        shares = ", ".join(f"{row.dim}: {row.share:.1%} in layer {row.layer}" for row in best.itertuples())
-        sentences = [f"Largest share of the groups' squared distance: {shares}."]
-        if self.table["control"].any():
-            sentences.append(f"Random dimensions reach {best['random_max'].max():.1%}.")
-        return " ".join([*sentences, dims_verdict(best, self.table)])
+        found = strongest_in_words(self.overview(), "share", ".1%")
+        return f"One dimension's share of the squared distance between rare and frequent tokens peaks at {found}"
 
     def overview(self) -> pd.DataFrame:
         """Each dimension in the layer where its share is largest, beside the random ones in theirs."""
@@ -63,7 +54,7 @@ def frequency_geometry(
     dims: Indices,
     counts: Counts,
     *,
-    controls: int = DRAWS,
+    controls: int | None = None,
     skip_massive: bool = False,
     sample: int | None = None,
     max_tokens: int | None = None,
@@ -78,54 +69,43 @@ def frequency_geometry(
         texts: The texts whose hidden states are read.
         dims: The dimensions to measure, such as `find_outliers(...).dims`.
         counts: How often each token occurs in a corpus, from `mf.count_tokens` or `mf.read_counts`.
-        controls: How many random dimensions are measured beside them.
+        controls: How many random dimensions are measured beside them. By default, enough for a verdict.
         skip_massive: Leave out each token that holds a massive value in any layer.
         sample: Use this many pieces of the data, drawn at random. By default, all.
         max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
         seed: Fixes the sample and the random dimensions.
     """
-    backend, draws = backend_of(model), Draws(controls, seed)
-    dims, count_of = checked_dims(backend, dims), count_table(backend, counts)
-    samples = sampled(backend, texts, sample, max_tokens, seed, scored=False, skip_massive=skip_massive)
+    study = Study(model, texts, sample=sample, max_tokens=max_tokens, seed=seed)
+    tracking = Tracking(study, dims, controls, skip_massive)
+    count_of = count_table(study.parts, counts)
     rare_up_to, frequent_from = _thirds(count_of)
 
-    def work(batch: SampleBatch) -> Tally:
-        tokens = read_stream(batch)
-        tokens = tokens.where(tokens.ordinary)
-        states, count = tokens.stacked().double(), count_of[tokens.ids]
+    def sums(batch: Batch) -> tuple[Tensor, ...]:
+        states, count = batch.stacked().cpu().double(), count_of[batch.token_ids] * batch.ordinary
         rare, frequent = (count > 0) & (count <= rare_up_to), (count >= frequent_from) & (count > rare_up_to)
-        sizes = torch.tensor([rare.sum(), frequent.sum(), (count > 0).sum(), len(tokens)])
-        return Tally({"rare": states[:, rare].sum(1), "frequent": states[:, frequent].sum(1), "sizes": sizes})
+        sizes = torch.stack([rare, frequent, count > 0, batch.ordinary]).sum(1)
+        return states[rare].sum(0), states[frequent].sum(0), sizes
 
-    sums = samples.total(work, "Rare and frequent tokens").sums
-    rare_size, frequent_size, covered, ordinary = sums["sizes"].tolist()
-    check_enough_tokens(samples, ordinary, "comparing rare and frequent tokens")
+    on_rare, on_frequent, sizes = tracking.total(sums, "Rare and frequent tokens")
+    rare_size, frequent_size, covered, ordinary = sizes.tolist()
+    tracking.check_enough(ordinary, "comparing rare and frequent tokens")
     notes = coverage_notes(covered / ordinary)
     if min(rare_size, frequent_size) < _SMALLEST_GROUP:
         raise InputError(
             f"The text has {rare_size:.0f} rare and {frequent_size:.0f} frequent tokens. "
             f"Give more text, with at least {_SMALLEST_GROUP} of each."
         )
-    on_rare, on_frequent = sums["rare"] / rare_size, sums["frequent"] / frequent_size
+    on_rare, on_frequent = on_rare / rare_size, on_frequent / frequent_size
     gaps = (on_frequent - on_rare).square()
     if not gaps.any():
-        raise InputError(f"Rare and frequent tokens have the same mean state in every layer of {backend.name}.")
-    parts = []
-    for dim in dims + control_dims(backend, dims, draws):
-        columns = {
-            "layer": list(stream_points(backend)),
-            "dim": dim,
-            "control": dim not in dims,
-            "rare": on_rare[:, dim].numpy(),
-            "frequent": on_frequent[:, dim].numpy(),
-            "distance": gaps.sum(1).sqrt().numpy(),
-            "share": (gaps[:, dim] / gaps.sum(1)).numpy(),
-        }
-        parts.append(pd.DataFrame(columns))
+        raise InputError(f"Rare and frequent tokens have the same mean state in every layer of {study.parts.name}.")
+    squared = gaps.sum(1, keepdim=True).expand_as(gaps)
+    values = {"rare": on_rare, "frequent": on_frequent, "distance": squared.sqrt(), "share": gaps / squared}
+    axes = {"dim": tracking.columns, "layer": tracking.layers}
     facts = {"rare_up_to": rare_up_to, "frequent_from": frequent_from, "coverage": covered / ordinary}
     return FrequencyGeometry(
-        table=pd.concat(parts, ignore_index=True),
-        provenance=provenance(**samples.facts(), **facts, dims=dims, controls=controls, max_tokens=max_tokens),
+        table=tracking.table(axes, **{name: own.T[tracking.columns] for name, own in values.items()}),
+        provenance=tracking.provenance(**facts),
         notes=notes,
     )
 

@@ -4,9 +4,8 @@ import pandas as pd
 import torch
 
 from mechfourier.core.reading import Glossary
-from mechfourier.engine.tally import Tally
 from mechfourier.outliers.causes.geometry import ANISOTROPIC, cosine_parts, direction_sums
-from mechfourier.outliers.states import Tokens
+from mechfourier.study import Batch, Tally
 
 CRITERIA: Glossary = {
     "largest": ("number", "Its largest magnitude in any block's output."),
@@ -18,24 +17,24 @@ _EMERGENT_SIZE, _EMERGENT_LAYERS, _EMERGENT_POSITIONS = 6, 0.25, 0.06
 _MASSIVE_SIZE, _MASSIVE_RATIO = 100, 1000
 
 
-def tally_criteria(tokens: Tokens) -> Tally:
+def tally_criteria(batch: Batch) -> Tally:
     """What a batch adds to the criteria, from its tokens at every block's output."""
-    states = tokens.stacked()
-    sizes = states.abs()
-    massive = torch.zeros(sizes.shape[-1], dtype=torch.bool)
-    for owner in tokens.owners.unique():  # Against the median of the same sequence and layer.
-        own = sizes[:, tokens.owners == owner]
-        largest, median = own.amax(1), own.flatten(1).median(1, keepdim=True).values
-        massive |= ((largest > _MASSIVE_SIZE) & (largest >= _MASSIVE_RATIO * median)).any(0)
-    sums = direction_sums(states) | {"positions": (sizes >= _EMERGENT_SIZE).any(0).sum(0)}
-    return Tally(sums, {"largest": sizes.amax(1), "massive": massive})
+    states = batch.stacked("resid")
+    sizes, massive = states.abs(), []
+    for own in batch.by_row(sizes):  # Against the median of the same sequence and layer.
+        largest, median = own.amax(0), own.transpose(0, 1).flatten(1).median(1, keepdim=True).values
+        massive.append((largest > _MASSIVE_SIZE) & (largest >= _MASSIVE_RATIO * median))
+    sums = direction_sums(states, torch.ones_like(states[:1, 0])) | {
+        "positions": (sizes >= _EMERGENT_SIZE).any(1).sum(0)
+    }
+    return Tally(sums, {"largest": sizes.amax(0), "massive": torch.cat(massive).any(0)})
 
 
 def criteria_table(total: Tally) -> pd.DataFrame:
     """The `CRITERIA` of each dimension."""
     in_layers = (total.maxima["largest"] >= _EMERGENT_SIZE).double().mean(0) >= _EMERGENT_LAYERS
     at_positions = total.sums["positions"] / total.sums["count"] >= _EMERGENT_POSITIONS
-    parts = cosine_parts(total.sums)
+    (parts,) = cosine_parts(total.sums)
     anisotropy = parts.sum(1, keepdim=True)
     columns = {
         "largest": total.maxima["largest"].amax(0),

@@ -3,49 +3,43 @@
 import math
 import random
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechfourier.core.stats import Estimate, ratio_interval
-from mechfourier.engine.samples import Samples
-from mechfourier.engine.scoring import Scores
-from mechfourier.evaluation.evidence import Evidence, evenly_spaced
-from mechfourier.interventions.controls import Draws
-from mechfourier.outliers.dimensions.yardstick import FEWEST_EXAMPLES, OF_TOKENS
-from mechfourier.outliers.states import count_predictions
+from mechfourier.core.edit import Point
+from mechfourier.core.stats import LEVEL, Estimate, evenly_spaced, ratio_interval
+from mechfourier.outliers.dimensions.yardstick import FEWEST_EXAMPLES, Yardstick
+from mechfourier.outliers.dimensions.zeroing import removal
+from mechfourier.study import INTACT, Draws, Scores, Study
 
 OUTLIER, NOT_ONE, UNDECIDED = "outlier", "not one", "undecided"
 CLEARLY = 5
 """An outlier does at least this many times the controls' root-mean-square damage."""
-FEWEST_PREDICTIONS = 40
-_FEWEST_FIRST = 8
 
 
 @dataclass(frozen=True)
 class Rises:
-    """What one removal adds to each piece's total loss, over `count` units."""
+    """What one removal adds to each piece's total loss, over `count` units, after some `doublings` of the data."""
 
     total: Float[Tensor, " piece"]
     count: Float[Tensor, " piece"]
-
-    @classmethod
-    def of(cls, evidence: Evidence, name: Hashable) -> "Rises":
-        scores = evidence.scores[name]
-        return cls(scores.loss - evidence.intact.loss, scores.count)
+    doublings: float = 0
 
     def joined(self, more: "Rises") -> "Rises":
-        return Rises(torch.cat([self.total, more.total]), torch.cat([self.count, more.count]))
+        return Rises(torch.cat([self.total, more.total]), torch.cat([self.count, more.count]), more.doublings)
 
     @property
     def damage(self) -> Estimate:
-        return ratio_interval(self.total, self.count)
+        """A look at more data is another chance to err, so on twice as much an interval may err half as often."""
+        damage, _, high = ratio_interval(self.total, self.count)
+        widening = NormalDist().inv_cdf(LEVEL / 2 ** (1 + self.doublings)) / NormalDist().inv_cdf(LEVEL / 2)
+        return damage, damage - widening * (high - damage), damage + widening * (high - damage)
 
     def is_within(self, floor: float) -> bool:
         """Whether even the ends of the interval are changes too small to count."""
@@ -74,45 +68,45 @@ class Rule:
 
 @dataclass
 class Search:
-    """Removes single dimensions, each on only as much data as its verdict needs.
+    """Removes single dimensions at some points, each on only as much data as its verdict needs.
 
     Attributes:
-        remove: Scores some named groups of dimensions on some pieces.
         floor: The least damage that counts.
-        is_squared: Damage is the square of a change. A change that is clearly larger then does `CLEARLY` squared times
-            the damage, and less is reached by chance: the largest of many squares lies far above the others.
+        glance: How many of the study's pieces can show that a dimension is harmless.
         rises: What each dimension has cost so far.
     """
 
-    samples: Samples
-    remove: Callable[[Samples, Mapping[Any, Sequence[int]]], Evidence]
+    study: Study
+    points: Sequence[Point]
+    yardstick: Yardstick
     floor: float
-    is_squared: bool
+    glance: int
     rises: dict[int, Rises] = field(default_factory=dict)
 
     def begin(self, candidates: list[int], controls: list[int]) -> float:
         """Remove them all on a few pieces, and on the rest those that may matter. Returns the intact loss."""
-        first, rest = self._parts
-        intact = [self._measure(first, candidates + controls)]
-        if len(rest):
+        intact = [self._measure(self.study.at_most(self.glance), candidates + controls)]
+        if rest := sorted(set(range(len(self.study))) - set(evenly_spaced(len(self.study), self.glance))):
             unclear = [dim for dim in candidates if not self.rises[dim].is_within(self.floor)]
             sets_threshold = self.rule(controls).threshold > self.floor
-            intact.append(self._measure(rest, unclear + controls if sets_threshold else unclear))
+            intact.append(self._measure(self.study.take(rest), unclear + controls if sets_threshold else unclear))
         return float(sum(own.loss.sum() for own in intact) / sum(own.count.sum() for own in intact))
 
     def rule(self, controls: list[int]) -> Rule:
+        """A distance is the square of a change, and the largest of many squares lies far above the others by chance."""
         chance = math.sqrt(fmean(self.rises[dim].damage[0] ** 2 for dim in controls))
-        return Rule(max(self.floor, CLEARLY ** (1 + self.is_squared) * chance), chance)
+        times = CLEARLY**2 if self.study.objective == "distance" else CLEARLY
+        return Rule(max(self.floor, times * chance), chance)
 
     def in_use(self, ranked: list[int]) -> list[int]:
         """The fewest of the first dimensions beside which the rest are idle, if that is most of them. Otherwise all.
 
-        Dimensions are idle if to lose them all together changes the loss by less than the floor.
+        Dimensions are idle if to lose them all together clearly changes the loss by less than the floor.
         """
 
         def are_enough(count: int) -> bool:
-            rest = Rises.of(self.remove(self._parts[0], {"rest": ranked[count:]}), "rest")
-            return abs(rest.damage[0]) < self.floor
+            scores = self._remove(self.study.at_most(self.glance), {"rest": ranked[count:]})
+            return Rises(scores["rest"].loss - scores[INTACT].loss, scores["rest"].count).is_within(self.floor)
 
         half = len(ranked) // 2
         return ranked[: bisect_left(range(half), True, key=are_enough)] if are_enough(half) else ranked
@@ -122,37 +116,31 @@ class Search:
         damage = {dim: self.rises[dim].damage[0] for dim in in_use if dim in self.rises}
         worst = sorted(damage, key=damage.__getitem__)[-max(1, len(in_use) // 8) :]
         controls = [dim for (dim,) in draws.subsets("in use", [dim for dim in in_use if dim not in worst], 1)]
-        self._measure(self.samples, [dim for dim in controls if dim not in self.rises])
+        self._measure(self.study, [dim for dim in controls if dim not in self.rises])
         return controls
 
-    def settle(self, candidates: list[int], rule: Rule, more_data: Iterator[Samples]) -> None:
+    def settle(self, candidates: list[int], rule: Rule, more_data: Iterator[Study]) -> None:
         """Remove the close cases on more and more data, until none is close or the data ends."""
-        while (close := [dim for dim in candidates if rule.is_close(self.rises[dim])]) and (
-            lot := next(more_data, None)
-        ):
-            self._measure(lot, close)
+        pieces = len(self.study)
+        while close := [dim for dim in candidates if rule.is_close(self.rises[dim])]:
+            if (lot := next(more_data, None)) is None:
+                return
+            pieces += len(lot)
+            self._measure(lot, close, doublings=math.log2(pieces / len(self.study)))
 
-    @cached_property
-    def _parts(self) -> tuple[Samples, Samples]:
-        """A quarter of the pieces, or more, and the rest. Where a piece is one prediction, a few tell too little."""
-        samples, size = self.samples, max(_FEWEST_FIRST, len(self.samples) // 4)
-        first = evenly_spaced(len(samples), size)
-        if (
-            samples.objective not in OF_TOKENS
-            or count_predictions(samples.take(first), FEWEST_PREDICTIONS) < FEWEST_PREDICTIONS
-        ):
-            first = list(range(len(samples)))
-        return samples.take(first), samples.take(sorted(set(range(len(samples))) - set(first)))
+    def _remove(self, pieces: Study, groups: dict[Any, list[int]]) -> dict[Any, Scores]:
+        conditions = {name: removal(dims, self.points) for name, dims in groups.items()}
+        return self.yardstick.weigh(pieces, conditions, controls=0, label="Removing dimensions").scores
 
-    def _measure(self, pieces: Samples, dims: list[int]) -> Scores:
-        evidence = self.remove(pieces, {dim: [dim] for dim in dims})
+    def _measure(self, pieces: Study, dims: list[int], doublings: float = 0) -> Scores:
+        scores = self._remove(pieces, {dim: [dim] for dim in dims})
         for dim in dims:
-            more = Rises.of(evidence, dim)
+            more = Rises(scores[dim].loss - scores[INTACT].loss, scores[dim].count, doublings)
             self.rises[dim] = self.rises[dim].joined(more) if dim in self.rises else more
-        return evidence.intact
+        return scores[INTACT]
 
 
-def further_samples(first: Samples, wider: Samples, most: int) -> Iterator[Samples]:
+def further_pieces(first: Study, wider: Study, most: int) -> Iterator[Study]:
     """Pieces of `wider` that `first` lacks, in lots that each double the pieces used, up to `most` in all."""
     used = set(_identities(first))
     fresh = [row for row, identity in enumerate(_identities(wider)) if identity not in used]
@@ -163,7 +151,7 @@ def further_samples(first: Samples, wider: Samples, most: int) -> Iterator[Sampl
         fresh, size = fresh[size:], 2 * size
 
 
-def _identities(samples: Samples) -> list[Hashable]:
-    if samples.pieces:
-        return [(piece.example, piece.ids.tobytes()) for piece in samples.pieces]
-    return list(samples.origin)
+def _identities(study: Study) -> list[Hashable]:
+    if study.parts.modality != "text":
+        return list(study.examples)
+    return [(example, *ids) for example, ids in zip(study.examples, study.token_ids, strict=True)]

@@ -1,45 +1,40 @@
 """Finding outlier dimensions: nominate by gradient, weight and size, then remove the nominees and measure."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
 from mechfourier.core.edit import Sites
 from mechfourier.core.errors import InputError, check_count
-from mechfourier.core.result import provenance
-from mechfourier.core.stats import interval_columns, p_value
-from mechfourier.data.sources import as_data
-from mechfourier.engine.samples import Samples
-from mechfourier.evaluation.evidence import Evidence, Trial
-from mechfourier.interventions.controls import DRAWS, MAX_DRAWS, Draws
-from mechfourier.models.backends import backend_of
-from mechfourier.outliers.dimensions.deciding import (
-    CLEARLY,
-    FEWEST_PREDICTIONS,
-    NOT_ONE,
-    OUTLIER,
-    UNDECIDED,
-    Rises,
-    Rule,
-    Search,
-    further_samples,
-)
+from mechfourier.core.stats import interval_columns
+from mechfourier.core.verdicts import ROUNDS
+from mechfourier.outliers.dimensions.deciding import CLEARLY, NOT_ONE, OUTLIER, UNDECIDED, Rule, Search, further_pieces
 from mechfourier.outliers.dimensions.found import Outliers
 from mechfourier.outliers.dimensions.screen import Screen, gradient_screen
 from mechfourier.outliers.dimensions.weights import NormWeights, check_size, norm_weights
-from mechfourier.outliers.dimensions.yardstick import FEWEST_EXAMPLES, OF_TOKENS, Yardstick
-from mechfourier.outliers.dimensions.zeroing import control_dims, removal, removal_points, sites_of
-from mechfourier.outliers.states import count_predictions, sampled
+from mechfourier.outliers.dimensions.yardstick import FEWEST_EXAMPLES, Yardstick
+from mechfourier.outliers.dimensions.zeroing import drawn_dims, removal_points, sites_of
+from mechfourier.study import Study
 
 _BY_GRADIENT, _BY_WEIGHT, _BY_SIZE = 12, 4, 3
-_SAMPLE, _MAX_TOKENS = 32, 64
+_CONTROLS, _SAMPLE, _MAX_TOKENS = 19, 32, 64
+_FEWEST_PREDICTIONS, _FEWEST_AT_A_GLANCE = 40, 8
 _MOST_GROWTH = 8
 _FEWEST_ORDINARY = 4
 """Fewer dimensions in use than this stand apart from all the others, and cannot be each other's controls."""
 _FLOOR_IN_NATS = 0.1
 _FLOOR_OF_VARIANCE = 0.1
 _ROUNDING = 1e-6
+_MOSTLY_IDLE = (
+    "Only {} of the {} dimensions are in use: the model can lose all the rest together. An outlier therefore has to "
+    "stand out among those in use."
+)
+_WITHOUT_A_SCALE = (
+    "Random dimensions move the score by more than it varies, as in an untrained model. Only a dimension that is also "
+    "far larger than the others is then called an outlier. Labels would give damage a scale."
+)
 
 
 def find_outliers(
@@ -86,69 +81,61 @@ def find_outliers(
         seed: Fixes the sample, the masks and the controls.
     """
     _check_options(candidates, controls, floor, sample, max_sample)
-    backend, draws = backend_of(model), Draws(controls or candidates or DRAWS, seed)
-    points = removal_points(backend, norms=norms)
+    parts = Study(model).parts
+    points = removal_points(parts, norms=norms)
     weights = norm_weights(model, sigma=sigma, norms=sites_of(points))
     if data is None:
         options = {"candidates": candidates, "controls": controls, "floor": floor, "max_sample": max_sample}
         given = {name: value is not None for name, value in options.items()}
         given |= {"sample": sample != _SAMPLE, "max_tokens": max_tokens != _MAX_TOKENS, "pooling": pooling != "auto"}
         return _by_weights_alone(weights, [name for name, is_given in given.items() if is_given])
-    data, yardstick = as_data(data, backend.modality), Yardstick.of(backend, pooling)
-    window = None if backend.modality != "text" and max_tokens == _MAX_TOKENS else max_tokens
-    samples = sampled(backend, data, sample, window, seed)
-    _check_enough(samples)
+    window = None if parts.modality != "text" and max_tokens == _MAX_TOKENS else max_tokens
+    study, yardstick = Study(model, data, sample=sample, max_tokens=window, seed=seed), Yardstick.of(parts, pooling)
+    if len(study) < FEWEST_EXAMPLES:
+        raise InputError(
+            f"There is too little data: {len(study)} examples cannot tell damage from chance. "
+            f"Give at least {FEWEST_EXAMPLES}; sixteen short paragraphs are enough."
+        )
 
-    def remove(pieces: Samples, groups: Mapping[Any, Sequence[int]]) -> Evidence:
-        trials = {name: Trial(removal(backend, dims, points)) for name, dims in groups.items()}
-        return yardstick.weigh(pieces, trials, "Removing dimensions")
-
-    def more_data() -> Iterator[Samples]:
-        if sample is not None and len(samples) == sample:
+    def more_data() -> Iterator[Study]:
+        if sample is not None and len(study) == sample:
             most = max_sample or _MOST_GROWTH * sample
-            yield from further_samples(samples, sampled(backend, data, most, window, seed), most)
+            yield from further_pieces(study, Study(model, study.data, sample=most, max_tokens=window, seed=seed), most)
 
-    screen = gradient_screen(samples, points)
+    screen, draws = gradient_screen(study, points), study.draws(controls or candidates or _CONTROLS)
     by_gradient = screen.gradient.argsort(descending=True).tolist()
-    ranked = by_gradient[: min(candidates or _BY_GRADIENT, backend.d_model // 3)]
+    ranked = by_gradient[: min(candidates or _BY_GRADIENT, parts.d_model // 3)]
     by_weight = weights.overview()["dim"].head(_BY_WEIGHT).tolist()
     nominees = list(dict.fromkeys(ranked + by_weight + screen.size.argsort(descending=True)[:_BY_SIZE].tolist()))
-    if not (others := control_dims(backend, nominees, draws)):
-        raise InputError(f"{backend.name} is only {backend.d_model} wide, which leaves no dimension as a control.")
+    if len(nominees) == parts.d_model:
+        raise InputError(f"{parts.name} is only {parts.d_model} wide, which leaves no dimension as a control.")
+    others = [dim for (dim,) in drawn_dims(parts, nominees, 1, draws)]
 
     floor = _usual_floor(yardstick, screen) if floor is None else floor
-    search = Search(samples, remove, floor, is_squared=samples.objective == "distance")
-    intact_loss, notes = search.begin(nominees, others), list(samples.notes)
-    rule = search.rule(others)
-    if any(rule.verdict(search.rises[dim]) != NOT_ONE for dim in nominees):
-        in_use = search.in_use(by_gradient)
-        if _FEWEST_ORDINARY <= len(in_use) < backend.d_model:
-            ordinary = search.ordinary(in_use, draws)
-            nominees += [dim for dim in ordinary if dim not in nominees + others]
-            if search.rule(ordinary).threshold > rule.threshold:
-                rule = search.rule(ordinary)
-                notes.append(
-                    f"Only {len(in_use)} of the {backend.d_model} dimensions are in use: the model can lose all the "
-                    "rest together. An outlier therefore has to stand out among those in use."
-                )
+    search = Search(study, points, yardstick, floor, _glance(study, screen))
+    intact_loss, rule, notes = search.begin(nominees, others), search.rule(others), study.notes
+    has_any = any(rule.verdict(search.rises[dim]) != NOT_ONE for dim in nominees)
+    if has_any and _FEWEST_ORDINARY <= len(in_use := search.in_use(by_gradient)) < parts.d_model:
+        ordinary = search.ordinary(in_use, draws)
+        nominees += [dim for dim in ordinary if dim not in nominees + others]
+        if search.rule(ordinary).threshold > rule.threshold:
+            rule = search.rule(ordinary)
+            notes.append(_MOSTLY_IDLE.format(len(in_use), parts.d_model))
     search.settle(nominees, rule, more_data())
-    measured = _measured(search.rises, nominees, others, rule)
-    if search.is_squared and backend.head != "none" and rule.chance > floor:
-        is_outsized = screen.size[measured.index.tolist()].numpy() > CLEARLY**2 / backend.d_model
-        measured.loc[(measured["verdict"] == OUTLIER) & ~is_outsized, "verdict"] = UNDECIDED
-        notes.append(
-            "Random dimensions move the score by more than it varies, as in an untrained model. Only a dimension that "
-            "is also far larger than the others is then called an outlier. Labels would give damage a scale."
-        )
-    table = _table(measured, screen, weights)
+    verdicts = {dim: rule.verdict(search.rises[dim]) for dim in nominees}
+    if study.objective == "distance" and parts.head != "none" and rule.chance > floor:
+        small = [dim for dim in nominees if screen.size[dim] < CLEARLY**2 / parts.d_model]
+        verdicts |= {dim: UNDECIDED for dim in small if verdicts[dim] == OUTLIER}
+        notes.append(_WITHOUT_A_SCALE)
+    table = _table(search, verdicts, screen, weights)
     facts = {"intact_loss": intact_loss, "threshold": rule.threshold, "floor": floor, "controls": len(others)}
-    options = {"max_tokens": window, "max_sample": max_sample, "sigma": sigma, "norms": sites_of(points)}
+    options = {"max_sample": max_sample, "sigma": sigma, "norms": sites_of(points)}
     return Outliers(
         table=table,
         dims=table["dim"][table["outlier"]].tolist(),
         confirmed=True,
         weights=weights,
-        provenance=provenance(**yardstick.facts(samples), **facts, **options),
+        provenance=study.provenance(**yardstick.facts, **facts, **options),
         notes=notes + _doubts(table, rule, floor, ranked),
     )
 
@@ -156,10 +143,9 @@ def find_outliers(
 def _check_options(
     candidates: int | None, controls: int | None, floor: float | None, sample: int | None, max_sample: int | None
 ) -> None:
-    if candidates is not None:
-        check_count("candidates", candidates, 2, MAX_DRAWS)
-    if controls is not None:
-        check_count("controls", controls, 2, MAX_DRAWS)
+    for name, count in {"candidates": candidates, "controls": controls}.items():
+        if count is not None:
+            check_count(name, count, 2, ROUNDS[-1])
     if floor is not None:
         check_size("floor", floor)
     if sample is not None:
@@ -184,19 +170,16 @@ def _by_weights_alone(weights: NormWeights, unused: list[str]) -> Outliers:
     )
 
 
-def _check_enough(samples: Samples) -> None:
-    if len(samples) < FEWEST_EXAMPLES:
+def _glance(study: Study, screen: Screen) -> int:
+    """A quarter of a language model's pieces, or more. Where a piece is one prediction, a few would tell too little."""
+    if study.objective not in ("masked-LM", "next-token"):
+        return len(study)
+    if screen.predictions < _FEWEST_PREDICTIONS:
         raise InputError(
-            f"There is too little data: {len(samples)} examples cannot tell damage from chance. "
-            f"Give at least {FEWEST_EXAMPLES}; sixteen short paragraphs are enough."
+            f"There is too little text: it gives {screen.predictions} predictions to score, and an answer needs "
+            f"{_FEWEST_PREDICTIONS}. Sixteen short paragraphs are enough."
         )
-    if samples.objective in OF_TOKENS:
-        predictions = count_predictions(samples, FEWEST_PREDICTIONS)
-        if predictions < FEWEST_PREDICTIONS:
-            raise InputError(
-                f"There is too little text: it gives {predictions} predictions to score, and an answer needs "
-                f"{FEWEST_PREDICTIONS}. Sixteen short paragraphs are enough."
-            )
+    return max(_FEWEST_AT_A_GLANCE, len(study) // 4, math.ceil(len(study) * _FEWEST_PREDICTIONS / screen.predictions))
 
 
 def _usual_floor(yardstick: Yardstick, screen: Screen) -> float:
@@ -209,22 +192,15 @@ def _usual_floor(yardstick: Yardstick, screen: Screen) -> float:
     return _FLOOR_OF_VARIANCE * screen.variance
 
 
-def _measured(rises: dict[int, Rises], candidates: list[int], controls: list[int], rule: Rule) -> pd.DataFrame:
-    """A row for each dimension that was removed."""
-    rows = {}
-    for dim, own in rises.items():
-        rows[dim] = interval_columns("damage", *own.damage) | {"role": "control", "pieces": len(own.total)}
-        if dim in candidates:
-            chance = [rises[other].damage[0] for other in controls]
-            p = p_value(own.damage[0], chance, _ROUNDING)
-            rows[dim] |= {"role": "candidate", "verdict": rule.verdict(own), "p_value": p}
-    return pd.DataFrame.from_dict(rows, orient="index")
-
-
-def _table(measured: pd.DataFrame, screen: Screen, weights: NormWeights) -> pd.DataFrame:
-    table = weights.rules[["dim"]].join(measured)
+def _table(search: Search, verdicts: dict[int, str], screen: Screen, weights: NormWeights) -> pd.DataFrame:
+    measured = {
+        dim: interval_columns("damage", *rises.damage)
+        | {"role": "candidate" if dim in verdicts else "control", "pieces": len(rises.total)}
+        for dim, rises in search.rises.items()
+    }
+    table = weights.rules[["dim"]].join(pd.DataFrame.from_dict(measured, orient="index"))
+    table["verdict"] = table["dim"].map(verdicts).fillna("")
     table["screen"] = (screen.gradient / screen.gradient[screen.gradient > 0].median()).numpy()
-    table["verdict"] = table["verdict"].fillna("")
     table.insert(1, "outlier", table["verdict"] == OUTLIER)
     table = table.join(weights.rules.drop(columns="dim")).join(screen.criteria)
     return table.sort_values(["outlier", "damage", "screen"], ascending=False, ignore_index=True)

@@ -7,6 +7,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from mechfourier.core.result import Result
+from mechfourier.core.verdicts import listed
 from mechfourier.outliers.dimensions.criteria import CRITERIA
 from mechfourier.outliers.dimensions.deciding import NOT_ONE, OUTLIER, UNDECIDED
 from mechfourier.outliers.dimensions.weights import WEIGHT_RULES, NormWeights
@@ -18,10 +19,9 @@ class Outliers(Result):
     """Every criterion for every dimension, the most damaging first.
 
     `damage` is the rise in loss without a dimension, measured on some `pieces` of the data for those whose `role` is
-    "candidate" or "control". A candidate's `verdict` is "outlier", "not one" or "undecided", and its `p_value` is its
-    rank among the controls. `screen` is its squared gradient over the median's. `both_rule` and `either_rule` are the
-    weight rules; `emergent`, `massive` and `rogue_share` follow Dettmers et al., Sun et al., and Timkey and van
-    Schijndel.
+    "candidate" or "control". A candidate's `verdict` is "outlier", "not one" or "undecided". `screen` is its squared
+    gradient over the median's. `both_rule` and `either_rule` are the weight rules; `emergent`, `massive` and
+    `rogue_share` follow Dettmers et al., Sun et al., and Timkey and van Schijndel.
 
     Attributes:
         dims: The outliers, most damaging first. It may be empty.
@@ -39,7 +39,6 @@ class Outliers(Result):
             "count",
             "On how many pieces of the data that was measured. Harmless ones get fewer, and close cases more.",
         ),
-        "p_value": ("p_value", "How often a random dimension does as much. This alone makes no outlier."),
         "screen": ("ratio", "Its squared gradient over the median dimension's. This nominates the candidates."),
     }
 
@@ -66,7 +65,7 @@ class Outliers(Result):
             opening = "No outlier" if undecided.empty else "No outlier is confirmed"
             sentences = [f"{opening}. {loss} would have to rise by {facts['threshold']:.2g} without one dimension."]
         else:
-            rises = ", ".join(f"{row.damage:.2f} without {row.dim}" for row in outliers.itertuples())
+            rises = listed(f"{row.damage:.2f} without {row.dim}" for row in outliers.itertuples())
             sentences = [f"Outliers: {self.dims}. {loss} rises by {rises}. It takes {facts['threshold']:.2g} to count."]
         if not undecided.empty:
             rows = undecided.itertuples()

@@ -1,33 +1,23 @@
 """In which layers some dimensions matter."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import pandas as pd
 from plotly.graph_objects import Figure
 
 from mechfourier.core.edit import Indices, Sites
-from mechfourier.core.errors import check_count
 from mechfourier.core.result import Result, provenance
-from mechfourier.engine.samples import Samples
-from mechfourier.engine.scoring import mean_of
-from mechfourier.evaluation.evidence import Evidence, Trial
-from mechfourier.interventions.controls import DRAWS, MAX_DRAWS, Draws
-from mechfourier.models.backends import backend_of
-from mechfourier.outliers.dimensions.damage import (
-    DAMAGE_COLUMNS,
-    TOO_LITTLE_TO_TEST,
-    control_columns,
-    damage_columns,
-    without_ranges,
-)
-from mechfourier.outliers.dimensions.trials import RANDOM, Name, Removals, groups_of, scores_by_row
-from mechfourier.outliers.dimensions.yardstick import Yardstick, can_be_tested
+from mechfourier.core.verdicts import check_controls, listed
+from mechfourier.outliers.dimensions.damage import Damage
+from mechfourier.outliers.dimensions.trials import NONE, RANDOM, Removals, removal_verdicts, spoken
+from mechfourier.outliers.dimensions.yardstick import FEWEST_EXAMPLES, Yardstick
 from mechfourier.outliers.dimensions.zeroing import by_layer, change_for, checked_dims, removal_points, sites_of
-from mechfourier.outliers.findings import removal_verdicts
-from mechfourier.outliers.states import sampled
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
+from mechfourier.study import INTACT, Study
+
+_SCORES = ["removed", "layer", "loss", "accuracy", "damage", "damage_low", "damage_high"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -36,13 +26,13 @@ class LayerDamage(Result):
 
     Attributes:
         tested: Each removal in the layer where it hurts most on one half of the data, scored on the other half, with
-            the controls that `Damage` describes.
+            the columns and the controls of a `Damage`.
         draws: Every draw of those controls, each after its real removal on the same examples.
     """
 
     title = "Damage by layer"
     glossary: ClassVar = {
-        **DAMAGE_COLUMNS,
+        **Damage.glossary,
         "layer": ("label", "The one layer that loses it. A final norm counts as the one after the last."),
     }
 
@@ -50,20 +40,18 @@ class LayerDamage(Result):
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
-        rows = self.overview()
-        rows = rows[rows["removed"] != RANDOM]
-        names = _row_names(rows).tolist()
-        worst = ", ".join(f"{name} ({damage:+.2g})" for name, damage in zip(names, rows["damage"], strict=True))
+        rows = self.overview().query(f"removed != '{RANDOM}'")
+        rises = listed(f"{row.damage:+.2g} for {spoken(row.removed)} in layer {row.layer}" for row in rows.itertuples())
+        opening = f"In one layer alone, a removal changes the loss most by {rises}."
         if self.tested.empty:
-            return f"Most damage from one layer, with no test against controls: {worst}."
-        opening = f"Most damage from one layer, chosen on half the data and scored on the rest: {worst}."
-        return " ".join([opening, *removal_verdicts(names, rows, self.draws)])
+            return f"{opening} No controls were drawn."
+        return f"{opening} Half the data chose the layers, and the rest scored them. {removal_verdicts(rows)}"
 
     def overview(self) -> pd.DataFrame:
         """Each removal in the layer where it hurts most: as it was `tested`, if it was."""
         if self.tested.empty:
             return self.table.loc[self.table.groupby("removed", sort=False)["damage"].idxmax()]
-        return without_ranges(self.tested)
+        return Damage(table=self.tested).overview()
 
     def figure(self) -> Figure:
         labels = {"damage": "rise in loss", "layer": "the one layer in which it is removed"}
@@ -72,13 +60,12 @@ class LayerDamage(Result):
     def figures(self) -> list[Figure]:
         if self.draws.empty:
             return [self.figure()]
-        real, draws = (rows.assign(row=_row_names(rows)) for rows in (self.tested, self.draws))
+        real, draws = (
+            rows.assign(row=rows["removed"] + " in layer " + rows["layer"].astype(str))
+            for rows in (self.tested, self.draws)
+        )
         title = "The worst layers, on the half of the data that did not choose them"
         return [self.figure(), beside_draws(real, draws, "row", "damage", label="rise in loss", title=title)]
-
-
-def _row_names(rows: pd.DataFrame) -> pd.Series:
-    return rows["removed"] + " in layer " + rows["layer"].astype(str)
 
 
 def layer_damage(
@@ -89,8 +76,7 @@ def layer_damage(
     each: bool = True,
     method: str = "zero",
     norms: Sites | None = None,
-    controls: int = 1,
-    draws: int | None = None,
+    controls: int | None = None,
     pooling: str | None = "auto",
     sample: int | None = None,
     max_tokens: int | None = None,
@@ -98,7 +84,7 @@ def layer_damage(
 ) -> LayerDamage:
     """Remove dimensions in one layer at a time, and test each removal in its worst layer.
 
-    That layer is chosen on every other piece of the data, and tested on the rest.
+    That layer is chosen on one half of the data, and tested on the rest.
 
     Args:
         model: A TransformerLens model with unfolded weights.
@@ -108,66 +94,41 @@ def layer_damage(
         method: How to remove them: "zero", "mean" or "clamp", as in `dim_damage`.
         norms: The norms whose outputs are changed: any of "ln1", "ln2", "ln_final" and "embed_ln". The default is that
             of `zero_dims`.
-        controls: How many draws of random dimensions the row "random" averages over, in every layer.
-        draws: How many draws each control gets in a worst layer. By default 19, or none if `controls` is 0.
+        controls: How many draws each control gets in a worst layer. By default they come in rounds, until the verdict
+            can be given. 0 also leaves out the row "random", which is one random set of dimensions in every layer.
         pooling: How a model of text with no head pools its tokens into embeddings: "mean", "first", "last", "auto" or
             None, as in `find_outliers`.
         sample: Use this many pieces of the data, drawn at random. By default, all.
         max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
         seed: Fixes the sample, the masks and the controls.
     """
-    backend, in_every_layer = backend_of(model), Draws(controls, seed)
-    if draws is None:
-        draws = DRAWS if controls else 0
-    check_count("draws", draws, 0, MAX_DRAWS)
-    dims, points = checked_dims(backend, dims), removal_points(backend, norms=norms)
-    yardstick, samples = Yardstick.of(backend, pooling), sampled(backend, data, sample, max_tokens, seed)
-    change, groups = change_for(method, samples, points), groups_of(dims, each=each)
+    check_controls(controls)
+    study = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed)
+    dims, points = checked_dims(study.parts, dims), removal_points(study.parts, norms=norms)
+    yardstick, change = Yardstick.of(study.parts, pooling), change_for(method, study, points)
     layers = {
-        layer: Removals(backend, dims, own, in_every_layer, change) for layer, own in by_layer(backend, points).items()
+        layer: Removals(study, dims, own, change).rows(controls, each=each)
+        for layer, own in by_layer(study.parts, points).items()
     }
-    trials: dict[Name, Trial] = {}
-    for layer, removals in layers.items():
-        trials |= removals.rows(groups, tested=(), setting=layer)
-    survey = yardstick.weigh(samples, trials, "Damage by layer")
-    scores, order = scores_by_row(survey), [*groups, RANDOM]
-    names = sorted(scores, key=lambda name: order.index(name.removed))
-    table = pd.DataFrame([_labels(name) | damage_columns(mean_of(scores[name]), survey.intact) for name in names])
+    removals = list(next(iter(layers.values())))
+    trials = {(removed, layer): layers[layer][removed] for removed in removals for layer in layers}
+    survey = yardstick.weigh(study, trials, controls=0, label="Damage by layer")
 
-    tested, drawn, notes = pd.DataFrame(), pd.DataFrame(), list(samples.notes)
-    held_out = samples.take(range(1, len(samples), 2))
-    if draws and can_be_tested(held_out):
-        in_worst_layer = {layer: replace(removals, draws=Draws(draws, seed)) for layer, removals in layers.items()}
-        test = _test_worst_layers(yardstick, held_out, survey, groups, in_worst_layer)
-        tested = pd.DataFrame(
-            _labels(name) | damage_columns(own, test.intact) | control_columns(test, name)
-            for name, own in test.scores.items()
-        )
-        drawn, notes = test.draws_table(_labels), notes + test.notes()
-    elif draws:
-        notes.append(TOO_LITTLE_TO_TEST)
-    options = {
-        "method": method,
-        "norms": sites_of(points),
-        "controls": controls,
-        "draws": draws,
-        "max_tokens": max_tokens,
-    }
-    made = provenance(**yardstick.facts(samples), dims=dims, **options, intact_loss=survey.intact.mean_loss)
-    return LayerDamage(table=table, tested=tested, draws=drawn, provenance=made, notes=notes)
+    tested, draws, notes = pd.DataFrame(), pd.DataFrame(), survey.notes
+    if controls != 0 and len(study) < 2 * FEWEST_EXAMPLES:
+        notes = [*notes, "There is too little data to choose a layer and test it. Sixteen short paragraphs are enough."]
+    elif controls != 0:
+        choosing, testing = study.split(share=0.5)
+        losses = {name: survey.scores[name].take(choosing.rows).mean_loss for name in trials}
+        worst = [max(((own, layer) for layer in layers), key=losses.__getitem__) for own in removals if own != RANDOM]
+        test = yardstick.weigh(testing, {name: trials[name] for name in worst}, controls=controls, label="Worst layers")
+        tested, draws, notes = test.table(_labels)[1:].reset_index(drop=True), test.draws(_labels), test.notes
+    options = {"dims": dims, "method": method, "norms": sites_of(points)}
+    facts = survey.provenance | {"controls": controls, "intact_loss": survey.scores[INTACT].mean_loss}
+    table = survey.table(_labels)[1:][_SCORES].reset_index(drop=True)
+    return LayerDamage(table=table, tested=tested, draws=draws, provenance=provenance(**facts, **options), notes=notes)
 
 
-def _labels(name: Name) -> dict[str, Any]:
-    return {"removed": name.removed, "layer": name.setting}
-
-
-def _test_worst_layers(
-    yardstick: Yardstick, held_out: Samples, survey: Evidence, groups: dict[str, list[int]], layers: dict[int, Removals]
-) -> Evidence:
-    """Choose each group's layer on the survey's even rows, and test it on the odd ones."""
-    even_rows, trials = range(0, len(survey.intact.loss), 2), {}
-    for removed, group in groups.items():
-        losses = {layer: survey.scores[Name(removed, layer)].take(even_rows).mean_loss for layer in layers}
-        worst = max(losses, key=losses.__getitem__)
-        trials[Name(removed, worst)] = layers[worst].trial(group)
-    return yardstick.weigh(held_out, trials, "The worst layers")
+def _labels(name: Any) -> dict[str, Any]:
+    removed, layer = (NONE, -1) if name == INTACT else name
+    return {"removed": removed, "layer": layer}

@@ -1,83 +1,75 @@
 """The removal of some dimensions as named conditions, each with the two controls that it has to beat."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from mechfourier.core.edit import Condition, Point
-from mechfourier.engine.scoring import Scores
-from mechfourier.evaluation.evidence import Evidence, Trial
-from mechfourier.interventions.controls import Draws, pushes
-from mechfourier.models.backends import Backend
+import pandas as pd
+
+from mechfourier.core.edit import Point
+from mechfourier.core.verdicts import listed, verdict_sentences
 from mechfourier.outliers.dimensions.zeroing import Change, drawn_dims, removal, zeroed
+from mechfourier.plots.evidence import control_name
+from mechfourier.study import INTACT, Draws, Study, Trial
 
-TOGETHER, RANDOM = "together", "random"
-
-
-class Name(NamedTuple):
-    """A condition's name. The draws of the row "random" differ only in `draw`.
-
-    Attributes:
-        removed: A dimension, "together" or "random".
-        setting: What else tells rows apart, such as the method or the layer.
-    """
-
-    removed: str
-    setting: Hashable = None
-    draw: int = 0
+NONE, TOGETHER, RANDOM = "none", "together", "random"
+"""What the column `removed` holds, where it is no single dimension."""
 
 
-def groups_of(dims: list[int], *, each: bool = True) -> dict[str, list[int]]:
-    """Each dimension alone, if `each`, and then all together. The last group always holds them all."""
-    if len(dims) == 1:
-        return {str(dims[0]): dims}
-    alone = {str(dim): [dim] for dim in dims if each}
-    return alone | {TOGETHER: dims}
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Removals:
     """Builds the conditions in which some or all of `dims` undergo one change at some points."""
 
-    backend: Backend
+    study: Study
     dims: list[int]
     points: Sequence[Point]
-    draws: Draws
     change: Change = zeroed
-    _random: dict[int, list[Condition]] = field(default_factory=dict, init=False)
 
-    def of(self, group: Sequence[int]) -> Condition:
-        return removal(self.backend, group, self.points, self.change)
+    def controls(self, group: Sequence[int], draws: Draws) -> dict[str, list[Any]]:
+        """As many dimensions that are none of `dims`, and a random push of the same length."""
+        return {"dims": self._random(len(group), draws), "push": draws.pushes(removal(group, self.points, self.change))}
 
-    def random(self, size: int) -> list[Condition]:
-        """The draws of this many other dimensions. Groups of one size share them, so that they run only once."""
-        if size not in self._random:
-            self._random[size] = [self.of(group) for group in drawn_dims(self.backend, self.dims, size, self.draws)]
-        return self._random[size]
-
-    def trial(self, group: Sequence[int]) -> Trial:
-        (edit,) = removal(self.backend, group, self.points, self.change)
-        pushed: list[Condition] = [[push] for push in pushes(edit, self.draws)]
-        controls = {"dims": self.random(len(group)), "push": pushed}
-        return Trial([edit], {kind: own for kind, own in controls.items() if own})
-
-    def rows(self, groups: dict[str, list[int]], tested: Sequence[str], setting: Hashable = None) -> dict[Name, Trial]:
-        """A table's rows: the groups, of which those `tested` get controls, and then the draws of the row "random"."""
+    def rows(self, controls: int | None, *, each: bool = True, test_each: bool = True) -> dict[str, Trial]:
+        """Each dimension alone, all of them together, and unless `controls` is 0 one random set of as many."""
+        groups = {str(dim): [dim] for dim in self.dims if each} | {name_of_all(self.dims): self.dims}
         trials = {}
-        for removed, group in groups.items():
-            trials[Name(removed, setting)] = self.trial(group) if removed in tested else Trial(self.of(group))
-        for number, condition in enumerate(self.random(len(self.dims))):
-            trials[Name(RANDOM, setting, number)] = Trial(condition)
+        for name, group in groups.items():
+            is_tested = test_each or group is self.dims
+            trials[name] = Trial(removal(group, self.points, self.change), is_tested and partial(self.controls, group))
+        if controls != 0 and (random := self._random(len(self.dims), self.study.draws(1))):
+            trials[RANDOM] = Trial(random[0], controls=False)
         return trials
 
-    def usual_rows(self, *, test_each: bool, setting: Hashable = None) -> dict[Name, Trial]:
-        """Each dimension alone, all together, and the row "random"."""
-        return self.rows(groups_of(self.dims), list(groups_of(self.dims, each=test_each)), setting)
+    def _random(self, size: int, draws: Draws) -> list[Any]:
+        """Groups of one size share their draws, so that those run only once."""
+        groups = drawn_dims(self.study.parts, self.dims, size, draws)
+        return draws.once((self, size), lambda: [removal(group, self.points, self.change) for group in groups])
 
 
-def scores_by_row(evidence: Evidence) -> dict[Name, list[Scores]]:
-    """The scores that each row of a table is the mean of: several for "random", and otherwise one."""
-    rows: dict[Name, list[Scores]] = {}
-    for name, scores in evidence.scores.items():
-        rows.setdefault(name._replace(draw=0), []).append(scores)
-    return rows
+def name_of_all(dims: list[int]) -> str:
+    return TOGETHER if len(dims) > 1 else str(dims[0])
+
+
+def by_removed(name: str) -> dict[str, str]:
+    """The labels of a table whose conditions are the `rows` of one `Removals`."""
+    return {"removed": NONE if name == INTACT else name}
+
+
+def spoken(removed: str) -> str:
+    """What is removed, as a sentence names it."""
+    return {TOGETHER: "them all", RANDOM: "as many random dimensions"}.get(removed, removed)
+
+
+def removal_verdicts(rows: pd.DataFrame, names: Iterable[str] | None = None) -> str:
+    """The verdicts on some rows of a table, in words. By default they are named by what is `removed`."""
+    names = [f"removing {spoken(removed)}" for removed in rows["removed"]] if names is None else names
+    return verdict_sentences(dict(zip(names, rows["verdict"], strict=True)), beats="random dimensions and pushes")
+
+
+def control_means(draws: pd.DataFrame, column: str, shown: str) -> str:
+    """What the two controls of one removal give on average, as a sentence, or nothing if none was drawn."""
+    if draws.empty:
+        return ""
+    means = draws[draws["control"] != "real"].groupby("control", sort=False)[column].mean()
+    return f"It is {listed(f'{mean:{shown}} with {control_name(kind)}' for kind, mean in means.items())} instead. "

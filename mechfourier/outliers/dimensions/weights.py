@@ -15,9 +15,10 @@ from mechfourier.core.edit import Sites
 from mechfourier.core.errors import InputError
 from mechfourier.core.reading import Glossary
 from mechfourier.core.result import Result, provenance
-from mechfourier.models.backends import backend_of
+from mechfourier.core.verdicts import listed
 from mechfourier.outliers.dimensions.zeroing import by_layer, removal_points, sites_of
 from mechfourier.plots import dimensions
+from mechfourier.study import Study
 
 WEIGHT_RULES: Glossary = {
     "both_layers": ("count", "In how many layers both its gain and its bias lie far from the others."),
@@ -41,10 +42,10 @@ class NormWeights(Result):
     rules: pd.DataFrame
 
     def summary(self) -> str:
-        both, either = (self.overview().query(rule)["dim"].tolist() for rule in ("both_rule", "either_rule"))
+        both, either = (listed(self.overview().query(rule)["dim"]) or "none" for rule in ("both_rule", "either_rule"))
         return (
-            f"Beyond {self.provenance['sigma']:g}σ: gain and bias in half the layers, {both or 'none'}; "
-            f"either in more than three, {either or 'none'}. Weights alone do not show that a dimension matters."
+            f"Dimensions whose gain and bias both lie beyond {self.provenance['sigma']:g}σ in half the layers: {both}. "
+            f"Where either does in more than three: {either}. Weights alone do not show that a dimension matters."
         )
 
     def overview(self) -> pd.DataFrame:
@@ -79,26 +80,24 @@ def norm_weights(model: Any, *, sigma: float = 3.0, norms: Sites | None = None) 
             of them.
     """
     check_size("sigma", sigma)
-    backend = backend_of(model)
-    points = removal_points(backend, norms=norms)
+    parts = Study(model).parts
+    points = removal_points(parts, norms=norms)
     in_blocks = [point for point in points if point.layer is not None]
-    last_norm = {layer: max(own) for layer, own in by_layer(backend, in_blocks or points).items()}
-    found = [backend.norm(point) for point in last_norm.values()]
+    last_norm = {layer: max(own) for layer, own in by_layer(parts, in_blocks or points).items()}
+    found = [parts.norm(point) for point in last_norm.values()]
     gain, bias = torch.stack([norm.gain for norm in found]), torch.stack([norm.bias for norm in found])
     for layer, weights in zip(last_norm, gain + bias, strict=True):
         if not weights.isfinite().all():
-            raise InputError(
-                f"{backend.name} has a gain or bias that is not finite (NaN or infinity) in layer {layer}."
-            )
+            raise InputError(f"{parts.name} has a gain or bias that is not finite (NaN or infinity) in layer {layer}.")
     columns = {"gain": gain, "bias": bias, "gain_sigmas": deviations(gain), "bias_sigmas": deviations(bias)}
     odd_gain, odd_bias = columns["gain_sigmas"].abs() > sigma, columns["bias_sigmas"].abs() > sigma
     both, either = (odd_gain & odd_bias).sum(0).numpy(), (odd_gain | odd_bias).sum(0).numpy()
-    dims = pd.DataFrame({"dim": range(backend.d_model)})
+    dims = pd.DataFrame({"dim": range(parts.d_model)})
     table = pd.DataFrame({"layer": list(last_norm)}).merge(dims, how="cross")
     return NormWeights(
         table=table.assign(**{name: values.flatten().numpy() for name, values in columns.items()}),
         rules=dims.assign(
             both_layers=both, both_rule=2 * both >= len(last_norm), either_layers=either, either_rule=either > 3
         ),
-        provenance=provenance(model=backend.name, sigma=sigma, norms=sites_of(list(last_norm.values()))),
+        provenance=provenance(model=parts.name, sigma=sigma, norms=sites_of(list(last_norm.values()))),
     )

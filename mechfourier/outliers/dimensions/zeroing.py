@@ -1,8 +1,7 @@
 """Interventions on single dimensions of the norms' outputs."""
 
-import copy
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -22,13 +21,7 @@ from mechfourier.core.edit import (
 )
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.fingerprint import fingerprint
-from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.tally import Tally
-from mechfourier.interventions.controls import Controls, Draws, pushes
-from mechfourier.interventions.intervention import Intervention, abridged
-from mechfourier.models.backends import Backend
-from mechfourier.models.record import suspended
-from mechfourier.outliers.states import read_tokens
+from mechfourier.study import Batch, Draws, Intervention, Parts, Study, Tally
 
 METHODS = ("zero", "mean", "clamp")
 Change = Callable[[Tensor, Point], Tensor]
@@ -54,30 +47,31 @@ class DimEdit(Intervention):
         self._place(() if norms is None else as_sites(norms, NORM_SITES, "norms"), layers, "all")
 
     def _describe(self) -> str:
-        dims = f"dims {abridged(self.dims)}"
+        dims = (
+            f"dims {list(self.dims)}" if len(self.dims) <= 16 else f"{len(self.dims):,} dims #{fingerprint(self.dims)}"
+        )
         if self._method == "mean":
             return f"mean {dims} over #{fingerprint(self._argument)}"
         if self._method == "clamp":
             return f"clamp at {self._argument} {dims}"
         return f"zero {dims}"
 
-    def _points(self, backend: Backend) -> tuple[Point, ...]:
-        return removal_points(backend, self.layers, self.sites or None)
+    def _points(self, parts: Parts) -> tuple[Point, ...]:
+        return removal_points(parts, self.layers, self.sites or None)
 
-    def _bind(self, backend: Backend) -> Edit:
-        check_below("dims", self.dims, backend.d_model)
+    def _bind(self, parts: Parts) -> Edit:
+        check_below("dims", self.dims, parts.d_model)
         change: Change = zeroed
         if self._method == "mean":
-            change = change_for("mean", Samples(backend, self._argument, scored=False), self._points(backend))
+            change = change_for("mean", Study(parts.model, self._argument), self._points(parts))
         elif self._method == "clamp":
             change = partial(_clamp, self._argument)
-        return self._edit(backend, only(self.dims, backend.d_model, change))
+        return self._edit(parts, _Only(self.dims, change))
 
-    def _controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
-        groups = drawn_dims(backend, self.dims, len(self.dims), draws)
-        functions = [only(dims, backend.d_model, bound.function.change) for dims in groups]
-        others = [replace(bound, function=function, label="random dimensions") for function in functions]
-        return {"dims": others, "push": pushes(bound, draws)}
+    def _controls(self, parts: Parts, bound: Any, draws: Draws) -> dict[str, Any]:
+        groups = drawn_dims(parts, self.dims, len(self.dims), draws)
+        others = [removal(dims, bound.points, bound.function.change) for dims in groups]
+        return {"dims": others, "push": draws.pushes(bound)}
 
 
 def zero_dims(dims: Indices, *, layers: Indices | None = None, norms: Sites | None = None) -> DimEdit:
@@ -129,36 +123,36 @@ def _clamp(limit: float, x: Tensor, _point: Point) -> Tensor:
     return x.clamp(-limit, limit)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Only:
-    chosen: Tensor
+    """An edit's function that makes a change to some dimensions alone."""
+
+    dims: Sequence[int]
     change: Change
+    _chosen: dict[torch.device, Tensor] = field(default_factory=dict, init=False)
 
     def __call__(self, x: Tensor, point: Point) -> Tensor:
-        return torch.where(self.chosen.to(x.device), self.change(x, point), x)
+        if x.device not in self._chosen:
+            with torch.inference_mode(False):
+                chosen = torch.isin(torch.arange(x.shape[-1]), torch.tensor(self.dims, dtype=torch.long))
+                self._chosen[x.device] = chosen.to(x.device)
+        return torch.where(self._chosen[x.device], self.change(x, point), x)
 
 
-def only(dims: Iterable[int], width: int, change: Change = zeroed) -> _Only:
-    """An edit's function that makes a change to these dimensions alone."""
-    chosen = torch.zeros(width, dtype=torch.bool)
-    chosen[list(dims)] = True
-    return _Only(chosen, change)
+def removal(dims: Sequence[int], points: Sequence[Point], change: Change = zeroed) -> Edit:
+    """These dimensions, changed at these points."""
+    return Edit(tuple(points), _Only(dims, change), "all")
 
 
-def removal(backend: Backend, dims: Iterable[int], points: Sequence[Point], change: Change = zeroed) -> list[Edit]:
-    """The condition in which these dimensions are changed at these points."""
-    return [Edit(tuple(points), only(dims, backend.d_model, change), "all")]
-
-
-def removal_points(backend: Backend, layers: Indices | None = None, norms: Sites | None = None) -> tuple[Point, ...]:
+def removal_points(parts: Parts, layers: Indices | None = None, norms: Sites | None = None) -> tuple[Point, ...]:
     """Where dimensions are removed, with the defaults that `zero_dims` describes."""
-    backend.require_unfolded("Work on outlier dimensions")
-    present = backend.norm_sites()
+    parts.require_unfolded("Work on outlier dimensions")
+    present = parts.norm_sites()
     if not present:
-        raise InputError(f"{backend.name} has no norms, and dimensions are removed from the norms' outputs.")
+        raise InputError(f"{parts.name} has no norms, and dimensions are removed from the norms' outputs.")
     if norms is not None:
         sites = as_sites(norms, NORM_SITES, "norms")
-    elif backend.post_norm:
+    elif parts.post_norm:
         sites = ("ln2",)
     else:
         usual = ("ln1", "ln2", "ln_final") if layers is None else ("ln1", "ln2")
@@ -167,62 +161,50 @@ def removal_points(backend: Backend, layers: Indices | None = None, norms: Sites
         check_choice("norms", site, present)
     if layers is not None and set(sites) <= set(OUTSIDE_BLOCKS):
         raise InputError(f"layers= would have no effect, since {' and '.join(sites)} is in no layer. Leave it out.")
-    return backend.points(sites, layers)
+    return parts.points(sites, layers)
 
 
 def sites_of(points: Sequence[Point]) -> list[str]:
     return list(dict.fromkeys(point.site for point in points))
 
 
-def by_layer(backend: Backend, points: Sequence[Point]) -> dict[int, list[Point]]:
+def by_layer(parts: Parts, points: Sequence[Point]) -> dict[int, list[Point]]:
     """The points of each layer. A final norm counts as the layer after the last."""
     grouped: dict[int, list[Point]] = {}
     for point in points:
-        grouped.setdefault(backend.depth(point), []).append(point)
+        grouped.setdefault(parts.depth(point), []).append(point)
     return dict(sorted(grouped.items()))
 
 
-def change_for(method: str, samples: Samples, points: Sequence[Point]) -> Change:
-    """Zeroing, the mean on these samples, or clipping to the range that the median dimension has on them."""
+def change_for(method: str, study: Study, points: Sequence[Point]) -> Change:
+    """Zeroing, the mean on this data, or clipping to the range that the median dimension has on it."""
     check_choice("method", method, METHODS)
     if method == "zero":
         return zeroed
 
-    def work(batch: SampleBatch) -> Tally:
-        tokens = read_tokens(batch, points)
-        tally = Tally({"count": torch.tensor(len(tokens))})
-        for point, x in tokens.states.items():
-            tally.sums[point] = x.double().sum(0)
-            tally.maxima[point] = x.abs().amax(0)
-        return tally
+    def largest(batch: Batch) -> Tally:
+        return Tally(maxima={point: x.abs().amax(0) for point, x in batch.items()})
 
-    unmasked = copy.copy(samples)
-    unmasked.scored = False
-    with suspended(samples.backend):
-        total = unmasked.total(work, "Norm outputs")
-    if method == "mean":
-        means = {point: total.sums[point] / total.sums["count"] for point in points}
-        return lambda x, point: means[point].to(x)
-    limits = {point: float(largest.median()) for point, largest in total.maxima.items()}
+    with study.bare():
+        if method == "mean":
+            means = study.mean(sites=points, positions="all")
+            return lambda x, point: means[point].to(x)
+        maxima = study.total(largest, sites=points, positions="all", label="Norm outputs").maxima
+    limits = {point: float(own.median()) for point, own in maxima.items()}
     return lambda x, point: x.clamp(-limits[point], limits[point])
 
 
-def checked_dims(backend: Backend, dims: Indices) -> list[int]:
+def checked_dims(parts: Parts, dims: Indices) -> list[int]:
     chosen = list(as_indices("dims", dims))
     if not chosen:
         raise InputError("dims= is empty. If find_outliers found none, there is nothing to analyse.")
-    check_below("dims", chosen, backend.d_model)
+    check_below("dims", chosen, parts.d_model)
     return chosen
 
 
-def drawn_dims(backend: Backend, real: Sequence[int], size: int, draws: Draws) -> list[list[int]]:
+def drawn_dims(parts: Parts, real: Sequence[int], size: int, draws: Draws) -> list[list[int]]:
     """Different random sets of `size` dimensions, with none of `real` in them if enough others exist."""
-    key, others = ("dims", tuple(real), size), sorted(set(range(backend.d_model)) - set(real))
+    key, others = ("dims", tuple(real), size), sorted(set(range(parts.d_model)) - set(real))
     if len(others) < size:
-        return draws.subsets(key, range(backend.d_model), size, real)
+        return draws.subsets(key, range(parts.d_model), size, real)
     return draws.subsets(key, others, size)
-
-
-def control_dims(backend: Backend, real: Sequence[int], draws: Draws) -> list[int]:
-    """One other dimension for each draw."""
-    return [dim for (dim,) in drawn_dims(backend, real, 1, draws) if dim not in real]

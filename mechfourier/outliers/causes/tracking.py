@@ -1,0 +1,93 @@
+"""What the analyses that only read states share: their tokens, their random dimensions, and their verdicts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+from mechfourier.core.edit import Indices, Point
+from mechfourier.core.errors import InputError
+from mechfourier.core.reading import Glossary
+from mechfourier.core.stats import LEVEL
+from mechfourier.core.verdicts import ROUNDS, VERDICT_COLUMNS, Contest, judged, listed, verdict_sentences
+from mechfourier.outliers.dimensions.zeroing import checked_dims, drawn_dims
+from mechfourier.study import Batch, Study
+
+LAYER_OR_EMBEDDING: Glossary = {"layer": ("label", "The layer, counting from 0. Layer -1 is the embedding.")}
+STRONGEST: Glossary = {
+    "special_tokens": ("label", "Whether special tokens, such as [CLS], are counted."),
+    "random_max": ("number", "The most that a random dimension reaches, in magnitude, where it is strongest."),
+}
+FEWEST_TOKENS = 10
+
+
+class Tracking:
+    """A study of some dimensions' values in every token, beside those of random dimensions.
+
+    Attributes:
+        columns: The dimensions, and then their controls. By default there are enough of those to find any one of them.
+        layers: The layers of the hidden states, from -1 for the embedding.
+    """
+
+    def __init__(self, study: Study, dims: Indices, controls: int | None, skip_massive: bool) -> None:
+        self.study, self.dims, self._skip_massive = study.unscored(), checked_dims(study.parts, dims), skip_massive
+        self._controls = min(round(len(self.dims) / LEVEL) - 1, ROUNDS[-1]) if controls is None else controls
+        drawn = drawn_dims(study.parts, self.dims, 1, study.draws(self._controls))
+        self.columns = self.dims + [dim for (dim,) in drawn if dim not in self.dims]
+        self.layers = [-1, *study.parts.layers()]
+
+    def total(self, function: Callable[[Batch], Any], label: str, **options: Any) -> Any:
+        """`Study.total` over every token, by default of the hidden state after the embedding and after each block."""
+        options = {"sites": [Point("embed"), *self.study.parts.points(["resid"])]} | options
+        return self.study.total(function, positions="all", skip_massive=self._skip_massive, label=label, **options)
+
+    def check_enough(self, count: float, purpose: str, kind: str = "tokens") -> None:
+        if count < FEWEST_TOKENS:
+            remedy = "Sixteen short paragraphs are enough."
+            if self._skip_massive:
+                remedy = (
+                    "skip_massive=True leaves out each token with a massive value. Give more data, or leave it off."
+                )
+            raise InputError(
+                f"There is too little data: {purpose} needs at least {FEWEST_TOKENS} {kind}, and this gives "
+                f"{count:.0f}. {remedy}"
+            )
+
+    def table(self, axes: dict[str, Any], **values: Any) -> pd.DataFrame:
+        """A row for each combination of some axes, of which "dim" is one, and a column for each array with those."""
+        table = pd.MultiIndex.from_product(list(axes.values()), names=list(axes)).to_frame(index=False)
+        table.insert(list(axes).index("dim") + 1, "control", ~table["dim"].isin(self.dims))
+        return table.assign(**{name: own.flatten().tolist() for name, own in values.items()})
+
+    def provenance(self, **facts: Any) -> dict[str, Any]:
+        own = {"dims": self.dims, "controls": self._controls, "skip_massive": self._skip_massive}
+        return self.study.provenance(**own | facts)
+
+
+def strongest(table: pd.DataFrame, value: str) -> pd.DataFrame:
+    """Each real dimension's row where the magnitude of `value` is largest, with its verdict among the random ones.
+
+    Every random dimension is taken at its own largest too, so the choice of a row cannot flatter the p-value. A
+    dimension that has no value anywhere keeps its first row, and is untested.
+    """
+    best = table.loc[table[value].abs().fillna(-1).groupby(table["dim"], sort=False).idxmax()]
+    real, chance = best[~best["control"]], best[value][best["control"]].abs().fillna(0)
+    verdicts = judged({row: Contest(abs(own), draws={"dims": chance.tolist()}) for row, own in real[value].items()})
+    return real.assign(random_max=chance.max()).join(pd.DataFrame.from_dict(verdicts, "index")[VERDICT_COLUMNS])
+
+
+def strongest_in_words(best: pd.DataFrame, value: str, shown: str) -> str:
+    """What `strongest` gave, to follow "... peaks at", and the verdicts. `shown` is the format of a value."""
+    values = listed(
+        f"nothing for {row['dim']}, since nothing varies"
+        if pd.isna(row[value])
+        else f"{row[value]:{shown}} for {row['dim']} in layer {row['layer']}"
+        for row in best.to_dict("records")
+    )
+    if best["random_max"].isna().all():
+        return f"{values}. No controls were drawn."
+    reach = f"{values}. Random dimensions reach {best['random_max'].max():{shown.lstrip('+')}}."
+    if best["p_value"].isna().all():
+        return reach
+    verdicts = {f"dimension {dim}": verdict for dim, verdict in zip(best["dim"], best["verdict"], strict=True)}
+    return f"{reach} {verdict_sentences(verdicts, beats='chance')}"
