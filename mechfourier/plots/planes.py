@@ -125,7 +125,7 @@ def effects_by_layer(table: pd.DataFrame, draws: pd.DataFrame, intact: float, *,
     if len(draws):
         drawn = draws[draws["control"] != "real"]
         turned, marker = drawn["shift"].notna(), {"color": "#555555", "size": 7, "symbol": "x-thin-open"}
-        for panel, own, value in ((2, drawn[turned], "effect"), (3, drawn[~turned], "accuracy")):
+        for panel, own, value in ((2, drawn[turned], "moved"), (3, drawn[~turned], "accuracy")):
             dots = go.Scatter(x=own["layer"], y=own[value], mode="markers", marker=marker, name="random controls")
             figure.add_trace(dots.update(legendgroup="controls", showlegend=panel == 2), row=1, col=panel)
     figure.add_hline(intact, line={"color": CONTROL, "dash": "dot", "width": 1}, row=1, col=3)

@@ -43,7 +43,7 @@ def test_the_lens_and_the_experiments_find_the_clocks_frequencies_unasked(clock)
     assert set(fourier.embedding_spectrum(model).peaks()["frequency"]) >= {13, 16, 17, 21}
     assert set(fourier.single_pass_analysis(model, problems).table["frequency"]) == {13, 16, 21}
     planes = fourier.fit_planes(model, clock[1][::7])
-    assert planes.periods == (59 / 21, 59 / 16, 59 / 13) and "Readable frequencies: 21" in planes.summary()
+    assert planes.periods == (59 / 21, 59 / 16, 59 / 13) and "at frequencies 21, 16" in planes.summary()
     assert fourier.steering_test(model, problems, shifts=[40], controls=0).table["moved"].tolist() == [1]
 
 
@@ -73,7 +73,7 @@ def every_analysis(model, problems):
     yield fourier.compare({"one": model}, problems)
     yield fourier.embedding_spectrum(model, numbers=11)
     yield mf.spectrum(model, model.W_E, numbers=11)
-    planes = fourier.fit_planes(model, problems, periods=[11 / 2], **few)
+    planes = fourier.fit_planes(model, problems[::2], periods=[11 / 2], **few)
     yield planes
     yield fourier.plane_effects(model, planes, problems, **few)
     yield fourier.period_effects(model, planes, problems, **few)

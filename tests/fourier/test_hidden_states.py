@@ -31,8 +31,9 @@ def circular():
 @pytest.mark.parametrize(("periods", "holds"), [([5, 10], True), ([7, 13], False)])
 def test_only_the_planted_helix_beats_random_periods(circular, periods, holds):
     found = fourier.fit_helix(circular, template="Put:{a} and", periods=periods, values=range(100), layers=0)
-    assert found.draws["control"].value_counts().to_dict() == {"periods": 19, "scrambled": 19, "real": 1, "tokens": 1}
-    assert ("is no finding" not in found.summary()) == holds
+    if holds:
+        assert found.draws["control"].value_counts().to_dict() == {"periods": 19, "scrambled": 19, "real": 1}
+    assert ("is no finding" not in found.summary()) == holds == (found.verdict == "found")
 
 
 def test_probes_equal_a_ridge_classifier_and_name_what_failed(circular):

@@ -47,7 +47,7 @@ def test_the_published_models_have_their_reference_values(
     low, high = table.loc["gradient_symmetricity", ["value_low", "value_high"]]
     assert low - 5e-4 < symmetricity < high + 5e-4 < low + 0.02
     assert table["p_value"].dropna().tolist() == [0.05, 0.05]
-    assert table.loc["excluded_accuracy", "control"] == 1
+    assert table.loc["excluded_accuracy", "control_value"] == 1
     assert f"It is a {name}" in result.summary() and not result.notes
 
 
@@ -190,13 +190,15 @@ def test_progress_follows_a_users_models_with_the_last_ones_frequencies():
     result = modular_progress(models, 11, train=problems[::2], frequencies=[1, 4])
     assert result.table["step"].tolist() == [0, 250] and result.grokked is False
     for row, model in zip(result.table.itertuples(), models.values(), strict=True):
-        alone = modular_analysis(model, 11, frequencies=[1, 4]).table.set_index("measure")
+        alone = modular_analysis(model, 11, frequencies=[1, 4], controls=19).table.set_index("measure")
         assert [row.restricted_loss, row.restricted_control] == pytest.approx(
-            alone.loc["restricted_loss", ["value", "control"]].tolist()
+            alone.loc["restricted_loss", ["value", "control_value"]].tolist()
         )
         assert row.excluded_loss == pytest.approx(alone.loc["excluded_loss", "value"])
         assert row.train_loss == pytest.approx(mf.evaluate(model, problems[::2]).loss, abs=1e-5)
         assert row.test_loss == pytest.approx(mf.evaluate(model, problems[1::2]).loss, abs=1e-5)
+    backwards = modular_progress(dict(reversed(models.items())), 11, train=problems[::2], frequencies=[1, 4])
+    assert backwards.table.equals(result.table)
     unsplit = modular_progress({"early": models[0], "late": models[250]}, 11)
     assert unsplit.key_frequencies == modular_analysis(models[250], 11).key_frequencies
     assert unsplit.grokked is None and "train=" in unsplit.summary() and len(unsplit.figures()) == 3

@@ -59,14 +59,15 @@ def test_a_text_models_wave_is_given_its_period_and_a_constant_is_called_one():
     assert "never varies" in operand_grid(model, task, head=0).summary()
 
 
-def test_repeated_pairs_are_averaged_and_missing_ones_are_told():
-    model, rows = tiny.toy(), [[a, b, end] for a in range(4) for b in range(a + 1) for end in (10, 11)]
+def test_repeated_pairs_are_averaged_and_missing_ones_are_refused():
+    model, rows = tiny.toy(), [[a, b, end] for a in range(4) for b in range(3) for end in (10, 11)]
     problems, direction = mf.Problems.from_tokens(rows, [0] * len(rows), operand_positions=(0, 1)), torch.eye(32)[3]
-    with pytest.warns(mf.MechFourierWarning, match="6 of the 16 pairs"):
-        result = operand_grid(model, problems, direction=direction)
+    result = operand_grid(model, problems, direction=direction)
     states = mf.activations(model, problems)["resid", 1][:, 3]
-    assert result.grid[~result.grid.isnan()].tolist() == pytest.approx(states.view(-1, 2).mean(1).tolist(), abs=1e-6)
+    assert result.grid.flatten().tolist() == pytest.approx(states.view(-1, 2).mean(1).tolist(), abs=1e-6)
     assert result.table["share"].sum() == pytest.approx(1)
+    with pytest.raises(mf.InputError, match="cover 91%"):
+        operand_grid(model, problems[2:], direction=direction)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_repeated_pairs_are_averaged_and_missing_ones_are_told():
         ("{a} + {b} =", {"head": 0}, "no tokenizer"),
         ("{a} + {b} =", {"head": 0, "operands": range(501)}, "2 to 500"),
         (mf.Problems.from_tokens([[1, 2]], [3]), {"head": 0}, "do not know their operands"),
-        (mf.Problems.from_tokens([[1, 2], [9, 9]], [3, 7], operand_positions=(0, 1)), {"head": 0}, "cover 3%"),
+        (mf.Problems.from_tokens([[1, 2], [9, 9]], [3, 7], operand_positions=(0, 1)), {"head": 0}, "cover 2%"),
     ],
 )
 def test_what_makes_no_grid_is_refused(problems, options, message):

@@ -87,14 +87,17 @@ def test_a_quantity_that_moves_the_answer_otherwise_says_how(report):
     assert fourier.plane_effects(digit_adder(), planes, TEST, **options).table["moved"][0] == 1
 
 
-def test_a_test_that_could_not_fail_is_refused_or_flagged(report):
+def test_a_test_that_could_not_fail_is_refused(report):
     model, planes = digit_adder(), report["planes"]
     with pytest.raises(mf.InputError, match="predicts no change"):
         fourier.plane_effects(model, planes, TEST, shifts=10)
     with pytest.raises(mf.InputError, match=r"at_digit\(0\)"):
         fourier.plane_effects(model, planes, TASK.test)
-    with pytest.warns(mf.MechFourierWarning, match="not held out"):
+    with pytest.raises(mf.InputError, match="fitted on all these"):
         fourier.plane_effects(model, planes, TRAIN[:8], layers=1, controls=0)
+    found = fourier.plane_effects(model, planes, TASK.train[392:420].at_digit(0), layers=1, controls=0)
+    assert found.provenance["examples"] == 20
+    assert "8 problems are left out" in found.notes[0]
 
 
 def test_a_model_without_a_tokenizer_gets_planes_on_its_circle():

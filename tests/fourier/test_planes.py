@@ -13,9 +13,9 @@ from sklearn.model_selection import cross_val_predict
 import mechfourier as mf
 from mechfourier.fourier import fit_planes
 from mechfourier.fourier.hidden.planes import fitting
-from mechfourier.fourier.hidden.planes.quantities import Quantity, held_out_together
+from mechfourier.fourier.hidden.planes.quantities import held_out_together
 from mechfourier.fourier.hidden.planes.scan import scan_periods, wave_errors
-from mechfourier.fourier.hidden.reading import Folds, scrambles
+from mechfourier.fourier.hidden.reading import Folds, Tokens, scrambles
 from mechfourier.fourier.hidden.reading import Ridge as OurRidge
 from mechfourier.fourier.hidden.waves import Waves
 from tests import planted_adder, tiny
@@ -128,13 +128,11 @@ def test_a_sweep_gives_them_controls_and_clears_the_decoy(planes):
     table = found.table.set_index("condition")
     assert set(found.draws["control"]) == {"real", "directions", "push"}
     assert table["accuracy"]["sum"] < 0.3 < 0.99 < table["accuracy"]["decoy"]
-    assert table["p_value"]["sum"] == 0.05 < table["p_value"]["decoy"]
+    assert table["verdict"][["sum", "decoy"]].tolist() == ["found", "not found"]
 
 
 def scanned(states, values, seed=0):
-    table = scan_periods(
-        [states], [[0]] * len(values), Quantity("v", values.double()), 19, torch.Generator().manual_seed(seed)
-    )
+    table = scan_periods([states], values.double(), Tokens([[0]] * len(values)), 19, seed)
     return table["period"][table["found"]].tolist()
 
 
@@ -186,7 +184,7 @@ def test_a_quantity_may_be_a_name_a_function_or_values():
         ({"of": [float("nan")] * 300}, "one finite number for each"),
         ({"of": [10] * 300, "periods": 5}, "same in every problem"),
         ({"periods": [1]}, "2 or more"),
-        ({"position": "all"}, "one token"),
+        ({"position": "all"}, "one position"),
         ({"controls": 3}, "give periods="),
         ({"decoy": "a + b"}, "same number"),
     ],

@@ -7,12 +7,11 @@ from typing import Any, ClassVar
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from mechfourier.core.errors import InputError, check_count
+from mechfourier.core.errors import check_count
 from mechfourier.core.result import Result, provenance
-from mechfourier.data.spelling import continuations, find_spelling, single_token_runs
-from mechfourier.models import hub
-from mechfourier.models.backends import backend_of
+from mechfourier.data import continuations, find_spelling
 from mechfourier.plots import charts
+from mechfourier.study import tokenizer_of
 
 _MOST_NUMBERS = 100_000
 _FEWEST_FOR_THE_LENS = 20
@@ -77,14 +76,7 @@ def audit_tokenizer(model: Any, *, up_to: int = 1000) -> TokenizerAudit:
         up_to: The numbers run from 0 to this, which is at most 100,000.
     """
     check_count("up_to", up_to, 1, _MOST_NUMBERS)
-    if hasattr(model, "hook_dict"):
-        backend = backend_of(model)
-        tokenizer, prepends_bos = backend.tokenizer, backend.prepends_bos
-    else:
-        tokenizer = hub.resolve(model).preprocessor() if isinstance(model, str) else model
-        if not hasattr(tokenizer, "decode"):
-            raise InputError(f"Expected a model, a tokenizer or a model's name, but got {type(tokenizer).__name__}.")
-        prepends_bos = hub.prepends_bos(tokenizer)
+    tokenizer, prepends_bos = tokenizer_of(model)
     spelling, rows = find_spelling(tokenizer), []
     text_of = cache(lambda token: tokenizer.decode([token]))
     for name, lead in (("no space", ""), ("leading space", " ")):
@@ -98,5 +90,5 @@ def audit_tokenizer(model: Any, *, up_to: int = 1000) -> TokenizerAudit:
         separate_space=spelling.separate_space,
         by_digit=spelling.by_digit,
         prepends_bos=prepends_bos,
-        provenance=provenance(model=tokenizer.name_or_path, runs=single_token_runs(tokenizer)),
+        provenance=provenance(model=tokenizer.name_or_path),
     )

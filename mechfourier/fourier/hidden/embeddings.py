@@ -11,13 +11,11 @@ from plotly.graph_objects import Figure
 
 from mechfourier.core.errors import InputError, check_choice, check_count
 from mechfourier.core.result import Result, provenance
-from mechfourier.data.spelling import Numbers
 from mechfourier.fourier.space import NumberLine
 from mechfourier.fourier.spectra import Spectra, background_fields
-from mechfourier.models.backends import Backend, backend_of
-from mechfourier.models.record import settled
 from mechfourier.plots import number_line
 from mechfourier.plots.spectra import spectrum_lines
+from mechfourier.study import Numbers, Study
 
 _FEWEST_FOR_A_BACKGROUND = 20
 
@@ -83,18 +81,18 @@ def embedding_spectrum(models: Any, *, numbers: Numbers = None) -> EmbeddingSpec
         numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
             numbers from 0.
     """
-    backends = _by_name(models)
-    lines = {name: NumberLine(settled(backend, numbers)) for name, backend in backends.items()}
+    studies = _by_name(models, numbers)
+    lines = {name: NumberLine(study.numbers) for name, study in studies.items()}
     size, start = min(line.size for line in lines.values()), next(iter(lines.values())).start
     residues = any(line.spelling.ids for line in lines.values())
     if residues and len({(line.size, line.spelling.ids) for line in lines.values()}) > 1:
         raise InputError("These models do not share one circle of residues. Take their spectra one at a time.")
     signals, tied, notes = {}, [], []
-    for name, backend in backends.items():
-        ids = lines[name].spelling.token_ids[:size]
-        signals[name, "embedding"] = backend.token_vectors("embedding", ids)
-        if backend.head in ("causal", "masked"):
-            signals[name, "unembedding"] = backend.token_vectors("unembedding", ids)
+    for name, study in studies.items():
+        parts, ids = study.parts, lines[name].spelling.token_ids[:size]
+        signals[name, "embedding"] = parts.token_vectors("embedding", ids)
+        if parts.head in ("causal", "masked"):
+            signals[name, "unembedding"] = parts.token_vectors("unembedding", ids)
             if torch.equal(signals[name, "embedding"], signals[name, "unembedding"]):
                 tied.append(name)
     if size < _FEWEST_FOR_A_BACKGROUND:
@@ -103,17 +101,17 @@ def embedding_spectrum(models: Any, *, numbers: Numbers = None) -> EmbeddingSpec
         **background_fields(
             pd.DataFrame(signals.keys(), columns=["model", "site"]), list(signals.values()), residues=residues
         ),
-        provenance=provenance(model=list(backends), tied=tied, numbers=[start, start + size - 1]),
+        provenance=provenance(model=list(studies), tied=tied, numbers=[start, start + size - 1]),
         notes=notes,
     )
 
 
-def _by_name(models: Any) -> dict[str, Backend]:
+def _by_name(models: Any, numbers: Numbers) -> dict[str, Study]:
     if isinstance(models, Mapping):
-        named = [(name, backend_of(model)) for name, model in models.items()]
+        named = [(name, Study(model, numbers=numbers)) for name, model in models.items()]
     else:
         listed = models if isinstance(models, list | tuple) else [models]
-        named = [(backend.name, backend) for backend in map(backend_of, listed)]
+        named = [(study.parts.name, study) for study in (Study(model, numbers=numbers) for model in listed)]
     if not named or len(dict(named)) < len(named):
         names = [name for name, _ in named]
         raise InputError(f"The models are named {names}. Pass a dictionary that gives each a name of its own.")
@@ -139,18 +137,19 @@ def embedding_clusters(
     check_choice("site", site, ("embedding", "unembedding"))
     check_count("clusters", clusters, 2)
     check_count("seed", seed, 0, 2**32 - 1)
-    backend = backend_of(model)
+    study = Study(model, numbers=numbers)
+    parts = study.parts
     if site == "unembedding":
-        backend.require_head("An unembedding", "causal", "masked")
-    if not backend.has_tokenizer:
+        parts.require_head("An unembedding", "causal", "masked")
+    if not parts.has_tokenizer:
         raise InputError(
-            f"The clusters are set against magnitude and last digits, which the residues of {backend.name} do not "
+            f"The clusters are set against magnitude and last digits, which the residues of {parts.name} do not "
             "have. mf.fourier.modular_analysis draws their embeddings as circles."
         )
-    line = NumberLine(settled(backend, numbers))
+    line = NumberLine(study.numbers)
     if line.size <= clusters:
         raise InputError(f"{line.size} numbers are too few for {clusters} clusters. Pass a smaller clusters=.")
-    vectors, values = backend.token_vectors(site, line.spelling.token_ids[: line.size]).numpy(), np.arange(line.size)
+    vectors, values = parts.token_vectors(site, line.spelling.token_ids[: line.size]).numpy(), np.arange(line.size)
     x, y = TSNE(perplexity=min(30, (line.size - 1) / 3), random_state=seed).fit_transform(vectors).T
     groups = KMeans(clusters, n_init=10, random_state=seed).fit_predict(vectors)
     number = values + line.start
@@ -160,5 +159,5 @@ def embedding_clusters(
     return EmbeddingClusters(
         table=pd.DataFrame({"number": number, "x": x, "y": y, "cluster": groups}),
         agreement=pd.DataFrame(scores, columns=["grouping", "adjusted_mutual_information"]),
-        provenance=provenance(model=backend.name, site=site, numbers=line.facts()["numbers"], seed=seed),
+        provenance=provenance(model=parts.name, site=site, numbers=line.facts()["numbers"], seed=seed),
     )

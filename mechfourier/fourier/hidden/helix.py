@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -14,26 +14,20 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 from torch.nn.functional import kl_div
 
-from mechfourier.core.edit import Condition, Edit, Indices, Owners, Point
+from mechfourier.core.edit import Edit, Indices, Owners, Point
 from mechfourier.core.errors import InputError
-from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import LEVEL, p_value, ratio_columns, ratio_interval
-from mechfourier.engine.prompts import PromptBatch, Prompts
-from mechfourier.engine.tally import Tally
-from mechfourier.fourier.hidden.operands import VALUES, last_states, sweep_prompts
+from mechfourier.core.result import Result
+from mechfourier.core.stats import ratio_columns
+from mechfourier.core.verdicts import FOUND, NOT_FOUND, UNTESTED, check_controls
+from mechfourier.data import Problems
+from mechfourier.fourier.hidden.operands import VALUES, last_states, operand_study
 from mechfourier.fourier.hidden.reading import HeldOut, Tokens
 from mechfourier.fourier.hidden.waves import Waves, as_periods, centred, writer_of
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import Backend, backend_of
-from mechfourier.models.record import model_facts
 from mechfourier.plots import charts
+from mechfourier.study import INTACT, Draws, Study, Tally, Trial
 
 _LEADING_COMPONENTS = 100
-_UNPATCHED = "unpatched"
-_CONTROLS = {"periods": "helices of random periods", "scrambled": "helices of the numbers in a scrambled order"}
-
-Patches = Mapping[Any, tuple[int, Tensor]]
-"""By name, a layer and the state to put there for each held-out number."""
+_RIVALS = "a fit from the number's own tokens, random periods, and the numbers in a scrambled order"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -44,10 +38,9 @@ class HelixFit(Result):
     `agreement` is how often the top token becomes that of the number patched in.
 
     Attributes:
-        draws: What the helix, the fit from the tokens and each draw of its controls recover on half the held-out
-            numbers, in the layer that the other half chose.
-        beats_tokens: Whether the helix there explains more of the state than the fit from the tokens, and also recovers
-            more, by a paired interval.
+        verdict: "found" if the helix explains more of the state than the fit from the tokens, and recovers more than
+            that fit and its controls. Half the held-out numbers choose a layer, and the others test it.
+        draws: What the helix and each draw of its controls recover there.
     """
 
     title = "Helix"
@@ -58,8 +51,8 @@ class HelixFit(Result):
         "agreement": ("share", "How often the top token becomes that of the number patched in."),
     }
 
+    verdict: str = UNTESTED
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
-    beats_tokens: bool | None = None
 
     def summary(self) -> str:
         best = self.overview()
@@ -68,20 +61,12 @@ class HelixFit(Result):
         sentences = [f"In layer {best['layer'].iloc[0]}, where the helix does best, patching recovers: {fits}."]
         if recovered["helix"] <= recovered["PCA"]:
             sentences.append("The helix does no better than a PCA of its size.")
-        if len(self.draws):
-            sentences.append(self._verdict())
+        if self.verdict != UNTESTED:
+            finding = {FOUND: "beats", NOT_FOUND: "is no finding, since it does not beat each of these:"}.get(
+                self.verdict, "may beat"
+            )
+            sentences.append(f"On fresh numbers, the helix in layer {self.provenance['layer']} {finding} {_RIVALS}.")
         return " ".join(sentences)
-
-    def _verdict(self) -> str:
-        recovered = self.draws.groupby("control")["recovered"].agg(list)
-        drawn = {name: recovered[name] for name in _CONTROLS if name in recovered}
-        beaten = {_CONTROLS[name]: p_value(recovered["real"][0], own) <= LEVEL for name, own in drawn.items()}
-        if self.beats_tokens is not None:
-            beaten["a fit from the number's own tokens"] = self.beats_tokens
-        opening = f"On fresh numbers, the helix in layer {self.draws['layer'].iloc[0]}"
-        if failed := [name for name, held in beaten.items() if not held]:
-            return f"{opening} is no finding: it does not beat {' or '.join(failed)}."
-        return f"{opening} beats {', and '.join(beaten)}."
 
     def overview(self) -> pd.DataFrame:
         """The layer in which the helix recovers most."""
@@ -134,7 +119,7 @@ def fit_helix(
     values: range = VALUES,
     periods: Sequence[float] = (2, 5, 10, 100),
     layers: Indices | None = None,
-    controls: int = DRAWS,
+    controls: int | None = None,
     seed: int = 0,
 ) -> HelixFit:
     """Fit a helix to the residual at a number, and patch it into runs on other numbers.
@@ -149,71 +134,72 @@ def fit_helix(
         values: The numbers that `{a}` takes.
         periods: The helix's periods.
         layers: The layers to fit and patch in. By default, up to six spread over the model, before its last.
-        controls: How many helices of each random kind the real one is ranked among, in its best layer.
+        controls: How many helices of each random kind the real one is ranked among, in its best layer. By default they
+            come in rounds.
         seed: Fixes the held-out numbers, their partners and the controls.
     """
-    backend, periods, draws = backend_of(model), as_periods(periods), Draws(controls, seed)
-    prompts = sweep_prompts(backend, template, values)
-    openings = sweep_prompts(backend, template[: template.find("}", template.rfind("{a")) + 1], values)
-    position = _number_position(template, prompts, openings)
+    study, periods = operand_study(model, template, values, seed), as_periods(periods)
+    openings = operand_study(model, template[: template.find("}", template.rfind("{a")) + 1], values)
+    position = _number_position(template, study.token_ids, openings.token_ids)
+    check_controls(controls)
     if layers is None:
-        layers = np.linspace(0, max(backend.n_layers - 2, 0), 6).round().astype(int)
-    chosen, rng = backend.layers(layers), random.Random(seed)
-
-    order = rng.sample(range(len(values)), len(values))
-    held_out, known = order[: len(order) // 5], order[len(order) // 5 :]
-    # A partner of as many tokens, so that only the number differs and not its position.
-    alike = [[row for row in known if len(prompts[row]) == len(prompts[own])] or known for own in held_out]
-    partners = [rng.choice(rows) for rows in alike]
+        layers = np.linspace(0, max(study.parts.n_layers - 2, 0), 6).round().astype(int)
+    held_out, known = (part.examples for part in study.split(share=0.2))
+    partners, observe = _partners(study, held_out, known)
     numbers = torch.tensor(values, dtype=torch.float64)
     helix = helix_features(numbers, periods)
 
-    def random_helix() -> Tensor:
-        drawn = [math.exp(rng.uniform(math.log(2), math.log(max(periods) + 1))) for _ in periods]
-        return helix_features(numbers, drawn)[:, : helix.shape[1]]
+    def random_helix(generator: torch.Generator) -> Tensor:
+        drawn = torch.empty(len(periods)).uniform_(math.log(2), math.log(max(periods) + 1), generator=generator)
+        return helix_features(numbers, drawn.exp().tolist())[:, : helix.shape[1]]
 
-    unrelated, states = random_helix(), last_states(backend, openings, chosen).double()
-    predictors = {layer: _Predictor(own, known, held_out) for layer, own in zip(chosen, states, strict=True)}
-    patches, by_tokens = {}, list(Tokens(openings).fits([torch.tensor(held_out)]))
+    def patch(layer: int, states: Tensor) -> Edit:
+        def put(x: Tensor, _point: Point, owners: Owners) -> Tensor:
+            return states[owners.examples.cpu()].to(x)
+
+        return Edit((Point("resid", layer),), put, (position,), "a fit of the number", examples=len(states))
+
+    predictors = {layer: _Predictor(x.double(), known, held_out) for layer, x in last_states(openings, layers).items()}
+    fits, by_tokens = {}, list(Tokens(openings.token_ids).fits([torch.tensor(held_out)]))
     for layer, predictor in predictors.items():
-        patches[layer, "helix"] = layer, predictor.from_features(helix)
-        patches[layer, "random periods"] = layer, predictor.from_features(unrelated)
-        patches[layer, "tokens"] = layer, predictor.from_tokens(by_tokens)
-        patches[layer, "PCA"] = layer, predictor.from_components(helix.shape[1])
-        patches[layer, "true state"] = layer, predictor.actual
-
-    patcher = _Patcher(backend, [prompts[row] for row in held_out], [prompts[row] for row in partners], position)
-    divergence, agrees = patcher.run(patches, range(len(held_out)))
-    gap = divergence[_UNPATCHED]
-    if not gap.mean() > 1e-7:
+        fits[layer, "helix"] = predictor.from_features(helix)
+        fits[layer, "random periods"] = predictor.from_features(random_helix(torch.Generator().manual_seed(seed)))
+        fits[layer, "tokens"] = predictor.from_tokens(by_tokens)
+        fits[layer, "PCA"] = predictor.from_components(helix.shape[1])
+        fits[layer, "true state"] = predictor.actual
+    patches = {name: patch(name[0], fit) for name, fit in fits.items()}
+    r2 = {name: predictors[name[0]].r2(fit) for name, fit in fits.items()}
+    scores = partners.weigh(patches, observe=observe, controls=0, label="Patching the helix").scores
+    if not (gap := scores[INTACT]["divergence"]).mean() > 1e-7:
         raise InputError(f"The output after {template!r} does not depend on the number, so patching can show nothing.")
-    rows = []
-    for (layer, name), (_, fit) in patches.items():
-        row = {"layer": layer, "fit": name, "r2": predictors[layer].r2(fit)}
-        row |= ratio_columns("recovered", gap - divergence[layer, name], gap)
-        rows.append(row | {"agreement": float(agrees[layer, name].mean())})
-
-    best = min(chosen, key=lambda layer: float(divergence[layer, "helix"][::2].sum()))
-    rivals = {("periods", number): random_helix() for number in range(draws.count)}
-    rivals |= {("scrambled", number): helix[rng.sample(order, len(order))] for number in range(draws.count)}
-    fits = {("real", 0): patches[best, "helix"][1], ("tokens", 0): patches[best, "tokens"][1]}
-    fits |= {name: predictors[best].from_features(features) for name, features in rivals.items()}
-    made = provenance(
-        **model_facts(backend),
-        template=template,
-        values=values,
-        periods=periods,
-        held_out=len(held_out),
-        controls=controls,
-        seed=seed,
-        unpatched_agreement=float(agrees[_UNPATCHED].mean()),
+    table = pd.DataFrame(
+        {"layer": name[0], "fit": name[1], "r2": r2[name]}
+        | ratio_columns("recovered", gap - scores[name]["divergence"], gap)
+        | {"agreement": float(scores[name]["agrees"].mean())}
+        for name in fits
     )
-    ranked, beats_tokens = _rank(patcher, best, fits) if controls else (pd.DataFrame(), None)
-    beats_tokens = beats_tokens and predictors[best].r2(fits["real", 0]) > predictors[best].r2(fits["tokens", 0])
-    return HelixFit(table=pd.DataFrame(rows), draws=ranked, beats_tokens=beats_tokens, provenance=made)
+
+    choosing, testing = partners.split(share=0.5, by=range(len(partners)))
+    best = min(predictors, key=lambda layer: float(scores[layer, "helix"]["divergence"][choosing.examples].sum()))
+    facts = {"held_out": len(held_out), "layer": best, "unpatched_agreement": float(scores[INTACT]["agrees"].mean())}
+    made = study.provenance(template=template, values=values, periods=periods, controls=controls, **facts)
+    if controls == 0 or not r2[best, "helix"] > r2[best, "tokens"]:
+        return HelixFit(table=table, verdict=UNTESTED if controls == 0 else NOT_FOUND, provenance=made)
+
+    def rivals(draws: Draws) -> dict[str, list[Edit]]:
+        scrambled = draws.each("orders", lambda generator: helix[torch.randperm(len(helix), generator=generator)])
+        drawn = {"periods": draws.each("periods", random_helix), "scrambled": scrambled}
+        return {kind: [patch(best, predictors[best].from_features(x)) for x in own] for kind, own in drawn.items()}
+
+    trials = {"helix": Trial(patches[best, "helix"], rivals), "tokens": Trial(patches[best, "tokens"], controls=False)}
+    aim: dict[str, Any] = {"measure": "divergence", "direction": "fall", "baseline": "tokens", "control_examples": None}
+    evidence = testing.weigh(trials, observe=observe, controls=controls, label="Controls", **aim)
+    draws = evidence.draws().reindex(columns=["control", "draw", "divergence"])
+    draws = draws.assign(layer=best, recovered=1 - draws.pop("divergence") / float(gap[testing.examples].mean()))
+    return HelixFit(table=table, verdict=evidence.verdicts()["helix"], draws=draws, provenance=made)
 
 
-def _number_position(template: str, prompts: list[list[int]], openings: list[list[int]]) -> int:
+def _number_position(template: str, prompts: Sequence[Sequence[int]], openings: Sequence[Sequence[int]]) -> int:
     """Where the number's last token stands, counting from the end of every prompt."""
     pairs = list(zip(prompts, openings, strict=True))
     following = {len(whole) - len(start) for whole, start in pairs}
@@ -224,46 +210,22 @@ def _number_position(template: str, prompts: list[list[int]], openings: list[lis
     return -1 - following.pop()
 
 
-class _Patcher:
-    """Runs each held-out number's partner with a state patched in, and compares the output with the number's own."""
+def _partners(study: Study, held_out: list[int], known: list[int]) -> tuple[Study, dict[str, Any]]:
+    """For each held-out number, a known one to patch it into; and the measures of how near the output comes to its own.
 
-    def __init__(self, backend: Backend, own: list[list[int]], partners: list[list[int]], position: int) -> None:
-        def log_probabilities(batch: PromptBatch) -> Tally:
-            return Tally(rows={"own": batch.run().logits.log_softmax(-1)})
+    A partner has as many tokens, so that only the number differs and not its position.
+    """
+    prompts, rng = study.token_ids, random.Random(study.seed)
+    partners = [rng.choice([k for k in known if len(prompts[k]) == len(prompts[row])] or known) for row in held_out]
+    read = study.take(dict.fromkeys(held_out + partners))
+    logits = read.total(lambda batch: Tally(rows={"logits": batch.logits}), sites=[], logits=True).rows["logits"]
+    wanted, top = logits[: len(held_out)].log_softmax(-1), dict(zip(read.examples, logits.argmax(-1), strict=True))
 
-        self._wanted = Prompts(backend, own).total(log_probabilities, "Helix").rows["own"]
-        self._partners, self._position = Prompts(backend, partners), position
+    def divergence(logits: Tensor, _targets: Tensor, rows: Tensor) -> Tensor:
+        return kl_div(logits.log_softmax(-1).cpu(), wanted[rows.cpu()], log_target=True, reduction="none").sum(-1)
 
-    def run(self, patches: Patches, rows: Sequence[int]) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
-        """By name and for each of these rows: the divergence from its own output, and whether the top tokens agree."""
-        conditions: dict[Hashable, Condition] = {_UNPATCHED: ()}
-        conditions |= {name: [self._edit(*patch)] for name, patch in patches.items()}
-        partners, own = self._partners.take(rows), self._wanted[list(rows)]
+    def agrees(logits: Tensor, _targets: Tensor, rows: Tensor) -> Tensor:
+        return logits.argmax(-1).cpu() == wanted[rows.cpu()].argmax(-1)
 
-        def work(batch: PromptBatch) -> Tally:
-            tally, wanted = Tally(), own[batch.rows]
-            for name, reading in batch.run_each(conditions):
-                got = reading.logits.log_softmax(-1).cpu()
-                tally.rows[name, "divergence"] = kl_div(got, wanted, log_target=True, reduction="none").sum(-1)
-                tally.rows[name, "agrees"] = got.argmax(-1) == wanted.argmax(-1)
-            return tally
-
-        found = partners.total(work, "Patching the helix", conditions=conditions.values()).rows
-        divergence = {name: found[name, "divergence"].double() for name in conditions}
-        return divergence, {name: found[name, "agrees"].double() for name in conditions}
-
-    def _edit(self, layer: int, states: Tensor) -> Edit:
-        def put(x: Tensor, _point: Point, owners: Owners) -> Tensor:
-            return states[owners.examples.cpu()].to(x)
-
-        return Edit((Point("resid", layer),), put, (self._position,), "a fit of the number", examples=len(states))
-
-
-def _rank(patcher: _Patcher, layer: int, fits: dict[tuple[str, int], Tensor]) -> tuple[pd.DataFrame, bool]:
-    """What each fit recovers on the odd held-out numbers, since the even ones chose the layer; and `beats_tokens`."""
-    odd = range(1, len(fits["real", 0]), 2)
-    divergence, _ = patcher.run({name: (layer, fit) for name, fit in fits.items()}, odd)
-    gap = divergence[_UNPATCHED]
-    rows = [(layer, *name, float(1 - divergence[name].sum() / gap.sum())) for name in fits]
-    _, least_gain, _ = ratio_interval(divergence["tokens", 0] - divergence["real", 0], gap)
-    return pd.DataFrame(rows, columns=["layer", "control", "draw", "recovered"]), least_gain > 0
+    problems = Problems.from_tokens([prompts[row] for row in partners], [int(top[row]) for row in partners])
+    return Study(study.model, problems, seed=study.seed), {"divergence": divergence, "agrees": agrees}

@@ -1,28 +1,21 @@
 """A number as the model holds it while reading, for any tokenizer, and the spectrum of that."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import Indices
+from mechfourier.core.edit import Indices, Positions, as_positions, listed_positions
 from mechfourier.core.errors import InputError
-from mechfourier.core.result import provenance
-from mechfourier.data.tasks import check_template
-from mechfourier.data.tokenizing import bos_id
-from mechfourier.engine.prompts import PromptBatch, Prompts
-from mechfourier.engine.tally import Tally
+from mechfourier.data import Problems, bos_id, check_template
 from mechfourier.fourier.hidden.reading import Folds, Ridge, Tokens, WaveScore, beyond_tokens
 from mechfourier.fourier.hidden.waves import Waves
 from mechfourier.fourier.spectra import Spectra, background_fields
-from mechfourier.models.backends import Backend, backend_of
-from mechfourier.models.record import model_facts
 from mechfourier.plots import spectra
+from mechfourier.study import Study
 
 TEMPLATE = "Calculate {a}"
 VALUES = range(300)
@@ -48,12 +41,13 @@ class OperandSpectrum(Spectra):
         return spectra.spectrum_map(self.table, self.peaks(), value="excess", title=title)
 
 
-def sweep_prompts(backend: Backend, template: str, values: range) -> list[list[int]]:
-    """The template's tokens for each value of `{a}`."""
-    backend.require_head("Sweeping an operand", "causal")
-    if not backend.has_tokenizer:
+def operand_study(model: Any, template: str, values: range, seed: int = 0) -> Study:
+    """The study of the template's tokens for each value of `{a}`, with nothing added after them."""
+    parts = Study(model).parts
+    parts.require_head("Sweeping an operand", "causal")
+    if not parts.has_tokenizer:
         raise InputError(
-            f"This fills in a template, but {backend.name} has no tokenizer. mf.fourier.operand_grid reads its states "
+            f"This fills in a template, but {parts.name} has no tokenizer. mf.fourier.operand_grid reads its states "
             "over the operands, and mf.fourier.modular_analysis its frequencies."
         )
     check_template(template, "a")
@@ -62,23 +56,20 @@ def sweep_prompts(backend: Backend, template: str, values: range) -> list[list[i
         raise InputError(
             f"values={values!r:.80} must be a range in steps of 1, of {_FEWEST_VALUES} to {_MOST_VALUES:,} numbers."
         )
-    opening = [bos_id(backend.tokenizer)] if backend.prepends_bos else []
-    texts = [template.format(a=value) for value in values]
-    prompts = [opening + ids for ids in backend.tokenizer(texts, add_special_tokens=False)["input_ids"]]
-    if (longest := max(map(len, prompts))) > backend.context:
-        raise InputError(f"The template takes {longest} tokens, but the model's context holds {backend.context}.")
-    return prompts
+    opening = [bos_id(parts.tokenizer)] if parts.prepends_bos else []
+    texts = parts.tokenizer([template.format(a=value) for value in values], add_special_tokens=False)["input_ids"]
+    return Study(model, Problems.from_tokens([opening + ids for ids in texts], [0] * len(values)), seed=seed)
 
 
-def last_states(
-    backend: Backend, prompts: list[list[int]], layers: Sequence[int]
-) -> Float[Tensor, "layer value d_model"]:
-    points = backend.points(["resid"], layers)
+def one_position(name: str, given: Any) -> Positions:
+    if (where := as_positions(given)) == "all" or len(listed_positions(where)) > 1:
+        raise InputError(f"{name}= takes one position: 'last', 'a', 'b' or an index.")
+    return where
 
-    def work(batch: PromptBatch) -> Tally:
-        return Tally(rows={"states": batch.run(points=points, logits=False).stacked(points)})
 
-    return Prompts(backend, prompts).total(work, "Operand sweep").rows["states"].transpose(0, 1)
+def last_states(study: Study, layers: Indices | None) -> dict[int, Tensor]:
+    """By layer, the residual at each prompt's last token."""
+    return {study.parts.depth(point): x for point, x in study.activations(layers=layers).items()}
 
 
 def operand_spectrum(
@@ -92,13 +83,12 @@ def operand_spectrum(
         values: The numbers that `{a}` takes.
         layers: The layers to read. By default, all.
     """
-    backend = backend_of(model)
-    prompts, chosen = sweep_prompts(backend, template, values), backend.layers(layers)
-    states = dict(zip(chosen, last_states(backend, prompts, chosen), strict=True))
-    found = background_fields(pd.DataFrame({"site": "resid", "layer": chosen}), list(states.values()))
+    study = operand_study(model, template, values)
+    states = last_states(study, layers)
+    found = background_fields(pd.DataFrame({"site": "resid", "layer": list(states)}), list(states.values()))
     table = found["table"]
-    table.loc[_from_tokens(table[table["p_value"] < 1], states, Tokens(prompts), values), "p_value"] = 1.0
-    return OperandSpectrum(**found, provenance=provenance(**model_facts(backend), template=template, values=values))
+    table.loc[_from_tokens(table[table["p_value"] < 1], states, Tokens(study.token_ids), values), "p_value"] = 1.0
+    return OperandSpectrum(**found, provenance=study.provenance(template=template, values=values))
 
 
 def _from_tokens(waves: pd.DataFrame, states: dict[int, Tensor], tokens: Tokens, values: range) -> list[int]:

@@ -13,9 +13,9 @@ from torch.nn.functional import one_hot
 
 from mechfourier.core.edit import Indices, as_indices
 from mechfourier.core.errors import InputError, check_count
-from mechfourier.core.result import Result, provenance
+from mechfourier.core.result import Result
 from mechfourier.core.stats import interval_columns, paired_rate_interval, rate_interval
-from mechfourier.fourier.hidden.operands import TEMPLATE, VALUES, last_states, sweep_prompts
+from mechfourier.fourier.hidden.operands import TEMPLATE, VALUES, last_states, operand_study
 from mechfourier.fourier.hidden.reading import (
     GLOSSARY,
     Folds,
@@ -26,12 +26,10 @@ from mechfourier.fourier.hidden.reading import (
     failures,
     judged,
     p_values,
+    scramble_count,
     scrambles,
 )
 from mechfourier.fourier.hidden.waves import named
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import backend_of
-from mechfourier.models.record import model_facts
 from mechfourier.plots import charts
 
 _MOST_MODULI = 100
@@ -84,7 +82,7 @@ def probe_residues(
     template: str = TEMPLATE,
     values: range = VALUES,
     layers: Indices | None = None,
-    controls: int = DRAWS,
+    controls: int | None = None,
     seed: int = 0,
 ) -> Probes:
     """Whether a ridge classifier can read the operand modulo T from the residual, on numbers that it has not seen.
@@ -97,12 +95,10 @@ def probe_residues(
         template: A prompt with `{a}`. The residual is read at its last token.
         values: The numbers that `{a}` takes.
         layers: The layers to read. By default, all.
-        controls: How many scrambled orders of the numbers the real one is ranked among.
+        controls: How many scrambled orders of the numbers the real one is ranked among. By default, 19.
         seed: Fixes the folds and the scrambled orders.
     """
-    backend = backend_of(model)
-    Draws(controls, seed)
-    prompts, chosen = sweep_prompts(backend, template, values), backend.layers(layers)
+    study, controls = operand_study(model, template, values, seed), scramble_count(controls)
     moduli = as_indices("moduli", moduli)
     if not 1 <= len(moduli) <= _MOST_MODULI:
         raise InputError(f"moduli= must list from 1 to {_MOST_MODULI} moduli.")
@@ -112,10 +108,12 @@ def probe_residues(
             raise InputError(f"Modulo {modulus} needs {needed} values, so that every residue comes several times.")
     generator = torch.Generator().manual_seed(seed)
     folds, numbers = Folds.of(values, generator).rows, torch.tensor(values)[scrambles(len(values), controls, generator)]
-    by_tokens = [[_Guesses(fit, numbers[0] % modulus) for modulus in moduli] for fit in Tokens(prompts).fits(folds)]
+    by_tokens = [
+        [_Guesses(fit, numbers[0] % modulus) for modulus in moduli] for fit in Tokens(study.token_ids).fits(folds)
+    ]
     rivals = [max(guesses, key=lambda own: own.kappa) for guesses in zip(*by_tokens, strict=True)]
     rows, kappas = [], []
-    for layer, states in zip(chosen, last_states(backend, prompts, chosen), strict=True):
+    for layer, states in last_states(study, layers).items():
         # Each dimension is scaled to the same variance, and the penalty is a tenth of their number.
         fit = Ridge(states / states.std(0).clamp(min=1e-4 * states.std())).without(
             folds, 0.1 * states.shape[1] / len(values)
@@ -130,7 +128,7 @@ def probe_residues(
         control_kappa_max=scrambled.max(axis=1),
         p_value=p_values(torch.tensor(kappas, dtype=torch.float64).T),
     )
-    made = provenance(**model_facts(backend), template=template, values=values, controls=controls, seed=seed)
+    made = study.provenance(template=template, values=values, controls=controls)
     return Probes(table=judged(table, "kappa"), provenance=made)
 
 

@@ -15,8 +15,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechfourier.core.stats import LEVEL, ratio_interval
+from mechfourier.core.verdicts import check_controls
 from mechfourier.fourier.hidden.waves import PENALTY, Waves, centred
 
+SCRAMBLES = 19
+"""The fewest scrambled orders that can give a p-value of 0.05."""
 READABLE = 0.5
 """A reading must explain this share of what the prompt's tokens leave unexplained."""
 _LEAST_GAIN = 0.05  # Where the tokens leave next to nothing, half of that is no finding.
@@ -78,12 +81,12 @@ class HeldOut:
         hats = [(rows, root_of_hat[rows] @ root_of_hat[rows].T) for rows in folds]
         self._inverses = [(rows, torch.linalg.inv(torch.eye(len(rows)) - hat)) for rows, hat in hats]
 
-    def misses(self, targets: Float[Tensor, "row target"]) -> Float[Tensor, "row target"]:
+    def misses(self, targets: Float[Tensor, "*batch row target"]) -> Float[Tensor, "*batch row target"]:
         """Each target less its prediction by the fit that never saw that row's fold."""
-        misses = targets - self._root @ (self._root.T @ targets)
+        misses = targets.mT - targets.mT @ self._root @ self._root.T
         for rows, inverse in self._inverses:
-            misses[rows] = inverse @ misses[rows]
-        return misses
+            misses[..., rows] = misses[..., rows] @ inverse
+        return misses.mT
 
 
 def token_facts(prompt: Sequence[int]) -> set[Hashable]:
@@ -102,7 +105,7 @@ class Tokens:
         one_hot = torch.zeros(len(prompts), len(columns))
         for row, own in zip(one_hot, facts, strict=True):
             row[[columns[fact] for fact in own if fact in columns]] = 1
-        self.are_shared = bool(columns)
+        self.prompts, self.are_shared = prompts, bool(columns)
         self._ridges = [Ridge(one_hot)]
         if (pairs := _common_pairs(one_hot)).numel():
             self._ridges.append(Ridge(torch.cat([one_hot, pairs], dim=1)))
@@ -128,6 +131,12 @@ def one_fact_decides(facts: Sequence[set[Hashable]], values: Sequence[float]) ->
         for fact in own:
             seen_with[fact].add(value)
     return all(any(len(seen_with[fact]) == 1 for fact in own) for own in facts)
+
+
+def scramble_count(controls: int | None) -> int:
+    """One test covers a whole table, so the fewest scrambles that can decide it are enough."""
+    check_controls(controls)
+    return SCRAMBLES if controls is None else controls
 
 
 def scrambles(size: int, count: int, generator: torch.Generator) -> Int[Tensor, "order value"]:

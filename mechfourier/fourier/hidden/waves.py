@@ -17,7 +17,6 @@ from mechfourier.core.errors import InputError
 MOST_PERIODS = 64
 PENALTY = 0.01
 """The ridge penalty, as a share of the mean eigenvalue of XᵀX."""
-_MOST_LISTED = 8
 _ROUNDING = 1e-6  # States have single precision at best.
 
 Periods = float | Iterable[float]
@@ -45,13 +44,6 @@ def with_frequencies(table: pd.DataFrame, circle: int | None) -> pd.DataFrame:
 
 def named(periods: Iterable[float]) -> str:
     return ", ".join(f"{period:.4g}" for period in periods)
-
-
-def listing(findings: Iterable[str]) -> str:
-    """Findings for a summary, which has room for only so many. It is empty if there are none."""
-    every = list(findings)
-    rest = len(every) - _MOST_LISTED
-    return ", ".join(every[:_MOST_LISTED]) + (f", and {rest} more" if rest > 0 else "")
 
 
 @dataclass(frozen=True)
@@ -104,44 +96,21 @@ class Waves:
         return torch.stack([torch.ones_like(has_sine), has_sine], dim=1)
 
 
-@dataclass(frozen=True)
-class Sums:
-    """All that a fit needs of some states X and targets F, in float64. Those of several batches add up."""
+def moments(states: Float[Tensor, "row width"], waves: Float[Tensor, "row wave"]) -> Float[Tensor, "all all"]:
+    """All that a fit needs: the products of the columns [1, states, waves], in float64. Those of batches add up."""
+    columns = torch.cat([waves.new_ones(len(waves), 1), states.cpu().double(), waves], dim=1)
+    return columns.T @ columns
 
-    count: Tensor
-    states: Float[Tensor, " width"]
-    targets: Float[Tensor, " target"]
-    gram: Float[Tensor, "width width"]
-    cross: Float[Tensor, "width target"]
 
-    @classmethod
-    def of(cls, states: Float[Tensor, "row width"], targets: Float[Tensor, "row target"]) -> "Sums":
-        x = states.cpu().double()
-        return cls(torch.tensor(float(len(x))), x.sum(0), targets.sum(0), x.T @ x, x.T @ targets)
-
-    def __add__(self, other: "Sums") -> "Sums":
-        return Sums(**{name: value + vars(other)[name] for name, value in vars(self).items()})
-
-    @property
-    def mean(self) -> Float[Tensor, " width"]:
-        return self.states / self.count
-
-    @property
-    def target_mean(self) -> Float[Tensor, " target"]:
-        return self.targets / self.count
-
-    @property
-    def covariation(self) -> Float[Tensor, "width target"]:
-        """XᵀF, with both centred."""
-        return self.cross - torch.outer(self.states, self.target_mean)
-
-    def ridge(self) -> Float[Tensor, "width target"]:
-        """The ridge regression of the centred targets on the centred states. It is zero if those do not vary."""
-        gram = self.gram - torch.outer(self.states, self.mean)
-        if gram.trace() <= _ROUNDING**2 * self.gram.trace():
-            return torch.zeros_like(self.cross)
-        gram.diagonal().add_(PENALTY * gram.diagonal().mean())
-        return torch.cholesky_solve(self.covariation, torch.linalg.cholesky(gram))
+def ridge_of(products: Float[Tensor, "all all"], width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """From `moments`: the mean state, the centred XᵀF, and the ridge regression of F on X, or 0 if X is constant."""
+    mean = products[0, 1:] / products[0, 0]
+    deviations = (products[1:, 1:] - torch.outer(products[0, 1:], mean))[:width]
+    gram, covariation = deviations[:, :width], deviations[:, width:]
+    if gram.trace() <= _ROUNDING**2 * products.diagonal()[1 : width + 1].sum():
+        return mean[:width], covariation, torch.zeros_like(covariation)
+    gram.diagonal().add_(PENALTY * gram.diagonal().mean())
+    return mean[:width], covariation, torch.cholesky_solve(covariation, torch.linalg.cholesky(gram))
 
 
 def centred(rows: Float[Tensor, "row column"]) -> Float[Tensor, "row column"]:

@@ -11,20 +11,23 @@ from torch import Tensor
 
 from mechfourier.core.edit import Indices
 from mechfourier.core.errors import check_count, warn
-from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import p_value
-from mechfourier.data.problems import Problems
-from mechfourier.engine.answers import COMPETENT, competence_notes
-from mechfourier.evaluation.verdicts import verdict
+from mechfourier.core.result import Result
+from mechfourier.core.verdicts import (
+    Contest,
+    check_controls,
+    draw_in_rounds,
+    judged,
+    listed,
+    untested,
+    verdict_sentences,
+)
+from mechfourier.data import Problems
 from mechfourier.fourier.modular import measures
-from mechfourier.fourier.modular.algorithms import Measure, algorithm_measures, name_algorithm, right_logits
 from mechfourier.fourier.modular.pairs import Operation, pairs_for
-from mechfourier.fourier.modular.readings import read_pairs
-from mechfourier.fourier.modular.restriction import Restriction, as_frequencies, random_frequencies
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import backend_of
-from mechfourier.models.record import model_facts
+from mechfourier.fourier.modular.readings import Measure, PairReadings
+from mechfourier.fourier.modular.restriction import as_frequencies
 from mechfourier.plots import modular as plots
+from mechfourier.study import COMPETENT, competence_notes
 
 TUNED_SHARE = 0.85
 """A neuron is tuned to a frequency that explains more than this share of its variance."""
@@ -34,7 +37,7 @@ TUNED_SHARE = 0.85
 class ModularAnalysis(Result):
     """One row for each `measure`, with its `value`. One that does not apply has NaN, and a `note` that says why.
 
-    The restricted and excluded scores stand beside their `control`, the mean for as many other frequencies.
+    The restricted and excluded scores stand beside their `control_value`, the mean for as many other frequencies.
 
     Attributes:
         key_frequencies: Those with over 1% of the logits' power along the answer axis, the strongest first.
@@ -51,7 +54,7 @@ class ModularAnalysis(Result):
     glossary: ClassVar = {
         "measure": ("label", "Restricted keeps only the key frequencies in the logits, and excluded removes them."),
         "value": ("number", "The measure over all pairs. Only the gradients' logits are sampled."),
-        "control": ("number", "Its mean for as many other frequencies, drawn at random."),
+        "control_value": ("number", "Its mean for as many other frequencies, drawn at random."),
         "note": ("label", "Why a measure does not apply."),
     }
 
@@ -76,9 +79,9 @@ class ModularAnalysis(Result):
             return f"{opening} is right on only {found['accuracy']:.1%} of the pairs, so there is no mechanism to name."
         sentences = [f"{opening} is right on {found['accuracy']:.1%} of the pairs.", self._frequency_sentence()]
         if len(self.draws):
-            p_values = self.table.set_index("measure")["p_value"]
-            findings = {"keeping them": p_values["restricted_loss"], "removing them": p_values["excluded_loss"]}
-            sentences.append(verdict(findings, beats="as many other frequencies"))
+            verdicts = self.table.set_index("measure")["verdict"]
+            findings = {"keeping them": verdicts["restricted_loss"], "removing them": verdicts["excluded_loss"]}
+            sentences.append(verdict_sentences(findings, beats="as many other frequencies"))
         if self.algorithm is not None:
             name = "neither a pizza nor a clock" if self.algorithm == "neither" else f"a {self.algorithm}"
             sentences.append(
@@ -127,11 +130,6 @@ class ModularAnalysis(Result):
         return figures
 
 
-def listed(frequencies: list[int], most: int = 8) -> str:
-    named = ", ".join(map(str, frequencies[:most]))
-    return named if len(frequencies) <= most else f"{named} and {len(frequencies) - most} more"
-
-
 def modular_problems(
     model: Any,
     modulus: int,
@@ -151,7 +149,7 @@ def modular_problems(
             has such a token and room for it and no `sign` is given.
         sign: The id of a token that stands between the operands.
     """
-    return pairs_for(backend_of(model), modulus, operation, equals, sign).problems()
+    return pairs_for(model, modulus, operation, equals, sign).problems()
 
 
 def modular_analysis(
@@ -162,7 +160,7 @@ def modular_analysis(
     equals: int | bool | None = None,
     sign: int | None = None,
     frequencies: Indices | None = None,
-    controls: int = DRAWS,
+    controls: int | None = None,
     gradient_logits: int | None = 16,
     seed: int = 0,
 ) -> ModularAnalysis:
@@ -177,89 +175,63 @@ def modular_analysis(
             has such a token and room for it and no `sign` is given.
         sign: The id of a token that stands between the operands.
         frequencies: Take these as the key frequencies, in place of finding them.
-        controls: How many random sets of other frequencies are restricted to and excluded too.
+        controls: How many random sets of other frequencies are restricted to and excluded too. By default they come
+            in rounds.
         gradient_logits: How many of each pair's logits are sampled for the gradient symmetricity. None takes all.
         seed: Fixes those logits and the controls.
     """
-    backend = backend_of(model)
-    pairs, draws = pairs_for(backend, modulus, operation, equals, sign), Draws(controls, seed)
-    given = as_frequencies(frequencies, modulus)
+    pairs, given = pairs_for(model, modulus, operation, equals, sign), as_frequencies(frequencies, modulus)
+    check_controls(controls)
     if gradient_logits is not None:
         check_count("gradient_logits", gradient_logits)
-
-    readings, embedding = read_pairs(backend, pairs, neurons=True), backend.token_vectors("embedding", range(modulus))
-    restriction = Restriction(readings.logits, pairs)
-    intact, shares, in_embedding = restriction.intact(), restriction.shares(), measures.frequency_shares(embedding.T)
-    keys = given or measures.key_frequencies(shares)
-    neurons = _neuron_table(readings.neurons)
-    tuned = neurons["frequency"][neurons["share"] > TUNED_SHARE]
-    found = {
-        "accuracy": Measure(intact.accuracy()),
-        "loss": Measure(intact.loss()),
-        "key_share": Measure(float(shares[[k - 1 for k in keys]].sum())),
-        **{name: Measure(value) for name, value in _rescored(restriction, keys).items()},
-        **algorithm_measures(backend, pairs, readings.logits, gradient_logits, seed),
-        "tuned_neurons": _tuned_neurons(neurons, keys),
-    }
-    drawn = pd.DataFrame(
-        {"frequencies": others, **_rescored(restriction, others)} for others in random_frequencies(keys, modulus, draws)
-    )
-    by_frequency = pd.DataFrame({"frequency": range(1, modulus // 2 + 1)})
-    by_frequency = by_frequency.assign(
-        key=by_frequency["frequency"].isin(keys),
-        logits=shares.numpy(),
-        embedding=in_embedding.numpy(),
-        neurons=[int((tuned == frequency).sum()) for frequency in by_frequency["frequency"]],
-    )
-    notes = competence_notes(backend, intact.hits[intact.defined]) or _spread_notes(keys, modulus, found=given is None)
-    options = {"controls": controls, "gradient_logits": gradient_logits, "seed": seed, "given_frequencies": given}
+    read = PairReadings(model, pairs, given, gradient_logits or modulus, seed, neurons=True)
+    keys, intact, in_embedding = read.keys, read.intact, measures.frequency_shares(read.embedding.T)
+    neurons, (drawn, verdicts) = _neuron_table(read.neurons), _against_other_frequencies(read, controls)
+    rows = [
+        {"measure": name, **measure._asdict(), "control_value": drawn[name].mean() if name in drawn else math.nan}
+        | verdicts.get(name, untested())
+        for name, measure in (read.found | {"tuned_neurons": _tuned_neurons(neurons, keys)}).items()
+    ]
+    every, tuned = range(1, modulus // 2 + 1), neurons["frequency"][neurons["share"] > TUNED_SHARE]
+    by_frequency = {"frequency": every, "key": [k in keys for k in every], "logits": read.shares}
+    by_frequency |= {"embedding": in_embedding, "neurons": [int((tuned == k).sum()) for k in every]}
+    options = {"controls": controls, "gradient_logits": gradient_logits, "given_frequencies": given}
     return ModularAnalysis(
-        table=pd.DataFrame([_row(name, measure, drawn) for name, measure in found.items()]),
+        table=pd.DataFrame(rows),
         key_frequencies=keys,
         embedding_frequencies=measures.key_frequencies(in_embedding),
-        algorithm=name_algorithm(found, intact.accuracy()),
-        frequencies=by_frequency,
+        algorithm=read.algorithm,
+        frequencies=pd.DataFrame(by_frequency),
         neurons=neurons,
         draws=drawn,
-        right_logits=right_logits(readings.logits, pairs).where(intact.defined, math.nan),
-        embedding=embedding.float(),
-        provenance=provenance(**model_facts(backend), **pairs.facts(), examples=int(intact.defined.sum()), **options),
-        notes=notes,
+        right_logits=read.right_logits.where(intact.defined, math.nan),
+        embedding=read.embedding.float(),
+        provenance=read.study.provenance(**pairs.facts(), examples=int(intact.defined.sum()), **options),
+        notes=competence_notes(read.study.parts, intact.hits[intact.defined])
+        or _spread_notes(keys, modulus, found=given is None),
     )
 
 
-def _rescored(restriction: Restriction, frequencies: list[int]) -> dict[str, float]:
-    restricted, excluded = restriction.restricted(frequencies), restriction.excluded(frequencies)
-    return {
-        "restricted_accuracy": restricted.accuracy(),
-        "restricted_loss": restricted.loss(),
-        "excluded_accuracy": excluded.accuracy(),
-        "excluded_loss": excluded.loss(),
-    }
+def _against_other_frequencies(read: PairReadings, controls: int | None) -> tuple[pd.DataFrame, dict[Any, Any]]:
+    """The draws, and the verdicts on keeping and on removing the key frequencies."""
+    signs, drawn = {"restricted_loss": -1, "excluded_loss": 1}, list[dict[str, Any]]()
+    contests = {name: Contest(sign * read.found[name].value) for name, sign in signs.items()}
+
+    def draw(names: list[Any], count: int) -> None:
+        for others in read.restriction.others(read.keys, read.study.draws(count))[len(drawn) :]:
+            drawn.append({"frequencies": others, **read.restriction.scores(others)})
+        for name in names:
+            contests[name].draws["frequencies"] = [signs[name] * own[name] for own in drawn]
+
+    draw_in_rounds(contests, draw, controls)
+    return pd.DataFrame(drawn), judged(contests)
 
 
-def _row(name: str, measure: Measure, drawn: pd.DataFrame) -> dict[str, Any]:
-    controls, p = drawn[name].tolist() if name in drawn else [], math.nan
-    if name == "excluded_loss":
-        p = p_value(measure.value, controls)
-    elif name == "restricted_loss":
-        p = p_value(-measure.value, [-loss for loss in controls])
-    return {
-        "measure": name,
-        "value": measure.value,
-        "value_low": measure.value_low,
-        "value_high": measure.value_high,
-        "control": sum(controls) / len(controls) if controls else math.nan,
-        "p_value": p,
-        "note": measure.note,
-    }
-
-
-def _neuron_table(shares: dict[int, Tensor]) -> pd.DataFrame:
+def _neuron_table(shares: list[Tensor]) -> pd.DataFrame:
     """A neuron that never varies has no frequency and no share."""
     rows = [
         (layer, neuron, math.nan if own.isnan().any() else int(own.argmax()) + 1, float(own.max()))
-        for layer, in_layer in shares.items()
+        for layer, in_layer in enumerate(shares)
         for neuron, own in enumerate(in_layer)
     ]
     return pd.DataFrame(rows, columns=["layer", "neuron", "frequency", "share"])

@@ -12,23 +12,20 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import as_list, as_positions
-from mechfourier.core.errors import InputError, warn
-from mechfourier.core.result import Result, provenance
+from mechfourier.core.edit import as_list
+from mechfourier.core.errors import InputError
+from mechfourier.core.result import Result
 from mechfourier.core.stats import LEVEL
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
-from mechfourier.data.tasks import Task, check_template
-from mechfourier.engine.answers import ProblemSet
+from mechfourier.data import Problems, Task, check_template
+from mechfourier.fourier.hidden.operands import one_position
+from mechfourier.fourier.hidden.reading import scramble_count
 from mechfourier.fourier.modular.pairs import pairs_for
-from mechfourier.fourier.modular.units import unit_of
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import Backend, backend_of
+from mechfourier.fourier.modular.units import read_unit
 from mechfourier.plots import modular as plots
+from mechfourier.study import Numbers, Study
 
 MAX_CELLS = 250_000
 USUAL_OPERANDS = 40  # A whole number of each of the periods 2, 2.5, 4, 5 and 10.
-_LEAST_COVERED = 0.25
 _LINES = ("a", "b", "a + b", "a − b")
 _FLAT = 1e-12
 
@@ -42,7 +39,7 @@ class OperandGrid(Result):
     The `p_value` sets it against the strongest wave of the same grid with its operands in a scrambled order.
 
     Attributes:
-        grid: The value at each pair, `[a, b]`. It is NaN where there was no problem.
+        grid: The value at each pair, `[a, b]`.
         spectrum: Each term's share, `[frequency_a, frequency_b]`, in the order of `torch.fft.fft2`. Two make a wave.
         a: The values of the first operand.
         b: The values of the second.
@@ -111,7 +108,7 @@ def operand_grid(
     position: str | int = "last",
     operands: Any = None,
     numbers: Numbers = None,
-    controls: int = DRAWS,
+    controls: int | None = None,
     seed: int = 0,
 ) -> OperandGrid:
     """Read one neuron, head or direction on every pair of operands, and take the two-dimensional transform.
@@ -119,7 +116,7 @@ def operand_grid(
     Args:
         model: A TransformerLens decoder.
         problems: A template such as "{a} + {b} =", a task (whose first template is used), the modulus of a model
-            without a tokenizer, or problems that know their operands. Problems with the same pair are averaged.
+            without a tokenizer, or problems that know their operands and hold every pair. Repeats are averaged.
         layer: The layer to read. By default, the last.
         neuron: Read this MLP neuron.
         head: Read what this head writes: along `direction`, or by default along its first principal component.
@@ -130,56 +127,39 @@ def operand_grid(
         operands: For a template or a task, the consecutive values of both operands. By default the task's first 40,
             or 0 to 39.
         numbers: The number space whose spelling the prompts use.
-        controls: How many scrambled orders of the operands the waves are ranked among.
+        controls: How many scrambled orders of the operands the waves are ranked among. By default, 19.
         seed: Fixes those orders.
     """
-    backend, draws, where = backend_of(model), Draws(controls, seed), as_positions(position)
-    if where == "all" or (not isinstance(where, str) and len(where) > 1):
-        raise InputError("position= takes one position: 'last', 'a', 'b' or an index.")
-    unit = unit_of(backend, layer, neuron, head, direction, attends_to, site)
-    asked = _problems_for(backend, problems, operands)
-    pairs = torch.tensor(asked.operands)
+    asked, count = _problems_for(model, problems, operands), scramble_count(controls)
+    study, pairs = Study(model, asked, numbers, seed=seed), torch.tensor(asked.operands)
     a, b = _axes(pairs)
-    dataset = ProblemSet(backend, asked, numbers)
-    values, name = unit.read(dataset, where)
+    unit = {"neuron": neuron, "head": head, "direction": direction, "attends_to": attends_to, "site": site}
+    values, name = read_unit(study, one_position("position", position), layer, **unit)
 
     cells = (pairs[:, 0] - a.start) * len(b) + pairs[:, 1] - b.start
-    totals, counts = (torch.bincount(cells, weights, len(a) * len(b)) for weights in (values, None))
-    grid, notes = (totals / counts).view(len(a), len(b)), []
-    if missing := int((counts == 0).sum()):
-        notes.append(
-            warn(
-                f"{missing:,} of the {grid.numel():,} pairs have no problem. They count as the mean, which spreads "
-                "each wave over others, so the shares are too low."
-            )
-        )
+    grid = (cells.bincount(values) / cells.bincount()).view(len(a), len(b))
     spectrum = grid_spectrum(grid)
     table = wave_table(spectrum)
-    if not dataset.spelling.ids:
+    if not study.numbers.ids:
         table.insert(2, "period_a", len(a) / table["frequency_a"].replace(0, math.nan))
         table.insert(3, "period_b", len(b) / table["frequency_b"].abs().replace(0, math.nan))
-    table["p_value"] = _p_values(
-        table["share"].to_numpy(), grid, (a, b), dataset.spelling.by_digit and not dataset.spelling.ids, draws
-    )
-    facts = {"unit": name, "position": position, "prompt": asked.prompts[0], "controls": controls, "seed": seed}
+    # Whole rows and columns change places, since any network's units vary with each operand's own tokens.
+    rng, as_strong = np.random.default_rng(seed), np.zeros(len(table))
+    for _ in range(count):
+        orders = {axis: _scrambled(axis, study.numbers.by_digit, rng) for axis in (a, b)}
+        as_strong += wave_table(grid_spectrum(grid[orders[a]][:, orders[b]]))["share"].max() >= table["share"] - 1e-9
+    table["p_value"] = (1 + as_strong) / (1 + count) if count else math.nan
+    made = study.provenance(unit=name, position=position, prompt=asked.prompts[0], controls=count)
     return OperandGrid(
-        table=table,
-        grid=grid,
-        spectrum=spectrum,
-        a=a,
-        b=b,
-        unit=name,
-        provenance=provenance(**dataset.facts(), **facts),
-        notes=dataset.notes + notes,
+        table=table, grid=grid, spectrum=spectrum, a=a, b=b, unit=name, provenance=made, notes=study.notes
     )
 
 
 def grid_spectrum(grid: Float[Tensor, "a b"]) -> Float[Tensor, "a b"]:
-    """Each term's share of the variance. Cells that are NaN count as the mean."""
-    deviations = (grid - grid.nanmean()).nan_to_num()
-    if deviations.square().sum() <= _FLAT * grid.square().nansum():
+    """Each term's share of the variance."""
+    if grid.var() <= _FLAT * grid.square().mean():
         return torch.zeros_like(grid)
-    power = torch.fft.fft2(deviations).abs().square()
+    power = torch.fft.fft2(grid - grid.mean()).abs().square()
     return power / power.sum()
 
 
@@ -202,18 +182,6 @@ def wave_table(spectrum: Float[Tensor, "a b"]) -> pd.DataFrame:
     return table[(own > 0) & (own <= mirror)].sort_values("share", ascending=False, kind="stable", ignore_index=True)
 
 
-def _p_values(shares: np.ndarray, grid: Tensor, axes: tuple[range, range], by_digit: bool, draws: Draws) -> np.ndarray:
-    """Whole rows and columns change places, since any network's units vary with each operand's own tokens."""
-    if not draws.count:
-        return np.full_like(shares, math.nan)
-    rng, at_least = np.random.default_rng(draws.seed), np.zeros_like(shares)
-    for _ in range(draws.count):
-        orders = {axis: _scrambled(axis, by_digit, rng) for axis in axes}
-        strongest = wave_table(grid_spectrum(grid[orders[axes[0]]][:, orders[axes[1]]]))["share"].iloc[0]
-        at_least += strongest >= shares - 1e-9
-    return (1 + at_least) / (1 + draws.count)
-
-
 def _scrambled(values: range, by_digit: bool, rng: np.random.Generator) -> np.ndarray:
     """A random order. Written by digit, numbers keep their decades, and every decade gets one order of the digits."""
     if not by_digit:
@@ -230,12 +198,12 @@ def _scrambled(values: range, by_digit: bool, rng: np.random.Generator) -> np.nd
     return np.lexsort((ranks[digits], places[decades]))
 
 
-def _problems_for(backend: Backend, given: Any, operands: Any) -> Problems:
+def _problems_for(model: Any, given: Any, operands: Any) -> Problems:
     if not isinstance(given, Task | str):
         if operands is not None:
             raise InputError("operands= fills in a template or a task. Problems and a modulus bring their own.")
         if not isinstance(given, Problems):
-            return pairs_for(backend, given).problems()
+            return pairs_for(model, given).problems()
         if not given.operands:
             raise InputError(
                 "These problems do not know their operands. Pass a template such as '{a} + {b} =', or give "
@@ -261,11 +229,9 @@ def _axes(pairs: Tensor) -> tuple[range, range]:
     a, b = (range(int(values.min()), int(values.max()) + 1) for values in pairs.T)
     if len(a) * len(b) > MAX_CELLS:
         raise InputError(f"These operands span {len(a):,} by {len(b):,} values; the limit is {MAX_CELLS:,} pairs.")
-    has_gaps = any(len(values.unique()) < len(axis) for values, axis in zip(pairs.T, (a, b), strict=True))
-    covered = len(pairs.unique(dim=0)) / (len(a) * len(b))
-    if has_gaps or covered < _LEAST_COVERED or min(len(a), len(b)) < 2:
+    if (covered := len(pairs.unique(dim=0)) / (len(a) * len(b))) < 1 or min(len(a), len(b)) < 2:
         raise InputError(
-            f"These problems cover {covered:.0%} of their grid of {len(a)} by {len(b)} operands. A spectrum needs two "
-            f"or more values of each without gaps, and {_LEAST_COVERED:.0%} of the pairs. Pass the task or a template."
+            f"These problems cover {math.floor(100 * covered)}% of their grid of {len(a)} by {len(b)} operands. A "
+            "spectrum needs every pair of two or more values. Pass the task or a template."
         )
     return a, b

@@ -12,8 +12,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechfourier.core.errors import InputError, check_choice, check_count
-from mechfourier.data.problems import Problems
-from mechfourier.models.backends import Backend
+from mechfourier.data import Problems
+from mechfourier.study import Study
 
 MAX_MODULUS = 400  # The logits of all pairs are held at once, and they grow as its cube.
 UNDEFINED = -1
@@ -57,12 +57,11 @@ class Pairs:
     def rows(self) -> list[list[int]]:
         return [self.prompt(a, b) for a, b in product(range(self.modulus), repeat=2)]
 
-    def problems(self) -> Problems:
-        """The pairs that have an answer."""
-        answers = self.answers.flatten().tolist()
-        rows = [row for row, answer in zip(self.rows(), answers, strict=True) if answer != UNDEFINED]
-        defined = [answer for answer in answers if answer != UNDEFINED]
-        return Problems.from_tokens(rows, defined, operand_positions=self.operand_positions)
+    def problems(self, *, every: bool = False) -> Problems:
+        """The pairs that have an answer; or `every` pair, with 0 for any that has none."""
+        answers = self.answers.flatten()
+        problems = Problems.from_tokens(self.rows(), answers.clamp(min=0), operand_positions=self.operand_positions)
+        return problems if every else problems[answers != UNDEFINED]
 
     def facts(self) -> dict[str, Any]:
         """For a result's provenance."""
@@ -90,38 +89,39 @@ def answers_of(operation: Operation, modulus: int) -> Int[Tensor, "a b"]:
 
 
 def pairs_for(
-    backend: Backend,
+    model: Any,
     modulus: int,
     operation: Operation = "addition",
     equals: int | bool | None = None,
     sign: int | None = None,
 ) -> Pairs:
     """The pairs as this model reads them. The arguments are those of `modular_problems`."""
-    backend.require_head("Modular arithmetic", "causal")
-    if backend.has_tokenizer:
+    parts = Study(model).parts
+    parts.require_head("Modular arithmetic", "causal")
+    if parts.has_tokenizer:
         raise InputError(
-            f"This is for a model whose token ids are the residues, but {backend.name} has a tokenizer. Give it text: "
+            f"This is for a model whose token ids are the residues, but {parts.name} has a tokenizer. Give it text: "
             "mf.modular_addition(p) makes problems for the lens, the filters and operand_grid."
         )
     answers = answers_of(operation, modulus)
-    if modulus > min(backend.vocab_size, backend.n_logits):
+    if modulus > min(parts.vocab_size, parts.n_logits):
         raise InputError(
-            f"The modulus {modulus} needs as many tokens and logits, but {backend.name} has {backend.vocab_size} "
-            f"tokens and {backend.n_logits} logits."
+            f"The modulus {modulus} needs as many tokens and logits, but {parts.name} has {parts.vocab_size} "
+            f"tokens and {parts.n_logits} logits."
         )
     if equals is None:
-        equals = sign is None and backend.vocab_size > modulus and backend.context > 2
+        equals = sign is None and parts.vocab_size > modulus and parts.context > 2
     if isinstance(equals, bool):
         equals = modulus if equals else None
     for name, token in (("equals", equals), ("sign", sign)):
         if token is not None:
             check_count(name, token, 0)
-            if token >= backend.vocab_size:
-                raise InputError(f"{name}={token}, but this model's tokens run from 0 to {backend.vocab_size - 1}.")
+            if token >= parts.vocab_size:
+                raise InputError(f"{name}={token}, but this model's tokens run from 0 to {parts.vocab_size - 1}.")
     name = operation if isinstance(operation, str) else getattr(operation, "__name__", "").strip("<>")
     pairs = Pairs(answers, name if name not in ("", "lambda") else "the operation", sign, equals)
-    if len(pairs.prompt(0, 0)) > backend.context:
+    if len(pairs.prompt(0, 0)) > parts.context:
         raise InputError(
-            f"The prompt {pairs.facts()['prompt']} does not fit this model's context of {backend.context} tokens."
+            f"The prompt {pairs.facts()['prompt']} does not fit this model's context of {parts.context} tokens."
         )
     return pairs

@@ -5,8 +5,7 @@ import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
@@ -15,22 +14,16 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from mechfourier.core.edit import Indices, as_list
-from mechfourier.core.errors import InputError, warn
+from mechfourier.core.errors import InputError
 from mechfourier.core.options import progress
 from mechfourier.core.result import Result, provenance
-from mechfourier.data.problems import Problems
-from mechfourier.data.run_record import read_record
-from mechfourier.engine.answers import COMPETENT
-from mechfourier.fourier.modular import measures
-from mechfourier.fourier.modular.algorithms import algorithm_measures, name_algorithm
-from mechfourier.fourier.modular.analysis import listed
-from mechfourier.fourier.modular.pairs import Operation, Pairs, answers_of, pairs_for
-from mechfourier.fourier.modular.readings import read_pairs
-from mechfourier.fourier.modular.restriction import Restriction, as_frequencies, random_frequencies
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import backend_of
-from mechfourier.models.series import Entry, as_series
+from mechfourier.core.verdicts import check_controls, listed
+from mechfourier.data import Problems, read_record
+from mechfourier.fourier.modular.pairs import Operation, answers_of, pairs_for
+from mechfourier.fourier.modular.readings import PairReadings
+from mechfourier.fourier.modular.restriction import as_frequencies
 from mechfourier.plots import modular as plots
+from mechfourier.study import COMPETENT, as_series
 
 FITTED, UNGENERALISED, GENERALISED = 0.99, 0.5, 0.99
 """To grok is to have under 50% of the test pairs on first having 99% of the training pairs, and later over 99%."""
@@ -119,14 +112,6 @@ class ModularProgress(Result):
         return "step" if steps.notna().all() and steps.is_unique else "checkpoint"
 
 
-class _Measured(NamedTuple):
-    row: dict[str, float]
-    shares: Tensor
-    keys: list[int]
-    algorithm: str | None
-    pairs: Pairs
-
-
 def modular_progress(
     checkpoints: Any,
     modulus: int | None = None,
@@ -136,7 +121,7 @@ def modular_progress(
     sign: int | None = None,
     train: Any = None,
     frequencies: Indices | None = None,
-    controls: int = DRAWS,
+    controls: int = 19,
     seed: int = 0,
     device: str | None = None,
 ) -> ModularProgress:
@@ -144,7 +129,7 @@ def modular_progress(
 
     Args:
         checkpoints: The folder of a grokking run, or a list of what `mf.load` opens, or a dictionary from each step
-            or name to a model. They must be in the order of training.
+            or name to a model. They are put in the order of their steps, if all their names give one.
         modulus: The p of (a + b) mod p. A grokking run's folder records it, and its operation and training pairs.
         operation: What the model computes, as in `modular_analysis`. By default, addition.
         equals: The id of the "=" token, or False for none, with the default of `modular_analysis`.
@@ -156,7 +141,10 @@ def modular_progress(
         seed: Fixes the controls, and the one logit of each pair whose gradients are compared.
         device: Where to run the models that are loaded.
     """
-    series, draws = as_series(checkpoints), Draws(controls, seed)
+    check_controls(controls)
+    series = [(_step_of(entry), entry) for entry in as_series(checkpoints)]
+    if all(step is not None for step, _ in series):
+        series.sort(key=lambda own: own[0] or 0)
     record = read_record(Path(checkpoints).expanduser()) if isinstance(checkpoints, str | os.PathLike) else {}
     recorded = record.get("settings", {})
     if (modulus := recorded.get("modulus") if modulus is None else modulus) is None:
@@ -168,59 +156,48 @@ def modular_progress(
         train = [divmod(row, modulus) for row in record["train_rows"]]
     trained = None if train is None else _training_pairs(train, modulus)
 
-    def measure(keys: list[int] | None, model: Any) -> _Measured:
-        return _measure(model, pairs_for(backend_of(model), modulus, operation, equals, sign), keys, trained, draws)
+    def measure(keys: list[int] | None, model: Any) -> dict[str, Any]:
+        """Nothing that is returned holds the model."""
+        read = PairReadings(model, pairs_for(model, modulus, operation, equals, sign), keys, 1, seed)
+        kept = {"shares": read.shares.tolist(), "keys": read.keys, "algorithm": read.algorithm}
+        return kept | {"row": _row(read, trained, controls), "facts": read.pairs.facts()}
 
-    last = series[-1].use(partial(measure, as_frequencies(frequencies, modulus)), device)
-    earlier = [entry.use(partial(measure, last.keys), device) for entry in progress(series[:-1], "Checkpoints")]
-    rows: list[dict[str, Any]] = []
-    shares = []
-    for entry, measured in zip(series, [*earlier, last], strict=True):
-        labels = {"checkpoint": entry.label, "step": _step_of(entry)}
-        rows.append(labels | measured.row)
-        shares += [labels | {"frequency": k, "share": share} for k, share in enumerate(measured.shares.tolist(), 1)]
+    last = series[-1][1].use(partial(measure, as_frequencies(frequencies, modulus)), device)
+    earlier = [entry.use(partial(measure, last["keys"]), device) for _, entry in progress(series[:-1], "Checkpoints")]
+    rows, shares = [], []
+    for (step, entry), measured in zip(series, [*earlier, last], strict=True):
+        labels = {"checkpoint": entry.label, "step": step}
+        rows.append(labels | measured["row"])
+        shares += [labels | {"frequency": k, "share": share} for k, share in enumerate(measured["shares"], 1)]
 
     grokked = None
     if trained is not None:
         fitted = (row for row in rows if row["train_accuracy"] >= FITTED)
         first_fit = first_fit or next(({name: row[name] for name in ("step", "test_accuracy")} for row in fitted), None)
         was_late = first_fit is not None and first_fit["test_accuracy"] < UNGENERALISED
-        grokked = was_late and last.row["test_accuracy"] > GENERALISED
-    table = pd.DataFrame(rows)
+        grokked = was_late and rows[-1]["test_accuracy"] > GENERALISED
     facts = {"checkpoints": len(series), "controls": controls, "seed": seed, "settings": recorded}
     return ModularProgress(
-        table=table,
-        key_frequencies=last.keys,
-        algorithm=last.algorithm,
+        table=pd.DataFrame(rows),
+        key_frequencies=last["keys"],
+        algorithm=last["algorithm"],
         frequencies=pd.DataFrame(shares),
         first_fit=first_fit,
         grokked=grokked,
-        provenance=provenance(**last.pairs.facts(), **facts),
-        notes=_order_notes(table["step"]),
+        provenance=provenance(**last["facts"], **facts),
     )
 
 
-def _measure(model: Any, pairs: Pairs, keys: list[int] | None, trained: Tensor | None, draws: Draws) -> _Measured:
-    backend = backend_of(model)
-    logits = read_pairs(backend, pairs).logits
-    restriction = Restriction(logits, pairs)
-    intact, shares = restriction.intact(), restriction.shares()
-    keys = measures.key_frequencies(shares) if keys is None else keys
-    restricted, excluded = restriction.restricted(keys), restriction.excluded(keys)
-    row = {"accuracy": intact.accuracy(), "loss": intact.loss()}
+def _row(read: PairReadings, trained: Tensor | None, controls: int) -> dict[str, float]:
+    row, restriction = {name: measure.value for name, measure in read.found.items()}, read.restriction
     if trained is not None:
         for name, among in (("train", trained), ("test", ~trained)):
-            row |= {f"{name}_accuracy": intact.accuracy(among), f"{name}_loss": intact.loss(among)}
-        row["excluded_train_loss"] = excluded.loss(trained)
-    for name, scores in (("restricted", restricted), ("excluded", excluded)):
-        row |= {f"{name}_accuracy": scores.accuracy(), f"{name}_loss": scores.loss()}
-    if others := random_frequencies(keys, pairs.modulus, draws):
-        row["restricted_control"] = fmean(restriction.restricted(drawn).loss() for drawn in others)
-        row["excluded_control"] = fmean(restriction.excluded(drawn).loss() for drawn in others)
-    row["key_share"] = float(shares[[k - 1 for k in keys]].sum())
-    found = algorithm_measures(backend, pairs, logits, 1, draws.seed)
-    row |= {name: measure.value for name, measure in found.items()}
-    return _Measured(row, shares, keys, name_algorithm(found, row["accuracy"]), pairs)
+            row |= {f"{name}_accuracy": read.intact.accuracy(among), f"{name}_loss": read.intact.loss(among)}
+        row["excluded_train_loss"] = restriction.excluded(read.keys).loss(trained)
+    if others := restriction.others(read.keys, read.study.draws(controls)):
+        means = pd.DataFrame(map(restriction.scores, others)).mean()
+        row |= {f"{kind}_control": means[f"{kind}_loss"] for kind in ("restricted", "excluded")}
+    return row
 
 
 def _training_pairs(train: Any, modulus: int) -> Bool[Tensor, "a b"]:
@@ -239,15 +216,9 @@ def _training_pairs(train: Any, modulus: int) -> Bool[Tensor, "a b"]:
     return trained
 
 
-def _step_of(entry: Entry) -> int | None:
+def _step_of(entry: Any) -> int | None:
     """The step, also where the label is just a number, or the name of a file such as "run/epoch_500.pt"."""
     if entry.step is not None:
         return entry.step
     found = re.search(r"(?:^|[/\\]|(?:step|epoch|checkpoint)[-_ ]?)(\d+)(?:\.[a-z]+)?$", entry.label)
     return int(found[1]) if found else None
-
-
-def _order_notes(steps: pd.Series) -> list[str]:
-    if steps.isna().any() or steps.is_monotonic_increasing:
-        return []
-    return [warn("The checkpoints are not in the order of their steps, and the last one given was taken as the final.")]

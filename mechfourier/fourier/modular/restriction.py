@@ -12,7 +12,7 @@ from mechfourier.core.edit import Indices, as_indices
 from mechfourier.core.errors import InputError
 from mechfourier.fourier.modular import measures
 from mechfourier.fourier.modular.pairs import UNDEFINED, Pairs
-from mechfourier.interventions.controls import Draws
+from mechfourier.study import Draws
 
 Chosen = Bool[Tensor, "a b"]
 
@@ -61,6 +61,18 @@ class Restriction:
     def excluded(self, frequencies: Sequence[int]) -> PairScores:
         return self._scored(self._logits - self._waves(frequencies))
 
+    def scores(self, frequencies: Sequence[int]) -> dict[str, float]:
+        """The accuracy and the loss, restricted to these frequencies and with them excluded."""
+        scores = {}
+        for kind, own in (("restricted", self.restricted(frequencies)), ("excluded", self.excluded(frequencies))):
+            scores |= {f"{kind}_accuracy": own.accuracy(), f"{kind}_loss": own.loss()}
+        return scores
+
+    def others(self, keys: Sequence[int], draws: Draws) -> list[list[int]]:
+        """Sets of as many frequencies, none of them a key one. There are none if too few are left to draw from."""
+        others = [frequency for frequency in range(1, self._modulus // 2 + 1) if frequency not in keys]
+        return draws.subsets("frequencies", others, len(keys)) if keys else []
+
     def _waves(self, frequencies: Sequence[int]) -> Tensor:
         if self._by_sum is None:
             return measures.waves_of_answer(self._logits, frequencies)
@@ -71,14 +83,6 @@ class Restriction:
         rows = zip(logits, self._answers.clamp(min=0), strict=True)
         losses = torch.stack([cross_entropy(row.double(), answers, reduction="none") for row, answers in rows])
         return PairScores(losses, logits.argmax(-1) == self._answers, self._answers != UNDEFINED)
-
-
-def random_frequencies(keys: Sequence[int], modulus: int, draws: Draws) -> list[list[int]]:
-    """Sets of as many frequencies, none of them a key one. There are none if too few are left to draw from."""
-    others = [frequency for frequency in range(1, modulus // 2 + 1) if frequency not in keys]
-    if not keys or len(others) < len(keys):
-        return []
-    return draws.subsets("frequencies", others, len(keys))
 
 
 def as_frequencies(given: Indices | None, modulus: int) -> list[int] | None:

@@ -12,19 +12,16 @@ from torch import Tensor
 from mechfourier.core.edit import STREAM_SITES
 from mechfourier.core.errors import InputError
 from mechfourier.core.projection import span
-from mechfourier.core.result import Result, provenance
-from mechfourier.data.spelling import Numbers
-from mechfourier.evaluation.verdicts import verdict
+from mechfourier.core.result import Result
+from mechfourier.core.stats import LEVEL
+from mechfourier.core.verdicts import listed
 from mechfourier.fourier.hidden.planes.experiment import check_planes, output_waves
 from mechfourier.fourier.hidden.planes.result import Planes
-from mechfourier.fourier.hidden.reading import p_values
-from mechfourier.fourier.hidden.waves import centred, listing, with_frequencies
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.models.backends import backend_of
-from mechfourier.models.readout import readout
-from mechfourier.models.record import model_facts, settled
+from mechfourier.fourier.hidden.reading import p_values, scramble_count
+from mechfourier.fourier.hidden.waves import centred, with_frequencies
 from mechfourier.plots import planes as plots
 from mechfourier.plots.spectra import wave_names
+from mechfourier.study import Numbers, Study
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -39,25 +36,21 @@ class LensAgreement(Result):
 
     title = "Fitted planes and the lens"
     glossary: ClassVar = {
-        "overlap": (
-            "number",
-            "The mean squared cosine between the plane that is written and the lens's. 1 is the same.",
-        ),
+        "overlap": ("number", "The mean squared cosine between the written plane and the lens's. 1 is the same."),
         "control_overlap": ("number", "The mean overlap when the numbers are shuffled among their tokens."),
         "reader_overlap": ("number", "The same for the directions that read the plane."),
-        "in_phase": (
-            "number",
-            "The cosine between the logits that the plane writes and a wave that crests at its number.",
-        ),
+        "in_phase": ("number", "The cosine between the plane's logits and a wave that crests at its number."),
     }
 
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
         best, names = self.overview(), wave_names(self.table)
-        overlaps = listing(f"{r.overlap:.2f} for {names[r.period]} (layer {r.layer})" for r in best.itertuples())
-        p_values = {names[row.period]: row.p_value for row in best.itertuples()}
-        return f"The planes overlap the lens's by at most {overlaps}. {verdict(p_values, beats='shuffled numbers')}"
+        overlaps = listed(f"{r.overlap:.2f} for {names[r.period]} (layer {r.layer})" for r in best.itertuples())
+        sentence = f"The planes overlap the lens's by at most {overlaps}."
+        if failed := listed(names[period] for period in best["period"][best["p_value"] > LEVEL]):
+            return f"{sentence} Numbers that are shuffled among their tokens give as much for {failed}."
+        return sentence + " Each is more than shuffled numbers give." * bool(best["p_value"].notna().all())
 
     def overview(self) -> pd.DataFrame:
         """Each period in the layer where it overlaps most."""
@@ -68,24 +61,29 @@ class LensAgreement(Result):
 
 
 def lens_agreement(
-    model: Any, planes: Planes, *, controls: int = DRAWS, numbers: Numbers = None, seed: int = 0
+    model: Any, planes: Planes, *, controls: int | None = None, numbers: Numbers = None, seed: int = 0
 ) -> LensAgreement:
     """Compare each fitted plane with the directions through which the unembedding reads the same period.
 
     Args:
         model: The model in which the planes were fitted.
         planes: Planes at the site "resid", "attn" or "mlp".
-        controls: How many times the numbers are shuffled among their tokens.
+        controls: How many times the numbers are shuffled among their tokens. By default, 19.
         numbers: The number space of the lens.
         seed: Fixes the shuffles.
     """
-    backend, draws = backend_of(model), Draws(controls, seed)
     check_planes(planes)
-    if planes.site not in STREAM_SITES or planes.writers.shape[-1] != backend.d_model:
-        raise InputError(f"The lens reads the residual stream of {backend.name}, and these planes do not lie in it.")
-    ids, basis = output_waves(planes, settled(backend, planes.circle if numbers is None else numbers))
-    directions = centred(readout(backend, ids).directions)
-    shuffles = draws.each("numbers", lambda generator: torch.randperm(len(ids), generator=generator))
+    study, controls = (
+        Study(model, numbers=planes.circle if numbers is None else numbers, seed=seed),
+        scramble_count(controls),
+    )
+    if planes.site not in STREAM_SITES or planes.writers.shape[-1] != study.parts.d_model:
+        raise InputError(
+            f"The lens reads the residual stream of {study.parts.name}, and these planes do not lie in it."
+        )
+    ids, basis = output_waves(planes, study.numbers)
+    directions = centred(study.readout(ids).directions)
+    shuffles = study.draws(controls).each("numbers", lambda generator: torch.randperm(len(ids), generator=generator))
     rows, drawn, scores = [], [], []
     for period in planes.periods:
         waves = basis[:, planes._waves.columns([period])]
@@ -109,7 +107,7 @@ def lens_agreement(
             pd.DataFrame(rows).assign(p_value=p_values(torch.tensor(scores).double().T)), planes.circle
         ),
         draws=pd.DataFrame(drawn, columns=["period", "layer", "draw", "overlap"]),
-        provenance=provenance(**model_facts(backend), subject=planes._subject, controls=controls, seed=seed),
+        provenance=study.provenance(subject=planes._subject, controls=controls, seed=seed),
     )
 
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -10,21 +13,7 @@ from mechfourier.core.edit import OUTSIDE_BLOCKS, UNIT_SITES, Edit, Point, Posit
 from mechfourier.core.errors import InputError
 from mechfourier.core.fingerprint import fingerprint
 from mechfourier.core.projection import LowRankMap
-from mechfourier.interventions.controls import Controls, Draws, pushes
-from mechfourier.interventions.directions import Applied, random_removals
-from mechfourier.interventions.intervention import Intervention
-from mechfourier.models.backends import Backend
-
-
-@dataclass(frozen=True)
-class _ByPoint:
-    """An edit's function with a map of its own at each point. A layer's heads count as one vector."""
-
-    maps: Mapping[Point, Applied]
-
-    def __call__(self, x: Tensor, point: Point) -> Tensor:
-        vectors = x.flatten(-2) if point.site == "head" else x
-        return self.maps[point](vectors, point).reshape(x.shape)
+from mechfourier.study import Draws, Intervention, Parts
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -51,28 +40,30 @@ class OnPlanes(Intervention):
         tensors = [(linear.reads, linear.writes, self.centres[point]) for point, linear in self.maps.items()]
         return f"{self.action} #{fingerprint(tensors)}"
 
-    def _bind(self, backend: Backend) -> Edit:
+    def _bind(self, parts: Parts) -> Edit:
         width = next(iter(self.maps.values())).width
-        if self.sites[0] not in UNIT_SITES and width != backend.d_model:
+        if self.sites[0] not in UNIT_SITES and width != parts.d_model:
             raise InputError(
-                f"These planes were fitted in a model {width} wide, but {backend.name} is {backend.d_model} wide. "
+                f"These planes were fitted in a model {width} wide, but {parts.name} is {parts.d_model} wide. "
                 "Fit planes to this model."
             )
-        return self._edit(backend, self._applying(self.maps))
+        return self._edit(parts, partial(self._apply, self.maps))
 
-    def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
-        return {"push": pushes(bound, draws)}
-
-    def _applying(self, maps: Mapping[Point, LowRankMap]) -> _ByPoint:
-        return _ByPoint({point: Applied(linear, self.centres) for point, linear in maps.items()})
+    def _apply(self, maps: Mapping[Point, LowRankMap], x: Tensor, point: Point) -> Tensor:
+        """A layer's heads count as one vector."""
+        vectors = (x.flatten(-2) if point.site == "head" else x).to(torch.promote_types(x.dtype, torch.float32))
+        if vectors.shape[-1] != (width := maps[point].width):
+            raise InputError(f"These planes are {width} wide, but {point.site!r} is {vectors.shape[-1]} wide.")
+        centre = self.centres[point].to(vectors)
+        return (centre + maps[point].to(vectors)(vectors - centre)).reshape(x.shape)
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class PlaneRemoval(OnPlanes):
     """A projection off some planes. As many random directions, removed around the same mean, are a second control."""
 
-    def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
-        by_draw = zip(*(random_removals(linear, draws) for linear in self.maps.values()), strict=True)
-        functions = [self._applying(dict(zip(self.maps, removals, strict=True))) for removals in by_draw]
+    def _controls(self, parts: Parts, bound: Edit, draws: Draws) -> dict[str, Any]:
+        by_draw = zip(*(draws.directions(own.width, own.rank) for own in self.maps.values()), strict=True)
+        functions = [partial(self._apply, dict(zip(self.maps, removals, strict=True))) for removals in by_draw]
         directions = [replace(bound, function=function, label="random directions") for function in functions]
-        return {"directions": directions, "push": pushes(bound, draws)}
+        return {"directions": directions, "push": draws.pushes(bound)}

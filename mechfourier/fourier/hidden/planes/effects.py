@@ -3,42 +3,32 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import pandas as pd
-import torch
 from plotly.graph_objects import Figure
-from torch import Tensor
 
 from mechfourier.core.edit import Indices, as_indices
 from mechfourier.core.errors import InputError
-from mechfourier.core.result import Result, provenance
-from mechfourier.core.stats import LEVEL
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers
-from mechfourier.engine.dataset import Dataset
-from mechfourier.engine.scoring import INTACT, Scores
-from mechfourier.evaluation.evidence import Evidence
-from mechfourier.evaluation.verdicts import verdict
-from mechfourier.fourier.hidden.planes.experiment import (
-    USED,
-    Experiment,
-    draws_of,
-    p_value_of,
-    share_columns,
-    unit_of,
-)
-from mechfourier.fourier.hidden.planes.quantities import one_for_each
+from mechfourier.core.result import Result
+from mechfourier.core.verdicts import FOUND, NOT_FOUND, UNDECIDED, UNTESTED, untested, verdict_sentences
+from mechfourier.data import Problems
+from mechfourier.fourier.hidden.planes.experiment import USED, Change, Experiment, labels, rows_of, unit_of
+from mechfourier.fourier.hidden.planes.quantities import numbered, one_for_each
 from mechfourier.fourier.hidden.planes.result import Planes
 from mechfourier.fourier.hidden.waves import named
-from mechfourier.interventions.controls import DRAWS, Draws
-from mechfourier.interventions.intervention import Intervention
-from mechfourier.models.backends import backend_of
+from mechfourier.fourier.turning import Turn, pooled_verdict, turn_columns, weigh_turns
 from mechfourier.plots import planes as plots
+from mechfourier.study import INTACT, Numbers
 
 _SHIFTS = (1, 3, 5)
 _MOST_SHIFTS = 100
+_IF_IT_MOVES = {
+    FOUND: "used",
+    NOT_FOUND: "moves, as controls do",
+    UNDECIDED: "moves, too few draws",
+    UNTESTED: "moves, no controls",
+}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -49,7 +39,7 @@ class PlaneEffects(Result):
     Only some layers get controls; in the others, the same effect is "moves, no controls".
 
     Attributes:
-        by_shift: The share `moved` for each shift alone.
+        by_shift: The row of a `Sweep` for each shift alone.
         draws: Every draw of every control, each after its real condition on the same problems.
     """
 
@@ -64,8 +54,9 @@ class PlaneEffects(Result):
         "control_moved": ("share", "How often a random push of the same length moves it by the shift."),
         "p_value": ("p_value", "How often a push moves as many, at the shift where that is most often."),
         "accuracy": ("share", "The accuracy with the planes removed."),
-        "control_accuracy": ("share", "The mean accuracy under the removal's controls: random directions, and pushes."),
-        "removal_p_value": ("p_value", "How often the harder of those controls raises the loss as much."),
+        "control_accuracy": ("share", "The mean accuracy under the harder of the removal's controls."),
+        "removal_p_value": ("p_value", "How often that control raises the loss as much."),
+        "removal_verdict": ("verdict", "Whether the removal costs more than its controls do."),
     }
 
     by_shift: pd.DataFrame
@@ -79,22 +70,22 @@ class PlaneEffects(Result):
         return int(used.min()) if len(used) else None
 
     def summary(self) -> str:
-        sentences, p_values = [], {}
+        facts, sentences = self.provenance, []
         for quantity, own in self.table.groupby("quantity", sort=False):
-            is_real = quantity == self.provenance["of"]
-            subject = self.provenance["subject"] if is_real else f"the decoy ({quantity})"
+            subject = facts["subject"] if quantity == facts["of"] else f"the decoy ({quantity})"
             sentences.append(f"The planes of {subject} are {_finding(own)}.")
-            for row in own[own["removal_p_value"].notna()].itertuples():
-                place = f"in layer {row.layer}" if is_real else f"the decoy in layer {row.layer}"
-                p_values[f"turning {place}"] = row.p_value
-                p_values[f"removal {place}, which leaves {row.accuracy:.0%}"] = row.removal_p_value
-        return " ".join([*sentences, verdict(p_values), f"Intact, {self.provenance['accuracy']:.0%} are right."])
+            if len(tested := own[own["removal_verdict"] != UNTESTED]):
+                row = tested.loc[tested["accuracy"].idxmin()]
+                left = f"{row.accuracy:.0%} are right, against {facts['accuracy']:.0%} with them"
+                sentences.append(f"Without them in layer {row.layer}, {left}.")
+                of_turns = {text: verdict for verdict, text in _IF_IT_MOVES.items()}.get(row.verdict, NOT_FOUND)
+                sentences.append(verdict_sentences({"turning there": of_turns, "the removal": row.removal_verdict}))
+        return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
-        """The table without the paired changes, and without `readable`, which the verdict covers."""
-        return self.table[
-            [name for name in self.table if not name.startswith(("damage", "accuracy_change", "readable"))]
-        ]
+        """The reading, the turns and the removal, each beside its control."""
+        hidden = ("damage", "accuracy_change", "control_accuracy_m", "readable", "problems", "stayed", "draws")
+        return self.table[[name for name in self.table if not name.startswith(hidden) and name != "control"]]
 
     def figure(self) -> Figure:
         title = f"Reading, turning and removing the planes of {self.provenance['subject']}"
@@ -116,14 +107,6 @@ def _finding(own: pd.DataFrame) -> str:
     return f"{reading}. {effect}"
 
 
-class _Test(NamedTuple):
-    """One intervention: a turn by `shift`, or with None the removal."""
-
-    quantity: str
-    layer: int
-    shift: int | None
-
-
 def plane_effects(
     model: Any,
     planes: Planes,
@@ -132,7 +115,7 @@ def plane_effects(
     shifts: Indices | None = None,
     layers: Indices | None = None,
     answers_after: Callable[[int], Sequence[int]] | None = None,
-    controls: int = DRAWS,
+    controls: int | None = None,
     numbers: Numbers = None,
     seed: int = 0,
 ) -> PlaneEffects:
@@ -144,65 +127,57 @@ def plane_effects(
     Args:
         model: The model in which the planes were fitted.
         planes: What `fit_planes` returned.
-        problems: Problems that the planes were not fitted on, at the same digit. A hundred are enough.
+        problems: Problems at the same digit. A hundred are enough. Any that the planes were fitted on are left out.
         shifts: How far to move the number. By default 1, 3 and 5 steps of the digit that is asked for.
         layers: The layers to test, each with controls. By default, up to 16 from just before the first readable one;
             then only the first in which turning works gets controls, on other problems than chose it.
         answers_after: Given a shift, each problem's answer if the number had moved by it. By default the answer moves
             by the shift, which suits the answer itself and the operands of a sum.
-        controls: How many draws each control gets.
+        controls: How many draws each control gets. By default they come in rounds, until the verdict can be given.
         numbers: The number space whose spelling the answers use.
         seed: Fixes the controls.
     """
-    draws, experiment = Draws(controls, seed), Experiment(backend_of(model), planes, problems, layers, numbers)
-    answers = {}
+    problems = numbered(model, problems, numbers)
+    experiment, answers = Experiment(model, planes, problems, layers, controls, numbers=numbers, seed=seed), {}
     for shift in _checked_shifts(planes, shifts):
         moved = [answer + shift for answer in problems.answers] if answers_after is None else answers_after(shift)
         answers[shift] = one_for_each(problems, moved, "answers_after")
-    subjects = {own.of: _Subject(experiment, own, answers) for own in (planes, planes.decoy) if own is not None}
-    real = subjects[planes.of]
-    if not real.expected:
+    subjects, changes = [own for own in (planes, planes.decoy) if own is not None], dict[Change, Any]()
+    for own in subjects:
+        modulus = experiment.modulus(own.periods)
+        expected = {shift: experiment.expected(answer, modulus) for shift, answer in answers.items()}
+        for layer in experiment.layers:
+            changes[Change(own.of, layer, None)] = own.remove(layers=layer)
+            for shift in (shift for shift in answers if expected[shift][experiment.study.examples].isfinite().any()):
+                changes[Change(own.of, layer, shift)] = Turn(own.steer(shift, layers=layer), expected[shift], modulus)
+    turns = [name for name in changes if name.shift is not None]
+    if not (tried := list(dict.fromkeys(name.shift for name in turns if name.subject == planes.of))):
         raise InputError(
             f"Turning periods {named(planes.periods)} by {list(answers)} predicts no change that these problems could "
             "show. Choose other shifts= or other periods."
         )
 
-    edits = {test: edit for subject in subjects.values() for test, edit in subject.edits(experiment.layers).items()}
-    scores, controlled = experiment.survey(edits), dict[Any, Any]()
-    for subject in subjects.values():
-        chosen = experiment.controlled_layers(partial(subject.moved_share, scores))
-        if subject is not real:  # A decoy that does nothing has nothing to prove.
-            chosen = [layer for layer in chosen if subject.moved_share(scores, layer, experiment.ranked) >= USED]
-        controlled |= subject.edits(chosen)
+    surveyed, tested = experiment.run(weigh_turns, changes, "moved")
+    rows = rows_of(surveyed, tested)
 
-    def effect(test: Any, own: Scores, dataset: Dataset) -> float:
-        if test.shift is None:
-            return own.mean_loss
-        hits, trials = subjects[test.quantity].moved(own, test.shift, dataset.origin)
-        return float(hits.sum() / trials.sum())
+    def row_of(own: Planes, layer: int) -> dict[str, Any]:
+        fit, removal = own.table[own.table["layer"] == layer], rows[Change(own.of, layer, None)]
+        names = [name for name in turns if name[:2] == (own.of, layer)]
+        row = {"quantity": own.of, "layer": layer, "readable": bool(fit["readable"].any()), "r2": fit["r2"].max()}
+        row |= turn_columns(surveyed, names)
+        row |= pooled_verdict(tested, names) if set(names) & set(tested.scores) else untested()
+        row |= {name: removal[name] for name in removal if name.startswith(("accuracy", "damage", "control_accuracy"))}
+        return row | {f"removal_{name}": removal[name] for name in ("p_value", "verdict")} | {"verdict": _verdict(row)}
 
-    evidence = experiment.against_controls(controlled, draws, effect)
-    rows = [subject.row(layer, scores, evidence) for subject in subjects.values() for layer in experiment.layers]
-    by_shift = [
-        test._asdict()
-        | share_columns("moved", *subjects[test.quantity].moved(scores[test], test.shift))
-        | {"p_value": p_value_of(evidence, test)}
-        for test in edits
-        if test.shift is not None
-    ]
-    facts: dict[str, Any] = {
-        "of": planes.of,
-        "subject": planes._subject,
-        "periods": planes.periods,
-        "shifts": list(real.expected),
-    }
-    facts |= {"modulus": real.modulus, "accuracy": scores[INTACT].accuracy, "controls": controls, "seed": seed}
+    by_shift = pd.DataFrame(labels(name) | rows[name] for name in turns).drop(columns="condition")
+    facts = {"of": planes.of, "subject": planes._subject, "periods": planes.periods, "shifts": tried}
+    facts |= {"modulus": experiment.modulus(planes.periods), "accuracy": rows[INTACT]["accuracy"], "controls": controls}
     return PlaneEffects(
-        table=pd.DataFrame(rows),
-        by_shift=pd.DataFrame(by_shift),
-        draws=pd.DataFrame() if evidence is None else evidence.draws_table(_Test._asdict).astype({"shift": float}),
-        provenance=provenance(**experiment.dataset.facts(), **facts),
-        notes=experiment.notes(scores[INTACT], evidence),
+        table=pd.DataFrame(row_of(own, layer) for own in subjects for layer in experiment.layers),
+        by_shift=by_shift.rename(columns={"subject": "quantity"}),
+        draws=tested.draws(labels).rename(columns={"subject": "quantity"}).astype({"shift": float}),
+        provenance=experiment.study.provenance(**facts),
+        notes=experiment.notes,
     )
 
 
@@ -215,82 +190,9 @@ def _checked_shifts(planes: Planes, given: Indices | None) -> Sequence[int]:
     return shifts
 
 
-class _Subject:
-    """One quantity's planes, and what each shift of it predicts. Shifts that could show nothing are left out."""
-
-    def __init__(self, experiment: Experiment, planes: Planes, answers: dict[int, Tensor]) -> None:
-        self._planes, self._experiment, self.modulus = planes, experiment, experiment.modulus(planes.periods)
-        expected = {shift: experiment.expected(own, self.modulus) for shift, own in answers.items()}
-        self.expected = {shift: own for shift, own in expected.items() if not own.isnan().all()}
-
-    def edits(self, layers: Sequence[int]) -> dict[_Test, Intervention]:
-        planes, edits = self._planes, {}
-        for layer in layers:
-            edits[_Test(planes.of, layer, None)] = planes.remove(layers=layer)
-            edits |= {_Test(planes.of, layer, shift): planes.steer(shift, layers=layer) for shift in self.expected}
-        return edits
-
-    def moved(self, scores: Scores, shift: int, rows: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
-        """For each of the rows that were scored: whether it moved as predicted, and whether it counts."""
-        expected = self.expected[shift] if rows is None else self.expected[shift][list(rows)]
-        return (scores["predicted"] - expected) % self.modulus == 0, ~expected.isnan()
-
-    def moved_share(self, scores: dict[Any, Scores], layer: int, rows: Sequence[int]) -> float:
-        hits, trials = self._pooled(scores, layer)[:, list(rows)]
-        return float(hits.sum() / trials.sum())
-
-    def row(self, layer: int, scores: dict[Any, Scores], evidence: Evidence | None) -> dict[str, Any]:
-        name, intact = self._planes.of, scores[INTACT]
-        fit = self._planes.table[self._planes.table["layer"] == layer]
-        removal, turns = _Test(name, layer, None), [_Test(name, layer, shift) for shift in self.expected]
-        moved = share_columns("moved", *self._pooled(scores, layer))
-        p = _largest([p_value_of(evidence, test) for test in turns])
-        before = intact["predicted"].nan_to_num(math.inf)
-        changed = [(scores[test]["predicted"].nan_to_num(math.inf) != before).double().mean() for test in turns]
-        pushed = [
-            hits.sum() / trials.sum()
-            for shift in self.expected
-            for draw in draws_of(evidence, _Test(name, layer, shift))
-            for hits, trials in [self.moved(draw, shift, self._experiment.ranked)]
-        ]
-        is_readable = bool(fit["readable"].any())
-        return {
-            "quantity": name,
-            "layer": layer,
-            "verdict": _verdict(is_readable, moved["moved"], p),
-            "readable": is_readable,
-            "r2": fit["r2"].max(),
-            **moved,
-            "changed": _mean(changed),
-            "control_moved": _mean(pushed),
-            "p_value": p,
-            **scores[removal].accuracy_columns(),
-            **scores[removal].change_columns(intact),
-            "control_accuracy": _mean([draw.accuracy for draw in draws_of(evidence, removal)]),
-            "removal_p_value": p_value_of(evidence, removal),
-        }
-
-    def _pooled(self, scores: dict[Any, Scores], layer: int) -> Tensor:
-        """Each problem's hits and trials over all shifts, as two rows."""
-        total = torch.zeros(2, len(self._experiment.targets))
-        for shift in self.expected:
-            total += torch.stack(self.moved(scores[_Test(self._planes.of, layer, shift)], shift))
-        return total
-
-
-def _verdict(is_readable: bool, moved: float, p_value: float) -> str:
-    if math.isnan(moved):
+def _verdict(row: dict[str, Any]) -> str:
+    if math.isnan(row["moved"]):
         return "not tested"
-    if moved < USED:
-        return "readable, not used" if is_readable else "not readable"
-    if math.isnan(p_value):
-        return "moves, no controls"
-    return "used" if p_value <= LEVEL else "moves, as controls do"
-
-
-def _mean(values: Sequence[Any]) -> float:
-    return float(pd.Series(map(float, values), dtype=float).mean())
-
-
-def _largest(values: Sequence[float]) -> float:
-    return float(pd.Series(values, dtype=float).max())
+    if row["moved"] < USED:
+        return "readable, not used" if row["readable"] else "not readable"
+    return _IF_IT_MOVES[row["verdict"]]

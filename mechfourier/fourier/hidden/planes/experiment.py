@@ -1,61 +1,51 @@
-"""What the tests of planes share: which layers to try, what a turn predicts, and where controls are drawn."""
+"""What the tests of planes share: fresh problems, which layers to try, and what a turn predicts."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
-import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechfourier.core.edit import Indices
-from mechfourier.core.errors import InputError, warn
-from mechfourier.core.stats import interval_columns, rate_interval
-from mechfourier.data.problems import Problems
-from mechfourier.data.spelling import Numbers, Spelling
-from mechfourier.engine.answers import ProblemSet
-from mechfourier.engine.dataset import Observer
-from mechfourier.engine.scoring import INTACT, Scores, notes_on, score
-from mechfourier.evaluation.evidence import CONTROL_EXAMPLES, Effect, Evidence, evenly_spaced, trial_of, weigh
+from mechfourier.core.errors import InputError
+from mechfourier.core.verdicts import VERDICT_COLUMNS, check_controls
+from mechfourier.data import Problems
 from mechfourier.fourier.hidden.planes.quantities import checksums
 from mechfourier.fourier.hidden.planes.result import Planes
 from mechfourier.fourier.hidden.waves import centred
-from mechfourier.interventions.controls import Draws
-from mechfourier.interventions.intervention import Intervention
-from mechfourier.models.backends import Backend
+from mechfourier.study import INTACT, Evidence, Numbers, Spelling, Study
 
 USED = 0.5
 """Planes count as used where turning them has at least this share of the predicted effect."""
 _MOST_LAYERS = 16
-_FEWEST_CHOOSING = 10
+
+Weigh = Callable[..., Evidence]
 
 
-def check_planes(planes: Any) -> None:
+def check_planes(planes: Any, *problems: Problems) -> None:
+    """Refuse what has no planes, and problems that ask for something else than those were fitted on."""
     if not isinstance(planes, Planes):
         raise InputError(f"Expected the result of mf.fourier.fit_planes, but got {type(planes).__name__}.")
     planes._chosen_periods(None)
-
-
-def matching_set(backend: Backend, planes: Planes, problems: Problems, numbers: Numbers) -> ProblemSet:
-    """Problems that ask for what the planes were fitted on."""
-    check_planes(planes)
-    dataset = ProblemSet(backend, problems, numbers)
-    if problems.digit != planes.digit:
+    if not all(isinstance(own, Problems) and len(own) for own in problems):
+        raise InputError("Planes are tested on problems, such as mf.addition().test.")
+    if any(own.digit != planes.digit for own in problems):
         remedy = "Leave at_digit out" if planes.digit is None else f"Pass problems.at_digit({planes.digit})"
         raise InputError(f"These problems ask for another part of the answer than the planes were fitted on. {remedy}.")
-    return dataset
 
 
-def held_out_set(backend: Backend, planes: Planes, problems: Problems, numbers: Numbers) -> ProblemSet:
-    """Problems to test planes on, with a note if the planes were fitted on any of them."""
-    dataset = matching_set(backend, planes, problems, numbers)
-    if seen := int(torch.isin(checksums(problems), planes.fitted).sum()):
-        dataset.notes.append(
-            warn(f"The planes were fitted on {seen:,} of these {len(problems):,} problems, so they are not held out.")
-        )
-    return dataset
+def fresh_study(model: Any, planes: Planes, problems: Problems, numbers: Numbers, seed: int) -> tuple[Study, list[str]]:
+    """The study of the problems that the planes were not fitted on, and a note if any are left out."""
+    check_planes(planes, problems)
+    study = Study(model, problems, numbers, seed=seed)
+    fresh = (~torch.isin(checksums(problems), planes.fitted)).nonzero()[:, 0]
+    if not len(fresh):
+        raise InputError("The planes were fitted on all these problems, or on their mirror images. Give others.")
+    seen = len(problems) - len(fresh)
+    return study.take(fresh), [f"{seen:,} problems are left out, since the planes were fitted on them."] * bool(seen)
 
 
 def unit_of(planes: Planes) -> int:
@@ -72,29 +62,34 @@ def output_waves(planes: Planes, spelling: Spelling) -> tuple[list[int], Float[T
     return list(spelling.token_ids[:count]), centred(planes._waves(middles))
 
 
+class Change(NamedTuple):
+    """One condition: the planes of a `subject` in a `layer`, turned by a `shift`, or with None removed."""
+
+    subject: Any
+    layer: int
+    shift: int | None
+
+
 class Experiment:
-    """Interventions on planes: a survey of layers without controls, and then controls where they matter.
+    """Interventions on planes, layer by layer.
 
     Attributes:
         layers: The layers to survey.
-        ranked: The rows on which the draws are scored.
-        choosing: The other rows, which choose the layer that gets controls.
     """
 
     def __init__(
-        self, backend: Backend, planes: Planes, problems: Problems, layers: Indices | None, numbers: Numbers
+        self, model: Any, planes: Planes, problems: Problems, layers: Indices | None, controls: int | None, **how: Any
     ) -> None:
-        self.dataset = held_out_set(backend, planes, problems, numbers)
-        self._planes, self._layers_are_given = planes, layers is not None
+        check_controls(controls)
+        self.study, self.notes = fresh_study(model, planes, problems, **how)
+        self._planes, self._controls, self._layers_are_given = planes, controls, layers is not None
         self.layers = _worth_trying(planes) if layers is None else sorted(planes._chosen_layers(layers))
-        self.ranked = evenly_spaced(len(problems), CONTROL_EXAMPLES)
-        self.choosing = sorted(set(range(len(problems))) - set(self.ranked))
-        self.targets = torch.tensor(problems.targets, dtype=torch.float64)
+        self._targets = torch.tensor(problems.targets, dtype=torch.float64)
         self._cycle = 0  # After how many steps the predictions come round again. 0 is never.
         if planes.digit is not None:
             self._cycle = 10
-        elif self.dataset.spelling.circular:
-            self._cycle = len(self.dataset.spelling.values)
+        elif self.study.numbers.circular:
+            self._cycle = len(self.study.numbers.values)
 
     def modulus(self, periods: Iterable[float]) -> int:
         """What these periods decide about a prediction: its remainder modulo this. Periods 5 and 2.5 both give 5."""
@@ -114,58 +109,42 @@ class Experiment:
         is_known = torch.isin(wanted % modulus, fitted % modulus)
         if not self._cycle:
             is_known |= (fitted.min() <= wanted) & (wanted <= fitted.max())
-        return wanted.where(is_known & ((wanted - self.targets) % modulus != 0), torch.nan)
+        return wanted.where(is_known & ((wanted - self._targets) % modulus != 0), torch.nan)
 
-    def survey(self, edits: Mapping[Any, Intervention], observe: Observer | None = None) -> dict[Any, Scores]:
-        """The intact model and each intervention, on every problem."""
-        conditions = {name: [edit._bind(self.dataset.backend)] for name, edit in edits.items()}
-        return score(self.dataset, {INTACT: (), **conditions}, "Turning the planes", observe)
+    def run(self, weigh: Weigh, changes: Mapping[Change, Any], measure: str) -> tuple[Evidence, Evidence]:
+        """The evidence of a survey of every change without controls, and of the test of some.
 
-    def controlled_layers(self, effect: Callable[[int, Sequence[int]], float]) -> list[int]:
-        """Every layer that the user named; or else the first with a real effect, or failing that with the largest.
-
-        `effect` gives a layer's effect on some rows.
+        Those are in every layer that the user named. Otherwise some problems choose each subject's first layer with
+        a real effect, or failing that with the largest, and the others test it. An idle decoy has nothing to prove.
         """
-        if self._layers_are_given:
-            return self.layers
-        rows = self.choosing if len(self.choosing) >= _FEWEST_CHOOSING else self.ranked
-        effects = pd.Series({layer: effect(layer, rows) for layer in self.layers}).fillna(-math.inf)
-        return [int(effects.clip(upper=USED).idxmax())]
-
-    def against_controls(
-        self, edits: Mapping[Any, Intervention], draws: Draws, effect: Effect, observe: Observer | None = None
-    ) -> Evidence | None:
-        if not draws.count or not edits:
-            return None
-        trials = {name: trial_of(self.dataset.backend, [edit], draws) for name, edit in edits.items()}
-        subset = self.dataset.take(self.ranked)
-        return weigh(subset, trials, "Controls", control_examples=None, observe=observe, effect=effect)
-
-    def notes(self, intact: Scores, evidence: Evidence | None) -> list[str]:
-        notes = notes_on(self.dataset, intact)
-        if evidence is None:
-            return notes
-        if not self._layers_are_given and len(self.layers) > 1 and len(self.choosing) < _FEWEST_CHOOSING:
-            enough = CONTROL_EXAMPLES + _FEWEST_CHOOSING
-            notes.append(f"With under {enough} problems, the layer that gets controls is chosen on the same ones.")
-        return notes + evidence.notes()
+        surveyed = weigh(self.study, changes, controls=0)
+        self.notes += surveyed.notes
+        if self._controls == 0:
+            return surveyed, surveyed
+        choosing, testing = (self.study, self.study) if self._layers_are_given else self.study.split()
+        values = surveyed.examples(labels).dropna(subset="shift")
+        effects = values[values["example"].isin(choosing.examples)].groupby(["subject", "layer"])[measure].mean()
+        if not self._layers_are_given:
+            effects = effects[effects.fillna(-math.inf).clip(upper=USED).groupby("subject").idxmax()]
+        decoy = self._planes.decoy and self._planes.decoy.of
+        chosen = [place for place, effect in effects.items() if place[0] != decoy or effect >= USED]
+        tested = weigh(
+            testing, {name: changes[name] for name in changes if name[:2] in chosen}, controls=self._controls
+        )
+        self.notes += [note for note in tested.notes if note not in self.notes]
+        return surveyed, tested
 
 
-def share_columns(name: str, hits: Tensor, trials: Tensor) -> dict[str, float]:
-    """A share of the trials with its interval, or NaN if there were none."""
-    if not trials.any():
-        return interval_columns(name, math.nan, math.nan, math.nan)
-    return interval_columns(name, *rate_interval(hits.double(), trials.double()))
+def labels(name: Any) -> dict[str, Any]:
+    return dict.fromkeys(Change._fields) if name == INTACT else name._asdict()
 
 
-def draws_of(evidence: Evidence | None, name: Hashable) -> list[Scores]:
-    """The draws of every kind of control that a condition got."""
-    kinds = {} if evidence is None else evidence.draws.get(name, {})
-    return [draw for draws in kinds.values() for draw in draws]
-
-
-def p_value_of(evidence: Evidence | None, name: Hashable) -> float:
-    return math.nan if evidence is None else evidence.p_value(name)
+def rows_of(surveyed: Evidence, tested: Evidence) -> dict[Any, dict[str, Any]]:
+    """Each condition's row of the survey, with the controls and the verdict of its test if it had one."""
+    table, tests = surveyed.table(), tested.table()
+    rows = dict(zip(surveyed.scores, table.to_dict("records"), strict=True))
+    of_controls = tests[[*tests.filter(regex="^control|^draws"), *VERDICT_COLUMNS]].to_dict("records")
+    return rows | {name: rows[name] | own for name, own in zip(tested.scores, of_controls, strict=True)}
 
 
 def _worth_trying(planes: Planes) -> list[int]:

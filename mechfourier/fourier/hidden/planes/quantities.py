@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from reprlib import repr as brief
 from typing import Any
 
@@ -11,8 +11,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechfourier.core.errors import InputError, check_choice
-from mechfourier.data.problems import Problems
+from mechfourier.data import Problems
 from mechfourier.fourier.hidden.reading import Prompts, one_fact_decides, token_facts
+from mechfourier.study import Numbers, Study
 
 _OF_OPERANDS: dict[str, Callable[[int, int], float]] = {
     "a": lambda a, b: a,
@@ -37,6 +38,13 @@ class Quantity:
         return bool((self.values % 1 == 0).all())
 
 
+def numbered(model: Any, problems: Problems, numbers: Numbers) -> Problems:
+    """The problems with numbers as their answers. A word stands for its place in `numbers`."""
+    if isinstance(problems, Problems) and len(problems) and problems.are_numbers:
+        return problems
+    return replace(problems, answers=Study(model, problems, numbers).answers)
+
+
 def quantity_of(problems: Problems, given: QuantityLike, option: str) -> Quantity:
     """The quantity that a user gave as this option."""
     values: Any = given
@@ -51,15 +59,14 @@ def quantity_of(problems: Problems, given: QuantityLike, option: str) -> Quantit
 
 
 def one_for_each(problems: Problems, given: Any, option: str) -> Float[Tensor, " problem"]:
-    wanted = f"{option}= must give one finite number for each of the {len(problems):,} problems"
-    if not hasattr(given, "__len__") or len(given) != len(problems):
-        raise InputError(f"{wanted}, but gives {brief(given)}.")
     try:
         values = torch.tensor(given.tolist() if hasattr(given, "tolist") else given, dtype=torch.float64)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"{wanted}, but gives {brief(given)}.") from error
-    if values.ndim != 1 or not values.isfinite().all():
-        raise InputError(f"{wanted}, but gives {brief(given)}.")
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        values = torch.empty(0)
+    if values.shape != (len(problems),) or not values.isfinite().all():
+        raise InputError(
+            f"{option}= must give one finite number for each of the {len(problems):,} problems, not {brief(given)}."
+        )
     return values
 
 
@@ -72,12 +79,16 @@ def _of_operands(problems: Problems, function: Callable[[int, int], float], opti
     return [function(a, b) for a, b in problems.operands]
 
 
-def usual_decoy(problems: Problems, real: Quantity) -> Quantity | None:
-    """A quantity as easy to compute as the answer, which the task has no use for."""
-    if problems.operands is None or real.values.tolist() != problems.answers:
-        return None
-    difference = quantity_of(problems, "a - b", "decoy")
-    return quantity_of(problems, "a + b", "decoy") if difference.values.equal(real.values) else difference
+def decoy_of(problems: Problems, real: Quantity, given: QuantityLike | None) -> Quantity | None:
+    """By default the answer gets a quantity that is as easy to compute, and that the task has no use for."""
+    if isinstance(given, str) and given == "auto":
+        if problems.operands is None or real.values.tolist() != problems.answers:
+            return None
+        given = "a + b" if quantity_of(problems, "a - b", "decoy").values.equal(real.values) else "a - b"
+    decoy = None if given is None else quantity_of(problems, given, "decoy")
+    if decoy is not None and decoy.values.equal(real.values):
+        raise InputError("decoy= is the same number as of=. Give another, or None.")
+    return decoy
 
 
 def questions(problems: Problems) -> list[Hashable]:
@@ -100,6 +111,4 @@ def held_out_together(problems: Problems, prompts: Prompts, values: list[float])
     facts = [token_facts(prompt) for prompt in prompts]
     for own, (a, b) in zip(facts, problems.operands or (), strict=False):
         own |= {("a", a), ("b", b)}
-    if one_fact_decides(facts, values):
-        return values
-    return questions(problems)
+    return values if one_fact_decides(facts, values) else questions(problems)

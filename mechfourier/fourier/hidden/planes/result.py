@@ -16,12 +16,13 @@ from mechfourier.core.edit import OUTSIDE_BLOCKS, Indices, Point, Positions, as_
 from mechfourier.core.errors import InputError
 from mechfourier.core.projection import LowRankMap, null_projection
 from mechfourier.core.result import Result
+from mechfourier.core.verdicts import listed
 from mechfourier.fourier.hidden.planes.edits import OnPlanes, PlaneRemoval
 from mechfourier.fourier.hidden.reading import GLOSSARY, best_rows, failures
-from mechfourier.fourier.hidden.waves import Periods, Waves, as_periods, listing, named
-from mechfourier.interventions.intervention import Intervention
+from mechfourier.fourier.hidden.waves import Periods, Waves, as_periods, named
 from mechfourier.plots import planes as plots
 from mechfourier.plots.spectra import wave_names
+from mechfourier.study import Intervention
 
 _SHOWN = ["frequency", "period", "layer", "readable", "readable_from", "r2", "r2_low", "r2_high", "token_r2"]
 _SHOWN += ["control_r2", "p_value"]
@@ -159,17 +160,18 @@ class Planes(Result):
         if not self.periods:
             return f"For {self._subject}, no {wave} is read better than from the tokens and in a scrambled order."
         best = self.overview()
-        read = [
-            f"{getattr(row, wave):.4g} from layer {row.readable_from} (R² up to {row.r2:.2f})"
-            for row in best[best["readable"]].itertuples()
-        ]
-        sentences = [f"The waves of {self._subject}. Readable {plural}: {listing(read) or 'none'}."]
+        by_layer = best[best["readable"]].groupby("readable_from")[wave]
+        read = [f"{named(own)} (from layer {layer})" for layer, own in by_layer]
+        sentences = [f"For {self._subject}, no {wave} is readable."]
+        if read:
+            most = best["r2"][best["readable"]].max()
+            kind = plural if best["readable"].sum() > 1 else wave
+            sentences = [f"The waves of {self._subject} are readable at {kind} {listed(read)}."]
+            sentences.append(f"They reach an R² of {most:.2f}, beyond the prompt's own tokens and a scrambled order.")
         for reason, own in failures(best, "r2"):
             sentences.append(f"{(wave if len(own) == 1 else plural).capitalize()} {named(own[wave])} {reason}.")
-        if self.decoy is not None:
-            decoy = self.decoy.table
-            periods = named(decoy[wave][decoy["readable"]].drop_duplicates().sort_values())
-            sentences.append(f"Readable for the decoy, {self.decoy.of}: {periods or 'none'}.")
+        if self.decoy is not None and len(also := self.decoy.overview().query("readable")):
+            sentences.append(f"The decoy, {self.decoy.of}, is readable too, at {named(also[wave])}.")
         if read:
             sentences.append("Only an intervention shows whether the model uses them.")
         return " ".join(sentences)

@@ -10,11 +10,9 @@ from torch import Tensor
 
 from mechfourier.core.errors import InputError
 from mechfourier.core.stats import LEVEL
-from mechfourier.fourier.hidden.planes.quantities import Quantity
-from mechfourier.fourier.hidden.reading import Folds, Prompts, Ridge, Tokens, p_values, scrambles
+from mechfourier.fourier.hidden.reading import Folds, Ridge, Tokens, p_values, scrambles
 from mechfourier.fourier.hidden.waves import Waves, centred, unexplained
 
-MOST_SCANNED_ROWS = 1000
 MOST_FOUND = 12
 _FEWEST_VALUES = 10
 _FINEST_GRID = 2000
@@ -24,10 +22,10 @@ _ROUND_BONUS = 0.02  # So that noise does not turn 10 into 9.98.
 
 def scan_periods(
     states: Iterable[Float[Tensor, "row width"]],
-    prompts: Prompts,
-    quantity: Quantity,
+    numbers: Float[Tensor, " row"],
+    tokens: Tokens,
     controls: int,
-    generator: torch.Generator,
+    seed: int,
     circle: int | None = None,
 ) -> pd.DataFrame:
     """Each candidate `period` with its best `r2` in these layers, its `token_r2` and `p_value`, and if it is `found`.
@@ -35,24 +33,26 @@ def scan_periods(
     Whole values are held out, since a state that merely names its value would let any period be looked up. Round a
     `circle` of residues only whole frequencies are candidates: a period near one would fit as well, and not close.
     """
-    values, which = quantity.values.unique(return_inverse=True)
+    (values, which), generator = numbers.unique(return_inverse=True), torch.Generator().manual_seed(seed)
     if len(values) < _FEWEST_VALUES:
-        raise InputError(f"Finding periods needs {_FEWEST_VALUES} different values of {quantity.name}. Give periods=.")
+        raise InputError(
+            f"Finding periods needs {_FEWEST_VALUES} different values, and there are {len(values)}. Give periods=."
+        )
     if circle is None:
         periods = candidates(float(values[-1] - values[0]))
     else:
         periods = tuple(circle / k for k in range(circle // 2, 0, -1))
     folds, one_hot = Folds.of(which.tolist(), generator).rows, torch.nn.functional.one_hot(which).double()
-    fits = [*(Ridge(layer).without(folds) for layer in states)]
+    fits = [Ridge(layer).without(folds) for layer in states]
     orders = scrambles(len(values), controls, generator)
     # Unfitted, the misses are the deviations from the mean, so the first errors are the variances.
-    misses = [centred(one_hot), *(fit.misses(one_hot) for fit in (*fits, *Tokens(prompts).fits(folds)))]
+    misses = [centred(one_hot), *(fit.misses(one_hot) for fit in (*fits, *tokens.fits(folds)))]
     variance, *errors = wave_errors(torch.stack([own.T @ own for own in misses]), values, orders, periods)
     r2 = (1 - torch.stack(errors) / variance).where(variance > 1e-3, math.nan)
     best, by_tokens = r2[: len(fits)].amax(0), r2[len(fits) :, 0].amax(0).clamp(min=0)
     table = pd.DataFrame({"period": periods, "r2": best[0], "token_r2": by_tokens, "p_value": p_values(best)})
-    waves = Waves(periods, quantity.whole)
-    return table.assign(found=table["period"].isin(_distinct(table, waves, waves(quantity.values))))
+    waves = Waves(periods, whole=False)
+    return table.assign(found=table["period"].isin(_distinct(table, waves, waves(numbers))))
 
 
 def candidates(span: float) -> tuple[float, ...]:
