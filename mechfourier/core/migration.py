@@ -92,6 +92,21 @@ def _with_excluded_verdicts(saved: Saved) -> pd.DataFrame:
     return table.assign(**excluded.add_prefix("excluded_"))
 
 
+def _removal_verdicts(table: pd.DataFrame) -> np.ndarray:
+    p = table["removal_p_value"]
+    return np.select([p.isna(), p <= LEVEL], [UNTESTED, FOUND], NOT_FOUND)
+
+
+def _with_effect(measure: str) -> Callable[[Saved], pd.DataFrame]:
+    return lambda saved: saved["draws"].rename(columns={"effect": measure})
+
+
+def _with_silenced_neurons(saved: Saved) -> pd.DataFrame:
+    if (removal := saved["removal"]).empty:
+        return removal
+    return _as_evidence("removal", "units")(saved | {"removal": removal.rename(columns={"removed": "condition"})})
+
+
 def _with_top_share(saved: Saved) -> dict[str, Any]:
     facts = saved["provenance"]
     return facts | {"held_out_share": facts.get("held_out_share", saved["table"]["share"][: facts["top"]].sum())}
@@ -191,6 +206,12 @@ CHANGES: dict[str, Change] = {
             "embeddings": lambda saved: saved["embeddings"].assign(p_value=saved["embeddings"].get("p_value", nan))
         }
     ),
+    "PlaneEffects": Change(
+        new_columns={"q_value": nan, "removal_verdict": _removal_verdicts}, rewritten={"draws": _with_effect("moved")}
+    ),
+    "PeriodEffects": Change(rewritten={"table": _judged(effect="followed"), "draws": _with_effect("followed")}),
+    "PlaneWriters": Change(rewritten={"removal": _with_silenced_neurons}),
+    "ModularAnalysis": Change(columns={"control": "control_value"}, rewritten={"table": _judged()}),
     "Planes": Change(new_columns=_unmeasured("token_r2") | _GAIN),
     "Probes": Change(
         new_columns=_unmeasured("p_value", "token_kappa")
