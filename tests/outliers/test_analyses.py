@@ -283,6 +283,13 @@ def test_spacy_tags_a_word_by_its_sentence():
         assert {"NOUN", "PROPN", "VERB", "NUM"} & set(table["tag"])
 
 
+def test_problems_are_refused_where_texts_are_needed():
+    with pytest.raises(mf.InputError, match="prompts as texts"):
+        outliers.prediction_tags(tiny.loaded("gpt2"), tiny.problems(), 3, tagger=lambda text: [])
+    with pytest.raises(mf.InputError, match="prompts as texts"):
+        mf.find_outliers(tiny.loaded("gpt2"), tiny.problems())
+
+
 def test_a_model_without_the_needed_head_is_refused(whole):
     plain, tokenizer = tiny.plain("bert", "")
     with pytest.raises(mf.InputError, match="has no head"):

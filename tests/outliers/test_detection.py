@@ -285,8 +285,8 @@ def test_a_gain_that_is_not_finite_gives_no_verdict_from_the_weights():
     [
         (None, {"floor": 0.2}, "needs data"),
         (None, {"sample": 8}, "needs data"),
-        (None, {"sigma": float("nan")}, "finite number"),
-        (tiny.texts(), {"floor": float("nan")}, "finite number"),
+        (None, {"sigma": float("nan")}, "number of at least 0"),
+        (tiny.texts(), {"floor": float("nan")}, "number of at least 0"),
         (tiny.texts(), {"candidates": 10**6}, "too large"),
         (tiny.texts(), {"controls": 10**6}, "too large"),
         (tiny.texts(), {"max_sample": 8}, "at least 32"),

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -164,25 +164,26 @@ def prediction_frequency(
     count_of = count_table(study.parts, counts)
 
     def measure(scores: Scores, _intact: Scores) -> dict[str, Any]:
-        count = count_of[(scores["tokens"].long() - 1).clamp(min=0)].where(scores["tokens"] > 0, torch.nan)
+        is_scored = scores["tokens"] > 0
+        count = count_of[scores["tokens"].long() - 1] * is_scored
         logs, known = count.log10().where(count > 0, 0), (count > 0).sum(1)
-        bins = [Counter(own[own.isfinite()].int().tolist()) for own in logs.floor().where(count > 0, count + _NO_COUNT)]
+        levels = logs.floor().where(count > 0, _NO_COUNT).int()
+        bins = [Counter(own[kept].tolist()) for own, kept in zip(levels, is_scored, strict=True)]
         # Each piece's part in the error of the mean. They sum to zero, so the totals have that mean and its interval.
         mean = logs.sum() / known.sum()
         errors = (logs.sum(1) - mean * known) * scores.count.sum() / known.sum()
         return {"statistic": mean * scores.count + errors, "known": known, "categories": bins}
 
-    evidence, facts = _weigh(study, dims, measure, controls, test_each)
+    evidence = _weigh(study, dims, measure, controls, test_each)
     coverage = [float(own["known"].sum() / own.count.sum()) for own in evidence.scores.values()]
     notes = coverage_notes(coverage[0])
-    means = (
-        _as_shifts(evidence.table(by_removed)).rename(columns={"statistic": "log10_count"}).assign(coverage=coverage)
-    )
+    means = _as_shifts(evidence.table(by_removed))
+    means = means.assign(log10_count=means["statistic"], coverage=coverage)
     return PredictionFrequency(
         table=_shares(evidence, "log10_count"),
         means=means[["removed", "log10_count", "shift", "shift_low", "shift_high", "coverage", *_TESTS]],
         draws=_as_shifts(evidence.draws(by_removed)),
-        provenance=provenance(**facts),
+        provenance=evidence.provenance,
         notes=notes + evidence.notes,
     )
 
@@ -235,12 +236,12 @@ def prediction_tags(
         best = gains[:, gains.sum(0).argmax()]
         return {"statistic": best * scores.count.sum() / sum(map(Counter.total, after)), "categories": after}
 
-    evidence, facts = _weigh(study, dims, measure, controls, test_each)
+    evidence = _weigh(study, dims, measure, controls, test_each)
     return PredictionTags(
         table=_shares(evidence, "tag"),
         p_values=evidence.table(by_removed)[1:][["removed", *_TESTS]].reset_index(drop=True),
         draws=_as_shifts(evidence.draws(by_removed)),
-        provenance=provenance(**facts),
+        provenance=evidence.provenance,
         notes=evidence.notes,
     )
 
@@ -251,16 +252,16 @@ def _weigh(
     measure: Callable[[Scores, Scores], dict[str, Any]],
     controls: int | None,
     test_each: bool,
-) -> tuple[Evidence, dict[str, Any]]:
-    """The removals, judged by a rise in the "statistic" that `measure` gives, and the facts for a provenance.
+) -> Evidence:
+    """The removals, judged by a rise in the "statistic" that `measure` gives.
 
     The scores hold the "tokens" that are predicted at each position of each piece, plus 1, and 0 where none is.
     """
     study.parts.require_head("Predicting tokens", "masked", "causal")
-    removals, longest = (
-        Removals(study, checked_dims(study.parts, dims), removal_points(study.parts)),
-        max(map(len, study.token_ids)),
-    )
+    if study.objective == "answer":
+        raise InputError("The predictions are those of texts, and the data is problems. Give their prompts as texts.")
+    removals = Removals(study, checked_dims(study.parts, dims), removal_points(study.parts))
+    longest = max(map(len, study.token_ids))
 
     def predicted(logits: Tensor, _targets: Tensor, positions: Tensor) -> Tensor:
         return torch.nn.functional.one_hot(positions, longest) * (1 + logits.argmax(1).cpu())[:, None]
@@ -275,7 +276,7 @@ def _weigh(
 
     how = {"observe": {"tokens": predicted}, "derive": derive, "measure": "statistic", "direction": "rise"}
     evidence = study.weigh(removals.rows(controls, test_each=test_each), controls=controls, label="Predictions", **how)
-    return evidence, evidence.provenance | {"dims": removals.dims}
+    return replace(evidence, provenance=provenance(**evidence.provenance, dims=removals.dims))
 
 
 def _as_shifts(table: pd.DataFrame) -> pd.DataFrame:
@@ -284,9 +285,7 @@ def _as_shifts(table: pd.DataFrame) -> pd.DataFrame:
 
 def _shares(evidence: Evidence, column: str) -> pd.DataFrame:
     """Each category's share and its shift from the intact model, with intervals over the pieces."""
-    categories = sorted(
-        {category for own in evidence.scores.values() for piece in own["categories"] for category in piece}
-    )
+    categories = sorted(set().union(*(piece for own in evidence.scores.values() for piece in own["categories"])))
     intact, rows = _counted(evidence.scores[INTACT]["categories"], categories), []
     for name, scores in evidence.scores.items():
         counts = _counted(scores["categories"], categories)

@@ -7,13 +7,14 @@ from typing import Any
 import pandas as pd
 
 from mechfourier.core.edit import Sites
-from mechfourier.core.errors import InputError, check_count
+from mechfourier.core.errors import InputError, check_at_least, check_count
 from mechfourier.core.stats import interval_columns
 from mechfourier.core.verdicts import ROUNDS
+from mechfourier.data import Problems
 from mechfourier.outliers.dimensions.deciding import CLEARLY, NOT_ONE, OUTLIER, UNDECIDED, Rule, Search, further_pieces
 from mechfourier.outliers.dimensions.found import Outliers
 from mechfourier.outliers.dimensions.screen import Screen, gradient_screen
-from mechfourier.outliers.dimensions.weights import NormWeights, check_size, norm_weights
+from mechfourier.outliers.dimensions.weights import NormWeights, norm_weights
 from mechfourier.outliers.dimensions.yardstick import FEWEST_EXAMPLES, Yardstick
 from mechfourier.outliers.dimensions.zeroing import drawn_dims, removal_points, sites_of
 from mechfourier.study import Study
@@ -89,6 +90,8 @@ def find_outliers(
         given = {name: value is not None for name, value in options.items()}
         given |= {"sample": sample != _SAMPLE, "max_tokens": max_tokens != _MAX_TOKENS, "pooling": pooling != "auto"}
         return _by_weights_alone(weights, [name for name, is_given in given.items() if is_given])
+    if isinstance(data, Problems):
+        raise InputError("Outliers are found on texts, images or audio. Give the problems' prompts as texts.")
     window = None if parts.modality != "text" and max_tokens == _MAX_TOKENS else max_tokens
     study, yardstick = Study(model, data, sample=sample, max_tokens=window, seed=seed), Yardstick.of(parts, pooling)
     if len(study) < FEWEST_EXAMPLES:
@@ -147,7 +150,7 @@ def _check_options(
         if count is not None:
             check_count(name, count, 2, ROUNDS[-1])
     if floor is not None:
-        check_size("floor", floor)
+        check_at_least("floor", floor, 0)
     if sample is not None:
         check_count("sample", sample)
     if max_sample is not None:

@@ -1,8 +1,6 @@
 """The published rules that look for outliers in the norms' weights alone."""
 
-import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -12,7 +10,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from mechfourier.core.edit import Sites
-from mechfourier.core.errors import InputError
+from mechfourier.core.errors import InputError, check_at_least
 from mechfourier.core.reading import Glossary
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.verdicts import listed
@@ -62,11 +60,6 @@ def deviations(weights: Float[Tensor, "layer d_model"]) -> Float[Tensor, "layer 
     return ((weights - weights.mean(1, keepdim=True)) / weights.std(1, keepdim=True)).nan_to_num(0)
 
 
-def check_size(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise InputError(f"{name}={value!r} must be a finite number of 0 or more.")
-
-
 def norm_weights(model: Any, *, sigma: float = 3.0, norms: Sites | None = None) -> NormWeights:
     """Find the dimensions whose gain or bias in the norms is unusual, by two published rules.
 
@@ -79,7 +72,7 @@ def norm_weights(model: Any, *, sigma: float = 3.0, norms: Sites | None = None) 
         norms: The norms to examine, with the choices and the default of `zero_dims`. Each block is judged by the last
             of them.
     """
-    check_size("sigma", sigma)
+    check_at_least("sigma", sigma, 0)
     parts = Study(model).parts
     points = removal_points(parts, norms=norms)
     in_blocks = [point for point in points if point.layer is not None]
