@@ -85,7 +85,7 @@ def _from_items(items: list[Any]) -> Data:
     first = items[0] if items else ""
     if isinstance(first, Mapping) and (columns := _chats_or_ids(pd.DataFrame(items))) is not None:
         return columns
-    inner = first if isinstance(first, str | Mapping) or not np.iterable(first) else next(iter(first), None)
+    inner = first if isinstance(first, str | bytes | Mapping) or not np.iterable(first) else next(iter(first), None)
     if isinstance(inner, Mapping) and "role" in inner:
         return Chats(items)
     return TokenRows.of(items) if hasattr(inner, "__index__") or isinstance(inner, float) else _checked_texts(items)

@@ -48,7 +48,8 @@ class Joined:
     Attributes:
         text: What the prompt's tokens spell.
         carried: The end of the prompt as it was written, where that shares a token with the answer.
-        gap: How many of the answer's tokens are only the space before it.
+        gap: How many of the answer's tokens come before its own text, as a lone space does.
+        gap_text: What those spell.
     """
 
     prompt: list[int]
@@ -56,11 +57,20 @@ class Joined:
     text: str
     carried: str = ""
     gap: int = 0
+    gap_text: str = ""
 
     def past_gap(self) -> "Joined":
-        """With the space in the prompt, so that the next token is the answer's own."""
+        """With the gap in the prompt, so that the next token is the answer's own."""
         cut = self.gap
-        return Joined(self.prompt + self.answer[:cut], self.answer[cut:], self.text + " ") if cut else self
+        return Joined(self.prompt + self.answer[:cut], self.answer[cut:], self.text + self.gap_text) if cut else self
+
+    def without(self, ending: str, ids: list[int]) -> "Joined":
+        """With this ending left for the model to write, if the prompt has it."""
+        cut = len(self.prompt) - len(ids)
+        if self.carried or cut < 1 or not ids or self.prompt[cut:] != ids or not self.text.endswith(ending):
+            return self
+        text, gap = self.text.removesuffix(ending), len(ids) + self.gap
+        return Joined(self.prompt[:cut], ids + self.answer, text, ending, gap, ending + self.gap_text)
 
 
 @dataclass(frozen=True)
@@ -177,6 +187,11 @@ def tokenize(problems: Posed, tokenizer: Any, prepend_bos: bool, context: int, n
         _write(problems, *pair, spelling, tokenizer) for pair in zip(problems.prompts, problems.answers, strict=True)
     ]
     joined = _join_all(tokenizer, written, numeric=problems.are_numbers)
+    if not problems.are_numbers and (unknown := tokenizer.unk_token_id) != tokenizer.eos_token_id:
+        for row in (row for row, each in enumerate(joined) if unknown in each.answer):
+            raise InputError(
+                f"{problems._where(row)} has the answer {written[row][1]!r}, which the model cannot write."
+            )
     if (place := problems.digit) is not None:
         joined = [
             _at_digit(tokenizer, each, text, place) for each, text in zip(joined, map("".join, written), strict=True)
@@ -216,15 +231,10 @@ def _join_all(tokenizer: Any, written: list[tuple[str, str]], *, numeric: bool) 
         texts = [text for prompt, answer in part for text in (prompt, prompt + answer)]
         ids = iter(tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
         joined += [_join(tokenizer, *pair, next(ids), next(ids), numeric=numeric) for pair in part]
-    # Where some answers take their prompt's final space with them, a space that stayed would give the others away.
-    if any(each.carried == " " for each in joined):
-        space = continuation(tokenizer, " ")
-        joined = [
-            Joined(each.prompt[:-1], space + each.answer, each.text[:-1], " ", gap=1)
-            if each.prompt[-1:] == space and each.text.endswith(" ") and not each.carried
-            else each
-            for each in joined
-        ]
+    # Where some answers take their prompt's ending with them, as ":-" does, one that stayed would give the others away.
+    for ending, merged in {each.carried: each for each in joined if each.carried}.items():
+        ids = tokenizer.encode(merged.text + ending, add_special_tokens=False, verbose=False)[len(merged.prompt) :]
+        joined = [each.without(ending, ids) for each in joined]
     return joined
 
 
@@ -241,7 +251,7 @@ def _join(tokenizer: Any, prompt: str, answer: str, alone: list[int], whole: lis
             raise InputError(f"The tokenizer has no token for the answer {answer!r}.")
         return Joined(alone, ids, prompt)
     gap = answer.startswith(" ") and len(whole) - cut > 1 and not decoded(tokenizer, whole[cut : cut + 1]).strip(" ")
-    return Joined(whole[:cut], whole[cut:], prompt.removesuffix(carried), carried, int(gap))
+    return Joined(whole[:cut], whole[cut:], prompt.removesuffix(carried), carried, int(gap), " " * gap)
 
 
 def _at_digit(tokenizer: Any, joined: Joined, text: str, place: int) -> Joined:

@@ -24,7 +24,7 @@ def number_goes_on(text: str) -> bool:
 def read_words(text: str, answer: str) -> str:
     """What a text gives in an answer's place: as much of it as agrees with that, and the rest of the word it is in."""
     end = next((at + 1 for at, pair in enumerate(zip(text, answer, strict=False)) if len(set(pair)) > 1), len(answer))
-    while end < len(text) and _continues(text[:end], text[end:]):
+    while end < len(text) and (_continues(text[:end], text[end:]) or (text[:end].isspace() and text[:end] != answer)):
         end += 1
     return text[:end]
 
@@ -36,8 +36,6 @@ def words_go_on(text: str, answer: str) -> bool:
 
 
 def _continues(before: str, after: str) -> bool:
-    if before.isspace():
-        return True
     if before[-1].isdigit() and after[0] in _MARKS_IN_A_NUMBER:
         return after[1:2].isdigit()
     if before[-1] in _MARKS_IN_A_NUMBER:

@@ -13,7 +13,7 @@ from mechfourier.core.edit import Condition
 from mechfourier.core.errors import InputError, warn
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, Spelling
-from mechfourier.data.tokenizing import decoded, span_tokens, tokenize_for
+from mechfourier.data.tokenizing import Joined, decoded, span_tokens, tokenize_for
 from mechfourier.data.written import number_goes_on, read_number, read_words, words_go_on
 from mechfourier.engine.batch import Name, Reading
 from mechfourier.engine.dataset import Measures, Observer
@@ -60,7 +60,7 @@ class ProblemSet(Prompts):
         self.gaps, self._carried = [each.gap for each in found.joined], [each.carried for each in found.joined]
         self.prompts, self.answer_ids = [each.text for each in joined], [each.answer for each in joined]
         self.spelling, self.answers, self._problems = spelling, list(problems.targets), problems
-        self.notes = found.notes + _constant_notes(self.answers)
+        self.notes = found.notes + _gap_notes(found.joined) + _constant_notes(self.answers)
         if decode and (problems.digit is not None or spelling.ids):
             raise InputError("decode=True reads on until a number ends, but these problems ask for a single token.")
         in_digits = spelling.by_digit and problems.are_numbers and problems.digit is None
@@ -225,6 +225,15 @@ class ProblemSet(Prompts):
 
 def _text_of(tokenizer: Any, ids: Sequence[int]) -> str:
     return " ".join(map(str, ids)) if tokenizer is None else decoded(tokenizer, ids)
+
+
+def _gap_notes(joined: list[Joined]) -> list[str]:
+    if (spaced := next((each for each in joined if each.gap_text == " "), None)) is None:
+        return []
+    return [
+        "The space before an answer is a token here, which a model that is scored has to write. Where the next token "
+        f"is read, prompts end with it: {spaced.past_gap().text[-60:]!r}."
+    ]
 
 
 def _constant_notes(answers: list[Any]) -> list[str]:

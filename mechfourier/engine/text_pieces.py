@@ -145,6 +145,7 @@ class Cutter:
 
     def _given(self, data: TokenRows, row: int) -> list[Piece]:
         ids = data.rows[row]
+        check_in_vocabulary([[0, *ids]], self._backend.vocab_size, f"Row {row} holds")
         if data.may_be_padded and self._backend.has_tokenizer and len(data) > 1:
             ids = self._without_padding(data, row)
         opening = self._opening if ids[:1] == self._opening else []

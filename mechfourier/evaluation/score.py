@@ -1,6 +1,5 @@
 """The result of `mf.evaluate`."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,27 +19,31 @@ from mechfourier.engine.scoring import INTACT, Scores, errors_of, notes_on, scor
 from mechfourier.evaluation.metrics import Metric, observer_of
 from mechfourier.plots import charts
 
-_WORDING = {
-    "answer": ("The model gets {share} of {count} problems right", " nats an answer"),
-    "next-token": ("In {count} examples, the model predicts {share} of the scored tokens", " nats a token"),
-    "masked-LM": ("In {count} examples, the model predicts {share} of the masked tokens", " nats a token"),
-    "label": ("The model labels {share} of {count} examples rightly", " nats an example"),
-    "CTC": ("In {count} clips, the model gets {share} of the words right", " nats a character"),
-    "divergence": ("In {count} examples, the model keeps {share} of the intact model's top choices", " nats"),
-    "distance": ("", ""),
-    "regression": ("", ""),
+_ACCURACY = {
+    "answer": "The model gets {share} of {examples} right",
+    "next-token": "In {examples}, the model predicts {share} of the scored tokens",
+    "masked-LM": "In {examples}, the model predicts {share} of the masked tokens",
+    "label": "The model gives {share} of {examples} the right label",
+    "CTC": "In {examples}, the model gets {share} of the words right",
+    "divergence": "In {examples}, the model keeps {share} of the intact model's top choices",
 }
-"""For each objective, what its accuracy says and the unit of its loss."""
-_LOSSES = {
-    "divergence": "divergence from the intact model",
-    "distance": "squared distance from the intact model's output",
-    "regression": "mean squared error",
+_LOSS = {
+    "answer": "The loss is {loss} nats per answer.",
+    "next-token": "The loss is {loss} nats per token.",
+    "masked-LM": "The loss is {loss} nats per masked token.",
+    "label": "The loss is {loss} nats per example.",
+    "CTC": "The loss is {loss} nats per character.",
+    "divergence": "Its divergence from that model is {loss} nats.",
+    "distance": "In {examples}, the squared distance from the intact model's output is {loss}.",
+    "regression": "In {examples}, the mean squared error is {loss}.",
 }
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Score(Result):
     """How well a model does. `table` has one row for each problem, text, image or clip.
+
+    A problem's `output` is all that the model wrote after the prompt as you gave it.
 
     Attributes:
         accuracy: Over the whole vocabulary. Without labels, agreement with the intact model; for transcripts, one
@@ -64,14 +67,11 @@ class Score(Result):
     metric: float | None = None
 
     def summary(self) -> str:
-        objective, (low, high) = self.provenance["objective"], self.accuracy_interval
-        right, unit = _WORDING.get(objective, _WORDING["label"])
-        sentences = [f"The {_LOSSES.get(objective, 'loss')} is {self.loss:.4g}{unit}."]
-        if math.isnan(self.accuracy):
-            sentences[0] = f"On {len(self.table):,} examples, t{sentences[0][1:]}"
-        else:
-            share = f"{self.accuracy:.1%}"
-            claim = right.format(share=share, count=f"{len(self.table):,}")
+        objective, (low, high), count = self.provenance["objective"], self.accuracy_interval, len(self.table)
+        examples = f"{count:,} {'problem' if objective == 'answer' else 'example'}{'s' * (count != 1)}"
+        sentences = [_LOSS[objective].format(examples=examples, loss=f"{self.loss:.4g}")]
+        if objective in _ACCURACY:
+            claim = _ACCURACY[objective].format(examples=examples, share=f"{self.accuracy:.1%}")
             sentences.insert(0, f"{claim} (95% interval: {low:.1%} to {high:.1%}).")
         if self.metric is not None:
             sentences.append(f"The metric's mean is {self.metric:.4g}.")

@@ -97,7 +97,7 @@ class Source:
         self._backend, self._given, self._positions, self._numbers = backend, given, positions, numbers
         self._key = tuple(map(id, given)) if isinstance(given, list) else id(given), positions
         self._kept = _given_states(given, positions) if isinstance(given, Activations) else None
-        self._spaces: Tensor | None = None
+        self._gaps: tuple[Tensor, Tensor] | None = None  # Each one's last token, and its size.
         self._kept_tokens: Sequence[Sequence[int]] | None = None
         self._beside: WeakKeyDictionary[Dataset, Dataset] = WeakKeyDictionary()
 
@@ -129,10 +129,13 @@ class Source:
 
     def aligned(self, layout: Layout) -> Layout:
         """A call's prompts may go on with the space before their answers, as those of `Problems.encode` do."""
-        ends, spaces = layout.known.last_tokens, self._spaces
-        if ends is None or spaces is None or len(ends) != len(spaces):
+        ends = layout.known.last_tokens
+        if ends is None or self._gaps is None or len(ends) != len(self):
             return layout
-        return layout.once(self, lambda: replace(layout, length=layout.length - (ends == spaces).long()[:, None]))
+        last_tokens, sizes = self._gaps
+        return layout.once(
+            self, lambda: replace(layout, length=layout.length - (sizes * (ends == last_tokens))[:, None])
+        )
 
     def pair(self, batch: PromptBatch | SampleBatch, edits: Sequence[Edit]) -> None:
         if isinstance(self._given, Activations):
@@ -193,7 +196,7 @@ class Source:
         if not problems.decodes:
             return problems
         gaps = [row[len(row) - gap :] for row, gap in zip(problems.rows, problems.gaps, strict=True)]
-        self._spaces = torch.tensor([gap[0] if gap else -1 for gap in gaps])
+        self._gaps = torch.tensor([gap[-1] if gap else -1 for gap in gaps]), torch.tensor(problems.gaps)
         if {"last", "all"}.isdisjoint(listed_positions(self._positions)):
             return problems.as_written()
         pairs = zip(score(problems, {INTACT: ()}, "The source's answers")[INTACT]["written"], gaps, strict=True)

@@ -32,6 +32,12 @@ def test_a_final_space_does_not_give_the_sign_away():
     assert score.predictions == [-7, -7]
 
 
+def test_nor_does_a_colon_that_merges_with_it():
+    score = mf.evaluate(writing(["x", ":-", "7"], [":", " ", "7"]), mf.Problems(["x:", "x:"], [" 7", "-7"]))
+    assert score.table["output"].str[:2].tolist() == [":-"] * 2
+    assert score.table["correct"].tolist() == [False, True]
+
+
 def test_a_model_that_writes_no_number_is_not_led_to_one():
     assert mf.evaluate(writing(["=", " Ann"], [" ", "7"]), mf.Problems(["x ="], [7])).predictions == [None]
 

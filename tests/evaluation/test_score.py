@@ -181,6 +181,7 @@ def test_a_prompt_that_ends_in_mid_number_goes_on_without_a_space():
     score = mf.evaluate(model, mf.Problems(["37 + 12 = 4", "37 + 12 ="], [9, 49]))
     assert score.table["prompt"].tolist() == ["37 + 12 = 4", "37 + 12 = "]
     assert "1 prompts end in a digit" in score.notes[0]
+    assert "prompts end with it" in score.notes[1]
 
 
 def test_one_digit_is_scored_after_the_digits_above_it():
