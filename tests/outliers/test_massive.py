@@ -329,7 +329,7 @@ def test_a_long_texts_patterns_come_in_stretches_and_give_the_same_sinks(kind, p
     model = makers.get(kind, lambda: with_learnt_sinks(1.0, window=10)[1])()
     whole, queries = mf.outliers.attention_sinks(model, TEXTS, threshold=0.13), []
     monkeypatch.setattr(stretches, "LONGEST_WHOLE", 15)
-    monkeypatch.setattr(stretches, "_STRETCH", 7)
+    monkeypatch.setattr(stretches, "_STRETCH", 2)
     usual = torch.einsum
     monkeypatch.setattr(
         torch, "einsum", lambda how, *x: queries.append(len(x[0]) * (how == "qhk,qk->qh")) or usual(how, *x)
@@ -337,7 +337,7 @@ def test_a_long_texts_patterns_come_in_stretches_and_give_the_same_sinks(kind, p
     pd.testing.assert_frame_equal(
         mf.outliers.attention_sinks(model, TEXTS, threshold=0.13).table, whole.table, atol=1e-5
     )
-    assert 0 < max(queries) <= 7 * len(TEXTS)
+    assert 0 < max(queries) <= 11 * len(TEXTS)  # The first stretch is the longest: 11 queries by 11 keys is 2 by 64.
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])

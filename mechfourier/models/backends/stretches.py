@@ -1,5 +1,6 @@
 """Attention over a long text, a stretch of queries at a time, so that no whole pattern is ever held."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,12 +15,13 @@ from mechfourier.models.versions import cache_argument
 
 LONGEST_WHOLE = 1024
 """A text of up to this many tokens has its patterns computed at once."""
-_STRETCH = 256
+_STRETCH = 256  # A stretch's pattern is as large as that of this many queries with all the keys.
 _KNOWN = {"hidden_states", "position_embeddings", "attention_mask", "position_ids", "cache_position", "use_cache"}
 
 
 def is_long(backend: Backend, tokens: Tensor) -> bool:
-    return backend.head == "causal" and tokens.shape[1] > LONGEST_WHOLE
+    """Whether these tokens call for stretches, and this kind of model can run in them."""
+    return backend.head == "causal" and tokens.shape[1] > LONGEST_WHOLE and hasattr(backend.blocks[0], "self_attn")
 
 
 @contextmanager
@@ -36,14 +38,22 @@ def in_stretches(backend: Backend) -> Iterator[None]:
         yield
 
 
+def _stretches(length: int) -> Iterator[slice]:
+    """Later ones have more keys and so fewer queries. Patterns that kept growing would fragment the heap."""
+    start = 0
+    while start < length:
+        end = (start + math.isqrt(start**2 + 4 * _STRETCH * length)) // 2
+        yield slice(start, end)
+        start = end
+
+
 def _stretched(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     mask, angles = kwargs.get("attention_mask"), kwargs.get("position_embeddings")
     is_plain = all(value is None or value is False or name in _KNOWN for name, value in kwargs.items())
     if args or not is_plain or cache_argument() not in kwargs or mask is None or not isinstance(angles, tuple):
         return call(*args, **kwargs)
     cache, outputs = DynamicCache(), []
-    for start in range(0, kwargs["hidden_states"].shape[1], _STRETCH):
-        own = slice(start, start + _STRETCH)
+    for own in _stretches(kwargs["hidden_states"].shape[1]):
         part = {name: kwargs[name][..., own] for name in ("position_ids", "cache_position") if name in kwargs}
         part["hidden_states"] = kwargs["hidden_states"][:, own]
         part["position_embeddings"] = tuple(x[:, own] for x in angles)
