@@ -225,6 +225,8 @@ class Study:
         check_count("max_tokens", max_tokens, 4)
         if self._rows is not None:
             raise InputError("Openings are cut from whole texts, so call this before you take rows or split.")
+        if self.parts.modality != "text":
+            return self.unscored()
         part = Study(self.model, self.data, **self._options | {"max_tokens": max(self.parts.context, 4)}).unscored()
         cut_to_openings(part._samples(), max_tokens)
         return part

@@ -366,6 +366,7 @@ def test_a_planted_patch_is_found_where_it_lies_and_a_random_model_has_none():
     assert (np.nanmin(box.x), np.nanmax(box.x), np.nanmin(box.y), np.nanmax(box.y)) == (11.5, 15.5, 7.5, 11.5)
     massive = mf.outliers.massive_activations(model, images, controls=0)
     assert (massive.dims, set(massive.table["position"])) == ([7], {12})
+    assert mf.outliers.attention_sinks(model, images).even == pytest.approx(1 / 17)
 
 
 @pytest.mark.parametrize(
