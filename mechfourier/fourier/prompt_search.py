@@ -14,11 +14,7 @@ from mechfourier.core.result import Result
 from mechfourier.core.stats import rate_columns
 from mechfourier.data import ADDITION, Task, addition
 from mechfourier.plots.evidence import beside_draws
-from mechfourier.study import (
-    INTACT,
-    Numbers,
-    Study,
-)
+from mechfourier.study import INTACT, Numbers, Study
 
 CAN_ADD = 0.8
 _STAGES = {16: 0.6, 48: 0.75, 128: CAN_ADD}  # After so many problems, a setting below this accuracy is given up.

@@ -13,10 +13,7 @@ from torch import Tensor
 from mechfourier.core.edit import Indices, as_indices, as_list
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.fourier.transform import CONVENTIONS, component_rows, cycle_of, periods_of
-from mechfourier.study import (
-    Spelling,
-    Study,
-)
+from mechfourier.study import Spelling, Study
 
 CUTOFF_PERIOD = 10.4
 _MOST_TRIMMED, _MOST_TRIMMED_UNSAID = 0.02, 0.002

@@ -1,5 +1,6 @@
 """Results that are spectra, and the running sums that they are made from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -151,10 +152,16 @@ def sums_of(coefficients: Complex[Tensor, "row spectrum component"]) -> dict[str
     }
 
 
-def tracking_sums(
-    coefficients: Complex[Tensor, "row spectrum component"], answers: Tensor, space: NumberSpace
+def sums_with_answers(
+    coefficients: Complex[Tensor, "row spectrum component"],
+    vectors: Callable[[], Float[Tensor, "row spectrum width"]],
+    answers: Tensor,
+    space: NumberSpace,
 ) -> dict[str, Tensor]:
-    """Sums for how the coefficients go with the answers, over the answers inside the transform's window."""
+    """The same, and how the coefficients go with the answers that lie inside the transform's window.
+
+    The test of a short space also needs that of the `vectors` themselves.
+    """
     places, inside = space.places(answers)
     turns = phases(places[inside].double(), space.cycle)
     chosen = (coefficients if inside.all() else coefficients[inside.to(coefficients.device)]).cpu()
@@ -164,20 +171,17 @@ def tracking_sums(
     parts = torch.view_as_real(deviations).flatten(1)
     squares = parts.square().sum(0).view(*centre.shape, 2).sum(-1)
     moved, centre = deviations.sum(0).to(torch.complex128), centre.to(torch.complex128)
-    return {
+    sums = sums_of(coefficients)
+    if space.is_short:
+        own = vectors().cpu()[inside].to(torch.complex128)
+        sums |= {"vector": own.sum(0)[:, None], "turned_vector": torch.einsum("rsw,rk->skw", own, turns)}
+    return sums | {
         "inside": inside.sum(),
         "sum": moved + len(chosen) * centre,
         "square": squares + 2 * (centre.conj() * moved).real + len(chosen) * centre.abs().square(),
         "turn": turns.sum(0),
         "turned": deviations.mul_(turns[:, None].to(deviations)).sum(0) + centre * turns.sum(0),
     }
-
-
-def length_sums(vectors: Float[Tensor, "row spectrum width"], answers: Tensor, space: NumberSpace) -> dict[str, Tensor]:
-    """Sums for the part of the vectors themselves that moves with the answer, which a short space's test needs."""
-    places, inside = space.places(answers)
-    chosen, turns = vectors.cpu()[inside].to(torch.complex128), phases(places[inside].double(), space.cycle)
-    return {"vector": chosen.sum(0)[:, None], "turned_vector": torch.einsum("rsw,rk->skw", chosen, turns)}
 
 
 def _tracking_columns(sums: dict[str, Tensor], periods: Tensor) -> dict[str, Tensor]:

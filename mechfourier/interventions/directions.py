@@ -109,6 +109,12 @@ class OnDirections(Intervention):
 
     keep_mean: Any
 
+    def _keep(self, keep_mean: Any) -> None:
+        are_means = isinstance(keep_mean, dict) and all(isinstance(key, Point) for key in keep_mean)
+        if isinstance(keep_mean, bool):
+            raise InputError("keep_mean= takes the problems or texts to average over, or what Study.mean returned.")
+        self._set(keep_mean=dict(keep_mean) if are_means else kept_data("keep_mean", keep_mean))
+
     def _map(self, backend: Backend) -> LowRankMap | LearntProjection:
         raise NotImplementedError
 
@@ -130,12 +136,17 @@ class OnDirections(Intervention):
         return self._edit(backend, Applied(linear, self._means(backend, numbers)), numbers=numbers)
 
     def _means(self, backend: Backend, numbers: Numbers) -> dict[Point, Tensor] | None:
-        if self.keep_mean is None:
+        if (means := self.keep_mean) is None:
             return None
-        spelling = settled(backend, numbers) if isinstance(self.keep_mean, Problems) else None
-        with suspended(backend):
-            dataset = readable(backend, self.keep_mean, numbers=spelling)
-            means = mean_states(dataset, self._checked_points(backend), self.positions)
+        points = self._checked_points(backend)
+        if not isinstance(means, Mapping):
+            spelling = settled(backend, numbers) if isinstance(means, Problems) else None
+            with suspended(backend):
+                means = mean_states(readable(backend, means, numbers=spelling), points, self.positions)
+        if missing := [point for point in points if point not in means]:
+            raise InputError(
+                f"keep_mean= has no mean for {tuple(missing[0])}. Give Study.mean the same sites and layers."
+            )
         if self.units is None:
             return means
         return {point: x.index_select(unit_axis(point), torch.tensor(self.units)) for point, x in means.items()}
@@ -164,9 +175,8 @@ class Removal(OnDirections):
         units: Indices | None,
         keep_mean: Any,
     ) -> None:
-        if isinstance(keep_mean, bool):
-            raise InputError("keep_mean= takes the data to average over, such as some other problems or texts.")
-        self._set(directions=as_directions("directions", directions), keep_mean=kept_data("keep_mean", keep_mean))
+        self._keep(keep_mean)
+        self._set(directions=as_directions("directions", directions))
         self._place(as_sites(sites, SITES), layers, positions, units)
 
     def _describe(self) -> str:
@@ -231,6 +241,7 @@ def remove_directions(
         layers: The layers to act in. By default, all.
         positions: The tokens to act on, as in `Intervention`.
         units: At the site "head" or "neuron", the ones to act on. By default, all.
-        keep_mean: Remove only the deviation from the intact model's mean on this data, at the same positions.
+        keep_mean: Remove only the deviation from the intact model's mean on this data, at the same positions. It may
+            also be the means themselves, from `Study.mean`.
     """
     return Removal(directions, sites, layers, positions, units, keep_mean)

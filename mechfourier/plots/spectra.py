@@ -194,13 +194,13 @@ def spectrum_lines(
     figure = make_subplots(
         len(panels), 1, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.22 / len(panels)
     )
-    groups, axis = [], _axis_of(table)
+    traces, rows, groups, axis = [], [], [], _axis_of(table)
     for step in steps:
         step_table, step_peaks = _where(table, slider, step), _where(peaks, slider, step)
         for row, (name, colour) in enumerate(zip(panels, cycle(COLOURS)), 1):
-            traces = _lines(axis, _where(step_table, panel, name), _where(step_peaks, panel, name), colour, row == 1)
-            figure.add_traces(traces, rows=row, cols=1)
-            groups += [step] * len(traces)
+            own = _lines(axis, _where(step_table, panel, name), _where(step_peaks, panel, name), colour, row == 1)
+            traces, rows, groups = traces + own, rows + [row] * len(own), groups + [step] * len(own)
+    figure.add_traces(traces, rows=rows, cols=1)
     axis.label(figure, len(panels))
     figure.update_yaxes(title_text="magnitude", rangemode="tozero").update_annotations(font_size=13, yshift=10)
     styled(figure, title, 170 + 170 * len(panels))
@@ -211,38 +211,21 @@ def _where(table: pd.DataFrame, column: str | None, wanted: object) -> pd.DataFr
     return table[table[column] == wanted] if column else table
 
 
-def _lines(axis: _Axis, table: pd.DataFrame, peaks: pd.DataFrame, colour: str, in_legend: bool) -> list[go.Scatter]:
-    """One spectrum's background, the spectrum itself, and its peaks."""
-    places, named = axis.place(table[axis.column]), axis.named(peaks).index
-    background = go.Scatter(
-        x=places,
-        y=table["magnitude"] / table["excess"],
-        name="background",
-        mode="lines",
-        line={"color": CONTROL, "width": 1},
-        hoverinfo="skip",
-        showlegend=in_legend,
-        legendgroup="null",
-    )
-    spectrum = go.Scatter(
-        x=places,
-        y=table["magnitude"],
-        customdata=table[axis.details],
-        mode="lines",
-        line={"color": colour, "width": 1.5},
-        hovertemplate=axis.hover,
-        showlegend=False,
-    )
-    marks = go.Scatter(
-        x=axis.place(peaks[axis.column]),
-        y=peaks["magnitude"],
-        customdata=peaks[axis.details],
-        mode="markers+text",
-        marker={"color": colour, "size": 6},
-        text=[_wave_text(wave) if row in named else "" for row, wave in peaks[axis.column].items()],
-        textposition="top center",
-        cliponaxis=False,
-        hovertemplate=axis.hover,
-        showlegend=False,
-    )
-    return [background, spectrum, marks]
+def _lines(axis: _Axis, table: pd.DataFrame, peaks: pd.DataFrame, colour: str, in_legend: bool) -> list[dict[str, Any]]:
+    """One spectrum's background, the spectrum itself, and its peaks. Plotly checks a plain dict only once."""
+
+    def trace(rows: pd.DataFrame, **style: Any) -> dict[str, Any]:
+        values = {"x": axis.place(rows[axis.column]), "y": rows["magnitude"].to_numpy()}
+        hover = {"customdata": rows[axis.details].to_numpy(), "hovertemplate": axis.hover}
+        return {"type": "scatter", "mode": "lines", "showlegend": False} | values | hover | style
+
+    background, named = (table["magnitude"] / table["excess"]).to_numpy(), axis.named(peaks).index
+    labels = [_wave_text(wave) if row in named else "" for row, wave in peaks[axis.column].items()]
+    legend = {"name": "background", "legendgroup": "null", "showlegend": in_legend}
+    no_hover = {"hoverinfo": "skip", "hovertemplate": None, "customdata": None}
+    text = {"text": labels, "textposition": "top center", "cliponaxis": False}
+    return [
+        trace(table, y=background, line={"color": CONTROL, "width": 1}, **legend, **no_hover),
+        trace(table, line={"color": colour, "width": 1.5}),
+        trace(peaks, mode="markers+text", marker={"color": colour, "size": 6}, **text),
+    ]

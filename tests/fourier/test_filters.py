@@ -95,6 +95,12 @@ def test_keep_mean_filters_only_the_deviation():
     torch.testing.assert_close(
         got, outputs[0] - basis @ (basis.T @ (outputs[0] - outputs[1:].mean(0))), atol=1e-5, rtol=1e-4
     )
+    with mf.patched(
+        model, mf.low_pass(sites="mlp", layers=1, keep_mean=mf.Study(model, problems[1:]).mean(sites="mlp"))
+    ):
+        torch.testing.assert_close(model.run_with_cache(problems[0].encode(model).tokens)[1][MLP][0, -1], got)
+    with pytest.raises(mf.InputError, match="no mean for"):
+        mf.low_pass(keep_mean=mf.Study(model, problems).mean(sites="mlp")).hooks(model)
 
 
 def spectra_of(chosen, model, vectors):

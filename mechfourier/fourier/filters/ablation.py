@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -10,24 +11,14 @@ from plotly.graph_objects import Figure
 
 from mechfourier.core.edit import Indices, as_positions
 from mechfourier.core.errors import InputError
-from mechfourier.core.verdicts import (
-    FOUND,
-    verdict_sentences,
-)
+from mechfourier.core.verdicts import FOUND, verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.filters.bands import high_pass, low_pass
 from mechfourier.fourier.filters.filter import Filter, Steering
-from mechfourier.fourier.space import CUTOFF_PERIOD
+from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
 from mechfourier.fourier.wording import removal_sentences, shown
 from mechfourier.interventions import MODULES
-from mechfourier.study import (
-    CONTROL_EXAMPLES,
-    INTACT,
-    Numbers,
-    Parts,
-    Study,
-    Sweep,
-)
+from mechfourier.study import CONTROL_EXAMPLES, INTACT, Numbers, Parts, Study, Sweep
 
 LEAKAGE = ("share", "The share of the change to the spectrum that lands on other periods.")
 _BANDS = {"low": "the long periods", "high": "the short periods"}
@@ -121,7 +112,9 @@ def ablate(
     evidence = study.weigh(
         conditions, controls=controls, control_examples=control_examples, sizes=True, label="Ablation"
     )
-    spaces, ranks, leakages = zip(*(own._facts(study) for own in conditions.values()), strict=True)
+    shared = cache(partial(NumberSpace, study))  # Building a space costs more than a narrow filter does.
+    spaces = [shared(own.convention) if own.numbers is None else own._space(study) for own in conditions.values()]
+    ranks, leakages = zip(*map(Filter._rank_and_leakage, conditions.values(), spaces), strict=True)
     squares = [evidence.scores[name]["squares"].sum(0) for name in conditions]
     notes = [note for space in spaces for note in space.notes]
     if filters is None and spaces[0].spelling.ids:

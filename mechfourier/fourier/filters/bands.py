@@ -8,13 +8,10 @@ from typing import Any
 
 from mechfourier.core.edit import Indices, Sites, as_indices, as_list
 from mechfourier.core.errors import InputError, check_count
-from mechfourier.data import Problems
-from mechfourier.fourier.filters.filter import Filter, Holder, Steering
+from mechfourier.fourier.filters.filter import Filter, Holder, Means, Steering
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberLine, Periods
 from mechfourier.interventions import MODULES, abridged
-from mechfourier.study import (
-    Numbers,
-)
+from mechfourier.study import Numbers
 
 
 def low_pass(
@@ -25,7 +22,7 @@ def low_pass(
     cutoff_period: float = CUTOFF_PERIOD,
     convention: str = "exact",
     numbers: Numbers = None,
-    keep_mean: Problems | None = None,
+    keep_mean: Means = None,
 ) -> Filter:
     """Remove the high frequencies: every component whose period is `cutoff_period` or less.
 
@@ -38,8 +35,8 @@ def low_pass(
             unembedding and the basis of Zhou et al.
         numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
             numbers from 0.
-        keep_mean: Problems on which to take the intact model's mean. Only the deviation from that mean is then
-            filtered. It needs `positions="last"`.
+        keep_mean: Problems on which to take the intact model's mean, or what `Study.mean` returned. Only the deviation
+            from that mean is then filtered. It needs `positions="last"`.
     """
     _check_number("cutoff_period", cutoff_period)
     choose = _Band("high", cutoff_period)
@@ -54,7 +51,7 @@ def high_pass(
     cutoff_period: float = CUTOFF_PERIOD,
     convention: str = "exact",
     numbers: Numbers = None,
-    keep_mean: Problems | None = None,
+    keep_mean: Means = None,
 ) -> Filter:
     """Remove the low frequencies: every component whose period is above `cutoff_period`.
 
@@ -67,8 +64,8 @@ def high_pass(
             unembedding and the basis of Zhou et al.
         numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
             numbers from 0.
-        keep_mean: Problems on which to take the intact model's mean. Only the deviation from that mean is then
-            filtered. It needs `positions="last"`.
+        keep_mean: Problems on which to take the intact model's mean, or what `Study.mean` returned. Only the deviation
+            from that mean is then filtered. It needs `positions="last"`.
     """
     _check_number("cutoff_period", cutoff_period)
     choose = _Band("low", cutoff_period)
@@ -84,7 +81,7 @@ def single_pass(
     positions: str | Indices = "last",
     convention: str = "exact",
     numbers: Numbers = None,
-    keep_mean: Problems | None = None,
+    keep_mean: Means = None,
 ) -> Filter:
     """Remove every wave but one.
 
@@ -98,8 +95,8 @@ def single_pass(
             unembedding and the basis of Zhou et al.
         numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
             numbers from 0.
-        keep_mean: Problems on which to take the intact model's mean. Only the deviation from that mean is then
-            filtered. It needs `positions="last"`.
+        keep_mean: Problems on which to take the intact model's mean, or what `Study.mean` returned. Only the deviation
+            from that mean is then filtered. It needs `positions="last"`.
     """
     if component is None:
         _check_number("period", period)
@@ -122,7 +119,7 @@ def remove_periods(
     positions: str | Indices = "last",
     convention: str = "exact",
     numbers: Numbers = None,
-    keep_mean: Problems | None = None,
+    keep_mean: Means = None,
 ) -> Filter:
     """Remove any set of waves, given by period, by index or both, and spare all the others.
 
@@ -142,8 +139,8 @@ def remove_periods(
             unembedding and the basis of Zhou et al.
         numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
             numbers from 0.
-        keep_mean: Problems on which to take the intact model's mean. Only the deviation from that mean is then
-            filtered. It needs `positions="last"`.
+        keep_mean: Problems on which to take the intact model's mean, or what `Study.mean` returned. Only the deviation
+            from that mean is then filtered. It needs `positions="last"`.
     """
     choose, (held, holding) = _Listed.of(periods, components), _holder(hold, hold_components)
     label = f"remove {choose.label()}{holding}"
@@ -162,7 +159,7 @@ def steer(
     positions: str | Indices = "last",
     convention: str = "exact",
     numbers: Numbers = None,
-    keep_mean: Problems | None = None,
+    keep_mean: Means = None,
 ) -> Steering:
     """Turn the chosen waves and spare all the others, so that the answer should move by `shift`.
 
@@ -179,8 +176,8 @@ def steer(
             unembedding and the basis of Zhou et al.
         numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
             numbers from 0.
-        keep_mean: Problems on which to take the intact model's mean. Only the deviation from that mean is then turned.
-            It needs `positions="last"`.
+        keep_mean: Problems on which to take the intact model's mean, or what `Study.mean` returned. Only the deviation
+            from that mean is then turned. It needs `positions="last"`.
     """
     _check_number("shift", shift)
     choose, (held, holding) = _Listed.of(periods, components), _holder(hold, hold_components)

@@ -11,10 +11,7 @@ from torch import Tensor
 from mechfourier.core.edit import Indices, Point, Sites, as_sites
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.verdicts import (
-    UNTESTED,
-    verdict_sentences,
-)
+from mechfourier.core.verdicts import UNTESTED, verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.filters.ablation import LEAKAGE
 from mechfourier.fourier.filters.bands import remove_periods
@@ -26,14 +23,7 @@ from mechfourier.interventions import MODULES
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.plots.spectra import SITE_NAMES
-from mechfourier.study import (
-    CONTROL_EXAMPLES,
-    INTACT,
-    Evidence,
-    Numbers,
-    Study,
-    Trial,
-)
+from mechfourier.study import CONTROL_EXAMPLES, INTACT, Evidence, Numbers, Study, Trial
 
 _MAPPED_CONTROLS = 2
 _MAX_MODULUS = 1000
@@ -193,7 +183,7 @@ def causal_map(
         table.loc[list(trials).index(worst), verdict.index] = verdict
         draws.append(tested.draws(labels))
 
-    leakage = {k: removal(k)._facts(study)[2] for k in (*real, *random)}
+    leakage = {k: removal(k)._rank_and_leakage(space)[1] for k in (*real, *random)}
     errors = [space.shortest(evidence.scores[row]["predicted"] - evidence.scores[row]["answer"]) for row in trials]
     for m in (m for m in _MODULI if not space.spelling.ids or space.cycle % m == 0):
         table[f"accuracy_mod_{m}"] = [float((error % m == 0).double().mean()) for error in errors]

@@ -8,9 +8,7 @@ from mechfourier.core.errors import InputError
 from mechfourier.data import Problems
 from mechfourier.fourier.readout.final import answered_inside, tracking_waves
 from mechfourier.fourier.space import NumberSpace, Periods
-from mechfourier.study import (
-    Study,
-)
+from mechfourier.study import Study
 
 MOST_FOLLOWED = 16
 _MOST_READ = 512

@@ -19,17 +19,12 @@ from mechfourier.fourier.filters import maps
 from mechfourier.fourier.space import Frequencies, NumberLine, NumberSpace
 from mechfourier.fourier.transform import CONVENTIONS
 from mechfourier.interventions import OnDirections
-from mechfourier.study import (
-    Draws,
-    Numbers,
-    Parts,
-    Spelling,
-    Study,
-)
+from mechfourier.study import Draws, Numbers, Parts, Spelling, Study
 
 _ENOUGH_APART = 39
 
 Controls = Mapping[str, Sequence[Any]]
+Means = Problems | dict[Point, Tensor] | None
 Chooser = Callable[[NumberLine], Frequencies]
 Holder = Callable[[NumberLine], maps.Held]
 
@@ -70,19 +65,18 @@ class Filter(OnDirections):
         positions: str | Indices,
         convention: str,
         numbers: Numbers,
-        keep_mean: Problems | None,
+        keep_mean: Means,
         *,
         hold: Holder | None = None,
     ) -> None:
         check_choice("convention", convention, CONVENTIONS)
-        if keep_mean is not None and not isinstance(keep_mean, Problems):
-            raise InputError("keep_mean= takes the problems to average over, such as mf.addition().validation[:256].")
+        self._keep(keep_mean)
         self._place(as_sites(sites, (*STREAM_SITES, "embed")), layers, positions)
         if keep_mean is not None and self.positions != "last":
             raise InputError("keep_mean= averages the last position, so it needs positions='last'.")
         numbers = numbers.tolist() if hasattr(numbers, "tolist") else numbers  # type: ignore[union-attr]
         numbers = list(numbers) if isinstance(numbers, list) else numbers
-        self._set(_label=label, _choose=choose, _hold=hold, convention=convention, numbers=numbers, keep_mean=keep_mean)
+        self._set(_label=label, _choose=choose, _hold=hold, convention=convention, numbers=numbers)
 
     def components(self, model: Any) -> list[float]:
         """The components that it acts on. A period between two bins has a fractional index.
@@ -127,10 +121,9 @@ class Filter(OnDirections):
         own._set(_rivals=rivals)
         return own
 
-    def _facts(self, study: Study) -> tuple[NumberSpace, int, float]:
-        """In a study: its number space, its rank and its leakage."""
-        linear = self._checked_map(space := self._space(study))
-        return space, linear.rank, maps.leakage(space, self._choose(space), linear)
+    def _rank_and_leakage(self, space: NumberSpace) -> tuple[int, float]:
+        linear = self._checked_map(space)
+        return linear.rank, maps.leakage(space, self._choose(space), linear)
 
     def _describe(self) -> str:
         parts = [self._label]
@@ -185,7 +178,7 @@ class Filter(OnDirections):
         # Filters that would do the same to the same waves share the maps, and in the same places the runs too.
         action = repr((groups, held, getattr(self, "shift", None), self.convention, space.spelling))
         drawn = draws.once(action, lambda: [self._map_of(space, group) for group in groups])
-        place = bound.points, bound.positions, id(self.keep_mean)
+        place = bound.points, bound.positions, *self._mean_label()
         return draws.once((action, place), lambda: [self._remapped(bound, own, "random components") for own in drawn])
 
 

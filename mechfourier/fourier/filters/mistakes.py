@@ -13,19 +13,12 @@ from mechfourier.core.edit import as_indices
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result
 from mechfourier.core.stats import rate_columns
-from mechfourier.core.verdicts import (
-    FOUND,
-    listed,
-)
+from mechfourier.core.verdicts import FOUND, listed
 from mechfourier.data import Problems
 from mechfourier.fourier.filters.chance import against_shuffling, multiple_of, with_verdicts
 from mechfourier.fourier.space import wrapped
 from mechfourier.plots import charts
-from mechfourier.study import (
-    INTACT,
-    Numbers,
-    Study,
-)
+from mechfourier.study import INTACT, Numbers, Study
 
 _NEAR = 6
 _MAX_MODULI, _MAX_MODULUS = 1000, 10**9

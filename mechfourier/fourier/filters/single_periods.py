@@ -13,10 +13,7 @@ from mechfourier.core.edit import Indices
 from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
 from mechfourier.core.stats import rate_columns
-from mechfourier.core.verdicts import (
-    FOUND,
-    listed,
-)
+from mechfourier.core.verdicts import FOUND, listed
 from mechfourier.data import Problems
 from mechfourier.fourier.filters.bands import single_pass
 from mechfourier.fourier.filters.chance import against_shuffling, multiple_of, shuffled_errors, with_verdicts
@@ -25,10 +22,7 @@ from mechfourier.fourier.readout.final import final_logits
 from mechfourier.fourier.space import NumberSpace, Periods, wave_name
 from mechfourier.fourier.transform import band_limited
 from mechfourier.plots import charts
-from mechfourier.study import (
-    Numbers,
-    Study,
-)
+from mechfourier.study import Numbers, Study
 
 _FINAL_LOGITS, _EVERY_MODULE = "final logits", "every module"
 
@@ -127,7 +121,8 @@ def single_pass_analysis(
     components = (
         _usual(averaged, space) if periods is None and components is None else space.choose(periods, components)
     )
-    means = {_EVERY_MODULE: None, f"{_EVERY_MODULE}, mean kept": averaged.data[averaged.examples]}
+    with study.bare():
+        means = {_EVERY_MODULE: None, f"{_EVERY_MODULE}, mean kept": averaged.mean(sites=study.parts.writers())}
     try:
         conditions = {
             (kept, where): study.bind(single_pass(component=kept, keep_mean=mean))

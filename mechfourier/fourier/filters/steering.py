@@ -13,10 +13,7 @@ from torch import Tensor
 from mechfourier.core.edit import Indices, Sites, as_indices, as_sites
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.verdicts import (
-    listed,
-    verdict_sentences,
-)
+from mechfourier.core.verdicts import listed, verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.filters.bands import steer
 from mechfourier.fourier.filters.choice import choose_waves
@@ -28,13 +25,7 @@ from mechfourier.fourier.wording import shown
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.plots.spectra import SITE_NAMES
-from mechfourier.study import (
-    CONTROL_EXAMPLES,
-    INTACT,
-    Evidence,
-    Numbers,
-    Study,
-)
+from mechfourier.study import CONTROL_EXAMPLES, INTACT, Evidence, Numbers, Study
 
 _MAX_SHIFTS, _MAX_SHIFT = 1000, 10**15
 _MOST_SURVEYED = 128
@@ -163,10 +154,13 @@ def steering_test(
     if not (usable := [shift for shift, own in targets.items() if own[study.examples].isfinite().any()]):
         raise InputError(f"shifts={list(targets)} take every answer out of the number space. Choose smaller ones.")
 
+    with study.bare():
+        means = keep_mean and Study(model, keep_mean, space.spelling).mean(sites=sites, layers=layers)
+
     def turns(layer: int | None) -> dict[Any, Turn]:
         """In one layer, or with None at the table's place."""
         at = layer if layer is not None else max(layers) if "resid" in sites else layers
-        turn = partial(steer, periods=choice.facts["periods"], sites=sites, layers=at, keep_mean=keep_mean)
+        turn = partial(steer, periods=choice.facts["periods"], sites=sites, layers=at, keep_mean=means)
         return {(layer, shift): Turn(turn(shift), targets[shift]) for shift in usable}
 
     together = weigh_turns(study, turns(None), label="Steering", **options)

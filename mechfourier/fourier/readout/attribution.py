@@ -16,12 +16,7 @@ from mechfourier.fourier.space import NumberSpace
 from mechfourier.interventions import MODULES
 from mechfourier.plots import charts
 from mechfourier.plots.spectra import SITE_NAMES
-from mechfourier.study import (
-    Batch,
-    Numbers,
-    Study,
-    Tally,
-)
+from mechfourier.study import Batch, Numbers, Study, Tally
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)

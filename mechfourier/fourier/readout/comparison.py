@@ -7,16 +7,11 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.verdicts import (
-    listed,
-)
+from mechfourier.core.verdicts import listed
 from mechfourier.data import Problems
 from mechfourier.fourier.readout.lens import fourier_lens
 from mechfourier.plots import spectra
-from mechfourier.study import (
-    Numbers,
-    as_series,
-)
+from mechfourier.study import Numbers, as_series
 
 _MOST_PANELS = 4
 

@@ -8,11 +8,7 @@ from mechfourier.core.stats import LEVEL
 from mechfourier.fourier.significance import tracking_p_values
 from mechfourier.fourier.space import NumberSpace
 from mechfourier.fourier.transform import phases, transform
-from mechfourier.study import (
-    Batch,
-    Study,
-    Tally,
-)
+from mechfourier.study import Batch, Study, Tally
 
 _LEAST_TRACKING = 0.5
 _LEAST_SHARE = 0.01

@@ -1,6 +1,7 @@
 """The attention heads that write each period."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -10,21 +11,14 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from mechfourier.core.edit import Indices
-from mechfourier.core.verdicts import (
-    listed,
-)
+from mechfourier.core.verdicts import listed
 from mechfourier.data import Problems
 from mechfourier.fourier.readout.selection import one_token_answers, read_and_judge
 from mechfourier.fourier.space import NumberSpace, wave_name
-from mechfourier.fourier.spectra import Spectra, length_sums, readout_fields, sums_of, tracking_sums
+from mechfourier.fourier.spectra import Spectra, readout_fields, sums_with_answers
 from mechfourier.fourier.transform import transform
 from mechfourier.plots import charts
-from mechfourier.study import (
-    Batch,
-    Numbers,
-    Study,
-    Tally,
-)
+from mechfourier.study import Batch, Numbers, Study, Tally
 
 _MOST_SHOWN = 6
 
@@ -73,10 +67,8 @@ def head_lens(model: Any, problems: Problems, *, layers: Indices | None = None, 
         scale, own, by_layer = space.scale(batch[parts.last_residual])[:, None], answers[batch.rows], []
         for point, matrix in readouts.items():
             outputs = batch[point].to(matrix) / scale.to(matrix)
-            coefficients = transform(through(outputs, matrix))
-            by_layer.append(sums_of(coefficients) | tracking_sums(coefficients, own, space))
-            if space.is_short:
-                by_layer[-1] |= length_sums(through(outputs, parts.projection(point)), own, space)
+            writes = partial(through, outputs, parts.projection(point))
+            by_layer.append(sums_with_answers(transform(through(outputs, matrix)), writes, own, space))
         return Tally(_joined(by_layer))
 
     total, _, _, warnings = read_and_judge(study, work, sites=[*points, parts.last_residual], label="Heads")

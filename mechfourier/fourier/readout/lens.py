@@ -1,6 +1,7 @@
 """The Fourier logit lens: every layer's attention, MLP and residual, as spectra over the numbers."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -17,17 +18,11 @@ from mechfourier.data import Problems
 from mechfourier.fourier.modular.measures import KEY_SHARE
 from mechfourier.fourier.readout.selection import one_token_answers, read_and_judge
 from mechfourier.fourier.space import NumberSpace
-from mechfourier.fourier.spectra import Spectra, length_sums, power_sentence, readout_fields, sums_of, tracking_sums
+from mechfourier.fourier.spectra import Spectra, power_sentence, readout_fields, sums_with_answers
 from mechfourier.fourier.transform import transform
 from mechfourier.interventions import MODULES
 from mechfourier.plots import charts, spectra
-from mechfourier.study import (
-    Batch,
-    Numbers,
-    Parts,
-    Study,
-    Tally,
-)
+from mechfourier.study import Batch, Numbers, Parts, Study, Tally
 
 _TOLERANCES = {"exact": 0, "within_2": 2, "within_10": 10}
 
@@ -156,10 +151,9 @@ def fourier_lens(
     def work(batch: Batch) -> Tally:
         logits = stream_logits(space, batch)
         coefficients = transform(logits[..., : space.size], convention)
-        by_spectrum = coefficients.flatten(1, 2)
-        sums = sums_of(by_spectrum) | tracking_sums(by_spectrum, answers[batch.rows], space)
-        if space.is_short:
-            sums |= length_sums(_written(space, batch), answers[batch.rows], space)
+        sums = sums_with_answers(
+            coefficients.flatten(1, 2), partial(_written, space, batch), answers[batch.rows], space
+        )
         kept = {"coefficients": coefficients} if keep_coefficients else {}
         return Tally(sums, rows={"guess": logits[:, -1].argmax(-1).int(), **kept})
 

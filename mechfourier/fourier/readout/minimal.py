@@ -34,11 +34,7 @@ from mechfourier.fourier.transform import band_limited, transform
 from mechfourier.fourier.wording import shown
 from mechfourier.plots import charts
 from mechfourier.plots.theme import CONTROL
-from mechfourier.study import (
-    Numbers,
-    Scores,
-    Study,
-)
+from mechfourier.study import Numbers, Scores, Study
 
 _CANDIDATES = 40
 _MOST_NAMED = 12

@@ -11,9 +11,7 @@ from torch import Tensor
 from mechfourier.core.edit import MAX_INDICES, Indices, Point
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result
-from mechfourier.core.verdicts import (
-    verdict_sentences,
-)
+from mechfourier.core.verdicts import verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.readout.selection import one_token_answers
 from mechfourier.fourier.space import NumberSpace, wave_name
@@ -21,13 +19,7 @@ from mechfourier.fourier.top_neurons import silence_top
 from mechfourier.fourier.wording import removal_sentences
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
-from mechfourier.study import (
-    CONTROL_EXAMPLES,
-    INTACT,
-    Batch,
-    Numbers,
-    Study,
-)
+from mechfourier.study import CONTROL_EXAMPLES, INTACT, Batch, Numbers, Study
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)

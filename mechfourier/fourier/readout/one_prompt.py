@@ -17,10 +17,7 @@ from mechfourier.fourier.readout.lens import stream_logits, stream_points
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
 from mechfourier.fourier.transform import transform, waves
 from mechfourier.plots import number_line
-from mechfourier.study import (
-    Numbers,
-    Study,
-)
+from mechfourier.study import Numbers, Study
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)

@@ -7,11 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mechfourier.core.errors import InputError, warn
-from mechfourier.study import (
-    Batch,
-    Study,
-    Tally,
-)
+from mechfourier.study import Batch, Study, Tally
 
 _MOST_JUDGED = 512
 

@@ -14,10 +14,7 @@ from mechfourier.fourier.space import NumberSpace
 from mechfourier.fourier.spectra import Spectra, power_sentence, readout_fields, sums_of
 from mechfourier.fourier.transform import transform
 from mechfourier.plots.spectra import spectrum_lines
-from mechfourier.study import (
-    Numbers,
-    Study,
-)
+from mechfourier.study import Numbers, Study
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
