@@ -105,6 +105,7 @@ def test_a_file_in_format_1_opens_whole(name, tmp_path, monkeypatch):
     assert figures or name in WITHOUT_A_FIGURE
     assert all(figure.data for figure in figures)
     monkeypatch.setattr(type(result), "figures", lambda _: figures)  # Drawing is the slow part.
+    monkeypatch.setattr("mechfourier.report.page.get_plotlyjs", str)
     assert mf.Report(result).html().count("<figure>") == len(figures)
 
     again = result.save(tmp_path / "again")

@@ -43,6 +43,11 @@ def _unmeasured(*columns: str) -> dict[str, float]:
     return dict.fromkeys(columns, nan)
 
 
+def _draw_count(saved: Saved) -> int:
+    numbers = saved.get("draws", pd.DataFrame()).get("draw", ())
+    return int(max(numbers)) + 1 if len(numbers) else saved["provenance"].get("controls", 19)
+
+
 def _judged(name: str = "table", effect: str = "damage") -> Callable[[Saved], pd.DataFrame]:
     """Gives one of a result's tables the `q_value` and the `verdict` that follow from its p-values and intervals."""
 
@@ -50,7 +55,7 @@ def _judged(name: str = "table", effect: str = "damage") -> Callable[[Saved], pd
         table = saved[name]
         p, low = (table.get(column, pd.Series(nan, table.index)) for column in ("p_value", f"{effect}_low"))
         q = pd.Series(q_values(p.mask(p.notna() & (low <= 0), 1.0).tolist()), table.index, float)
-        is_unbeaten = np.isclose(p, 1 / (1 + saved["provenance"].get("controls", 19))) & ~(low <= 0)
+        is_unbeaten = np.isclose(p, 1 / (1 + _draw_count(saved))) & ~(low <= 0)
         verdict = np.select([q.isna(), q <= LEVEL, is_unbeaten], [UNTESTED, FOUND, UNDECIDED], NOT_FOUND)
         return table.assign(p_value=p, q_value=q, verdict=verdict)
 
@@ -79,9 +84,7 @@ def _as_evidence(name: str, kind: str, effect: str = "damage") -> Callable[[Save
                 missing |= {f"control_{measure}": [nan, table[measure][2], nan] for measure in ("accuracy", "loss")}
             table = _changed(table, {}, missing)
         is_tested = table["p_value"].notna()
-        return table.assign(
-            control=np.where(is_tested, kind, ""), draws=is_tested * saved["provenance"].get("controls", 19)
-        )
+        return table.assign(control=np.where(is_tested, kind, ""), draws=is_tested * _draw_count(saved))
 
     return evidence
 
@@ -92,9 +95,9 @@ def _with_excluded_verdicts(saved: Saved) -> pd.DataFrame:
     return table.assign(**excluded.add_prefix("excluded_"))
 
 
-def _removal_verdicts(table: pd.DataFrame) -> np.ndarray:
-    p = table["removal_p_value"]
-    return np.select([p.isna(), p <= LEVEL], [UNTESTED, FOUND], NOT_FOUND)
+def _with_removal_verdicts(saved: Saved) -> pd.DataFrame:
+    removal = saved["table"].assign(p_value=saved["table"]["removal_p_value"])
+    return saved["table"].assign(removal_verdict=_judged()(saved | {"table": removal})["verdict"])
 
 
 def _with_effect(measure: str) -> Callable[[Saved], pd.DataFrame]:
@@ -126,7 +129,7 @@ def _mean_cosine_as_draw(saved: Saved) -> pd.DataFrame:
     return saved["table"][["layer"]].assign(draw=0, cosine=saved["table"]["without_random"]).dropna()
 
 
-def _noted(note: str, when: Callable[[Saved], bool]) -> Callable[[Saved], list[str]]:
+def _noted(note: str, when: Callable[[Saved], bool] = bool) -> Callable[[Saved], list[str]]:
     """For a number that was measured otherwise than today's summary says."""
     return lambda saved: [*saved["notes"], note] if when(saved) else saved["notes"]
 
@@ -136,6 +139,7 @@ def _with_unmeasured_metric(saved: Saved) -> pd.DataFrame:
 
 
 _BY_LOSS = "In this file the p-values and the verdicts are those of the loss, and not of the metric."
+_WITHOUT_TOKENS = "In this file no reading was set against the prompt's own tokens. Run it again before you cite one."
 _FIRST_LAYER = "In this file the values were removed only where they first appear. Later layers may have restored them."
 _BY_CONTROL = [
     name
@@ -178,7 +182,7 @@ CHANGES: dict[str, Change] = {
         rewritten={
             "removal": _as_evidence("removal", "units"),
             "provenance": _with_top_share,
-            "notes": _noted("In this file the neurons were zeroed, and not held at their means.", lambda _: True),
+            "notes": _noted("In this file the neurons were zeroed, and not held at their means."),
         },
     ),
     "Overlap": Change(rewritten={"table": _as_evidence("table", "dims"), "scores": _as_evidence("scores", "dims")}),
@@ -207,16 +211,18 @@ CHANGES: dict[str, Change] = {
         }
     ),
     "PlaneEffects": Change(
-        new_columns={"q_value": nan, "removal_verdict": _removal_verdicts}, rewritten={"draws": _with_effect("moved")}
+        new_columns={"q_value": nan},
+        rewritten={"table": _with_removal_verdicts, "draws": _with_effect("moved"), "notes": _noted(_WITHOUT_TOKENS)},
     ),
     "PeriodEffects": Change(rewritten={"table": _judged(effect="followed"), "draws": _with_effect("followed")}),
     "PlaneWriters": Change(rewritten={"removal": _with_silenced_neurons}),
     "ModularAnalysis": Change(columns={"control": "control_value"}, rewritten={"table": _judged()}),
-    "Planes": Change(new_columns=_unmeasured("token_r2") | _GAIN),
+    "Planes": Change(new_columns=_unmeasured("token_r2") | _GAIN, rewritten={"notes": _noted(_WITHOUT_TOKENS)}),
     "Probes": Change(
         new_columns=_unmeasured("p_value", "token_kappa")
         | _GAIN
-        | {"readable": lambda table: (table["kappa"] >= 0.5) & ~(table["p_value"] > 0.05)}
+        | {"readable": lambda table: (table["kappa"] >= 0.5) & ~(table["p_value"] > 0.05)},
+        rewritten={"notes": _noted(_WITHOUT_TOKENS)},
     ),
 }
 
