@@ -17,10 +17,6 @@ from mechfourier.core.verdicts import check_controls
 from mechfourier.engine.pushes import Push
 from mechfourier.models.backends import Backend
 
-DRAWS = 19
-"""The fewest draws that can give a p-value of 0.05."""
-MAX_DRAWS = 1000
-
 Controls = Mapping[str, Sequence[Change]]
 """For each kind of control, its draws."""
 Units = dict[Point, tuple[int, ...]]
@@ -38,7 +34,7 @@ class Draws:
         seed: Fixes them all.
     """
 
-    count: int = DRAWS
+    count: int
     seed: int = 0
     _drawn: dict[Hashable, list[Any]] = field(default_factory=dict, repr=False, compare=False)
     _made: dict[Hashable, list[Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -198,11 +194,3 @@ class RandomTurn:
         phases = torch.fft.rfft(torch.randn(width, generator=generator, dtype=torch.float64)).sgn()
         order = torch.randperm(width, generator=generator)
         return signs.to(like), phases.to(like.device, like.dtype.to_complex()), order.to(like.device)
-
-
-def pushes(edit: Edit, draws: Draws) -> list[Change]:
-    return draws.pushes(edit)
-
-
-def random_units(backend: Backend, real: Units, draws: Draws, *, alike: bool = False) -> list[Units]:
-    return draws.units(backend, real, alike=alike)

@@ -30,7 +30,7 @@ from mechfourier.core.fingerprint import fingerprint
 from mechfourier.data.problems import Problems
 from mechfourier.data.tokenizing import pad
 from mechfourier.engine.answers import ProblemSet
-from mechfourier.interventions.controls import Controls, Draws, pushes, random_units
+from mechfourier.interventions.controls import Controls, Draws
 from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.backends.base import Hook
 from mechfourier.models.calls import CallLayouts
@@ -140,8 +140,8 @@ class Intervention:
     def _controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
         """What could otherwise explain its effect, as draws of each kind. `bound` is what `_bind` returned."""
         if self.units is None:
-            return {"push": pushes(bound, draws)}
-        others = random_units(backend, dict.fromkeys(bound.points, self.units), draws, alike=True)
+            return {"push": draws.pushes(bound)}
+        others = draws.units(backend, dict.fromkeys(bound.points, self.units), alike=True)
         return {"units": [moved(bound, units) for units in others]}
 
     # What they share.

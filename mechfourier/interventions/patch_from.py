@@ -24,7 +24,7 @@ from mechfourier.core.edit import (
 from mechfourier.core.errors import InputError
 from mechfourier.core.fingerprint import fingerprint
 from mechfourier.engine.states import Activations
-from mechfourier.interventions.controls import Controls, Draws, Units, pushes, random_units
+from mechfourier.interventions.controls import Controls, Draws, Units
 from mechfourier.interventions.directions import (
     Applied,
     OnDirections,
@@ -128,13 +128,13 @@ class Patch(Intervention):
             # A draw may lie in another layer, which given activations serve as they can.
             controls["units"] = [
                 moved(with_function(bound, replace(swap, units=units)), units)
-                for units in random_units(backend, swap.units, draws, alike=True)
+                for units in draws.units(backend, swap.units, alike=True)
                 if all(map(swap.source.has, units))
             ]
         if swap.outside is not None:
             swaps = [replace(swap, outside=Applied(linear)) for linear in random_removals(swap.outside.linear, draws)]
             controls["directions"] = [with_function(bound, other) for other in swaps]
-        return controls | {"push": pushes(bound, draws)}
+        return controls | {"push": draws.pushes(bound)}
 
 
 def _whole_operands(positions: Positions) -> Positions:

@@ -12,9 +12,10 @@ from mechfourier.models.series import as_series
 from mechfourier.study.batch import Batch
 from mechfourier.study.evidence import Evidence
 from mechfourier.study.shorthand import tokenizer_of
-from mechfourier.study.study import CONTROL_EXAMPLES, Study
+from mechfourier.study.study import Study
 from mechfourier.study.sweep import Sweep
 from mechfourier.study.trials import Trial
+from mechfourier.study.weighing import CONTROL_EXAMPLES
 
 __all__ = [
     "COMPETENT",

@@ -20,7 +20,6 @@ from mechfourier.engine.losses import UNLABELLED
 from mechfourier.engine.predictions import Predictions, predictions_of
 from mechfourier.engine.samples import SampleBatch
 from mechfourier.engine.tally import Tally
-from mechfourier.evaluation.metrics import Measurer, Metric
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.stretches import in_stretches, is_long
 from mechfourier.models.devices import free_memory
@@ -30,6 +29,7 @@ from mechfourier.models.layout import Layout
 from mechfourier.models.precision import widened
 from mechfourier.models.record import active_edits
 from mechfourier.study.batch import Batch
+from mechfourier.study.metrics import Measurer, Metric
 
 Reduce = Callable[[Point, Tensor, Batch], Tensor]
 _PATTERN_COPIES = 5  # The scores, those masked, their softmax, the rows that are read, and what reduces them.

@@ -7,11 +7,12 @@ from mechfourier.core.edit import Indices, Sites
 from mechfourier.core.errors import InputError
 from mechfourier.data.spelling import Numbers
 from mechfourier.engine.states import Activations
-from mechfourier.evaluation.metrics import Metric
-from mechfourier.evaluation.score import Score
 from mechfourier.models import hub
-from mechfourier.study.study import CONTROL_EXAMPLES, Study
+from mechfourier.study.metrics import Metric
+from mechfourier.study.score import Score
+from mechfourier.study.study import Study
 from mechfourier.study.sweep import Sweep
+from mechfourier.study.weighing import CONTROL_EXAMPLES
 
 
 def evaluate(

@@ -3,46 +3,40 @@
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import SITES, Change, Indices, Point, Sites, as_list, as_positions, as_sites, edits_in
-from mechfourier.core.errors import InputError, check_count, warn
+from mechfourier.core.edit import SITES, Change, Indices, Point, Sites, as_list, as_positions, as_sites
+from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import provenance
 from mechfourier.core.stats import evenly_spaced
-from mechfourier.core.verdicts import check_controls
-from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, Spelling
-from mechfourier.engine.answers import ProblemSet, competence_notes, spelling_notes
-from mechfourier.engine.dataset import Dataset
-from mechfourier.engine.losses import UNLABELLED
-from mechfourier.engine.samples import Samples
-from mechfourier.engine.scoring import INTACT, Scores, dataset_for, notes_on, score
+from mechfourier.engine.answers import competence_notes, spelling_notes
+from mechfourier.engine.scoring import INTACT
 from mechfourier.engine.states import Activations
-from mechfourier.engine.views import cut_to_openings, pictures_of
-from mechfourier.evaluation.activations import activations_of
-from mechfourier.evaluation.metrics import Metric, needs_intact, observer_of
-from mechfourier.evaluation.score import Score, score_of
+from mechfourier.engine.views import pictures_of
 from mechfourier.interventions.controls import Draws
-from mechfourier.interventions.patching import check_hook, patched, steps_in
+from mechfourier.interventions.patching import steps_in
 from mechfourier.interventions.quantization.calibration import input_maxima
 from mechfourier.models.backends import backend_of
 from mechfourier.models.readout import Readout, readout, require_linear_writers
-from mechfourier.models.record import circle_for, model_facts, settled, suspended, writing_numbers
+from mechfourier.models.record import model_facts, settled, suspended
+from mechfourier.study.activations import activations_of
+from mechfourier.study.aims import Derive
 from mechfourier.study.batch import Batch
 from mechfourier.study.evidence import Evidence
+from mechfourier.study.metrics import Metric
 from mechfourier.study.reading import Reader, Reduce
 from mechfourier.study.readouts import under_active_edits
+from mechfourier.study.rows import Rows
+from mechfourier.study.score import Score, score_of
 from mechfourier.study.splits import set_aside
 from mechfourier.study.sweep import Sweep
-from mechfourier.study.trials import Binder, Trial, is_change
-from mechfourier.study.weighing import Derive, Weighing
+from mechfourier.study.trials import Binder, as_trial, trials_of
+from mechfourier.study.weighing import CONTROL_EXAMPLES, Asked, Weighing
 
-CONTROL_EXAMPLES = 64
-"""Draws are scored on this many evenly spaced examples, and the real condition is ranked on the same ones."""
 READABLE_SITES = (*SITES, "pattern", "query", "key", "value")
 
 
@@ -77,19 +71,11 @@ class Study:
     ) -> None:
         check_count("seed", seed, 0)
         self.model, self.parts, self.seed = model, backend_of(model), seed
-        if max_tokens is not None and self.parts.modality != "text":
-            raise InputError(
-                f"max_tokens= is for text, but {self.parts.name} takes {self.parts.modality}. Leave it out."
-            )
         self.data = list(data) if hasattr(data, "__next__") else data
-        self._numbers, self._options = numbers, {"sample": sample, "max_tokens": max_tokens, "seed": seed}
-        self._rows: list[int] | None = None
-        self._notes: list[str] = []
-        self._is_scored = True
-        self._datasets: dict[Hashable, Dataset] = {}
+        self._rows = Rows(self.parts, self.data, numbers, sample, max_tokens, seed)
 
     def __len__(self) -> int:
-        return len(self._dataset()) if self._rows is None else len(self._rows)
+        return len(self.rows)
 
     def __repr__(self) -> str:
         return f"Study({self.parts.name}, {'no data' if self.data is None else f'{len(self):,} rows'})"
@@ -99,49 +85,49 @@ class Study:
     @property
     def rows(self) -> list[int]:
         """Its rows' places in the whole study, of which `take` and `split` give parts."""
-        return list(range(len(self)) if self._rows is None else self._rows)
+        return self._rows.places()
 
     @property
     def examples(self) -> list[int]:
         """For each row, the place of its example in the data that you gave."""
-        return self._dataset().origin
+        return self._rows.dataset().origin
 
     @property
     def token_ids(self) -> Sequence[Sequence[int]]:
         """Each row's tokens, as the model is given them, but for any masks."""
-        if (rows := self._dataset().token_rows()) is None:
+        if (rows := self._rows.dataset().token_rows()) is None:
             raise InputError(f"{self.parts.name} takes {self.parts.modality}, which has no tokens.")
         return rows
 
     @property
     def prompts(self) -> list[str]:
         """Each problem's prompt, as it is tokenized."""
-        return self._problems().prompts
+        return self._rows.problems().prompts
 
     @property
     def answers(self) -> list[Any]:
         """Each problem's answer, or the digit of it that is asked for."""
-        return self._problems().targets
+        return self._rows.problems().targets
 
     @property
     def answer_ids(self) -> list[list[int]]:
         """The tokens of each problem's answer."""
-        return self._problems().answer_ids
+        return self._rows.problems().answer_ids
 
     @property
     def numbers(self) -> Spelling:
         """The number space: its `values`, and the `token_ids` that spell them."""
-        return settled(self.parts, self._asked_numbers())
+        return settled(self.parts, self._rows.asked_numbers())
 
     @property
     def objective(self) -> str:
         """What its loss measures, such as "answer", "next-token", "masked-LM", "label" or "divergence"."""
-        return self._dataset().objective
+        return self._rows.dataset().objective
 
     @property
     def notes(self) -> list[str]:
         """Warnings about the data, for a result's notes."""
-        return list(dict.fromkeys([*self._notes, *(() if self.data is None else self._dataset().notes)]))
+        return [] if self.data is None else list(dict.fromkeys(self._rows.dataset().notes))
 
     def provenance(self, **facts: Any) -> dict[str, Any]:
         """For a result: the model, what acts on it, the size of the data, the seed and the libraries' versions.
@@ -149,7 +135,7 @@ class Study:
         Args:
             **facts: The analysis's own options.
         """
-        own = model_facts(self.parts) if self.data is None else self._facts(self._dataset())
+        own = model_facts(self.parts) if self.data is None else self._rows.facts(self._rows.dataset())
         return provenance(**own | facts)
 
     def readout(self, token_ids: Sequence[int], *, edited: bool = False) -> Readout:
@@ -176,7 +162,7 @@ class Study:
         Args:
             top_tokens: The top token after each problem's prompt.
         """
-        problems = self._problems()
+        problems = self._rows.problems()
         correct = top_tokens == torch.tensor([answer[0] for answer in problems.answer_ids])
         respelled = (problems.values_of(top_tokens) == torch.tensor(problems.targets)) & ~correct
         return competence_notes(self.parts, correct) + spelling_notes(respelled)
@@ -199,22 +185,18 @@ class Study:
         Args:
             condition: An intervention, or a list of them.
         """
-        with self._in_its_numbers():
+        with self._rows.in_their_numbers():
             return Binder(self.parts).bind(condition)
 
     def pictures(self) -> Tensor:
         """Its images as the model sees them, cropped and resized, as bytes `[image, height, width, 3]`."""
         if self.parts.modality != "image":
             raise InputError(f"{self.parts.name} takes {self.parts.modality}, which has no pictures.")
-        return pictures_of(self._samples())
+        return pictures_of(self._rows.samples())
 
     def unscored(self) -> "Study":
         """The study of the same data, only to be read: labels are ignored, and the pieces of a text do not overlap."""
-        if self._rows is not None and self._is_scored:
-            raise InputError("Without scores texts are cut differently, so call this before you take rows or split.")
-        part = copy.copy(self)
-        part._is_scored = False
-        return part
+        return self._of(self._rows.unscored())
 
     def openings(self, max_tokens: int) -> "Study":
         """The unscored study of the start of each text. One that is longer than the model's context has several.
@@ -222,14 +204,7 @@ class Study:
         Args:
             max_tokens: How many tokens to keep of each, special ones included. Images and clips stay whole.
         """
-        check_count("max_tokens", max_tokens, 4)
-        if self._rows is not None:
-            raise InputError("Openings are cut from whole texts, so call this before you take rows or split.")
-        if self.parts.modality != "text":
-            return self.unscored()
-        part = Study(self.model, self.data, **self._options | {"max_tokens": max(self.parts.context, 4)}).unscored()
-        cut_to_openings(part._samples(), max_tokens)
-        return part
+        return self._of(self._rows.openings(max_tokens))
 
     # Holding data out.
 
@@ -239,12 +214,7 @@ class Study:
         Args:
             rows: Which of this study's rows, each at most once.
         """
-        own, part = range(len(self)) if self._rows is None else self._rows, copy.copy(self)
-        chosen = as_list("rows", rows)
-        if not chosen or len(set(chosen)) < len(chosen) or not all(0 <= row < len(own) for row in chosen):
-            raise InputError(f"rows= must list some of the rows 0 to {len(own) - 1}, each at most once.")
-        part._rows = [own[row] for row in chosen]
-        return part
+        return self._of(self._rows.take(rows))
 
     def at_most(self, count: int | None) -> "Study":
         """The study of evenly spaced rows.
@@ -262,21 +232,13 @@ class Study:
         Rows that are alike stay on one side, and so do the pieces of a text, where there are enough texts for that.
 
         Args:
-            validation: Other data to choose on. All of this study then tests.
+            validation: Other data to choose on, less any rows that this study has too. All of this study then tests.
             share: The share that chooses. By default a quarter, but up to a half where that would be under 32.
             by: A label for each row, such as its answer. Rows with the same label stay on one side.
         """
         if validation is not None:
-            numbers = self._problems().spelling if isinstance(self.data, Problems) else None
-            choosing, testing = Study(self.model, validation, numbers, **self._options), copy.copy(self)
-            seen = set(map(tuple, choosing._dataset().token_rows() or ()))
-            if shared := sum(tuple(row) in seen for row in self._dataset().token_rows() or ()):
-                testing._notes = [
-                    *self._notes,
-                    f"{shared:,} test rows are also validation rows, so they score too well.",
-                ]
-            return choosing, testing
-        aside, rest = set_aside(self._dataset(), by, share, self.seed)
+            return self._of(self._rows.other(validation)), self
+        aside, rest = set_aside(self._rows.dataset(), by, share, self.seed)
         return self.take(aside), self.take(rest)
 
     # Reading.
@@ -301,16 +263,7 @@ class Study:
             raise InputError(
                 "A pattern grows with the square of the length, so it is not kept. Read it with Study.total."
             )
-        if self._numbers is not None and not isinstance(self.data, Problems):
-            raise InputError("numbers= says how to write answers, so it needs problems as the data.")
-        points, where = self._points(sites, layers), as_positions(positions)
-        dataset = self._dataset(scored=False, whole=True)
-        blank = dataset.size - len(set(dataset.origin))
-        if blank and self._rows is None and self._options["sample"] is None:
-            warn(
-                f"{blank:,} texts have no tokens, and so no rows. `index['example']` says which text each row is from."
-            )
-        return activations_of(dataset, points, where, skip_massive)
+        return activations_of(self._rows, self._points(sites, layers), as_positions(positions), skip_massive)
 
     def total(
         self,
@@ -352,7 +305,7 @@ class Study:
             label: For the progress bar.
         """
         conditions = {name: self.bind(own) for name, own in ({None: []} if under is None else under).items()}
-        dataset = self._dataset(conditions.values(), scored=logits is not False or gradient_of is not None)
+        dataset = self._rows.dataset(conditions.values(), scored=logits is not False or gradient_of is not None)
         points, where = self._points(sites, layers), as_positions(positions)
         totals = Reader(dataset, points, where, logits, gradient_of, reduce, skip_massive, by_query).total(
             function, conditions, label
@@ -386,7 +339,7 @@ class Study:
             skip_massive: Leave out each token that holds a massive value in any layer.
         """
         self.parts.require_unfolded("Measuring the linear layers' inputs")
-        dataset, products = self._dataset(), self.parts.linear_inputs()
+        dataset, products = self._rows.dataset(), self.parts.linear_inputs()
         maxima = input_maxima(dataset, products, "Channel ranges", head=True, skip_massive=skip_massive)
         return {name: values.float() for name, values in maxima.items()}
 
@@ -401,8 +354,7 @@ class Study:
                 data, and `intact`, the intact model's logits.
             decode: For problems, decode even one-token answers until the number ends.
         """
-        is_part = self._rows is not None or self._options["sample"] is not None
-        return score_of(self._dataset(decode=decode, against_bare=True), metric, is_part)
+        return score_of(self._rows.dataset(decode=decode, against_bare=True), metric, self._rows.is_part)
 
     def sweep(self, conditions: Mapping[Any, Any], **options: Any) -> Sweep:
         """Score the model under each of some conditions, beside the random controls that each has to beat.
@@ -414,7 +366,7 @@ class Study:
         if not conditions:
             raise InputError("conditions= must map names to interventions, and it is empty.")
         evidence = self.weigh(conditions, **{"label": "Sweep"} | options)
-        steps = {str(name): steps_in(_as_trial(own).condition) for name, own in conditions.items()}
+        steps = {str(name): steps_in(as_trial(own).condition) for name, own in conditions.items()}
         return Sweep.of(evidence, conditions={name: [_label(step) for step in own] for name, own in steps.items()})
 
     def weigh(
@@ -453,22 +405,10 @@ class Study:
             sizes: Keep "squares" in each condition's scores: the squared lengths of its changes and of the vectors met.
             label: For the progress bar.
         """
-        check_controls(controls)
-        if control_examples is not None:
-            check_count("control_examples", control_examples, CONTROL_EXAMPLES)
-        trials, binder = self._trials(conditions, measure, direction), Binder(self.parts)
-        steps = {name: steps_in(trial.condition) for name, trial in trials.items()}
-        hooked = {name: own for name, own in steps.items() if not all(map(is_change, own))}
-        with self._in_its_numbers():
-            bound = [binder.bind([step for step in own if is_change(step)]) for own in steps.values()]
-            dataset = self._dataset(bound)
-            facts = self._facts(dataset) | {"objective": dataset.objective}
-            apart = {name: self._score_hooked(dataset, own, metric, observe, facts) for name, own in hooked.items()}
-            run = {name: trial for name, trial in trials.items() if name not in hooked}
-            options = controls, control_examples, metric, observe, derive, baseline, self.seed, label, sizes
-            found = Weighing(dataset, binder, run, *options).run(apart, list(trials))
-        notes = self._notes + notes_on(dataset, found.scores[INTACT], competence=not facts["active"]) + found.notes
-        return replace(found, provenance=facts | found.provenance, notes=list(dict.fromkeys(notes)))
+        trials = trials_of(self.model, conditions, measure, direction)
+        asked = Asked(controls, control_examples, metric, observe or {}, derive, baseline, sizes, label)
+        with self._rows.in_their_numbers():
+            return Weighing(self._rows, trials, asked).run()
 
     def survey(
         self, conditions: Mapping[Any, Any], *, top: int = 1, validation: Any = None, **options: Any
@@ -492,54 +432,10 @@ class Study:
             chosen[baseline] = conditions[baseline]
         return surveyed, testing.weigh(chosen, **options)
 
-    # Its data as the engine takes it.
-
-    def _asked_numbers(self) -> Numbers:
-        return circle_for(self.parts, self.data, self._numbers)
-
-    def _in_its_numbers(self) -> AbstractContextManager[None]:
-        asked = self._asked_numbers() if self.data is None or isinstance(self.data, Problems) else None
-        return writing_numbers(self.parts, None if asked is None else settled(self.parts, asked))
-
-    def _dataset(
-        self, conditions: Iterable[Sequence[Change]] = (), *, scored: bool = True, whole: bool = False, **how: bool
-    ) -> Dataset:
-        """The rows, spelled as these conditions need. Unless `scored`, texts are unmasked; if `whole`, also uncut."""
-        if self.data is None:
-            raise InputError("This study has no data. Give problems, texts, images or audio as its second argument.")
-        if scored and not self._is_scored and (conditions or how):
-            raise InputError("This study is unscored, and only for reading. Score the study that it came from.")
-        scored = scored and self._is_scored
-        options: dict[str, Any] = self._options | {name: True for name, value in how.items() if value}
-        if isinstance(self.data, Problems):
-            edits = tuple(edit for condition in conditions for edit in edits_in(condition))
-            options["numbers"] = settled(self.parts, self._asked_numbers(), edits)
-            options.pop("against_bare", None)
-        elif not self._is_scored or (not scored and self._rows is None):
-            options["scored"] = False
-            options["max_tokens"] = options["max_tokens"] or (max(self.parts.context, 4) if whole else None)
-        if (key := tuple(options.items())) not in self._datasets:
-            self._datasets[key] = dataset_for(self.parts, self.data, **{"numbers": self._numbers} | options)
-        if self._rows is None:
-            return self._datasets[key]
-        part = self._datasets[key].take(self._rows)
-        if isinstance(part, Samples):
-            part.scored = scored
+    def _of(self, rows: Rows) -> "Study":
+        part = copy.copy(self)
+        part._rows, part.data = rows, rows.data
         return part
-
-    def _samples(self) -> Samples:
-        if not isinstance(dataset := self._dataset(), Samples):
-            raise InputError("This needs texts, images or audio, and the data is problems.")
-        return dataset
-
-    def _problems(self) -> ProblemSet:
-        if not isinstance(dataset := self._dataset(), ProblemSet):
-            raise InputError("This needs problems with answers, such as mf.addition().test, and the data is not.")
-        return dataset
-
-    def _facts(self, dataset: Dataset) -> dict[str, Any]:
-        counted = {} if self._rows is None else {"examples": len(set(dataset.origin))}
-        return dataset.facts() | counted | {"seed": self.seed}
 
     def _points(self, sites: Any, layers: Indices | None) -> tuple[Point, ...]:
         given = as_list("sites", sites)
@@ -550,39 +446,6 @@ class Study:
         for point in points:
             self.parts.tap(point)
         return points
-
-    def _trials(self, conditions: Any, measure: str | None, direction: str | None) -> dict[Any, Trial]:
-        if not isinstance(conditions, Mapping):
-            raise InputError(
-                "conditions= must map names to interventions, such as {'no parity': mf.remove_periods(2)}."
-            )
-        if INTACT in conditions:
-            raise InputError(f"The condition {INTACT!r} is always the first row. Leave it out, or rename yours.")
-        trials = {name: _as_trial(own) for name, own in conditions.items()}
-        for step in (step for trial in trials.values() for step in steps_in(trial.condition) if not is_change(step)):
-            check_hook(self.model, step, "sweep")
-        return {
-            name: replace(trial, measure=trial.measure or measure, direction=trial.direction or direction)
-            for name, trial in trials.items()
-        }
-
-    def _score_hooked(
-        self, dataset: Dataset, steps: list[Any], metric: Metric | None, observe: Any, facts: dict[str, Any]
-    ) -> Scores:
-        if dataset.objective in UNLABELLED:
-            raise InputError(
-                "Without labels, a sweep compares interventions only. Score ordinary hooks with mf.evaluate."
-            )
-        if facts["active"] and any(map(needs_intact, [metric, *(observe or {}).values()])):
-            raise InputError(
-                "Inside mf.patched, an ordinary hook cannot be set against the intact logits. Sweep outside."
-            )
-        with patched(self.model, steps):
-            return score(dataset, {INTACT: ()}, "Sweep", observer_of(dataset, metric, observe, bare=True))[INTACT]
-
-
-def _as_trial(condition: Any) -> Trial:
-    return condition if isinstance(condition, Trial) else Trial(condition)
 
 
 def _label(step: Any) -> str:

@@ -1,7 +1,7 @@
 """A condition as it is tested: bound to a model, with its controls, its measure and its direction."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
@@ -9,9 +9,10 @@ from torch import Tensor
 from mechfourier.core.edit import Change, Condition, Edit, Rewiring
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.data.spelling import Spelling
+from mechfourier.engine.scoring import INTACT
 from mechfourier.interventions.controls import Draws
 from mechfourier.interventions.intervention import Intervention
-from mechfourier.interventions.patching import steps_in
+from mechfourier.interventions.patching import check_hook, steps_in
 from mechfourier.models.backends import Backend
 from mechfourier.models.hooks import attached
 from mechfourier.models.record import claimed
@@ -40,6 +41,25 @@ class Trial:
 
     def __post_init__(self) -> None:
         check_choice("direction", self.direction, (*DIRECTIONS, None))
+
+
+def as_trial(condition: Any) -> Trial:
+    return condition if isinstance(condition, Trial) else Trial(condition)
+
+
+def trials_of(model: Any, conditions: Any, measure: str | None, direction: str | None) -> dict[Any, Trial]:
+    """A user's conditions, checked. Each gets the measure and the direction unless it has its own."""
+    if not isinstance(conditions, Mapping):
+        raise InputError("conditions= must map names to interventions, such as {'no parity': mf.remove_periods(2)}.")
+    if INTACT in conditions:
+        raise InputError(f"The condition {INTACT!r} is always the first row. Leave it out, or rename yours.")
+    trials = {name: as_trial(own) for name, own in conditions.items()}
+    for step in (step for trial in trials.values() for step in steps_in(trial.condition) if not is_change(step)):
+        check_hook(model, step, "sweep")
+    return {
+        name: replace(trial, measure=trial.measure or measure, direction=trial.direction or direction)
+        for name, trial in trials.items()
+    }
 
 
 @runtime_checkable

@@ -1,236 +1,213 @@
 """Scoring conditions, and then drawing their controls in rounds."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from mechfourier.core.edit import Condition, edits_in
-from mechfourier.core.errors import InputError
+from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.stats import LEVEL, evenly_spaced
-from mechfourier.core.verdicts import UNDECIDED, Contest, draw_in_rounds, judged
-from mechfourier.data.problems import Problems
+from mechfourier.core.verdicts import UNDECIDED, Contest, check_controls, draw_in_rounds, judged
 from mechfourier.engine.answers import ProblemSet
 from mechfourier.engine.dataset import Dataset
-from mechfourier.engine.scoring import INTACT, Scores, score
-from mechfourier.evaluation.metrics import HARM, Metric, observer_of
+from mechfourier.engine.losses import UNLABELLED
+from mechfourier.engine.scoring import INTACT, Scores, notes_on, score
 from mechfourier.interventions.controls import Draws
-from mechfourier.interventions.patch_from import Patch, patch_from
-from mechfourier.interventions.patching import steps_in
-from mechfourier.study.evidence import USUAL_MEASURES, Evidence, change_in, mean_of
-from mechfourier.study.trials import Binder, Steers, Trial, identity
+from mechfourier.interventions.patch_from import patch_from
+from mechfourier.interventions.patching import patched, steps_in
+from mechfourier.study.aims import Aim, Derive, source_of, steering_in, with_values
+from mechfourier.study.evidence import USUAL_MEASURES, Evidence, mean_of
+from mechfourier.study.metrics import Metric, needs_intact, observer_of
+from mechfourier.study.rows import Rows
+from mechfourier.study.trials import Binder, Trial, identity, is_change
 
-Derive = Callable[[Any, Scores, Scores], Mapping[str, Any]]
-_ROUNDING = 1e-5  # Batches of other shapes round differently, so an equal draw can seem to do a little less.
+CONTROL_EXAMPLES = 64
+"""Draws are scored on this many evenly spaced examples, and the real condition is ranked on the same ones."""
 _SOURCE = "the source of a patch"
+Controls = dict[Any, dict[str, list[Condition]]]
+"""For each condition and kind of control, its draws."""
 
 
-@dataclass
-class Weighing:
-    """One call of `Study.weigh`, whose arguments these are. `trials` are the conditions that the engine can run."""
+@dataclass(frozen=True)
+class Asked:
+    """The options of `Study.weigh`."""
 
-    dataset: Dataset
-    binder: Binder
-    trials: dict[Any, Trial]
     controls: int | None
     control_examples: int | None
     metric: Metric | None
-    observe: Mapping[str, Metric] | None
+    observe: Mapping[str, Metric]
     derive: Derive | None
     baseline: Any
-    seed: int
-    label: str
     sizes: bool
-    _raw: dict[Any, Scores] = field(default_factory=dict)
-    _beside: dict[Any, Scores] = field(default_factory=dict)
-    """The real conditions and the draws, on the rows that draws are scored on."""
-    _drawn: dict[Any, dict[str, list[Scores]]] = field(default_factory=dict)
+    label: str
 
     def __post_init__(self) -> None:
-        self._rows = evenly_spaced(len(self.dataset), self.control_examples)
-        self._is_whole = len(self._rows) == len(self.dataset)
-        self._subset = self.dataset if self._is_whole else self.dataset.take(self._rows)
-        self._draws = Draws(0, self.seed)
-        self._real = {INTACT: [], **{name: self.binder.bind(trial.condition) for name, trial in self.trials.items()}}
-        self._tested = [name for name, trial in self.trials.items() if self.controls != 0 and self._has_controls(trial)]
-        self._known: dict[tuple[int, ...], tuple[Condition, Scores]] = {}
+        check_controls(self.controls)
+        if self.control_examples is not None:
+            check_count("control_examples", self.control_examples, CONTROL_EXAMPLES)
 
-    def run(self, scored_apart: Mapping[Any, Scores], order: list[Any]) -> Evidence:
-        """`scored_apart` holds the conditions with ordinary hooks, and `order` names all as the user did."""
+
+class Weighing:
+    """One call of `Study.weigh`. Conditions are scored on every row, and draws on a subset of the rows."""
+
+    def __init__(self, rows: Rows, trials: dict[Any, Trial], asked: Asked) -> None:
+        if asked.baseline not in (INTACT, *trials):
+            raise InputError(f"baseline={asked.baseline!r} is not one of the conditions.")
+        self._trials, self._asked = {INTACT: Trial([], controls=False), **trials}, asked
+        self._binder, self._draws = Binder(rows.backend), Draws(0, rows.seed)
+        steps = {name: steps_in(trial.condition) for name, trial in self._trials.items()}
+        self._hooked = {name: own for name, own in steps.items() if not all(map(is_change, own))}
+        bound = {name: self._binder.bind(list(filter(is_change, own))) for name, own in steps.items()}
+        self._real = {name: changes for name, changes in bound.items() if name not in self._hooked}
+        self._tested = [name for name in self._real if asked.controls != 0 and self._has_controls(name)]
+        self._dataset = rows.dataset(bound.values())
+        self._rows = evenly_spaced(len(self._dataset), asked.control_examples)
+        self._is_whole = len(self._rows) == len(self._dataset)
+        self._facts = rows.facts(self._dataset) | {"objective": self._dataset.objective}
+        self._facts |= {"controls": asked.controls, "control_examples": len(self._rows)}
+        # The scores of the real conditions on every row; and of those and the draws on the subset, by their changes.
+        self._scores: dict[Any, Scores] = {}
+        self._beside: dict[tuple[int, ...], Scores] = {}
+        self._planned: Controls = {}
+        self._drawn: Controls = {}
+        self._aims: dict[Any, Aim] = {}
+        self._contests: dict[Any, Contest] = {}
+
+    def run(self) -> Evidence:
         self._score_real()
-        self._raw |= scored_apart
-        scores = {name: self._derived(name, self._raw[name], self._raw) for name in (INTACT, *order)}
-        baselines = {name: self._derived(name, self._raw[self.baseline], self._raw) for name in scores}
-        self._aims = {name: self._aim(name, scores[name], baselines[name]) for name in order}
-        contests = {name: self._contest(name, scores[name], baselines[name]) for name in self._tested}
-        draw_in_rounds(contests, lambda names, count: self._draw(contests, names, count), self.controls)
-        named = dict.fromkeys(["metric"] * (self.metric is not None) + [measure for measure, _ in self._aims.values()])
-        measures = tuple(measure for measure in named if measure not in USUAL_MEASURES)
-        facts = {"controls": self.controls, "control_examples": len(self._rows), "seed": self.seed}
+        scores = {name: self._derived(name, self._scores[name], self._scores[INTACT]) for name in self._trials}
+        baselines = {name: self._against(name, self._asked.baseline) for name in self._trials}
+        for name, trial in list(self._trials.items())[1:]:
+            source = self._against(name, key) if (key := (_SOURCE, id(source_of(trial)))) in self._scores else None
+            self._aims[name] = Aim.of(trial, self._asked.metric, baselines[name], source)
+        self._contests = {name: self._aims[name].contest(scores[name], baselines[name]) for name in self._tested}
+        draw_in_rounds(self._contests, self._draw, self._asked.controls)
+        named = ["metric"] * (self._asked.metric is not None) + [aim.measure for aim in self._aims.values()]
+        measures = tuple(measure for measure in dict.fromkeys(named) if measure not in USUAL_MEASURES)
+        notes = notes_on(self._dataset, scores[INTACT], competence=not self._facts["active"]) + _notes(self._contests)
         return Evidence(
             scores,
-            contests,
-            facts,
-            _notes(contests),
-            self.dataset.origin,
+            self._contests,
+            self._facts,
+            list(dict.fromkeys(notes)),
+            self._dataset.origin,
             baselines,
             measures,
             {name: self._draw_rows(name, measures) for name in self._drawn},
-            {name: self._effect(name, scores[name], baselines[name]) for name in order},
+            {name: aim.effect(scores[name], baselines[name]) for name, aim in self._aims.items()},
         )
 
-    # Running.
-
-    def _scored(self, dataset: Dataset, conditions: Mapping[Any, Condition], label: str) -> dict[Any, Scores]:
-        """Conditions that are the very same changes, to be judged by different measures, run once."""
-        first: dict[tuple[int, ...], Any] = {}
-        twins = {name: first.setdefault(identity(condition), name) for name, condition in conditions.items()}
-        distinct = {name: conditions[name] for name in first.values()}
-        metered = [name for name in distinct if self.sizes and name in self.trials]
-        scores = score(dataset, distinct, label, observer_of(dataset, self.metric, self.observe), metered)
-        return {name: scores[twin] for name, twin in twins.items()}
-
-    def _has_controls(self, trial: Trial) -> bool:
+    def _has_controls(self, name: Any) -> bool:
         """Rounding, for one, is a cost to measure and has none."""
-        if trial.controls is not True:
+        if (trial := self._trials[name]).controls is not True:
             return bool(trial.controls)
-        changes = self.binder.bind(trial.condition)
-        return bool(edits_in(changes) or self.binder.own_controls(trial.condition, self._draws))
+        return bool(edits_in(self._real[name]) or self._binder.own_controls(trial.condition, self._draws))
+
+    # The real conditions.
 
     def _score_real(self) -> None:
         """A known number of draws on every row shares the real conditions' passes."""
-        conditions, fresh = self._real | self._sources(), {}
-        if self.controls and self._is_whole:
-            self._planned = self._controls(self._tested, self.controls)
-            fresh = self._unscored(self._planned)
-        scores = self._scored(self.dataset, conditions | _named(fresh), self.label)
-        self._raw = {name: scores[name] for name in conditions}
-        self._beside = {name: own if self._is_whole else own.take(self._rows) for name, own in self._raw.items()}
-        self._known = {identity(own): (own, self._beside[name]) for name, own in self._real.items()}
-        self._keep(fresh, scores)
+        self._scores = {name: self._score_hooked(steps) for name, steps in self._hooked.items()}
+        if self._asked.controls and self._is_whole:
+            self._planned = self._more_draws(self._tested, self._asked.controls)
+        conditions = self._real | self._sources() | self._by_name(self._planned)
+        self._scores |= self._scored(self._dataset, conditions, self._asked.label)
+        for name, changes in conditions.items():
+            self._beside[identity(changes)] = (
+                self._scores[name] if self._is_whole else self._scores[name].take(self._rows)
+            )
 
-    def _controls(self, names: list[Any], count: int) -> dict[Any, dict[str, list[Condition]]]:
+    def _scored(self, dataset: Dataset, conditions: Mapping[Any, Condition], label: str) -> dict[Any, Scores]:
+        """Conditions that are the very same changes run once."""
+        first: dict[tuple[int, ...], Any] = {}
+        twins = {name: first.setdefault(identity(condition), name) for name, condition in conditions.items()}
+        distinct = {name: conditions[name] for name in first.values()}
+        metered = [name for name in distinct if self._asked.sizes and self._real.get(name)]
+        observer = observer_of(dataset, self._asked.metric, self._asked.observe)
+        scores = score(dataset, distinct, label, observer, metered)
+        return {name: scores[twin] for name, twin in twins.items()}
+
+    def _score_hooked(self, steps: list[Any]) -> Scores:
+        dataset, metric, observe = self._dataset, self._asked.metric, self._asked.observe
+        if dataset.objective in UNLABELLED:
+            raise InputError("Without labels, a sweep compares interventions only. Score hooks with mf.evaluate.")
+        if self._facts["active"] and any(map(needs_intact, [metric, *observe.values()])):
+            raise InputError("Inside mf.patched, a hook cannot be set against the intact logits. Sweep outside it.")
+        with patched(dataset.backend.model, steps):
+            return score(dataset, {INTACT: ()}, "Sweep", observer_of(dataset, metric, observe, bare=True))[INTACT]
+
+    def _sources(self) -> dict[Any, Condition]:
+        """For each patch's source, the condition under which the model answers as it does there."""
+        if not isinstance(self._dataset, ProblemSet):
+            return {}
+        wanted = [source_of(self._trials[name]) for name in self._tested if self._trials[name].direction is None]
+        sources, last = {id(own): own for own in wanted if own is not None}, self._dataset.backend.n_layers - 1
+        patches = {(_SOURCE, key): patch_from(own, sites="resid", layers=last) for key, own in sources.items()}
+        return {name: self._binder.bind(patch) for name, patch in patches.items()}
+
+    # Their draws.
+
+    def _more_draws(self, names: list[Any], count: int) -> Controls:
         """The draws that these conditions still lack."""
         self._draws = self._draws.up_to(count)
-        made = {name: self.binder.controls(self.trials[name], self._draws) for name in names}
+        made = {name: self._binder.controls(self._trials[name], self._draws) for name in names}
         return {
             name: {kind: own[len(self._drawn.get(name, {}).get(kind, ())) : count] for kind, own in controls.items()}
             for name, controls in made.items()
         }
 
-    def _unscored(self, controls: Mapping[Any, Mapping[str, list[Condition]]]) -> dict[tuple[int, ...], Any]:
-        """Each different draw once, with a name for messages."""
-        fresh: dict[tuple[int, ...], Any] = {}
-        taken = {*self._known, *map(identity, self._real.values())}
-        for name, kinds in controls.items():
-            for kind, own in kinds.items():
-                for number, condition in enumerate(own, len(self._drawn.get(name, {}).get(kind, ()))):
-                    if identity(condition) not in taken:
-                        fresh.setdefault(identity(condition), ((name, kind, f"draw {number}"), condition))
-        return fresh
-
-    def _keep(self, fresh: Mapping[tuple[int, ...], Any], scores: Mapping[Any, Scores]) -> None:
-        self._known |= {key: (condition, scores[name]) for key, (name, condition) in fresh.items()}
-
-    def _draw(self, contests: Mapping[Any, Contest], names: list[Any], count: int) -> None:
-        controls = self._planned if self.controls and self._is_whole else self._controls(names, count)
-        if fresh := self._unscored(controls):
-            # In half precision, other batches round so differently that a condition could beat every draw by that.
-            again = {INTACT, self.baseline, *names} if self.dataset.backend.dtype.itemsize < 4 else set()
-            real = {name: own for name, own in self._real.items() if name in again}
-            scores = self._scored(self._subset, real | _named(fresh), f"{self.label}: {count} draws")
-            self._beside |= {name: scores[name] for name in real}
-            self._keep(fresh, scores)
-        for name, kinds in controls.items():
-            baseline, contest = self._derived(name, self._beside[self.baseline], self._beside), contests[name]
-            contest.real = self._effect(name, self._derived(name, self._beside[name], self._beside), baseline)
-            for kind, own in kinds.items():
-                new = [self._derived(name, self._known[identity(draw)][1], self._beside) for draw in own]
-                self._drawn.setdefault(name, {}).setdefault(kind, []).extend(new)
-                contest.draws.setdefault(kind, []).extend(self._effect(name, draw, baseline) for draw in new)
-
-    # What counts as an effect.
-
-    def _steps(self, name: Any) -> list[Any]:
-        return steps_in(self.trials[name].condition) if name in self.trials else []
-
-    def _steering(self, name: Any) -> Steers | None:
-        steps = [step for step in self._steps(name) if isinstance(step, Steers)]
-        return steps[0] if len(steps) == 1 and isinstance(self.dataset, ProblemSet) else None
-
-    def _source(self, name: Any) -> Problems | None:
-        """The one source of a condition that only patches, if it can be run."""
-        sources = [step.source if isinstance(step, Patch) else None for step in self._steps(name)]
-        if sources and isinstance(sources[0], Problems) and all(source is sources[0] for source in sources):
-            return sources[0] if isinstance(self.dataset, ProblemSet) else None
-        return None
-
-    def _sources(self) -> dict[Any, Condition]:
-        """For each source, the condition under which the model answers as it does there."""
-        wanted = [self._source(name) for name in self._tested if self.trials[name].direction is None]
-        sources, last = {id(own): own for own in wanted if own is not None}, self.dataset.backend.n_layers - 1
+    def _by_name(self, controls: Controls) -> dict[Any, Condition]:
+        """The draws that have no scores yet, each with a name for messages."""
         return {
-            (_SOURCE, key): self.binder.bind(patch_from(own, sites="resid", layers=last))
-            for key, own in sources.items()
+            (name, kind, f"draw {number}"): draw
+            for name, kinds in controls.items()
+            for kind, own in kinds.items()
+            for number, draw in enumerate(own, len(self._drawn.get(name, {}).get(kind, ())))
+            if identity(draw) not in self._beside
         }
 
-    def _derived(self, name: Any, scores: Scores, beside: Mapping[Any, Scores]) -> Scores:
-        """Some scores with the measures that depend on which condition they are set against."""
-        values = dict(self.derive(name, scores, beside[INTACT])) if self.derive else {}
-        if "moved" not in values and (steering := self._steering(name)) is not None:
-            values["moved"] = steering.follows(scores["predicted"], scores["answer"], self.dataset.spelling).double()  # type: ignore[attr-defined]
-        totals = {key: values.pop(key) for key in ("loss", "count", "hits", "trials") if key in values}
-        return replace(scores, **totals, others=scores.others | values)
-
-    def _aim(self, name: Any, scores: Scores, baseline: Scores) -> tuple[str, str]:
-        """A condition's measure and direction. Neither depends on what the condition did."""
-        trial, steers = self.trials.get(name, Trial(())), self._steering(name) is not None
-        measure = trial.measure or ("metric" if self.metric is not None else "moved" if steers else "loss")
-        if measure not in (*USUAL_MEASURES, *scores.others):
-            raise InputError(f"measure={measure!r} is not 'loss' or 'accuracy', and nothing observes or derives it.")
-        if trial.direction is not None:
-            return measure, trial.direction
-        if (source := self._raw.get((_SOURCE, id(self._source(name))))) is not None:
-            gap = mean_of(self._derived(name, source, self._raw), measure) - mean_of(baseline, measure)
-            return measure, "either" if abs(gap) <= _tolerance(baseline, measure) else "rise" if gap > 0 else "fall"
-        if any(isinstance(step, Patch) for step in self._steps(name)):
-            return measure, "either"
-        harm = {"loss": "rise", "accuracy": "fall", "moved": "rise"}
-        if isinstance(self.metric, str):
-            harm["metric"] = HARM[self.metric]
-        return measure, harm.get(measure, "either")
-
-    def _effect(self, name: Any, scores: Scores, baseline: Scores) -> float:
-        measure, direction = self._aims[name]
-        change = mean_of(scores, measure) - mean_of(baseline, measure)
-        return {"rise": change, "fall": -change, "either": abs(change)}[direction]
-
-    def _contest(self, name: Any, scores: Scores, baseline: Scores) -> Contest:
-        measure, direction = self._aims[name]
-        _, low, high = change_in(measure, scores, baseline)
-        effect, tolerance = self._effect(name, scores, baseline), _tolerance(scores, measure)
-        excludes_zero = (low > 0 and direction != "fall") or (high < 0 and direction != "rise")
-        return Contest(effect, None if math.isnan(low) else excludes_zero and effect > tolerance, tolerance)
+    def _draw(self, names: list[Any], count: int) -> None:
+        controls = self._planned or self._more_draws(names, count)
+        if conditions := self._by_name(controls):
+            # In half precision, other batches round so differently that a condition could beat every draw by that.
+            if self._dataset.backend.dtype.itemsize < 4:
+                conditions = {name: self._real[name] for name in (INTACT, self._asked.baseline, *names)} | conditions
+            scores = self._scored(self._dataset.take(self._rows), conditions, f"{self._asked.label}: {count} draws")
+            self._beside |= {identity(conditions[name]): own for name, own in scores.items()}
+        for name, kinds in controls.items():
+            aim, contest = self._aims[name], self._contests[name]
+            baseline = self._on_subset(name, self._real[self._asked.baseline])
+            contest.real = aim.effect(self._on_subset(name, self._real[name]), baseline)
+            for kind, own in kinds.items():
+                self._drawn.setdefault(name, {}).setdefault(kind, []).extend(own)
+                effects = [aim.effect(self._on_subset(name, draw), baseline) for draw in own]
+                contest.draws.setdefault(kind, []).extend(effects)
 
     def _draw_rows(self, name: Any, measures: tuple[str, ...]) -> list[dict[str, Any]]:
-        baseline = self._derived(name, self._beside[self.baseline], self._beside)
-        kinds = {"real": [self._derived(name, self._beside[name], self._beside)], **self._drawn[name]}
-        rows = []
-        for kind, own in kinds.items():
+        baseline, rows = self._on_subset(name, self._real[self._asked.baseline]), []
+        for kind, own in {"real": [self._real[name]], **self._drawn[name]}.items():
             for number, draw in enumerate(own):
-                means = {measure: mean_of(draw, measure) for measure in (*USUAL_MEASURES, *measures)}
+                scores = self._on_subset(name, draw)
+                means = {measure: mean_of(scores, measure) for measure in (*USUAL_MEASURES, *measures)}
                 changes = {f"{measure}_change": means[measure] - mean_of(baseline, measure) for measure in measures}
-                rows.append({"control": kind, "draw": number, **means, "damage": draw.mean_loss - baseline.mean_loss})
-                rows[-1] |= changes
+                damage = scores.mean_loss - baseline.mean_loss
+                rows.append({"control": kind, "draw": number, **means, "damage": damage, **changes})
         return rows
 
+    # Scores as one condition measures them.
 
-def _named(fresh: Mapping[tuple[int, ...], Any]) -> dict[Any, Condition]:
-    return dict(fresh.values())
+    def _against(self, name: Any, other: Any) -> Scores:
+        return self._derived(name, self._scores[other], self._scores[INTACT])
 
+    def _on_subset(self, name: Any, changes: Condition) -> Scores:
+        return self._derived(name, self._beside[identity(changes)], self._beside[()])
 
-def _tolerance(scores: Scores, measure: str) -> float:
-    return _ROUNDING * (abs(mean_of(scores, measure)) + 0.1)
+    def _derived(self, name: Any, scores: Scores, intact: Scores) -> Scores:
+        values = dict(self._asked.derive(name, scores, intact)) if self._asked.derive else {}
+        steering = steering_in(self._trials[name])
+        if steering is not None and "moved" not in values and isinstance(self._dataset, ProblemSet):
+            values["moved"] = steering.follows(scores["predicted"], scores["answer"], self._dataset.spelling).double()
+        return with_values(scores, values)
 
 
 def _notes(contests: Mapping[Any, Contest]) -> list[str]:

@@ -73,11 +73,11 @@ def test_an_intervention_is_a_frozen_value():
 @pytest.mark.parametrize("width", [7, 64])
 def test_a_push_has_the_real_changes_length_and_no_favourite_direction(width):
     from mechfourier.core.edit import Edit
-    from mechfourier.interventions.controls import Draws, pushes
+    from mechfourier.interventions.controls import Draws
 
     x = torch.randn(5, width, generator=torch.Generator().manual_seed(0))
     real = Edit((), lambda x, _: x.index_fill(-1, torch.tensor([2]), 0), "last")
-    changes = torch.stack([push.function(x, None) - x for push in pushes(real, Draws(600))])
+    changes = torch.stack([push.function(x, None) - x for push in Draws(600).pushes(real)])
     torch.testing.assert_close(changes.norm(dim=-1), x[:, 2].abs().expand(600, -1), atol=1e-5, rtol=1e-4)
     units = changes[:, 0] / x[0, 2]
     assert units.mean(0).abs().max() < 4 / (600 * width) ** 0.5

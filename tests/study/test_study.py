@@ -129,7 +129,10 @@ def test_a_split_shares_no_example_and_no_repeat():
     study = mf.Study(tiny.loaded("gpt2"), problems)
     choosing, testing = study.split(by=[answer % 5 for answer in study.answers])
     assert not {answer % 5 for answer in choosing.answers} & {answer % 5 for answer in testing.answers}
-    assert "4 test rows are also validation rows" in study.split(problems[:4])[1].notes[0]
+    choosing, testing = study.take(range(10)).split(problems[6:14])
+    assert (choosing.prompts, len(testing)) == (study.prompts[10:14], 10)
+    with pytest.raises(mf.InputError, match="Every row of validation="):
+        study.split(problems[:4])
 
 
 def test_a_part_keeps_its_places_for_patches_and_metrics():

@@ -14,7 +14,7 @@ from mechfourier.interventions.controls import Draws
 from mechfourier.models.backends import backend_of
 from mechfourier.study.trials import Binder
 from tests import tiny
-from tests.evaluation.test_activations import token_rows
+from tests.study.test_activations import token_rows
 
 DIRECTIONS = torch.randn(5, tiny.WIDTH, generator=torch.Generator().manual_seed(0))
 PROJECTOR = torch.linalg.pinv(DIRECTIONS) @ DIRECTIONS

@@ -6,14 +6,20 @@ from dataclasses import replace
 from mechfourier.core.edit import Point, Positions, listed_positions
 from mechfourier.core.errors import InputError, warn
 from mechfourier.core.result import provenance
+from mechfourier.data.problems import Problems
 from mechfourier.engine.answers import ProblemSet
-from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.massive import massive_positions
 from mechfourier.engine.samples import Samples
 from mechfourier.engine.states import Activations, read_activations
+from mechfourier.study.rows import Rows
 
 
-def activations_of(dataset: Dataset, points: Sequence[Point], where: Positions, skip_massive: bool) -> Activations:
+def activations_of(rows: Rows, points: Sequence[Point], where: Positions, skip_massive: bool) -> Activations:
+    if rows.numbers is not None and not isinstance(rows.data, Problems):
+        raise InputError("numbers= says how to write answers, so it needs problems as the data.")
+    dataset = rows.dataset(scored=False, whole=True)
+    if (blank := dataset.size - len(set(dataset.origin))) and not rows.is_part:
+        warn(f"{blank:,} texts have no tokens, and so no rows. `index['example']` says which text each row is from.")
     if isinstance(dataset, ProblemSet) and not dataset.spelling.given:
         dataset = dataset.as_written()
     if isinstance(dataset, Samples) and where != "all" and dataset.is_split:

@@ -16,8 +16,8 @@ from mechfourier.engine.logits import top_tokens
 from mechfourier.engine.losses import units
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.scoring import INTACT, Scores, errors_of, notes_on, score
-from mechfourier.evaluation.metrics import Metric, observer_of
 from mechfourier.plots import charts
+from mechfourier.study.metrics import Metric, observer_of
 
 _ACCURACY = {
     "answer": "The model gets {share} of {examples} right",
