@@ -126,6 +126,10 @@ def generation(share):
         "zero_dims": (mf.zero_dims(dims), partial(peers.without_dims, dims=dims)),
         "rounded weights": (mf.quantized(inputs=None), peers.rounded),
     }
+
+    def ours():
+        return model.generate(prompt, max_new_tokens=count, do_sample=False, stop_at_eos=False, verbose=False)
+
     for name, (intervention, by_hand) in changes.items():
         peer = Peer(
             "plain Hugging Face generation",
@@ -133,7 +137,6 @@ def generation(share):
             1 / 1.2,
             answer=lambda by_hand=by_hand: peers.generate(by_hand(plain), prompt, count),
         )
-        ours = partial(model.generate, prompt, max_new_tokens=count, do_sample=False, stop_at_eos=False, verbose=False)
         with mf.patched(model, intervention):
             yield Race(f"generating {count} tokens under {name}", ours, [peer])
 
