@@ -16,7 +16,8 @@ from safetensors import safe_open
 
 import mechfourier as mf
 from mechfourier.core import storage
-from mechfourier.core.migration import CHANGES, Change, from_format_1
+from mechfourier.core.changes import Change
+from mechfourier.core.migration import CHANGES, from_format_1
 from mechfourier.core.result import readable_overview
 
 ARCHIVES = [Path(__file__).with_name(name) for name in ("results-format-1.zip", "results-format-1-late.zip")]

@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import MISSING, fields
 from typing import Any
 
+from mechfourier.core.changes import Saved
 from mechfourier.core.errors import InputError
-from mechfourier.core.migration import Saved, from_format_1
+from mechfourier.core.migration import from_format_1
 
 _DEFINED: list[type] = []
 """Every class of result, oldest first. A notebook's cell that is run twice defines its class twice."""

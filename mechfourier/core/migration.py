@@ -1,42 +1,15 @@
 """Results that were saved in format 1, as today's classes hold them."""
 
-from collections.abc import Callable, Collection, Mapping
-from copy import copy
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from math import nan
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mechfourier.core.changes import Change, Saved, changed
 from mechfourier.core.stats import LEVEL
 from mechfourier.core.verdicts import FOUND, NOT_FOUND, UNDECIDED, UNTESTED, q_values
-
-Saved = dict[str, Any]
-"""A result's fields, by name."""
-
-
-@dataclass(frozen=True)
-class Change:
-    """How one class differs from its form in format 1. The parts apply in this order.
-
-    Attributes:
-        kind: The class that has taken its place.
-        retired: Fields and columns that have no successor. They are kept in `provenance["retired"]`.
-        fields: Each field's present name, or None if it repeated another.
-        columns: The same for the columns of its table.
-        new_columns: For a column that the table may lack, its value or a function of the table.
-        new_fields: For a field that the file may lack, its value or a function of the fields.
-        rewritten: For a field that changes in any other way, a function of the fields.
-    """
-
-    kind: str | None = None
-    retired: Collection[str] = ()
-    fields: Mapping[str, str | None] = field(default_factory=dict)
-    columns: Mapping[str, str | None] = field(default_factory=dict)
-    new_columns: Mapping[str, Any] = field(default_factory=dict)
-    new_fields: Mapping[str, Any] = field(default_factory=dict)
-    rewritten: Mapping[str, Callable[[Saved], Any]] = field(default_factory=dict)
 
 
 def _unmeasured(*columns: str) -> dict[str, float]:
@@ -71,7 +44,7 @@ def _with_outlier_verdicts(saved: Saved) -> pd.DataFrame:
 
 
 def _as_evidence(name: str, kind: str, effect: str = "damage") -> Callable[[Saved], pd.DataFrame]:
-    """The same for a table whose `control_` columns, or whose row "random", were always of one kind of control."""
+    """Judges a table whose `control_` columns, or whose row "random", were always of one kind of control."""
 
     def evidence(saved: Saved) -> pd.DataFrame:
         table = _judged(name, effect)(saved)
@@ -82,7 +55,7 @@ def _as_evidence(name: str, kind: str, effect: str = "damage") -> Callable[[Save
             }
             if name != "table":
                 missing |= {f"control_{measure}": [nan, table[measure][2], nan] for measure in ("accuracy", "loss")}
-            table = _changed(table, {}, missing)
+            table = changed(table, {}, missing)
         is_tested = table["p_value"].notna()
         return table.assign(control=np.where(is_tested, kind, ""), draws=is_tested * _draw_count(saved))
 
@@ -116,7 +89,7 @@ def _with_top_share(saved: Saved) -> dict[str, Any]:
 
 
 def _by_hardest_control(name: str, effect: str = "damage") -> Callable[[Saved], pd.DataFrame]:
-    """The same for a table that had columns for each kind of control, which repeat the draws."""
+    """Judges a table that had columns for each kind of control, which repeat the draws."""
     return lambda saved: _judged(name, effect)(saved).drop(columns=_BY_CONTROL, errors="ignore")
 
 
@@ -230,30 +203,4 @@ CHANGES: dict[str, Change] = {
 def from_format_1(kind: str, saved: Saved) -> tuple[str, Saved]:
     """The name of the class that holds such a result, and its fields."""
     change = CHANGES.get(kind, Change())
-    content = {
-        new: value for old, value in _retire(saved, change.retired).items() if (new := change.fields.get(old, old))
-    }
-    content["table"] = _changed(content["table"], change.columns, change.new_columns)
-    for name, value in change.new_fields.items():
-        if name not in content:
-            content[name] = value(content) if callable(value) else copy(value)
-    return change.kind or kind, content | {name: rewrite(content) for name, rewrite in change.rewritten.items()}
-
-
-def _retire(saved: Saved, names: Collection[str]) -> Saved:
-    table = saved["table"]
-    retired = {name: table[name].tolist() for name in names if name in table and name not in saved}
-    table = table.drop(columns=list(retired))
-    for name in saved.keys() & set(names):
-        retired[name] = saved[name].to_dict("list") if isinstance(saved[name], pd.DataFrame) else saved[name]
-    if not retired:
-        return saved
-    kept = {name: value for name, value in saved.items() if name not in names}
-    provenance = saved["provenance"] | {"retired": retired}
-    return kept | {"table": table, "provenance": provenance}
-
-
-def _changed(table: pd.DataFrame, names: Mapping[str, str | None], added: Mapping[str, Any]) -> pd.DataFrame:
-    kept = table.drop(columns=[old for old, new in names.items() if new is None and old in table])
-    renamed = kept.rename(columns=names)
-    return renamed.assign(**{name: value for name, value in added.items() if name not in renamed})
+    return change.kind or kind, change.applied_to(saved)

@@ -71,7 +71,7 @@ def test_outliers_says_none_and_why_it_stops_there(run, tmp_path):
     assert (code, "No outlier" in out, "Not run, damage" in out) == (0, True, True)
     assert "\nVerdict\nNothing that was found on this data calls for special care." in out
     assert next(iter(json.loads((tmp_path / "out/outliers/summary.json").read_text())["results"])) == "verdict"
-    assert "Massive activations: none" in run("outliers tiny-bert --only massive")[1]
+    assert "none is above 100" in run("outliers tiny-bert --only massive")[1]
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["outliers", "outliers-2"]
 
 
