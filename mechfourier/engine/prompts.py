@@ -85,10 +85,6 @@ class Prompts(Dataset["PromptBatch"]):
         tokens = self._spans(position.name if isinstance(position, EveryToken) else position)[self.origin[row]]
         return tokens[-1:] if position in OPERANDS else tokens
 
-    def index_of(self, position: Position, row: int) -> int:
-        """Where a position ends in one row."""
-        return self.indices_of(position, row)[-1]
-
     def shared_length(self, plan: Plan, row: int) -> int:
         """How many of a prompt's tokens no edit or reading tells from another prompt's."""
         return min(index for position in {"last", *plan.own_positions} for index in self.indices_of(position, row))

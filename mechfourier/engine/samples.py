@@ -42,7 +42,6 @@ class SampleBatch(PairedBatch):
         targets: A token for each scored position, a label for each sample, or a transcript's tokens. Empty if unknown.
         tokens: For text, the token ids before any masking.
         real: The positions that are not padding. None where nothing is padded, as in an image.
-        ordinary: For text, the positions that are neither padding nor a special token.
     """
 
     dataset: "Samples"
@@ -50,9 +49,8 @@ class SampleBatch(PairedBatch):
     def __init__(self, samples: "Samples", rows: list[int], plan: Plan, positions: Positions) -> None:
         super().__init__(samples, rows, plan, positions)
         sources, labels = [samples.origin[row] for row in rows], samples.labels
-        self.skips_massive = samples.skips_massive
         self.targets = torch.empty(0) if labels is None else torch.stack([labels[source] for source in sources])
-        self.tokens = self.ordinary = torch.empty(0)
+        self.tokens = torch.empty(0)
         self.real: Tensor | None = None
         if self.backend.modality == "text":
             inputs = self._text_inputs(samples, [samples.pieces[row] for row in rows])
@@ -88,14 +86,12 @@ class SampleBatch(PairedBatch):
         main, self.real = samples.clip(source)
         if self.real is None:
             return Pass(main)
-        return Pass(
-            main, layout=Layout.of_mask(self.real, example=torch.tensor([[source]]), known=self.known), scored=self.real
-        )
+        layout = Layout.of_mask(self.real, example=torch.tensor([[source]]), known=self.known)
+        return Pass(main, layout=layout, scored=self.real)
 
     def _text_inputs(self, samples: "Samples", pieces: list[Piece]) -> Pass:
         self.tokens, mask = pad([piece.ids.tolist() for piece in pieces], samples.padding_id)
         self.real = real = mask > 0
-        self.ordinary = real & ~torch.isin(self.tokens, samples.special)
         options = {"attention_mask": mask}
         second = real & (torch.arange(mask.shape[1]) >= torch.tensor([[len(p.ids) - p.second_segment] for p in pieces]))
         if second.any():
@@ -103,7 +99,8 @@ class SampleBatch(PairedBatch):
         main = self.tokens
         scored = None if self.backend.head == "classifier" else real
         if samples.masks_tokens:
-            scored = torch.stack([_masks(samples.seed, *pair) for pair in zip(pieces, self.ordinary, strict=True)])
+            ordinary = real & ~torch.isin(main, samples.special)
+            scored = torch.stack([_masks(samples.seed, *pair) for pair in zip(pieces, ordinary, strict=True)])
             main, self.targets = main.masked_fill(scored, self.backend.tokenizer.mask_token_id), main[scored]
         elif samples.scored and samples.objective == "next-token":
             is_target = real.clone()
@@ -144,11 +141,9 @@ class Samples(Dataset[SampleBatch]):
     Attributes:
         objective: "masked-LM", "next-token", "label", "regression", "CTC", "divergence" or "distance".
         max_tokens: For text, the length that pieces are held to: never more than the model's context.
-        skips_massive: Statistics over tokens leave out those that hold a massive value.
     """
 
     usual_positions = "all"
-    skips_massive = False
     _columns = ("origin", "pieces")
 
     def __init__(
@@ -191,8 +186,8 @@ class Samples(Dataset[SampleBatch]):
 
     def facts(self) -> dict[str, Any]:
         facts = super().facts() | {"pieces_used": len(self), "seed": self.seed}
-        if self.skips_massive:
-            facts["skip_massive"] = True
+        if self.max_tokens is not None:
+            facts["max_tokens"] = self.max_tokens
         return facts | {"objective": self.objective} if self.scored else facts
 
     def token_rows(self) -> list[list[int]] | None:

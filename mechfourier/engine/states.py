@@ -76,13 +76,11 @@ class _NotReadError(InputError, KeyError):
     __str__ = InputError.__str__
 
 
-def readable(
-    backend: Backend, data: Any, *, numbers: Numbers = None, max_tokens: int | None = None, **options: Any
-) -> Dataset:
+def readable(backend: Backend, data: Any, *, numbers: Numbers = None) -> Dataset:
     """Data to read activations on. Texts are left unmasked, and whole if they fit the model's context."""
     if isinstance(data, Problems | Task):
-        return dataset_for(backend, data, numbers=numbers, max_tokens=max_tokens, **options)
-    return dataset_for(backend, data, max_tokens=max_tokens or max(backend.context, 4), scored=False, **options)
+        return dataset_for(backend, data, numbers=numbers)
+    return Samples(backend, data, max_tokens=max(backend.context, 4), scored=False)
 
 
 def mean_states(dataset: Dataset, points: Sequence[Point], positions: Positions = "last") -> dict[Point, Tensor]:

@@ -105,8 +105,6 @@ def score_of(dataset: Dataset, metric: Metric | None, is_part: bool) -> Score:
         may_go_on = not dataset.decodes and not dataset.spelling.ids
         facts |= {"objective": dataset.objective, "decode": dataset.decodes, "top_token_only": may_go_on}
     else:
-        assert isinstance(dataset, Samples)
-        facts["max_tokens"] = dataset.max_tokens
         examples = sorted(set(dataset.origin)) if is_part else list(range(dataset.size))
         scores, predictions = _by_example(dataset.origin, examples, by_row)
         table = pd.DataFrame({"example": examples, "scored": scores.count.long().numpy()})
