@@ -103,7 +103,8 @@ class Quantized(Intervention):
             return fitted(self.scheme, layers, _maxima_in(self._calibration, layers), None)
         with suspended(backend):
             dataset = _of_study(self._calibration) or dataset_for(backend, self._calibration, scored=False)
-            return fitted(self.scheme, layers, layer_maxima(dataset, layers), dataset)
+            needs_maxima = self.scheme.smooth is not None or self.scheme.keep_channels or not self.scheme.rotate
+            return fitted(self.scheme, layers, layer_maxima(dataset, layers) if needs_maxima else {}, dataset)
 
 
 def _of_study(calibration: Any) -> Dataset | None:

@@ -118,10 +118,10 @@ def massive_dims(
         measured = dim_damage(model, data, dim, controls=0, **sampling).table.iloc[1]
         is_harmless = measured["damage_high"] < outliers.provenance["threshold"]
         table.loc[dim, ["verdict", *_DAMAGE]] = [NOT_ONE if is_harmless else UNDECIDED, *measured[_DAMAGE]]
-    notes, drawn = study.notes, {} if controls is None else {"controls": controls}
+    notes = study.notes
     if counts is not None:
         for suffix, skip in (("", False), ("_without", True)):
-            found = frequency_correlation(model, data, dims, counts, skip_massive=skip, **drawn, **sampling)
+            found = frequency_correlation(model, data, dims, counts, controls=controls, skip_massive=skip, **sampling)
             table = table.join(found.overview().set_index("dim")[["layer", "pearson", "p_value"]].add_suffix(suffix))
             notes += found.notes
     facts = study.provenance(controls=controls)

@@ -98,20 +98,16 @@ def quantization_damage(
     spared = steps["module"].tolist()[1:]
     table = table.assign(share=_share_of(table["damage"], steps["damage"][0]), spared=table["module"].isin(spared))
 
-    others: list[dict[str, Any]] = [{"rotate": True, "calibration": calibrating}, {"smooth": True}]
-    others += [{"keep_channels": _KEPT_CHANNELS}] * (min(layer.width for layer in layers) > _KEPT_CHANNELS)
-    others += [{"inputs": "token"}] * (inputs == "tensor") + [{"inputs": None, "input_bits": None}] * (
-        inputs is not None
-    )
-    evidence = testing.weigh(
-        _repairs(rounding, table, spared, others), controls=controls, baseline=UNREPAIRED, label="Comparing repairs"
-    )
+    trials = _lists(rounding, table, spared) | _other_repairs(rounding, calibrating, inputs, layers)
+    evidence = testing.weigh(trials, controls=controls, baseline=UNREPAIRED, label="Comparing repairs")
     scores = dict(evidence.scores)
     intact = scores.pop(INTACT)
     repairs = pd.DataFrame(
         {"repair": name, "loss": own.mean_loss, **own.damage_columns(intact)} for name, own in scores.items()
     )
     damage, draws = repairs["damage"][0], evidence.draws(lambda name: {"repair": name})
+    if len(draws):
+        draws["damage"] += damage  # They were measured from the unrepaired model.
     tested = evidence.table().set_index("condition").loc[SPARED if spared else UNREPAIRED]
     sizes = {"choosing_pieces": len(choosing), "calibration_pieces": len(calibrating), "held_out_pieces": len(testing)}
     search = {"keep": plain.keep, "max_spared": max_spared, "candidates": candidates, "controls": controls}
@@ -120,9 +116,7 @@ def quantization_damage(
         spared=spared,
         repairs=repairs.assign(removed=1 - _share_of(repairs["damage"], damage)),
         steps=steps,
-        draws=draws.assign(damage=draws["damage"] + damage)
-        if len(draws)
-        else draws,  # They were measured from no repair.
+        draws=draws,
         loss=intact.mean_loss,
         budget=_budget_for(damage, budget),
         p_value=float(tested["p_value"]),
@@ -179,9 +173,7 @@ def rank_layers(study: Study, rounding: Rounding, ranges: ChannelRanges, candida
         for layer in rounding().linear_layers(study.model)
     )
     measured = _ranked(table, "screen")[:candidates] + _ranked(table, "unevenness")[: (candidates or 0) // 2]
-    evidence = study.weigh(
-        {name: rounding(only=name) for name in measured}, controls=0, label="Rounding layers one by one"
-    )
+    evidence = study.weigh({name: rounding(only=name) for name in measured}, controls=0, label="Single layers")
     damage = evidence.table(lambda name: {"module": name})[["module", "damage", "damage_low", "damage_high"]]
     return table.merge(damage, how="left")
 
@@ -213,10 +205,8 @@ def _spare_greedily(
     return steps.assign(damage=steps["loss"] - intact)
 
 
-def _repairs(
-    rounding: Rounding, table: pd.DataFrame, spared: list[str], others: list[dict[str, Any]]
-) -> dict[str, Trial]:
-    """No repair, the lists of layers, and the `others`, each named by its first argument of `mf.quantized`."""
+def _lists(rounding: Rounding, table: pd.DataFrame, spared: list[str]) -> dict[str, Trial]:
+    """No repair, and the repairs that spare a list of layers."""
 
     def random_lists(draws: Draws) -> dict[str, list[Any]]:
         lists = draws.subsets("spared", table["module"].tolist(), len(spared), spared)
@@ -226,7 +216,16 @@ def _repairs(
     if spared:
         trials[SPARED] = Trial(rounding(spared), random_lists, direction="fall")
         trials[MOST_UNEVEN] = Trial(rounding(_ranked(table, "unevenness")[: len(spared)]), controls=False)
-    for changes in others:
-        name, value = next(iter(changes.items()))
-        trials[f"{name}={value!r}"] = Trial(rounding(**changes), controls=False)
     return trials
+
+
+def _other_repairs(rounding: Rounding, calibrating: Study, inputs: str | None, layers: list[Any]) -> dict[str, Trial]:
+    """The repairs that spare no layer, each named by the argument of `mf.quantized` that makes it."""
+    repairs = {"rotate=True": rounding(rotate=True, calibration=calibrating), "smooth=True": rounding(smooth=True)}
+    if min(layer.width for layer in layers) > _KEPT_CHANNELS:
+        repairs[f"keep_channels={_KEPT_CHANNELS}"] = rounding(keep_channels=_KEPT_CHANNELS)
+    if inputs == "tensor":
+        repairs["inputs='token'"] = rounding(inputs="token")
+    if inputs is not None:
+        repairs["inputs=None"] = rounding(inputs=None, input_bits=None)
+    return {name: Trial(own, controls=False) for name, own in repairs.items()}
