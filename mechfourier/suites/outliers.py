@@ -153,11 +153,12 @@ def _of_dims_and_counts(analysis: Callable[..., Result], *needs: Need) -> Analys
 
 
 def _damage(given: Inputs) -> outliers.Damage:
-    """Zeroing beside its controls, after the two milder removals, which get one random set and no verdict."""
+    """Zeroing beside its controls, after the two milder removals, which get none."""
     zero = given.on_sample(outliers.dim_damage, given.dims(), test_each=False)
-    milder = given.on_sample(outliers.dim_damage, given.dims(), methods=("mean", "clamp"), controls=1, test_each=False)
-    scores = milder.table[["method", "removed", "loss", "accuracy", "damage", "damage_low", "damage_high"]]
-    return replace(zero, table=pd.concat([scores, zero.table.iloc[1:]], ignore_index=True))
+    milder = given.on_sample(outliers.dim_damage, given.dims(), methods=("mean", "clamp"), controls=0)
+    table = pd.concat([milder.table, zero.table.iloc[1:]], ignore_index=True)
+    examples = pd.concat([milder.examples, zero.examples.query("removed != 'none'")], ignore_index=True)
+    return replace(zero, table=table, examples=examples)
 
 
 def _quantization(given: Inputs) -> outliers.QuantizationDamage:

@@ -68,7 +68,7 @@ class Quantized(Intervention):
             study: An `mf.Study` of texts, images or audio.
         """
         layers = self.linear_layers(study.model)
-        return screen(study._dataset(), layers, self._rounders(study.parts, layers))
+        return screen(study._rows.dataset(), layers, self._rounders(study.parts, layers))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"An intervention is frozen, so {name!r} cannot be set. Call mf.quantized again.")
@@ -108,7 +108,7 @@ class Quantized(Intervention):
 
 
 def _of_study(calibration: Any) -> Dataset | None:
-    return calibration._dataset() if hasattr(calibration, "_dataset") else None
+    return calibration._rows.dataset() if hasattr(calibration, "input_ranges") else None
 
 
 def _identity_of(calibration: Any) -> str:
