@@ -131,8 +131,8 @@ def outlier_overlap(
         shares = scores["amplitude"] / intact["amplitude"].mean(0)
         return {"kept": shares[:, waves[name]]} if name in waves else {}
 
-    trials = {"dims": zeroing, **dict.fromkeys(waves, Trial(zeroing, measure="kept", direction="fall"))}
-    options = {"controls": controls, "control_examples": control_examples, "label": "Overlap"}
+    trials: dict[Any, Any] = {"dims": zeroing, **dict.fromkeys(waves, Trial(zeroing, measure="kept", direction="fall"))}
+    options: dict[str, Any] = {"controls": controls, "control_examples": control_examples, "label": "Overlap"}
     evidence = choice.study.weigh(trials, observe={"amplitude": amplitudes}, derive=kept, **options)
     before, after = (evidence.scores[name]["amplitude"] for name in (INTACT, "dims"))
     weights = dict(zip(waves, space.coefficient_rows(choice.frequencies).square().sum(1), strict=True))
@@ -171,7 +171,7 @@ def _shares(
     contests = {period: Contest(share(period, dims)) for period in weights}
     draw_in_rounds(contests, draw, controls)
     rows, draws = [], []
-    for period, verdict in judged(contests).items():
+    for period, verdict in zip(contests, judged(contests).values(), strict=True):
         real, drawn = contests[period].real, contests[period].draws.get("dims", [])
         row = {"share": real, "control_share": (1 - real) * size / len(rest)}  # The exact mean, which needs no draws.
         rows.append(row | {f"share_{name}": value for name, value in verdict.items()})

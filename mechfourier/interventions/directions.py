@@ -94,7 +94,7 @@ def function_of(edit: Edit) -> Callable[..., Tensor]:
 
 def random_removals(like: "LowRankMap | LearntProjection", draws: Draws) -> list[LowRankMap]:
     """The same removal in directions that are drawn uniformly. Orthogonal ones of equal rank share their draws."""
-    linear = removal_of(like.directions.detach()) if isinstance(like, LearntProjection) else like
+    linear = null_projection(_unit_rows(like.directions.detach())) if isinstance(like, LearntProjection) else like
     shape = () if linear.is_orthogonal else (round(float(linear.writes.norm()), 6),)
     return draws.each(("directions", linear.width, linear.rank, *shape), partial(randomly_placed, linear))
 

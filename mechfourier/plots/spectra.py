@@ -194,7 +194,7 @@ def spectrum_lines(
     figure = make_subplots(
         len(panels), 1, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.22 / len(panels)
     )
-    traces, rows, groups, axis = [], [], [], _axis_of(table)
+    traces, rows, groups, axis = list[Any](), list[int](), list[Any](), _axis_of(table)
     for step in steps:
         step_table, step_peaks = _where(table, slider, step), _where(peaks, slider, step)
         for row, (name, colour) in enumerate(zip(panels, cycle(COLOURS)), 1):

@@ -8,7 +8,7 @@ import torch
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import Indices, Point, Sites, as_sites
+from mechfourier.core.edit import Indices, Point, Sites, as_sites, edits_in
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.verdicts import UNTESTED, verdict_sentences
@@ -154,7 +154,7 @@ def causal_map(
     if modulus is not None:
         check_count("modulus", modulus, 2, _MAX_MODULUS)
     study, sites = Study(model, problems, numbers, seed=seed), as_sites(sites)
-    space, options = NumberSpace(study), {"controls": controls, "control_examples": control_examples}
+    space, options = NumberSpace(study), dict[str, Any](controls=controls, control_examples=control_examples)
     modulus = modulus or (space.cycle if space.spelling.ids else 10)
     choice = choose_waves(study, space, periods, components, validation)
     study, real = choice.study, choice.frequencies
@@ -169,7 +169,7 @@ def causal_map(
 
     trials = {}
     for k in (*real, *random):
-        (edit,) = study.bind(everywhere := removal(k))
+        (edit,) = edits_in(study.bind(everywhere := removal(k)))
         trials[_Row(k, _EVERYWHERE)] = Trial(everywhere, controls=k in real)
         trials |= {_Row(k, point): Trial(replace(edit, points=(point,)), controls=False) for point in edit.points}
     evidence = study.weigh(trials, label="Causal map", **options)

@@ -54,7 +54,7 @@ class Filter(OnDirections):
     _label: str
     _choose: Chooser
     _hold: Holder | None
-    _rivals: Frequencies = ()
+    _rivals: Frequencies
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Filter(OnDirections):
             raise InputError("keep_mean= averages the last position, so it needs positions='last'.")
         numbers = numbers.tolist() if hasattr(numbers, "tolist") else numbers  # type: ignore[union-attr]
         numbers = list(numbers) if isinstance(numbers, list) else numbers
-        self._set(_label=label, _choose=choose, _hold=hold, convention=convention, numbers=numbers)
+        self._set(_label=label, _choose=choose, _hold=hold, _rivals=(), convention=convention, numbers=numbers)
 
     def components(self, model: Any) -> list[float]:
         """The components that it acts on. A period between two bins has a fractional index.
@@ -109,8 +109,8 @@ class Filter(OnDirections):
         study, vectors = Study(model, problems), None
         space = self._space(study)
         if problems is not None:
-            read = Study(model, problems, space.spelling).activations
-            states = read(sites=self._checked_points(study.parts), positions=self.positions)
+            points: Any = self._checked_points(study.parts)
+            states = Study(model, problems, space.spelling).activations(sites=points, positions=self.positions)
             means = self._means(study.parts, space.spelling)
             vectors = torch.cat([x.double() - (means[point] if means else 0) for point, x in states.items()])
         return maps.leakage(space, self._choose(space), self._checked_map(space), vectors)
@@ -162,7 +162,7 @@ class Filter(OnDirections):
         return self._edit_for(parts, self._checked_map(space), space.spelling)
 
     def _controls(self, parts: Parts, bound: Edit, draws: Draws) -> Controls:
-        own = {"components": self._on_random_components(parts, bound, draws), "push": draws.pushes(bound)}
+        own: Controls = {"components": self._on_random_components(parts, bound, draws), "push": draws.pushes(bound)}
         return own if self._rivals else {"directions": super()._controls(parts, bound, draws)["directions"], **own}
 
     def _on_random_components(self, parts: Parts, bound: Edit, draws: Draws) -> list[Edit]:

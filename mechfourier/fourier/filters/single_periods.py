@@ -54,7 +54,7 @@ class SinglePassAnalysis(Result):
     errors: pd.DataFrame
 
     def summary(self) -> str:
-        sentences = []
+        sentences: list[str] = []
         for where, rows in self.table[self.table["where"].isin([_FINAL_LOGITS, _EVERY_MODULE])].groupby("where"):
             found = [
                 f"{wave_name(self.provenance, row.period)} gets {row.accuracy:.0%} right modulo {row.modulus}"
@@ -117,7 +117,7 @@ def single_pass_analysis(
     """
     study = Study(model, problems, numbers, seed=seed)
     space, notes = NumberSpace(study), []
-    averaged, study = study.split(keep_mean)
+    averaged, study = study.split() if keep_mean is None else (Study(model, keep_mean, space.spelling), study)
     components = (
         _usual(averaged, space) if periods is None and components is None else space.choose(periods, components)
     )

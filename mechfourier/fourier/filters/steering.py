@@ -10,7 +10,7 @@ import torch
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import Indices, Sites, as_indices, as_sites
+from mechfourier.core.edit import Indices, Sites, as_indices, as_sites, edits_in
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.verdicts import listed, verdict_sentences
@@ -171,7 +171,7 @@ def steering_test(
         offline.append(float(hits.sum() / expected.isfinite().sum()))
     by_layer, best = _by_layer(study, turns, layers, options, skip_last="resid" in sites)
     draws = [own.draws(_labels) for own in (together, *best)]
-    points = study.bind(turns(None)[None, usable[0]].steering)[0].points
+    points = edits_in(study.bind(turns(None)[None, usable[0]].steering))[0].points
     return SteeringTest(
         table=_table(together).drop(columns="layer").assign(offline=offline),
         by_layer=by_layer,

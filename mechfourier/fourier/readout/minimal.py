@@ -214,7 +214,7 @@ def _against_random_sets(
     study: Study, logits: _Logits, chosen: list[int], controls: int | None
 ) -> tuple[dict[Any, dict[str, Any]], pd.DataFrame]:
     """For each size of the set: the verdicts on its "loss" and its "excluded_loss", and the table of its draws."""
-    every, groups = range(1, logits.logits.shape[1] // 2 + 1), {}
+    every, groups = range(1, logits.logits.shape[1] // 2 + 1), dict[int, list[tuple[int, ...]]]()
 
     @cache
     def measures(group: tuple[int, ...]) -> dict[str, float]:

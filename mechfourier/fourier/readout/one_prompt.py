@@ -127,14 +127,13 @@ def reconstruct(
 
 def _read(model: Any, prompt: str | Problems, convention: str, numbers: Numbers) -> tuple[NumberSpace, Tensor, dict]:
     """The number space, one prompt's logits by site and layer, and the provenance."""
-    is_text = isinstance(prompt, str)
-    study = Study(model, None if is_text else prompt, numbers)
+    study = Study(model, None if isinstance(prompt, str) else prompt, numbers)
     space = NumberSpace(study, convention, edited=True)
-    if is_text:
+    if isinstance(prompt, str):
         study = Study(model, Problems([prompt], [space.start]), space.spelling)
     if len(study) != 1:
         raise InputError(f"This reads one prompt, but got {len(study):,}. Pass problems[0], for example.")
     with options(distribute=False):
         logits = study.total(lambda batch: stream_logits(space, batch)[0], sites=stream_points(study.parts))
-    answer = None if is_text else study.answers[0]
+    answer = None if isinstance(prompt, str) else study.answers[0]
     return space, logits, study.provenance(**space.facts(), prompt=study.prompts[0], answer=answer)

@@ -24,7 +24,7 @@ class Reading(NamedTuple):
 def one_token_answers(study: Study) -> tuple[Study, list[str]]:
     """The problems whose answer is their next token, and the notes on them."""
     answers = study.answer_ids
-    if study.data.tokens and not study.numbers.ids:
+    if getattr(study.data, "tokens", None) and not study.numbers.ids:
         raise InputError("These problems are token ids, but this model's numbers are text. Give prompts as text.")
     kept = [row for row, answer in enumerate(answers) if len(answer) == 1]
     if len(kept) == len(study):
