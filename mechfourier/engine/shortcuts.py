@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mechfourier.core.edit import Condition, Edit, Positions, Rewiring, edits_in, listed_positions
+from mechfourier.core.edit import Condition, Edit, Position, Positions, Rewiring, edits_in, listed_positions
 from mechfourier.core.options import current_options
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.prefixes import Prefixes
@@ -32,7 +32,7 @@ class Plan:
     stacks: bool = False
     resumes: bool = False
     several: bool = False
-    own_positions: frozenset[int | str] = frozenset()
+    own_positions: frozenset[Position] = frozenset()
     copies: int = field(default=1, compare=False)
 
     def covers(self, condition: Condition) -> bool:
@@ -72,7 +72,7 @@ def plan_for(
     )
 
 
-def _positions_in(edits: Sequence[Edit]) -> frozenset[int | str]:
+def _positions_in(edits: Sequence[Edit]) -> frozenset[Position]:
     return frozenset(place for edit in edits if not edit.everywhere for place in listed_positions(edit.positions))
 
 

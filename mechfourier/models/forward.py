@@ -88,8 +88,8 @@ def forward(
 
 def forward_lazily(backend: Backend, inputs: Pass, **options: Any) -> Tensor | LazyLogits:
     """`forward`, but logits that are large are left to be computed as they are asked for."""
-    scored = 0 if inputs.scored is None else int(inputs.scored.sum())
-    is_large = _unembeds_only_scored(backend, inputs) and scored * backend.n_logits > _MOST_LOGITS
+    scored = torch.zeros(0, dtype=torch.bool) if inputs.scored is None else inputs.scored
+    is_large = _unembeds_only_scored(backend, inputs) and int(scored.sum()) * backend.n_logits > _MOST_LOGITS
     if not is_large or is_diverted(unwrapped(backend.unembedding)):
         return forward(backend, inputs, **options)
     states: list[Tensor] = []
@@ -98,7 +98,7 @@ def forward_lazily(backend: Backend, inputs: Pass, **options: Any) -> Tensor | L
         states.append(pick(x, inputs.scored))
         return x
 
-    last = inputs.scored & (inputs.scored.flatten().cumsum(0).view_as(inputs.scored) == scored)
+    last = scored & (scored.flatten().cumsum(0).view_as(scored) == scored.sum())
     with _before_unembedding(backend, keep):
         own = forward(backend, replace(inputs, scored=last), **options)
     lazy = LazyLogits(backend, states[0])

@@ -196,15 +196,15 @@ def _precision_that_fits(
     """The precision to load `count` weights in. With no `device` they are spread over all, and may be offloaded."""
     free = sum(map(free_memory, every_device() if device is None else [device]))
     is_tight = count * torch.float32.itemsize > _SHARE_FOR_WEIGHTS * free
-    keeps_own = wanted is None and is_tight and saved is not None and saved.itemsize == 2
-    dtype = saved if keeps_own else wanted or torch.float32
+    own = saved if wanted is None and is_tight and saved is not None and saved.itemsize == 2 else None
+    dtype = wanted or own or torch.float32
     if device is not None and (size := count * dtype.itemsize) > free:
         halve = "Pass dtype='bfloat16' to halve that, or" if dtype.itemsize > 2 else "Pass"
         raise InputError(
             f"In {dtype}, {name} takes {size / 1e9:.3g} GB, but {device} has {free / 1e9:.3g} GB free. "
             f"{halve} device_map='auto' to spread it over your devices and the host."
         )
-    if keeps_own:
+    if own is not None:
         warn(f"In fp32, {name} would leave too little of the {free / 1e9:.3g} GB that is free, so it stays in {saved}.")
     return dtype
 

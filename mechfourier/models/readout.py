@@ -85,8 +85,8 @@ def check_stream(backend: Backend, states: Mapping[Point, Tensor], logits: Tenso
     if cap := backend.soft_cap:
         ours = cap * torch.tanh(ours / cap)
     theirs = logits[:, : len(ids)]
-    centred = [x - x.mean(-1, keepdim=True) for x in (ours, theirs)]  # Folding centres the unembedding.
-    if not agree_in_one_step(*centred, backend.dtype, terms=theirs):
+    ours, centred = (x - x.mean(-1, keepdim=True) for x in (ours, theirs))  # Folding centres the unembedding.
+    if not agree_in_one_step(ours, centred, backend.dtype, terms=theirs):
         raise _no_final_norm(backend)
     _CHECKED[backend.model].add(("stream", backend.folded))
 

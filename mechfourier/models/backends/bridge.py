@@ -73,7 +73,7 @@ class Bridge(AroundHuggingFace):
         return [module for module in self.modules if type(module).__name__ in kinds]
 
     @cached_property
-    def _wrapped_linears(self) -> list[tuple[nn.Module, str, nn.Module]]:
+    def _wrapped_linears(self) -> list[tuple[nn.Module, str, Any]]:
         """Each wrapper of a linear layer, after the Hugging Face module that calls it and its name there."""
         owners = [module for module in self.modules if type(module).__module__.startswith("transformers.")]
         children = [(owner, name, child) for owner in owners for name, child in owner._modules.items()]
