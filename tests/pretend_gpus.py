@@ -46,6 +46,9 @@ class PretendGpus(TorchFunctionMode):
             return function(*args, **kwargs)
         if kwargs.get("device") is not None and (place := _as_device(kwargs["device"])).type != "meta":
             return _put(function(*args, **kwargs | {"device": CPU}), place)
+        if name == "grad":  # Each gradient is where its own tensor is.
+            pairs = zip(function(*args, **kwargs), _tensors(args[1]), strict=True)
+            return tuple(None if gradient is None else _put(gradient, place_of(own)) for gradient, own in pairs)
         place = self._common_place(name, args, kwargs)
         result = function(*args, **kwargs)
         given = [tensor.untyped_storage() for tensor in _tensors((args, kwargs))]
@@ -70,8 +73,6 @@ class PretendGpus(TorchFunctionMode):
         return _put(converted, place)
 
     def _common_place(self, name, args, kwargs):
-        if name == "grad":
-            return place_of(_tensors(args[1])[0])
         tensors = _tensors((args, kwargs))
         if name in _MAY_MIX or name.startswith("new_"):
             return place_of(tensors[0])
