@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from mechfourier.core.errors import InputError
 from mechfourier.data.messages import brief
 from mechfourier.data.prefix_tree import shared_length
@@ -89,5 +91,7 @@ def _checked_turns(given: Any, row: int) -> list[Turn]:
 
 def _own_options(row: Mapping[str, Any]) -> dict[str, Any]:
     own, tools = row.get("chat_template_kwargs"), row.get("tools")
-    has_tools = hasattr(tools, "__len__") and not isinstance(tools, str) and len(tools) > 0
-    return (dict(own) if isinstance(own, Mapping) else {}) | ({"tools": list(tools)} if has_tools else {})
+    options = dict(own) if isinstance(own, Mapping) else {}
+    if isinstance(tools, list | np.ndarray) and len(tools):
+        options["tools"] = list(tools)
+    return options

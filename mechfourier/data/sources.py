@@ -50,7 +50,7 @@ def as_data(data: object, modality: str, encoding: str | None = None) -> Data:
     return converted
 
 
-def _converted(data: object, modality: str, encoding: str | None) -> object:
+def _converted(data: Any, modality: str, encoding: str | None) -> object:
     if isinstance(data, os.PathLike):
         return _from_path(data, modality, encoding)
     if isinstance(data, pd.DataFrame):

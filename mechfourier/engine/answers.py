@@ -204,9 +204,9 @@ class ProblemSet(Prompts):
         if isinstance(answer, tuple):
             return ids, math.nan, is_due
         if isinstance(answer, str):
-            given = read_words(text, answer) if self.decodes else text
-            number = self._number_in(given) if self.spelling.words else math.nan
-            return given, number, given == answer if self.decodes else is_due
+            words = read_words(text, answer) if self.decodes else text
+            number = self._number_in(words) if self.spelling.words else math.nan
+            return words, number, words == answer if self.decodes else is_due
         number = math.nan if self._is_endless(row, ids) else self._number_in(text)
         given = None if math.isnan(number) else int(number) if number.is_integer() else number
         # The other spelling of a number is that number, unless the user listed the tokens that count.

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 _BLOCK = 256
-_MOST_AT_ONCE = 2**25  # Fewer would spend their time reading the unembedding.
+_MOST_AT_ONCE = 2**24  # Fewer would spend their time reading the unembedding.
 
 
 def chunks(rows: int, vocabulary: int) -> Iterator[slice]:

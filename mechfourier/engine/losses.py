@@ -69,8 +69,8 @@ def measure(samples: Scored, batch: Rows, output: Tensor, reference: Tensor | No
 def _against_intact(samples: Scored, output: Tensor, intact: Tensor) -> tuple[Tensor, Tensor]:
     """Each unit's loss, and whether its top choice is kept. That is NaN where the output is no choice."""
     if samples.objective == "divergence":
-        logs = (x.cpu().double().log_softmax(-1) for x in (output, intact))  # In fp32, 1e-7 would be noise.
-        loss = functional.kl_div(*logs, log_target=True, reduction="none")
+        own, before = (x.cpu().double().log_softmax(-1) for x in (output, intact))  # fp32 has noise of 1e-7.
+        loss = functional.kl_div(own, before, log_target=True, reduction="none")
         return loss.sum(-1).to(output), (top_tokens(output) == top_tokens(intact)).float()
     loss = (output - intact).square().sum(-1)
     if samples.backend.head == "none":

@@ -116,7 +116,8 @@ def read_activations(
     items = dataset.total(work, "Activations", positions=positions).items
     rows = torch.arange(len(dataset)).repeat_interleave(torch.tensor([len(own) for own in items["slots"]]))
     values = {name: torch.cat(items.pop(name)) for name in list(items)}
-    owners = Owners(torch.tensor(dataset.origin)[rows], rows, *(values.pop(name) for name in _OWNERS))
+    indices, slots, in_prompt = (values.pop(name) for name in _OWNERS)
+    owners = Owners(torch.tensor(dataset.origin)[rows], rows, indices, slots, in_prompt)
     return Activations(_index(dataset, owners), positions, dataset.facts(), values, owners, dataset.size)
 
 

@@ -33,10 +33,10 @@ def apply_edit(edit: Edit, point: Point, layout_for: Callable[[Tensor], Layout],
     )
     if not len(chosen[0]):  # A shared prefix has no last position, and many functions refuse an empty tensor.
         return x
-    more = ()
+    more: tuple[Owners, ...] = ()
     if edit.by_example:
         more = (layout.owners(positions, width),)
-        _check_owners(edit, layout, *more)
+        _check_owners(edit, layout, more[0])
     if len(chosen[0]) < size * width:
         return x.index_put(chosen, _changed(edit, point, x[chosen], *more))
     vectors = x.flatten(0, 1)

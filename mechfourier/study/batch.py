@@ -1,6 +1,6 @@
 """What a function that is totalled over a study sees of one batch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -38,7 +38,7 @@ class Batch(Mapping[Any, Tensor]):
     _states: dict[Point, Tensor] = field(default_factory=dict)
     _gradients: dict[Point, Tensor] = field(default_factory=dict)
     _predictions: Predictions | None = None
-    _tokens: list[Any] | None = None
+    _tokens: Sequence[Any] | None = None
     _special: Tensor | None = None
 
     def __getitem__(self, key: Any) -> Tensor:

@@ -55,9 +55,8 @@ class Reader:
         """For each condition, the total of `function` in the form in which that returns its values."""
         self._check()
         dataset, names = self.dataset, list(conditions)
-        blank = Batch(
-            [], *[torch.zeros(0, dtype=torch.long)] * 3, _tokens=dataset.token_rows(), _special=self._special()
-        )
+        none = torch.zeros(0, dtype=torch.long)
+        blank = Batch([], none, none, none, _tokens=dataset.token_rows(), _special=self._special())
         run = self._whole if self._needs_whole_rows() else self._with_shortcuts
 
         def work(runnable: Runnable) -> Tally:
@@ -190,7 +189,7 @@ class Reader:
             seen = predictions_of(self.dataset, runnable, widened(output))
         if self.gradient_of is not None:
             totals = self._objective_in_parts(runnable, output) if seen is None else self._objective(seen)
-            options = {"materialize_grads": True, "retain_graph": totals.ndim > 0}
+            options: dict[str, Any] = {"materialize_grads": True, "retain_graph": totals.ndim > 0}
             taken = [torch.autograd.grad(total, list(probes.values()), **options) for total in totals.flatten()]
             for point, each in zip(probes, zip(*taken, strict=True), strict=True):
                 own = [_finite(vectors(point, gradient)) for gradient in each]
