@@ -79,7 +79,8 @@ def fitted_planes(load, _folder):
 
 def outlier_analyses(family, load, _folder):
     report = mf.analyse_outliers(loaded(load, *tiny.plain(family)), tiny.texts(), dims=[3, 9])
-    assert report.skipped.keys() <= {"predicted_tags"}
+    assert report.skipped.keys() <= {"predicted_tags", "massive_dims"}
+    assert "has no massive activation" in report.skipped["massive_dims"]  # Its weights are random.
     return [result for name, result in report.items() if name != "verdict"]  # Its numbers are rounded into text.
 
 
