@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import Point, Rewiring, as_indices, as_list, check_below
+from mechfourier.core.edit import Change, Point, Rewiring, as_indices, as_list, check_below
 from mechfourier.core.errors import InputError
 from mechfourier.interventions.controls import Controls, Draws
 from mechfourier.interventions.intervention import Intervention, abridged
@@ -57,7 +57,7 @@ class ZeroWeights(Intervention):
         layers = tuple(layer for layer, _, _ in self.entries)
         widths = [backend.units(Point("neuron", layer)) for layer in layers]
 
-        def draw(generator: torch.Generator) -> Rewiring:
+        def draw(generator: torch.Generator) -> Change:
             rows = torch.randint(backend.d_model, [len(layers)], generator=generator).tolist()
             columns = [int(torch.randint(width, [], generator=generator)) for width in widths]
             return zero_weights(zip(layers, rows, columns, strict=True))._bind(backend)

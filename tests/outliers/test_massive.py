@@ -281,6 +281,7 @@ def test_an_mlp_that_adds_next_to_nothing_is_not_the_writer_of_a_massive_value()
 
 def test_in_half_precision_a_removed_weight_leaves_no_rounding_error_of_the_massive_value():
     plain, tokenizer = tiny.planted_super_weight()
+    plain.model.layers[1].mlp.down_proj.weight.data[17, 5] = 3.14  # So that the product is not exact in bf16.
     model, tokens = mf.load(plain, tokenizer=tokenizer, dtype="bfloat16"), torch.tensor([[0, 9, 12]])
     with mf.patched(model, mf.zero_weights([(1, 17, 5)])):
         _, cache = model.run_with_cache(tokens)

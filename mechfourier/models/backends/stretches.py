@@ -16,7 +16,8 @@ from mechfourier.models.versions import cache_argument
 LONGEST_WHOLE = 1024
 """A text of up to this many tokens has its patterns computed at once."""
 _STRETCH = 256  # A stretch's pattern is as large as that of this many queries with all the keys.
-_KNOWN = {"hidden_states", "position_embeddings", "attention_mask", "position_ids", "cache_position", "use_cache"}
+_POSITIONS = {"position_ids", "cache_position"}
+_KNOWN = {"hidden_states", "position_embeddings", "attention_mask", "use_cache", *_POSITIONS}
 
 
 def is_long(backend: Backend, tokens: Tensor) -> bool:
@@ -54,7 +55,7 @@ def _stretched(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> A
         return call(*args, **kwargs)
     cache, outputs = DynamicCache(), []
     for own in _stretches(kwargs["hidden_states"].shape[1]):
-        part = {name: kwargs[name][..., own] for name in ("position_ids", "cache_position") if name in kwargs}
+        part: dict[str, Any] = {name: kwargs[name][..., own] for name in kwargs.keys() & _POSITIONS}
         part["hidden_states"] = kwargs["hidden_states"][:, own]
         part["position_embeddings"] = tuple(x[:, own] for x in angles)
         part["attention_mask"] = mask[..., own, : own.stop]

@@ -217,4 +217,5 @@ def _at_their_mean(study: Study, rule: MassiveRule, limits: pd.DataFrame) -> tup
 
 
 def _joined(parts: list[Scores]) -> Scores:
-    return Scores(*(torch.cat([getattr(own, name) for own in parts]) for name in ("loss", "count", "hits", "trials")))
+    totals = ("loss", "count", "hits", "trials")
+    return Scores(**{name: torch.cat([getattr(own, name) for own in parts]) for name in totals}, others={})

@@ -24,8 +24,6 @@ _SHORTEST = 16
 _ROUNDING = 0.01  # In half precision, a head's attention adds up to one only this nearly.
 _WITHOUT = "massive values zeroed"
 
-ByQuery = Float[Tensor, "query layer head"]
-
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class AttentionSinks(Result):
@@ -137,7 +135,7 @@ def attention_sinks(
         return torch.stack([pattern[..., 0], 1 - pattern.sum(-1), to_massive, seen], dim=-1)
 
     def by_head(batch: Batch) -> Tally:
-        texts = [head_measures(*own.unbind(-1), threshold) for own in batch.by_row(batch.stacked())]
+        texts = [head_measures(own, threshold) for own in batch.by_row(batch.stacked())]
         return Tally(rows={name: torch.stack([own[name] for own in texts]) for name in texts[0]})
 
     totals = study.total(
@@ -182,15 +180,14 @@ def _long_enough(study: Study) -> tuple[Study, list[str]]:
     return study.take(kept), [warn(f"{short} texts of fewer than {_SHORTEST} tokens were left out.")] if short else []
 
 
-def head_measures(
-    first: ByQuery, learnt: ByQuery, massive: ByQuery, seen: ByQuery, threshold: float
-) -> dict[str, Float[Tensor, "layer head"]]:
+def head_measures(by_query: Float[Tensor, "query layer head 4"], threshold: float) -> dict[str, Tensor]:
     """For one text: each head's mean attention to the first token, a learnt sink and massive tokens, and if it `sinks`.
 
-    `seen` is how many tokens a query can see. Under a sliding window, only the queries that can see the first token
-    count for it. In a narrow one even attention would pass the threshold, so a sink there must also have twice the
-    odds that even attention gives it.
+    `by_query` holds those three shares, and how many tokens the query can see. Under a sliding window, only the
+    queries that can see the first token count for it. In a narrow one even attention would pass the threshold, so a
+    sink there must also have twice the odds that even attention gives it.
     """
+    first, learnt, massive, seen = by_query.unbind(-1)
     # Every query up to the last that attends to it, since a tiny share can round to zero.
     sees_first = (first.amax(-1, keepdim=True) > 0).flip(0).cumsum(0).flip(0) > 0
     count, has_window = sees_first.sum(0).clamp(min=1), ~sees_first.all(0)

@@ -183,7 +183,10 @@ def _first_writer(study: Study, found: Survey) -> tuple[int, dict[int, Float[Ten
 
     def means(batch: Batch) -> dict[Any, Tensor]:
         """Each token counts with its value's sign, so that what feeds the value is positive."""
-        tokens, shares = table_of(piece=torch.tensor(batch.rows)[batch.owners], position=batch.positions), {}
+        tokens, shares = (
+            table_of(piece=torch.tensor(batch.rows)[batch.owners], position=batch.positions),
+            dict[Any, Tensor](),
+        )
         for dim, own in firsts.groupby("dim"):
             signs = torch.tensor(tokens.merge(own, "left")["value"].fillna(0).to_numpy()).sign()
             shares |= {(dim, *point): signs.to(x) @ x / len(own) for point, x in batch.items()}

@@ -47,7 +47,11 @@ class ChannelRanges(Result):
         table = self.table.assign(order=range(len(self.table)))
         table = charts.series(table, {"largest": "widest channel", "median": "median channel"}, "magnitude")
         labels = {"order": "linear layer, in order", "magnitude": "largest magnitude"}
-        options = {"labels": labels, "hover_data": {"module": True, "channel": True}, "title": self.title}
+        options: dict[str, Any] = {
+            "labels": labels,
+            "hover_data": {"module": True, "channel": True},
+            "title": self.title,
+        }
         return charts.chart("scatter", table, "order", "magnitude", color="series", log_y=True, **options)
 
 

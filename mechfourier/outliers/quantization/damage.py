@@ -77,7 +77,7 @@ def quantization_damage(
     _check_search(budget, max_spared, candidates)
     check_controls(controls)
     study_of = partial(scored_pieces, model, sample=sample, max_tokens=max_tokens, seed=seed)
-    study, scheme = study_of(data), {"bits": bits, "inputs": inputs, "input_bits": input_bits}
+    study, scheme = study_of(data), dict[str, Any](bits=bits, inputs=inputs, input_bits=input_bits)
     if any(label.startswith("<quantized") for label in study.provenance()["active"]):
         raise InputError("quantization_damage does its own rounding. Call it outside the block of mf.quantized.")
     plain: Any = quantized(**scheme, calibration=study, keep=keep)
