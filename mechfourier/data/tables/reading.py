@@ -95,7 +95,7 @@ def _workbook_frame(path: PathLike, required: Wanted) -> pd.DataFrame:
         raise InputError(
             f"{path} has such a table on each of the sheets {brief(fitting)}. Save the one you mean by itself."
         )
-    rows = sheets[fitting[0]] if fitting else next(filter(None, sheets.values()), [])
+    rows: list[list[object]] = sheets[fitting[0]] if fitting else next(filter(None, sheets.values()), [])
     return under_header(str(path), rows, required, "Give that column a header.")
 
 
