@@ -91,7 +91,8 @@ def quantization_damage(
     ranges = ranges_of(calibrating)
 
     def rounding(spared: Iterable[str] = (), **changes: Any) -> Any:
-        return quantized(**scheme | {"calibration": ranges, "seed": seed} | changes, keep=[*plain.keep, *spared])
+        options: dict[str, Any] = {**scheme, "calibration": ranges, "seed": seed, **changes}
+        return quantized(**options, keep=[*plain.keep, *spared])
 
     table = rank_layers(choosing, rounding, ranges, candidates)
     steps = _spare_greedily(choosing, rounding, table, budget, min(max_spared, len(layers) - 1))
