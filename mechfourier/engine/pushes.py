@@ -31,7 +31,7 @@ class Push(Edit):
         def pushed(x: Tensor, *where: Any) -> Tensor:
             return widened(x) + turn(_changed(real, x, *where) - widened(x))
 
-        return cls(**vars(real) | {"function": pushed, "label": "a random push", "real": real, "turn": turn})
+        return replace(cls(**vars(real), real=real, turn=turn), function=pushed, label="a random push")
 
 
 def following(run: Callable[[Condition], object]) -> Callable[[Condition], Condition]:

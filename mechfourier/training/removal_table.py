@@ -1,7 +1,7 @@
 """What `finetune_and_remove` returns, and how its runs become one table."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -127,7 +127,7 @@ def over_seeds(runs: pd.DataFrame, draws: pd.DataFrame, tested: str) -> pd.DataF
     table = table.assign(**untested())
     if draws.empty:
         return table
-    is_tested, contests, rows = (table["removed"] == tested) & table["layer"].isna(), {}, {}
+    is_tested, contests, rows = (table["removed"] == tested) & table["layer"].isna(), {}, dict[Any, pd.Series]()
     for (task, split), own in _mean_draws(draws).groupby(["task", "split"]):
         rows[task, split] = is_tested & (table["task"] == task) & (table["split"] == split)
         damage = {kind: values.tolist() for kind, values in own.groupby("control")["damage"]}

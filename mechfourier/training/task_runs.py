@@ -80,8 +80,8 @@ class TaskRuns:
             head = None
             if self.settings.head_only:
                 train = Study(model, self.task.train)
-                features = self._pooled_states(train, {(BEFORE if before else NONE, None): []}, "train")
-                head = train_head(*features.values(), _labels(train), plain.config.num_labels, arguments, head_seed)
+                (features,) = self._pooled_states(train, {(BEFORE if before else NONE, None): []}, "train").values()
+                head = train_head(features, _labels(train), plain.config.num_labels, arguments, head_seed)
             for split, data in self.task.evaluation.items():
                 study, cell = Study(model, data, seed=seed), {"task": self.task.name, "split": split, "seed": seed}
                 conditions = {(BEFORE, None): []} if before else self._conditions(study)
@@ -164,7 +164,8 @@ def _by_row(study: Study, read: Callable[[Batch], Tensor], **options: Any) -> di
 
 
 def _labels(study: Study) -> Tensor:
-    return class_ids(study.data.labels, study.data.classes, study.parts.config)[study.examples]
+    data: Any = study.data
+    return class_ids(data.labels, data.classes, study.parts.config)[study.examples]
 
 
 def _guesses(outputs: Outputs) -> Tensor:

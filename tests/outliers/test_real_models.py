@@ -39,6 +39,12 @@ def test_each_reference_rise_in_loss_lies_in_an_interval_that_excludes_zero(requ
         assert 0 < row.damage_low < rise < row.damage_high
 
 
+def test_berts_outliers_do_more_harm_than_a_push_of_the_same_length(bert, paragraphs):
+    found = mf.outliers.dim_damage(bert, paragraphs[:6], [308, 381], controls=3, test_each=False)
+    damage = found.draws.groupby("control")["damage"].mean()
+    assert damage["dims"] < damage["push"] < damage["real"]
+
+
 def test_berts_correlations(bert, paragraphs, shared):
     counts = mf.read_counts(shared / "data/word_counts/bert-base-uncased_wiki_word_counts.json")
     table = mf.outliers.frequency_correlation(bert, paragraphs[:32], [308, 381], counts, controls=0).table.query(

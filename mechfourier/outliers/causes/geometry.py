@@ -68,7 +68,7 @@ class Anisotropy(Result):
             sentences.append(f"They give {row.share:.0%} of it.")
         if pd.notna(row.without_random):
             sentences.append(f"Without random dimensions it is {row.without_random:.2f}.")
-        verdicts = {name: own["verdict"] for name, own in judged({"leaving them out": self._contest()}).items()}
+        verdicts = {str(name): own["verdict"] for name, own in judged({"leaving them out": self._contest()}).items()}
         return " ".join([*sentences, verdict_sentences(verdicts, beats="chance")])
 
     def figure(self) -> Figure:

@@ -274,7 +274,12 @@ def _weigh(
             )
         return measure(scores, intact)
 
-    how = {"observe": {"tokens": predicted}, "derive": derive, "measure": "statistic", "direction": "rise"}
+    how: dict[str, Any] = {
+        "observe": {"tokens": predicted},
+        "derive": derive,
+        "measure": "statistic",
+        "direction": "rise",
+    }
     evidence = study.weigh(removals.rows(controls, test_each=test_each), controls=controls, label="Predictions", **how)
     return replace(evidence, provenance=provenance(**evidence.provenance, dims=removals.dims))
 

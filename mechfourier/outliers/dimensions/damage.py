@@ -106,7 +106,7 @@ def dim_damage(
     study = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed)
     layers = None if layers is None else as_indices("layers", layers)
     dims, points = checked_dims(study.parts, dims), removal_points(study.parts, layers, norms)
-    yardstick, trials = Yardstick.of(study.parts, pooling), {}
+    yardstick, trials = Yardstick.of(study.parts, pooling), dict[Any, Any]()
     for method in methods:
         rows = Removals(study, dims, points, change_for(method, study, points)).rows(controls, test_each=test_each)
         trials |= {(method, removed): trial for removed, trial in rows.items()}

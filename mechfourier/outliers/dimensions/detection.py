@@ -132,13 +132,14 @@ def find_outliers(
         notes.append(_WITHOUT_A_SCALE)
     table = _table(search, verdicts, screen, weights)
     facts = {"intact_loss": intact_loss, "threshold": rule.threshold, "floor": floor, "controls": len(others)}
-    options = {"max_sample": max_sample, "sigma": sigma, "norms": sites_of(points)}
     return Outliers(
         table=table,
         dims=table["dim"][table["outlier"]].tolist(),
         confirmed=True,
         weights=weights,
-        provenance=study.provenance(**yardstick.facts, **facts, **options),
+        provenance=study.provenance(
+            **yardstick.facts, **facts, max_sample=max_sample, sigma=sigma, norms=sites_of(points)
+        ),
         notes=notes + _doubts(table, rule, floor, ranked),
     )
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 import pandas as pd
 import torch
@@ -44,7 +46,7 @@ def gradient_screen(study: Study, points: Sequence[Point]) -> Screen:
     parts, objective = study.parts, study.objective
 
     def tally(batch: Batch) -> Tally:
-        at_gates = sum((batch[point] * batch.gradient(*point)).cpu().double() for point in points)
+        at_gates = reduce(add, ((batch[point] * batch.gradient(*point)).cpu().double() for point in points))
         tally = tally_criteria(batch)
         tally.sums["gradient"] = torch.stack([own.sum(0).square() for own in batch.by_row(at_gates)]).sum(0)
         tally.sums["shares"] = torch.stack([normalize(batch[point], dim=1).square().sum(0).cpu() for point in points])
