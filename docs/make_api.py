@@ -3,13 +3,14 @@
 import inspect
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 import mechfourier as mf
 
 PAGE = Path(__file__).with_name("api.md")
-PACKAGES = ("fourier", "outliers", "study", "training", "data")
+PACKAGES = ("fourier", "outliers", "study", "interventions", "training", "data")
 
 # Each section takes the names that these modules and folders define. The longest match wins.
 SECTIONS = {
@@ -40,6 +41,22 @@ SECTIONS = {
     "Results and reports": ["core", "report"],
     "Errors": ["core.errors"],
 }
+# How the engine runs a model's parts, which no analysis needs.
+ENGINE_ONLY = {
+    "tap",
+    "exported",
+    "unembedding",
+    "generators",
+    "checkpoints_gradients",
+    "watched",
+    "run",
+    "prefixes",
+    "fused",
+    "linear_inputs",
+    "linear_layers",
+}
+# A study hands you these. You do not build them, and their accessors are told in one line each.
+HANDED = (mf.study.Batch, mf.study.Evidence, mf.study.Parts, mf.study.Readout, mf.study.Scores, mf.study.Spelling)
 OTHER = "Other names"
 
 OPENING = """\
@@ -78,9 +95,11 @@ def owners(thing):
 
 
 def members(thing):
-    """A class's public methods and properties."""
+    """A class's public methods and properties, but for those that stand in the entry of its base."""
     names = dict.fromkeys(name for kind in owners(thing) for name in vars(kind) if not name.startswith("_"))
-    found = {name: getattr(thing, name) for name in names}
+    bases = [base for base in (mf.Intervention, mf.study.Sweep) if base in owners(thing) and base is not thing]
+    elsewhere = {name for base in bases for name in vars(base)} | (ENGINE_ONLY if thing is mf.study.Parts else set())
+    found = {name: getattr(thing, name) for name in names if name not in elsewhere - {"figure"}}
     return {name: value for name, value in found.items() if inspect.isroutine(value) or isinstance(value, property)}
 
 
@@ -90,9 +109,13 @@ def described(thing):
     return {name: text for source in sources for name, text in read(source.__doc__).described.items()}
 
 
+def is_shown(argument):
+    return argument != "self" and not argument.startswith("_")
+
+
 def parameters(thing):
     try:
-        return [parameter for name, parameter in inspect.signature(thing).parameters.items() if name != "self"]
+        return [parameter for name, parameter in inspect.signature(thing).parameters.items() if is_shown(name)]
     except (TypeError, ValueError):  # A property has no signature, and an exception's is built in.
         return None
 
@@ -107,12 +130,18 @@ def returned(thing):
     return [next((base for base in bases if issubclass(kind, base)), kind) for kind in kinds]
 
 
+def is_at_top(module, name):
+    return name in mf.__all__ and getattr(mf, name) is getattr(module, name)
+
+
 def public():
     """Everything that gets an entry, by its name."""
     things = {f"mf.{name}": getattr(mf, name) for name in mf.__all__ if name not in PACKAGES}
     for package in PACKAGES:
         module = getattr(mf, package)
-        things |= {f"mf.{package}.{name}": getattr(module, name) for name in module.__all__ if name not in mf.__all__}
+        things |= {
+            f"mf.{package}.{name}": getattr(module, name) for name in module.__all__ if not is_at_top(module, name)
+        }
     unnamed = [kind for thing in things.values() for kind in returned(thing) if kind not in things.values()]
     return things | {kind.__name__: kind for kind in unnamed}
 
@@ -158,9 +187,10 @@ def bullets(thing, indent=""):
 
 def entry(name, thing, links):
     if not callable(thing):
-        return f"### `{name}`\n\n{', '.join(f'`{key}`' for key in thing)}"
+        is_plain = isinstance(thing, str) or not isinstance(thing, Iterable)
+        return f"### `{name}`\n\n{', '.join(f'`{key}`' for key in ([thing] if is_plain else thing))}"
     parts = [f"### `{name}`"]
-    if name.startswith("mf.") and not is_result(thing) and signature(thing):
+    if name.startswith("mf.") and not is_result(thing) and thing not in HANDED and signature(thing):
         parts.append(f"`{name}{signature(thing)}`")
     parts += [read(thing.__doc__).prose, "\n".join(bullets(thing))]
     if kinds := returned(thing):

@@ -35,10 +35,11 @@ def faults(thing):
 
 def public_callables():
     for name, thing in make_api.public().items():
-        if callable(thing) and name.startswith("mf."):
+        is_handed = any(thing is kind for kind in make_api.HANDED)
+        if callable(thing) and name.startswith("mf.") and not is_handed:
             yield name, thing
         for key, member in make_api.members(thing).items():
-            if callable(member):
+            if callable(member) and not is_handed and thing is not mf.study.Tally:
                 yield f"{name}.{key}", member
 
 
@@ -76,7 +77,10 @@ def test_every_link_to_a_heading_arrives():
     def text_of(page):
         return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
 
-    pages = {page: text_of(page) for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+    pages = {
+        page: text_of(page)
+        for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+    }
     known = {page: set(make_api.anchors(re.findall(r"^#+ (.*)$", text, re.MULTILINE))) for page, text in pages.items()}
     for page, text in pages.items():
         for target, anchor in re.findall(r"\]\(((?!https?:)[^)#]*\.md|)#([^)]+)\)", text):

@@ -17,7 +17,7 @@ class Tally:
         sums: Added up over batches, in double precision.
         maxima: The elementwise largest over batches.
         rows: Tensors with one row for each input. The total has them in input order.
-        items: The same for lists of anything.
+        items: Lists with one entry for each input, of any kind.
     """
 
     sums: dict[Any, Tensor] = field(default_factory=dict)

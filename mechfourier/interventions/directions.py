@@ -122,10 +122,10 @@ class OnDirections(Intervention):
         """The projection that removes the directions that it acts on."""
         return self._map(backend)
 
-    def _bind(self, backend: Backend) -> Edit:
+    def bind(self, backend: Backend) -> Edit:
         return self._edit_for(backend, self._map(backend))
 
-    def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
+    def controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
         removals = random_removals(_applied(bound).linear, draws)
         return {
             "directions": [self._remapped(bound, own, "random directions") for own in removals],
@@ -179,7 +179,7 @@ class Removal(OnDirections):
         self._set(directions=as_directions("directions", directions))
         self._place(as_sites(sites, SITES), layers, positions, units)
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         count = len(torch.atleast_2d(self.directions))
         return ", ".join([f"remove {count} directions #{fingerprint(self.directions)}", *self._mean_label()])
 

@@ -113,7 +113,7 @@ class Intervention:
         where.append("all layers" if self.layers is None else f"layers {list(self.layers)}")
         if self.units is not None:
             where.append(f"units {abridged(self.units)}")
-        return f"<{self._describe()} at {', '.join(where)}, positions {self.positions}>"
+        return f"<{self.describe()} at {', '.join(where)}, positions {self.positions}>"
 
     def __eq__(self, other: object) -> bool:
         same_function = vars(self).get("_function") == getattr(other, "_function", None)
@@ -124,7 +124,7 @@ class Intervention:
 
     # What a kind of intervention overrides.
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         """What it does, in words that differ whenever its effect can."""
         function = vars(self)["_function"]
         return f"{getattr(function, '__name__', type(function).__name__)} #{fingerprint(function)}"
@@ -132,13 +132,23 @@ class Intervention:
     def _points(self, backend: Backend) -> tuple[Point, ...]:
         return backend.points(present(backend, self.sites), self.layers)
 
-    def _bind(self, backend: Backend) -> Change:
-        """Check the intervention against a model, and build what it needs from the model's weights."""
+    def bind(self, backend: Backend) -> Change:
+        """The change that it makes to one model: an `Edit`, whose `function(vectors, point)` may use the weights.
+
+        Args:
+            backend: The model's `Parts`.
+        """
         function = vars(self)["_function"]
         return self._edit(backend, lambda x, _point: function(x), foreign=True)
 
-    def _controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
-        """What could otherwise explain its effect, as draws of each kind. `bound` is what `_bind` returned."""
+    def controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
+        """What could otherwise explain its effect: for each kind of control, `draws.count` changes.
+
+        Args:
+            backend: The model's `Parts`.
+            bound: What `bind` returned.
+            draws: The randomness to draw from.
+        """
         if self.units is None:
             return {"push": draws.pushes(bound)}
         others = draws.units(backend, dict.fromkeys(bound.points, self.units), alike=True)
@@ -148,7 +158,7 @@ class Intervention:
 
     def _bind_for_calls(self, backend: Backend) -> Change:
         """Bound for the user's own calls too, beside which no source can be run."""
-        change = self._bind(backend)
+        change = self.bind(backend)
         if isinstance(change, Edit) and change.source is not None:
             change.source.keep(change)
         return change

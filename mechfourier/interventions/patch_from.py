@@ -97,13 +97,13 @@ class Patch(Intervention):
         self._set(source=source if isinstance(source, Activations) else kept_data("source", source), within=within)
         self._place(as_sites(sites, SITES), layers, positions, units)
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         label = f"patch from #{data_label(self.source)}"
         if isinstance(self.within, OnDirections):
-            return f"{label} within ({self.within._describe()})"
+            return f"{label} within ({self.within.describe()})"
         return label if self.within is None else f"{label} within #{fingerprint(self.within)}"
 
-    def _bind(self, backend: Backend) -> Edit:
+    def bind(self, backend: Backend) -> Edit:
         points, outside = self._checked_points(backend), None
         if isinstance(self.within, OnDirections):
             outside = Applied(self.within._removal(backend))
@@ -120,7 +120,7 @@ class Patch(Intervention):
         swap = _Swap(source, outside, None if self.units is None else dict.fromkeys(points, self.units))
         return replace(self._edit(backend, swap, numbers=numbers, source=source), positions=positions)
 
-    def _controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
+    def controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
         swap = function_of(bound)
         assert isinstance(swap, _Swap)
         controls: dict[str, Sequence[Change]] = {}

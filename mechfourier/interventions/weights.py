@@ -32,10 +32,10 @@ class ZeroWeights(Intervention):
         self._set(entries=entries)
         self._place(("mlp",), [layer for layer, _, _ in entries], "all")
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         return f"zero the weights (layer, row, column) {abridged(self.entries)}"
 
-    def _bind(self, backend: Backend) -> Rewiring:
+    def bind(self, backend: Backend) -> Rewiring:
         backend.require_unfolded("Removing weights")
         layers, record = backend.layers(self.layers), record_of(backend.model)
         removals = [_Removal(backend, layer, self.entries, lambda: rewiring in record.changes) for layer in layers]
@@ -53,14 +53,14 @@ class ZeroWeights(Intervention):
         rewiring = Rewiring(applied, repr(self), min(layers))
         return rewiring
 
-    def _controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
+    def controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
         layers = tuple(layer for layer, _, _ in self.entries)
         widths = [backend.units(Point("neuron", layer)) for layer in layers]
 
         def draw(generator: torch.Generator) -> Change:
             rows = torch.randint(backend.d_model, [len(layers)], generator=generator).tolist()
             columns = [int(torch.randint(width, [], generator=generator)) for width in widths]
-            return zero_weights(zip(layers, rows, columns, strict=True))._bind(backend)
+            return zero_weights(zip(layers, rows, columns, strict=True)).bind(backend)
 
         return {"random entries": draws.each(("weights", layers), draw)}
 

@@ -93,7 +93,7 @@ class Binder:
         """In each draw every step is replaced: by its own control of that kind, or else by its last kind."""
         steps, changes = steps_in(condition), self.bind(condition)
         # Two removals of different directions need different random ones, or the control would remove half as many.
-        actions = [step._describe() if isinstance(step, Intervention) else step for step in steps]
+        actions = [step.describe() if isinstance(step, Intervention) else step for step in steps]
         made = [
             self._controls_of(step, change, draws.apart(actions.index(action)))
             for step, change, action in zip(steps, changes, actions, strict=True)
@@ -109,7 +109,7 @@ class Binder:
 
     def _controls_of(self, step: Any, change: Change, draws: Draws) -> Mapping[str, Sequence[Change]]:
         if isinstance(step, Intervention):
-            return step._controls(self._backend, change, draws)
+            return step.controls(self._backend, change, draws)
         return {"push": draws.pushes(change)} if isinstance(change, Edit) else {}
 
     def _in_turn(self, steps: list[Any]) -> list[Change]:
@@ -118,7 +118,7 @@ class Binder:
             return []
         if not is_change(steps[0]):
             raise InputError(f"This takes interventions, such as mf.low_pass(), and not {type(steps[0]).__name__}.")
-        first = steps[0]._bind(self._backend) if isinstance(steps[0], Intervention) else steps[0]
+        first = steps[0].bind(self._backend) if isinstance(steps[0], Intervention) else steps[0]
         if not any(isinstance(step, Intervention) for step in steps[1:]) and all(map(is_change, steps)):
             return [first, *steps[1:]]
         with claimed(self._backend), attached(self._backend, [first]):

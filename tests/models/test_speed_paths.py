@@ -180,7 +180,7 @@ def put_off_all_logits(monkeypatch):
 def test_large_logits_are_computed_only_as_they_are_sliced(family, monkeypatch):
     samples = Samples(backend_of(tiny.loaded(family)), tiny.texts(3))
     conditions = {
-        site: [mf.Intervention(torch.zeros_like, sites=site, positions="all")._bind(samples.backend)]
+        site: [mf.Intervention(torch.zeros_like, sites=site, positions="all").bind(samples.backend)]
         for site in ("attn", "mlp")
     }
     plan = plan_for(samples.backend, list(conditions.values()), "all")

@@ -125,7 +125,7 @@ class Filter(OnDirections):
         linear = self._checked_map(space)
         return linear.rank, maps.leakage(space, self._choose(space), linear)
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         parts = [self._label]
         if self.convention != "exact":
             parts.append(f"convention={self.convention}")
@@ -157,13 +157,13 @@ class Filter(OnDirections):
     def _removal(self, parts: Parts) -> LowRankMap:
         return self._checked_map(self._space(Study(parts.model)))
 
-    def _bind(self, parts: Parts) -> Edit:
+    def bind(self, parts: Parts) -> Edit:
         space = self._space(Study(parts.model))
         return self._edit_for(parts, self._checked_map(space), space.spelling)
 
-    def _controls(self, parts: Parts, bound: Edit, draws: Draws) -> Controls:
+    def controls(self, parts: Parts, bound: Edit, draws: Draws) -> Controls:
         own: Controls = {"components": self._on_random_components(parts, bound, draws), "push": draws.pushes(bound)}
-        return own if self._rivals else {"directions": super()._controls(parts, bound, draws)["directions"], **own}
+        return own if self._rivals else {"directions": super().controls(parts, bound, draws)["directions"], **own}
 
     def _on_random_components(self, parts: Parts, bound: Edit, draws: Draws) -> list[Edit]:
         space = NumberSpace(Study(parts.model, numbers=bound.numbers), self.convention)
@@ -228,6 +228,6 @@ class Steering(Filter):
         space = self._space(Study(parts.model))
         return maps.removal(space, self._choose(space), self._held(space))
 
-    def _controls(self, parts: Parts, bound: Edit, draws: Draws) -> Controls:
+    def controls(self, parts: Parts, bound: Edit, draws: Draws) -> Controls:
         waves = self._choose(NumberLine(bound.numbers, self.convention))
-        return Filter._controls(self._among(waves), parts, bound, draws)
+        return Filter.controls(self._among(waves), parts, bound, draws)

@@ -74,9 +74,9 @@ class Quantized(Intervention):
         raise AttributeError(f"An intervention is frozen, so {name!r} cannot be set. Call mf.quantized again.")
 
     def __repr__(self) -> str:
-        return f"<{self._describe()}>"
+        return f"<{self.describe()}>"
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         parts = [f"quantized to {self.scheme}"]
         if self._calibration is not None:
             parts.append(f"calibrated on #{self._calibration_id}")
@@ -88,11 +88,11 @@ class Quantized(Intervention):
             parts.append(f"keeping {abridged(self.keep)}")
         return ", ".join(parts)
 
-    def _bind(self, backend: Backend) -> Rewiring:
+    def bind(self, backend: Backend) -> Rewiring:
         layers = self.linear_layers(backend.model)
         return rounding(backend, layers, interruptibly(self._rounders, backend, layers), repr(self))
 
-    def _controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
+    def controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
         """None: rounding is a cost to measure, and claims no mechanism."""
         return {}
 

@@ -46,7 +46,7 @@ class DimEdit(Intervention):
         self._set(dims=as_indices("dims", dims), _method=method, _argument=argument)
         self._place(() if norms is None else as_sites(norms, NORM_SITES, "norms"), layers, "all")
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         dims = (
             f"dims {list(self.dims)}" if len(self.dims) <= 16 else f"{len(self.dims):,} dims #{fingerprint(self.dims)}"
         )
@@ -59,7 +59,7 @@ class DimEdit(Intervention):
     def _points(self, parts: Parts) -> tuple[Point, ...]:
         return removal_points(parts, self.layers, self.sites or None)
 
-    def _bind(self, parts: Parts) -> Edit:
+    def bind(self, parts: Parts) -> Edit:
         check_below("dims", self.dims, parts.d_model)
         change: Change = zeroed
         if self._method == "mean":
@@ -68,7 +68,7 @@ class DimEdit(Intervention):
             change = partial(_clamp, self._argument)
         return self._edit(parts, _Only(self.dims, change))
 
-    def _controls(self, parts: Parts, bound: Any, draws: Draws) -> dict[str, Any]:
+    def controls(self, parts: Parts, bound: Any, draws: Draws) -> dict[str, Any]:
         groups = drawn_dims(parts, self.dims, len(self.dims), draws)
         others = [removal(dims, bound.points, bound.function.change) for dims in groups]
         return {"dims": others, "push": draws.pushes(bound)}

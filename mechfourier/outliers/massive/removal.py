@@ -36,10 +36,10 @@ class MassiveEdit(Intervention):
         self._set(_limits=tuple(limits.itertuples(index=False, name=None)))
         self._place(("resid",), limits["layer"].tolist(), "all")
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         return f"replace massive values #{fingerprint(self._limits)}"
 
-    def _bind(self, parts: Parts) -> Edit:
+    def bind(self, parts: Parts) -> Edit:
         check_below("dims", [dim for _, dim, _, _ in self._limits], parts.d_model)
         limits = torch.full([max(parts.layers(self.layers)) + 1, parts.d_model], torch.inf)
         replacements = torch.zeros_like(limits)

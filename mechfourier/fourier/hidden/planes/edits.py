@@ -36,11 +36,11 @@ class OnPlanes(Intervention):
         layers = None if site in OUTSIDE_BLOCKS else [point.layer or 0 for point in maps]
         self._place((site,), layers, position)  # type: ignore[arg-type]
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         tensors = [(linear.reads, linear.writes, self.centres[point]) for point, linear in self.maps.items()]
         return f"{self.action} #{fingerprint(tensors)}"
 
-    def _bind(self, parts: Parts) -> Edit:
+    def bind(self, parts: Parts) -> Edit:
         width = next(iter(self.maps.values())).width
         if self.sites[0] not in UNIT_SITES and width != parts.d_model:
             raise InputError(
@@ -62,7 +62,7 @@ class OnPlanes(Intervention):
 class PlaneRemoval(OnPlanes):
     """A projection off some planes. As many random directions, removed around the same mean, are a second control."""
 
-    def _controls(self, parts: Parts, bound: Edit, draws: Draws) -> dict[str, Any]:
+    def controls(self, parts: Parts, bound: Edit, draws: Draws) -> dict[str, Any]:
         by_draw = zip(*(draws.directions(own.width, own.rank) for own in self.maps.values()), strict=True)
         functions = [partial(self._apply, dict(zip(self.maps, removals, strict=True))) for removals in by_draw]
         directions = [replace(bound, function=function, label="random directions") for function in functions]
