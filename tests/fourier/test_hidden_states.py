@@ -32,7 +32,7 @@ def circular():
 def test_only_the_planted_helix_beats_random_periods(circular, periods, holds):
     found = fourier.fit_helix(circular, template="Put:{a} and", periods=periods, values=range(100), layers=0)
     if holds:
-        assert found.draws["control"].value_counts().to_dict() == {"periods": 19, "scrambled": 19, "real": 1}
+        assert found.draws["control"].value_counts().to_dict() == {"periods": 19, "real": 1}
     assert ("is no finding" not in found.summary()) == holds == (found.verdict == "found")
 
 

@@ -21,7 +21,7 @@ from mechfourier.core.stats import ratio_columns
 from mechfourier.core.verdicts import FOUND, NOT_FOUND, UNTESTED, check_controls
 from mechfourier.data import Problems
 from mechfourier.fourier.hidden.operands import VALUES, last_states, operand_study
-from mechfourier.fourier.hidden.reading import HeldOut, Tokens
+from mechfourier.fourier.hidden.reading import SCRAMBLES, HeldOut, Tokens, scrambles
 from mechfourier.fourier.hidden.waves import Waves, as_periods, centred, writer_of
 from mechfourier.plots import charts
 from mechfourier.study import INTACT, Draws, Study, Tally, Trial
@@ -38,9 +38,10 @@ class HelixFit(Result):
     `agreement` is how often the top token becomes that of the number patched in.
 
     Attributes:
-        verdict: "found" if the helix explains more of the state than the fit from the tokens, and recovers more than
-            that fit and its controls. Half the held-out numbers choose a layer, and the others test it.
-        draws: What the helix and each draw of its controls recover there.
+        verdict: "found" if the helix explains more of the state than a fit from the tokens and than any scrambled order
+            of the numbers, and recovers more than that fit and than helices of random periods. Half the held-out
+            numbers choose a layer, and the others test it.
+        draws: What the helix and each draw of random periods recover there.
     """
 
     title = "Helix"
@@ -134,7 +135,7 @@ def fit_helix(
         values: The numbers that `{a}` takes.
         periods: The helix's periods.
         layers: The layers to fit and patch in. By default, up to six spread over the model, before its last.
-        controls: How many helices of each random kind the real one is ranked among, in its best layer. By default they
+        controls: How many helices of random periods the real one is ranked among, in its best layer. By default they
             come in rounds.
         seed: Fixes the held-out numbers, their partners and the controls.
     """
@@ -160,20 +161,21 @@ def fit_helix(
         return Edit((Point("resid", layer),), put, (position,), "a fit of the number", examples=len(states))
 
     predictors = {layer: _Predictor(x.double(), known, held_out) for layer, x in last_states(openings, layers).items()}
-    fits, by_tokens = {}, list(Tokens(openings.token_ids).fits([torch.tensor(held_out)]))
+    fits, tokens = {}, Tokens(openings.token_ids)
+    by_tokens = list(tokens.fits([torch.tensor(held_out)]))
     for layer, predictor in predictors.items():
         fits[layer, "helix"] = predictor.from_features(helix)
         fits[layer, "random periods"] = predictor.from_features(random_helix(torch.Generator().manual_seed(seed)))
-        fits[layer, "tokens"] = predictor.from_tokens(by_tokens)
+        if tokens.are_shared:  # Numbers that are single tokens say nothing of each other.
+            fits[layer, "tokens"] = predictor.from_tokens(by_tokens)
         fits[layer, "PCA"] = predictor.from_components(helix.shape[1])
         fits[layer, "true state"] = predictor.actual
     patches = {name: patch(name[0], fit) for name, fit in fits.items()}
-    r2 = {name: predictors[name[0]].r2(fit) for name, fit in fits.items()}
     scores = partners.weigh(patches, observe=observe, controls=0, label="Patching the helix").scores
     if not (gap := scores[INTACT]["divergence"]).mean() > 1e-7:
         raise InputError(f"The output after {template!r} does not depend on the number, so patching can show nothing.")
     table = pd.DataFrame(
-        {"layer": name[0], "fit": name[1], "r2": r2[name]}
+        {"layer": name[0], "fit": name[1], "r2": predictors[name[0]].r2(fits[name])}
         | ratio_columns("recovered", gap - scores[name]["divergence"], gap)
         | {"agreement": float(scores[name]["agrees"].mean())}
         for name in fits
@@ -183,15 +185,15 @@ def fit_helix(
     best = min(predictors, key=lambda layer: float(scores[layer, "helix"]["divergence"][choosing.examples].sum()))
     facts = {"held_out": len(held_out), "layer": best, "unpatched_agreement": float(scores[INTACT]["agrees"].mean())}
     made = study.provenance(template=template, values=values, periods=periods, controls=controls, **facts)
-    if controls == 0 or not r2[best, "helix"] > r2[best, "tokens"]:
+    predictor, orders = predictors[best], scrambles(len(helix), SCRAMBLES, torch.Generator().manual_seed(seed))
+    own, *scrambled = (predictor.r2(predictor.from_features(helix[order])) for order in orders)
+    if controls == 0 or not own > max(*scrambled, predictor.r2(from_tokens := predictor.from_tokens(by_tokens))):
         return HelixFit(table=table, verdict=UNTESTED if controls == 0 else NOT_FOUND, provenance=made)
 
     def rivals(draws: Draws) -> dict[str, list[Edit]]:
-        scrambled = draws.each("orders", lambda generator: helix[torch.randperm(len(helix), generator=generator)])
-        drawn = {"periods": draws.each("periods", random_helix), "scrambled": scrambled}
-        return {kind: [patch(best, predictors[best].from_features(x)) for x in own] for kind, own in drawn.items()}
+        return {"periods": [patch(best, predictor.from_features(x)) for x in draws.each("periods", random_helix)]}
 
-    trials = {"helix": Trial(patches[best, "helix"], rivals), "tokens": Trial(patches[best, "tokens"], controls=False)}
+    trials = {"helix": Trial(patches[best, "helix"], rivals), "tokens": Trial(patch(best, from_tokens), controls=False)}
     aim: dict[str, Any] = {"measure": "divergence", "direction": "fall", "baseline": "tokens", "control_examples": None}
     evidence = testing.weigh(trials, observe=observe, controls=controls, label="Controls", **aim)
     draws = evidence.draws().reindex(columns=["control", "draw", "divergence"])

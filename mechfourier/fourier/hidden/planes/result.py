@@ -16,7 +16,6 @@ from mechfourier.core.edit import OUTSIDE_BLOCKS, Indices, Point, Positions, as_
 from mechfourier.core.errors import InputError
 from mechfourier.core.projection import LowRankMap, null_projection
 from mechfourier.core.result import Result
-from mechfourier.core.verdicts import listed
 from mechfourier.fourier.hidden.planes.edits import OnPlanes, PlaneRemoval
 from mechfourier.fourier.hidden.reading import GLOSSARY, best_rows, failures
 from mechfourier.fourier.hidden.waves import Periods, Waves, as_periods, named
@@ -161,12 +160,12 @@ class Planes(Result):
             return f"For {self._subject}, no {wave} is read better than from the tokens and in a scrambled order."
         best = self.overview()
         by_layer = best[best["readable"]].groupby("readable_from")[wave]
-        read = [f"{named(own)} (from layer {layer})" for layer, own in by_layer]
+        read = [f"{named(own)} from layer {layer}" for layer, own in by_layer]
         sentences = [f"For {self._subject}, no {wave} is readable."]
         if read:
             most = best["r2"][best["readable"]].max()
             kind = plural if best["readable"].sum() > 1 else wave
-            sentences = [f"The waves of {self._subject} are readable at {kind} {listed(read)}."]
+            sentences = [f"The waves of {self._subject} are readable at {kind} {'; '.join(read)}."]
             sentences.append(f"They reach an R² of {most:.2f}, beyond the prompt's own tokens and a scrambled order.")
         for reason, own in failures(best, "r2"):
             sentences.append(f"{(wave if len(own) == 1 else plural).capitalize()} {named(own[wave])} {reason}.")

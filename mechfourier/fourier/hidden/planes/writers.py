@@ -23,7 +23,7 @@ from mechfourier.fourier.wording import removal_sentences
 from mechfourier.plots import charts
 from mechfourier.plots import planes as plots
 from mechfourier.plots.spectra import wave_names
-from mechfourier.study import Batch, Numbers, Study, require_linear_writers
+from mechfourier.study import Batch, Numbers, Study
 
 _MOST_NEURONS = 10_000
 _SITE_NAMES = {"embed": "the embedding", "attn": "attention", "mlp": "the MLP"}
@@ -128,7 +128,7 @@ def plane_writers(
     modules, neurons = parts.points(("embed", *parts.writers()), range(layer + 1)), tuple[Point, ...]()
     if top:
         try:
-            require_linear_writers(parts, "neuron")
+            study.require_sum("neuron")
             neurons = parts.points(["neuron"], range(layer + 1))
         except InputError as error:
             notes.append(f"No neurons are named. {error}")
