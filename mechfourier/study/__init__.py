@@ -7,7 +7,7 @@ from mechfourier.engine.tally import Tally
 from mechfourier.interventions.controls import Draws
 from mechfourier.interventions.intervention import Intervention
 from mechfourier.models.backends import Backend as Parts
-from mechfourier.models.readout import Readout, require_linear_writers
+from mechfourier.models.readout import Readout
 from mechfourier.models.series import as_series
 from mechfourier.study.batch import Batch
 from mechfourier.study.evidence import Evidence
@@ -36,6 +36,5 @@ __all__ = [
     "Trial",
     "as_series",
     "competence_notes",
-    "require_linear_writers",
     "tokenizer_of",
 ]
