@@ -40,6 +40,7 @@ def test_the_fourier_options_reach_every_analysis_that_records_them(planted):
     report = mf.analyse_fourier(model, problems[1:30:2], validation=problems[:30:2], only=only, **options)
     facts = {name: result.provenance for name, result in report.items()}
     assert {tuple(made["numbers"]) for made in facts.values() if "numbers" in made} == {(0, 29)}
+    del facts["score"]  # It draws nothing from problems, and records no seed.
     seeded = [made for name, made in facts.items() if "controls" in made or "seed" in ANALYSES[name].takes]
     assert {made["seed"] for made in seeded} == {5}
     for name, made in facts.items():

@@ -157,7 +157,7 @@ def test_output_survives_windows_1252(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", output)
         assert run("outliers tiny-bert --only weights")[0] == 0
-    assert rb"Beyond 3\u03c3" in output.buffer.getvalue()
+    assert rb"beyond 3\u03c3" in output.buffer.getvalue()
 
 
 @pytest.mark.parametrize("width", [50, 80, 200])
