@@ -63,7 +63,7 @@ class Restriction:
 
     def scores(self, frequencies: Sequence[int]) -> dict[str, float]:
         """The accuracy and the loss, restricted to these frequencies and with them excluded."""
-        scores = {}
+        scores: dict[str, float] = {}
         for kind, own in (("restricted", self.restricted(frequencies)), ("excluded", self.excluded(frequencies))):
             scores |= {f"{kind}_accuracy": own.accuracy(), f"{kind}_loss": own.loss()}
         return scores

@@ -25,7 +25,7 @@ def read_unit(study: Study, position: Positions, layer: int | None, **unit: Any)
     parts, neuron, head = study.parts, unit["neuron"], unit["head"]
     layer = parts.n_layers - 1 if layer is None else layer
     check_count("layer", layer, 0, parts.n_layers - 1)
-    direction = None if unit["direction"] is None else _unit_vector(unit["direction"], parts.d_model)
+    direction: Any = None if unit["direction"] is None else _unit_vector(unit["direction"], parts.d_model)
 
     def read(point: Point, reduce: Callable[[Tensor, Batch], Tensor]) -> Tensor:
         def values(batch: Batch) -> Tally:

@@ -170,7 +170,7 @@ def plane_effects(
         return row | {f"removal_{name}": removal[name] for name in ("p_value", "verdict")} | {"verdict": _verdict(row)}
 
     by_shift = pd.DataFrame(labels(name) | rows[name] for name in turns).drop(columns="condition")
-    facts = {"of": planes.of, "subject": planes._subject, "periods": planes.periods, "shifts": tried}
+    facts: dict[str, Any] = {"of": planes.of, "subject": planes._subject, "periods": planes.periods, "shifts": tried}
     facts |= {"modulus": experiment.modulus(planes.periods), "accuracy": rows[INTACT]["accuracy"], "controls": controls}
     return PlaneEffects(
         table=pd.DataFrame(row_of(own, layer) for own in subjects for layer in experiment.layers),
