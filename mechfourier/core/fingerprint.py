@@ -20,6 +20,11 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(pickled.getbuffer()).hexdigest()[:8]
 
 
+def abridged(values: tuple[Any, ...]) -> str:
+    """A list for a label: whole if it is short, and otherwise its length and fingerprint."""
+    return str(list(values)) if len(values) <= 16 else f"[{len(values):,} values #{fingerprint(values)}]"
+
+
 class _Pickler(cloudpickle.Pickler):
     """Leaves out what differs between processes: addresses, the order of sets, and the files of notebooks' cells."""
 
