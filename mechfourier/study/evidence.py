@@ -13,12 +13,15 @@ from mechfourier.core.stats import Estimate, interval_columns, paired_rate_inter
 from mechfourier.core.verdicts import FOUND, Contest, judged, untested
 from mechfourier.engine.scoring import INTACT, Scores
 
-Labels = Callable[[Any], Mapping[str, Any]]
+Labels = Mapping[str, Any] | Callable[[Any], Mapping[str, Any]] | None
 USUAL_MEASURES = ("accuracy", "loss")
 
 
-def _by_condition(name: Any) -> dict[str, Any]:
-    return {"condition": name}
+def _labelled(labels: Labels, name: Any) -> Mapping[str, Any]:
+    if callable(labels):
+        return labels(name)
+    labels = labels or {"condition": INTACT}
+    return labels if name == INTACT else dict(zip(labels, name if len(labels) > 1 else [name], strict=True))
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,18 @@ class Evidence:
     _drawn: dict[Any, list[dict[str, Any]]] = field(repr=False)
     _effects: dict[Any, float] = field(repr=False)
 
-    def table(self, labels: Labels = _by_condition) -> pd.DataFrame:
+    def table(self, labels: Labels = None) -> pd.DataFrame:
         """One row for "intact" and for each condition: the columns of a `Sweep`.
 
         Args:
-            labels: Gives the columns that name a condition, from its name. By default that is `condition` alone.
+            labels: The columns that name a condition, each with its value in the intact row, such as
+                `{"site": "none", "layer": -1}` for names like `("mlp", 3)`. Or a function from a name to its columns.
+                By default there is one, `condition`.
         """
         verdicts = judged(self.contests)
         rows = [
             {
-                **labels(name),
+                **_labelled(labels, name),
                 **self._score_columns(name),
                 **self._control_columns(name),
                 **verdicts.get(name, untested()),
@@ -60,29 +65,29 @@ class Evidence:
         ]
         return pd.DataFrame(rows)
 
-    def draws(self, labels: Labels = _by_condition) -> pd.DataFrame:
+    def draws(self, labels: Labels = None) -> pd.DataFrame:
         """Every draw of every control, after its condition on the same examples, whose `control` is "real".
 
         Args:
-            labels: Gives the columns that name a condition, from its name.
+            labels: The columns that name a condition, as in `table`.
         """
-        rows = [{**labels(name), **row} for name, own in self._drawn.items() for row in own]
+        rows = [{**_labelled(labels, name), **row} for name, own in self._drawn.items() for row in own]
         return pd.DataFrame(
-            rows, columns=None if rows else [*labels(INTACT), "control", "draw", *USUAL_MEASURES, "damage"]
+            rows, columns=None if rows else [*_labelled(labels, INTACT), "control", "draw", *USUAL_MEASURES, "damage"]
         )
 
-    def examples(self, labels: Labels = _by_condition) -> pd.DataFrame:
+    def examples(self, labels: Labels = None) -> pd.DataFrame:
         """Each condition's measures on each `example`, which is its place in the data.
 
         Args:
-            labels: Gives the columns that name a condition, from its name.
+            labels: The columns that name a condition, as in `table`.
         """
         examples, owners = torch.tensor(self._origin).unique(return_inverse=True)
 
         def by_example(totals: Tensor, counts: Tensor) -> Tensor:
             return owners.bincount(totals.double()) / owners.bincount(counts.double())
 
-        names = pd.DataFrame([dict(labels(name)) for name in self.scores])
+        names = pd.DataFrame([dict(_labelled(labels, name)) for name in self.scores])
         table = names.loc[names.index.repeat(len(examples))].reset_index(drop=True)
         table["example"] = examples.repeat(len(names)).numpy()
         for measure in (*USUAL_MEASURES, *self._measures):

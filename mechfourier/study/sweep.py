@@ -44,18 +44,17 @@ class Sweep(Result):
     examples: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @classmethod
-    def of(cls, evidence: Evidence, labels: Labels | None = None, **more: Any) -> Self:
+    def of(cls, evidence: Evidence, labels: Labels = None, **more: Any) -> Self:
         """The result of this class that holds some evidence.
 
         Args:
             evidence: What `Study.weigh` returned.
-            labels: Gives the columns that name a condition, from its name. By default that is `condition` alone.
+            labels: The columns that name a condition, as in `Evidence.table`.
             **more: The class's own fields. Anything else is added to the provenance, and `notes` to the notes.
         """
-        named = () if labels is None else (labels,)
         notes = list(dict.fromkeys([*more.pop("notes", ()), *evidence.notes]))
         own = {each.name: more.pop(each.name) for each in fields(cls) if each.name in more}
-        tables = {name: getattr(evidence, name)(*named) for name in ("table", "draws", "examples")}
+        tables = {name: getattr(evidence, name)(labels) for name in ("table", "draws", "examples")}
         return cls(**tables | own, provenance=provenance(**evidence.provenance | more), notes=notes)
 
     def assign(self, **columns: Any) -> Self:
