@@ -344,6 +344,20 @@ def test_without_room_no_rounded_weight_is_held(monkeypatch):
         assert [own() for own in made] == [None] * 21
 
 
+@torch.no_grad()
+def test_a_weight_that_is_changed_inside_the_block_is_rounded_again():
+    plain, tokenizer = tiny.plain("llama")
+    model = mf.load(plain, tokenizer=tokenizer)
+    with mf.patched(model, mf.quantized(inputs=None)):
+        before = model(TOKENS)
+        for weight in model.blocks[1].mlp.parameters():
+            weight.data[3, 5] = 2
+        after = model(TOKENS)
+    with mf.patched(model, mf.quantized(inputs=None)):
+        assert torch.equal(after, model(TOKENS))
+    assert not torch.allclose(before, after, atol=1e-2)
+
+
 def test_without_labels_the_score_is_the_divergence_from_full_precision():
     plain, processor = tiny.vit()
     model = mf.load(plain, tokenizer=processor)

@@ -1,6 +1,6 @@
 """Putting rounders into a model's linear layers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -41,12 +41,15 @@ class _Held:
     def __init__(self, rounder: Rounder) -> None:
         self._rounder, self._by_source = rounder, WeakIdKeyDictionary()
 
-    def __call__(self, weight: Tensor) -> Tensor:
+    def __call__(self, weight: Tensor, *, is_step: bool) -> Tensor:
+        """A write through `.data` shows only in the values. Reading those would double the cost of a decoding step."""
         source = weight if weight._base is None else weight._base
-        state = weight.data_ptr(), weight.is_inference() or weight._version
-        if self._by_source.get(source, [None])[0] != state:
-            self._by_source[source] = state, self._rounder.weights(weight)
-        return self._by_source[source][1]
+        version = weight.data_ptr(), weight.is_inference() or weight._version
+        held_version, held_sums, rounded = self._by_source.get(source, [None] * 3)
+        sums = held_sums if is_step and version == held_version else weight.sum(1, dtype=torch.float32)
+        if version != held_version or not (sums is held_sums or sums.equal(held_sums)):
+            self._by_source[source] = version, sums, (rounded := self._rounder.weights(weight))
+        return rounded
 
 
 def _has_room(backend: Backend) -> bool:
@@ -65,18 +68,14 @@ def rounding(backend: Backend, layers: Sequence[LinearLayer], rounders: Mapping[
     has_run: set[Product] = set()
 
     def round_product(
-        product: Product,
-        rounder: Rounder,
-        weights: Callable[[Tensor], Tensor],
-        x: Tensor,
-        weight: Tensor,
-        multiply: Multiply,
+        product: Product, rounder: Rounder, held: _Held | None, x: Tensor, weight: Tensor, multiply: Multiply
     ) -> Tensor:
         if rewiring not in record.changes:
             return multiply(x, weight)
         has_run.add(product)
         with torch.no_grad():
-            output = multiply(rounder.inputs(x), weights(weight))
+            rounded = rounder.weights(weight) if held is None else held(weight, is_step=x.shape[-2] == 1)
+            output = multiply(rounder.inputs(x), rounded)
         if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
             return output + _NoGradient.apply(x, weight)
         return output
@@ -96,8 +95,8 @@ def rounding(backend: Backend, layers: Sequence[LinearLayer], rounders: Mapping[
                 by_block.setdefault(layer.layer, []).append(layer)
                 for product in layer.products:
                     rounder = rounders[layer.name]
-                    weights = _Held(rounder) if holds else rounder.weights
-                    stack.enter_context(product.through(partial(round_product, product, rounder, weights)))
+                    held = _Held(rounder) if holds else None
+                    stack.enter_context(product.through(partial(round_product, product, rounder, held)))
             for index, own in by_block.items():
                 stack.enter_context(tapped(backend, backend.blocks[index], partial(check_block, own)))
             yield
