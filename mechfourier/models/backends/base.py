@@ -1,8 +1,8 @@
 """What every backend offers: run the model, tap a point, give a weight."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,7 +18,7 @@ from mechfourier.data.tokenizing import output_size
 from mechfourier.models.backends.fusing import StandIn
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.prefixes import Prefixes
-from mechfourier.models.backends.torch_internals import modules_under, replaced
+from mechfourier.models.backends.torch_internals import all_replaced, modules_under
 from mechfourier.models.norms import Norm, identify_norm
 
 Hook = tuple[Any, Callable[..., Any]]
@@ -315,16 +315,12 @@ class Backend(ABC):
         """How prompts of up to this length can share their prefixes exactly, if they can."""
         return None
 
-    @contextmanager
-    def fused(self, needed: Bool[Tensor, "batch pos"] | None = None) -> Iterator[None]:
+    def fused(self, needed: Bool[Tensor, "batch pos"] | None = None) -> AbstractContextManager[None]:
         """Run on fused kernels wherever no hook that is in place looks inside, so add the hooks first.
 
         If only the `needed` positions are read, the last block's output may be anything at the others.
         """
-        with ExitStack() as stack:
-            for stand_in in (*self._kernels(), *(() if needed is None else self._narrowed(needed))):
-                stack.enter_context(replaced(*stand_in))
-            yield
+        return all_replaced([*self._kernels(), *(() if needed is None else self._narrowed(needed))])
 
     # What the kinds differ in.
 

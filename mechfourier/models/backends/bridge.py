@@ -61,11 +61,13 @@ class Bridge(AroundHuggingFace):
     def _kernels(self) -> Iterable[StandIn]:
         yield from super()._kernels()
         yield from (as_hugging_face(norm) for norm in self._spelt_out_norms if not is_watched_inside(norm))
-        if self._fuses_attention():
-            yield from (StandIn(owner, name, bare(linear)) for owner, name, linear in self._wrapped_linears)
-            for block in self.blocks:
-                yield as_hugging_face(block.attn)
-                yield from split_projections(block.attn, self.family, self.n_heads)
+
+    def _fused_attention(self) -> Iterable[StandIn]:
+        yield from super()._fused_attention()
+        yield from (StandIn(owner, name, bare(linear)) for owner, name, linear in self._wrapped_linears)
+        for attention in (block.attn for block in self.blocks):
+            yield as_hugging_face(attention)
+            yield from split_projections(attention, self.family, self.n_heads)
 
     @cached_property
     def _spelt_out_norms(self) -> list[nn.Module]:

@@ -27,8 +27,12 @@ class StandIn(NamedTuple):
 
 def is_watched_inside(component: nn.Module) -> bool:
     """Whether a part of a Bridge has a hook on any of its own points but its output."""
-    points = (point for name, point in component._modules.items() if name != "hook_out")
-    return any(isinstance(point, HookPoint) and is_hooked(point) for point in points)
+    parts = component._modules.items()
+    return any(
+        is_hooked(part) and isinstance(part, HookPoint) and name != "hook_out"
+        for name, part in parts
+        if part is not None
+    )
 
 
 def as_hugging_face(component: Any) -> StandIn:
@@ -45,19 +49,16 @@ def as_hugging_face(component: Any) -> StandIn:
 
 def bare(linear: Any) -> nn.Module:
     """A linear layer of a Bridge, without its wrapper if no hook is on that."""
-    is_watched = is_hooked(linear) or any(map(is_hooked, linear.children()))
+    is_watched = is_hooked(linear) or any(map(is_hooked, linear._modules.values()))
     return linear if is_watched else linear.original_component
 
 
 def split_projections(attention: Any, family: Family, n_heads: int) -> Iterator[StandIn]:
     """Where a Bridge has split a fused projection, its own parts hold the hooks and any weights that a user changed."""
-
     if len(family.qkv) != 1:
         return
-    parts, groups = (
-        [bare(part) for part in (attention.q, attention.k, attention.v)],
-        n_heads if family.qkv_by_head else 1,
-    )
+    parts = [bare(part) for part in (attention.q, attention.k, attention.v)]
+    groups = n_heads if family.qkv_by_head else 1
 
     def joined(x: Tensor) -> Tensor:
         return torch.cat([part(x).reshape(*x.shape[:2], groups, -1) for part in parts], dim=-1).flatten(2)

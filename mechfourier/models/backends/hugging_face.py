@@ -1,7 +1,6 @@
 """Backends that hold a Hugging Face model: what they share, and the one whose hooks are our own."""
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from mechfourier.models.backends.fusing import StandIn, only_at, tanh_gelu
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
 from mechfourier.models.backends.prefixes import Prefixes, TreePrefixes
-from mechfourier.models.backends.torch_internals import is_diverted, is_hooked, modules_under, replaced
+from mechfourier.models.backends.torch_internals import all_replaced, is_diverted, is_hooked, modules_under
 from mechfourier.models.families import (
     Family,
     context_length,
@@ -144,10 +143,9 @@ class AroundHuggingFace(Backend):
         return (table[-self.context :] if self.modality == "text" else table).cpu().float()
 
     def run(self, main: Tensor, options: dict[str, Any]) -> Tensor:
-        with ExitStack() as stack:
-            if turns_by_length(self.config) and (mask := options.get("attention_mask")) is not None:
-                for module in (module for module in self.modules if "rope_type" in vars(module)):
-                    stack.enter_context(replaced(module, "forward", partial(_turn_rows_apart, module.forward, mask)))
+        mask = options.get("attention_mask") if turns_by_length(self.config) else None
+        rotaries = [] if mask is None else [module for module in self.modules if "rope_type" in vars(module)]
+        with all_replaced((own, "forward", partial(_turn_rows_apart, own.forward, mask)) for own in rotaries):
             return super().run(main, {"use_cache": False} | options if self.head == "causal" else options)
 
     def prefixes(self, length: int) -> type[Prefixes] | None:
@@ -156,7 +154,10 @@ class AroundHuggingFace(Backend):
     def _kernels(self) -> Iterable[StandIn]:
         yield from (StandIn(module, "forward", tanh_gelu) for module in self._unfused_gelus)
         if self._fuses_attention():
-            yield StandIn(self.config, "_attn_implementation_internal", "sdpa")
+            yield from self._fused_attention()
+
+    def _fused_attention(self) -> Iterable[StandIn]:
+        yield StandIn(self.config, "_attn_implementation_internal", "sdpa")
 
     @cached_property
     def _unfused_gelus(self) -> list[nn.Module]:

@@ -15,18 +15,26 @@ _BRIDGE_SETUP = "transformer_lens.model_bridge.component_setup"
 HookTable = dict[int, Any]
 
 
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
     """Give an object another attribute for a while."""
+    return all_replaced([(owner, name, value)])
+
+
+@contextmanager
+def all_replaced(stand_ins: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """`replaced` for each (owner, name, value)."""
     # Written to the instance's own dictionary, since a Bridge passes attributes on to the module inside it.
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
+    changes = [(vars(owner), name, value) for owner, name, value in stand_ins]
+    before = [(own, name, own[name]) for own, name, _ in changes if name in own]
     try:
-        own[name] = value
+        for own, name, value in changes:
+            own[name] = value
         yield
     finally:
-        own.pop(name, None)
-        own.update(before)
+        for own, name, _ in changes:
+            own.pop(name, None)
+        for own, name, value in before:
+            own[name] = value
 
 
 @contextmanager
