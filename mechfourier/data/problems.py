@@ -203,6 +203,14 @@ class Problems:
             return self.answers
         return [abs(answer) // 10**self.digit % 10 for answer in self.answers]
 
+    def span(self, name: str) -> list[tuple[int, int]]:
+        """Where something stands in each prompt, as `(start, stop)` in characters, or in tokens if those were given.
+
+        Args:
+            name: "a", "b", or one of `spans=`.
+        """
+        return [(own.start, own.stop) for own in (self._span(name, row) for row in range(len(self)))]
+
     def with_examples(self, examples: "Problems") -> "Problems":
         """The same problems, each preceded by some solved examples.
 
