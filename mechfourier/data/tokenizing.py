@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Int
@@ -13,32 +13,12 @@ from mechfourier.core.errors import InputError, warn
 from mechfourier.data.prefix_tree import shared_length
 from mechfourier.data.spelling import Numbers, Spelling, continuation, find_spelling, spell_ids
 
+if TYPE_CHECKING:
+    from mechfourier.data.problems import Problems
+
 Answer = Any
 """A whole number, a text, or for a prompt of token ids one id or a tuple of them."""
 _CHUNK = 1024  # Encodings are far larger than their ids, so only this many exist at once.
-
-
-class Posed(Protocol):
-    """What is read of `Problems` here."""
-
-    @property
-    def prompts(self) -> list[str]: ...
-    @property
-    def answers(self) -> list[Answer]: ...
-    @property
-    def are_numbers(self) -> bool: ...
-    @property
-    def examples(self) -> tuple[tuple[str, Answer], ...]: ...
-    @property
-    def chat_reply(self) -> str | None: ...
-    @property
-    def chat_options(self) -> dict[str, Any]: ...
-    @property
-    def digit(self) -> int | None: ...
-    @property
-    def tokens(self) -> list[list[int]] | None: ...
-    def _span(self, name: str, row: int) -> range: ...
-    def _where(self, row: int) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -160,7 +140,7 @@ def check_in_vocabulary(rows: Sequence[Sequence[int]], size: int, what: str) -> 
         )
 
 
-def tokenize_for(problems: Posed, model: Any, numbers: Numbers = None) -> Tokenized:
+def tokenize_for(problems: "Problems", model: Any, numbers: Numbers = None) -> Tokenized:
     """The problems as this TransformerLens model takes them."""
     _check_problems(problems)
     if problems.tokens is not None:
@@ -177,7 +157,9 @@ def tokenize_for(problems: Posed, model: Any, numbers: Numbers = None) -> Tokeni
     return found
 
 
-def tokenize(problems: Posed, tokenizer: Any, prepend_bos: bool, context: int, numbers: Numbers = None) -> Tokenized:
+def tokenize(
+    problems: "Problems", tokenizer: Any, prepend_bos: bool, context: int, numbers: Numbers = None
+) -> Tokenized:
     """Write out and tokenize every problem, and check that it fits a context of this length."""
     _check_problems(problems)
     if problems.tokens is not None:
@@ -204,7 +186,7 @@ def tokenize(problems: Posed, tokenizer: Any, prepend_bos: bool, context: int, n
     return found
 
 
-def span_tokens(problems: Posed, found: Tokenized, tokenizer: Any, name: str) -> list[Sequence[int]]:
+def span_tokens(problems: "Problems", found: Tokenized, tokenizer: Any, name: str) -> list[Sequence[int]]:
     """The indices of an operand's tokens, or another span's, in each of `found.rows`."""
     spans = [problems._span(name, row) for row in range(len(problems.prompts))]
     if problems.tokens is not None:
@@ -274,7 +256,7 @@ def _check_problems(problems: Any) -> None:
         raise InputError("There are no problems to run.")
 
 
-def _check_fits(problems: Posed, found: Tokenized, context: int) -> None:
+def _check_fits(problems: "Problems", found: Tokenized, context: int) -> None:
     for row, each in enumerate(found.joined):
         if (length := len(each.prompt) + len(each.answer) - 1) > context:
             raise InputError(
@@ -283,7 +265,7 @@ def _check_fits(problems: Posed, found: Tokenized, context: int) -> None:
             )
 
 
-def _join_notes(problems: Posed, written: list[tuple[str, str]], spelling: Spelling) -> list[str]:
+def _join_notes(problems: "Problems", written: list[tuple[str, str]], spelling: Spelling) -> list[str]:
     if not problems.are_numbers:
         fused = [(prompt, answer) for prompt, answer in written if prompt[-1].islower() and answer[0].isalpha()]
         if not fused:
@@ -316,7 +298,7 @@ def _answered(text: str, answer: Answer, spelling: Spelling) -> tuple[str, str]:
     return text, written
 
 
-def _write(problems: Posed, prompt: str, answer: Answer, spelling: Spelling, tokenizer: Any) -> tuple[str, str]:
+def _write(problems: "Problems", prompt: str, answer: Answer, spelling: Spelling, tokenizer: Any) -> tuple[str, str]:
     if (reply := problems.chat_reply) is None:
         solved = ["".join(_answered(*example, spelling)) for example in problems.examples]
         return _answered("\n".join([*solved, prompt]), answer, spelling)

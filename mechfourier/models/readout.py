@@ -1,6 +1,6 @@
 """The final norm and the unembedding, as linear algebra that has been checked against the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +15,7 @@ from mechfourier.models.backends import Backend
 from mechfourier.models.forward import forward
 from mechfourier.models.layout import Pass
 from mechfourier.models.precision import agree_in_one_step
-from mechfourier.models.record import active_changes, evaluating, has_foreign_hooks, suspended
+from mechfourier.models.record import evaluating, suspended
 
 _PROBE_TOKENS = 3
 _CHECKED: WeakKeyDictionary[Any, set[tuple[str, bool]]] = WeakKeyDictionary()
@@ -49,35 +49,25 @@ class Readout:
         return (x / self.scale(x)) @ self.directions.to(x).T + self.bias.to(x)
 
 
-def readout(backend: Backend, token_ids: Sequence[int], *, probe: bool = True) -> Readout:
-    """The readout of these tokens. A model that it would misdescribe is refused.
-
-    The first time, that takes a short run of the bare model. A caller that reads the whole stream anyway may pass
-    `probe=False`, and show its first reading to `check_stream`.
-    """
+def readout(backend: Backend, token_ids: Sequence[int]) -> Readout:
+    """The readout of these tokens. A model that it would misdescribe is refused, on a short run the first time."""
     backend.require_head("Reading the residual stream as logits", "causal")
     if backend.post_norm:
         raise _not_a_sum(backend)
-    is_bare = not active_changes(backend) and not has_foreign_hooks(backend)
-    if _first_time(backend, "stream") and (probe or not is_bare):
-        logits, states = _probe(backend, whole_stream(backend))
-        later = slice(min(1, len(logits) - 1), None)  # The first token's huge activations would hide a mismatch.
-        check_stream(backend, {point: x[later] for point, x in states.items()}, logits[later])
+    if _first_time(backend, "stream"):
+        _check_stream(backend)
     return _build(backend, token_ids)
 
 
-def whole_stream(backend: Backend) -> tuple[Point, ...]:
-    return backend.points(("embed", *backend.writers(), "resid"))
-
-
-def check_stream(backend: Backend, states: Mapping[Point, Tensor], logits: Tensor) -> None:
-    """Refuse a model whose writes do not sum to its residual, or whose last residual does not give these logits."""
-    if not len(logits) or not _first_time(backend, "stream"):
-        return
-    stream = states[Point("embed")].cpu()
+def _check_stream(backend: Backend) -> None:
+    """Refuse a model whose writes do not sum to its residual, or whose last residual does not give its logits."""
+    logits, states = _probe(backend, backend.points(("embed", *backend.writers(), "resid")))
+    later = slice(min(1, len(logits) - 1), None)  # The first token's huge activations would hide a mismatch.
+    logits, states = logits[later], {point: x[later] for point, x in states.items()}
+    stream = states[Point("embed")]
     for layer in backend.layers():
-        terms = torch.stack([stream, *(states[Point(site, layer)].cpu() for site in backend.writers())])
-        stream = states[Point("resid", layer)].cpu()
+        terms = torch.stack([stream, *(states[Point(site, layer)] for site in backend.writers())])
+        stream = states[Point("resid", layer)]
         if not agree_in_one_step(terms.sum(0), stream, backend.dtype, terms=terms):
             raise _not_a_sum(backend)
     ids = range(min(256, logits.shape[-1]))
@@ -92,12 +82,7 @@ def check_stream(backend: Backend, states: Mapping[Point, Tensor], logits: Tenso
 
 
 def require_linear_writers(backend: Backend, site: str) -> None:
-    """Refuse a model whose "head" or "neuron" site does not add up to its module's output.
-
-    Args:
-        backend: The study's `parts`.
-        site: "head" or "neuron".
-    """
+    """Refuse a model whose "head" or "neuron" site does not add up to its module's output."""
     if not _first_time(backend, site):
         return
     module = "attn" if site == "head" else "mlp"
