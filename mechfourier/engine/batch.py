@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, Point, Positions, Rewiring, edits_in
+from mechfourier.core.edit import Condition, Point, Positions, Rewiring
 from mechfourier.core.options import current_options
 from mechfourier.engine.check import Check, ShortcutError
 from mechfourier.engine.pushes import following
@@ -18,9 +18,9 @@ from mechfourier.engine.shortcuts import Plan, token_budget
 from mechfourier.engine.stacking import Entry, Recording, Stack, entry_of, recording
 from mechfourier.models.backends import Backend
 from mechfourier.models.forward import LazyLogits, NotFiniteError, forward, forward_lazily, read
-from mechfourier.models.layout import Layout, Pass
+from mechfourier.models.layout import Known, Layout, Pass
 from mechfourier.models.precision import widened
-from mechfourier.models.record import active_edits
+from mechfourier.models.record import edits_under
 
 Name = TypeVar("Name", bound=Hashable)
 _CHECKED_ROWS = 64
@@ -45,11 +45,6 @@ class Reading:
     def logits(self) -> Tensor:
         """The output, with one row for each scored position if it has positions. Empty if it was not asked for."""
         return self.output[:]
-
-    def stacked(self, points: Sequence[Point]) -> Tensor:
-        """[row, point, d_model], on the device of the last point."""
-        device = self.states[points[-1]].device
-        return torch.stack([self.states[point].to(device) for point in points], dim=1)
 
 
 @dataclass
@@ -88,11 +83,19 @@ class Batch(ABC):
         rows: Which of the dataset's rows these are.
         positions: Where activations are read.
         check: Holds its shortcuts against the plain path. The runner sets it.
+        known: What its layouts are told about its rows.
+        intact: While it is being scored, what an observer was shown with no condition applied.
+        units: Which rows of that an observer is being shown.
     """
 
-    def __init__(self, backend: Backend, rows: list[int], plan: Plan, positions: Positions) -> None:
-        self.backend, self.rows, self.plan, self.positions = backend, rows, plan, positions
+    units = slice(None)
+
+    def __init__(self, dataset: Any, rows: list[int], plan: Plan, positions: Positions) -> None:
+        self.dataset, self.rows, self.plan, self.positions = dataset, rows, plan, positions
+        self.backend: Backend = dataset.backend
         self.check: Check | None = None
+        self.intact: Tensor | LazyLogits | None = None
+        self.known = Known(lambda position: [dataset.indices_of(position, row) for row in rows])
 
     @abstractmethod
     def last_row(self) -> "Batch":
@@ -101,6 +104,12 @@ class Batch(ABC):
     @abstractmethod
     def track(self, condition: Condition) -> Track:
         """The layout that a condition runs on. Conditions that get the same one can share a pass."""
+
+    def pair(self, conditions: Iterable[Condition]) -> None:
+        """Read what these conditions, and the active edits, take from their sources. Each source is run once."""
+        edits = edits_under(self.backend, conditions)
+        for source in dict.fromkeys(edit.source for edit in edits if edit.source is not None):
+            source.pair(self, edits)
 
     def run(self, condition: Condition = (), *, points: Sequence[Point] = (), logits: bool | Tensor = True) -> Reading:
         """Run one condition, and read `points`.
@@ -113,6 +122,7 @@ class Batch(ABC):
         self, conditions: Mapping[Name, Condition], *, points: Sequence[Point] = (), logits: bool | Tensor = True
     ) -> Iterator[tuple[Name, Reading]]:
         """Each condition's reading as it becomes ready: the empty conditions first, and the rest in no fixed order."""
+        self.pair(conditions.values())
         by_track: dict[int, tuple[Track, dict[Name, Condition]]] = {}
         for name in sorted(conditions, key=lambda name: bool(conditions[name])):
             track = self.track(conditions[name])
@@ -228,12 +238,13 @@ class Batch(ABC):
         """The positions at which the last block's output is scored, read or singled out, if those are few."""
         if not one.shortcuts or one.layout is None or one.scored is None:
             return None
-        edits = [*active_edits(self.backend), *(edit for condition in conditions for edit in edits_in(condition))]
-        last = self.backend.n_layers - 1
-        late = [edit for edit in edits if any(point.layer == last and point.site != "head" for point in edit.points)]
-        places = {edit.positions for edit in late if not edit.everywhere} | (
-            {self.positions} if wanted.points else set()
-        )
+        backend = self.backend
+        places = {self.positions} if wanted.points else set()
+        for edit in edits_under(backend, conditions):
+            if not edit.everywhere and any(
+                p.site != "head" and backend.depth(p) >= backend.n_layers - 1 for p in edit.points
+            ):
+                places.add(edit.positions)
         needed = one.scored & (wanted.logits is not False)
         for positions in places:
             needed = needed | one.layout.select(positions)

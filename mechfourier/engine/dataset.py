@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, Positions, edits_in
+from mechfourier.core.edit import Condition, Positions
 from mechfourier.core.errors import InputError, warn
 from mechfourier.core.memory import is_out_of_memory
 from mechfourier.core.options import progress
@@ -16,11 +16,11 @@ from mechfourier.data.spelling import Spelling
 from mechfourier.engine.batch import Batch, Name
 from mechfourier.engine.check import Check, ShortcutError
 from mechfourier.engine.processes import failing_together, from_every_process, is_shared, my_batches, require_same_work
-from mechfourier.engine.shortcuts import Plan, plan_for
+from mechfourier.engine.shortcuts import PLAIN, Plan, plan_for
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends import Backend
 from mechfourier.models.editing import check_examples
-from mechfourier.models.record import active_edits, evaluating, model_facts
+from mechfourier.models.record import edits_under, evaluating, model_facts
 
 OwnBatch = TypeVar("OwnBatch", bound=Batch)
 Measures = dict[str, Tensor | list[Any]]
@@ -126,7 +126,7 @@ class Dataset(ABC, Generic[OwnBatch]):
         return merged
 
     def _check_examples(self, conditions: Sequence[Condition]) -> None:
-        for edit in (*active_edits(self.backend), *(edit for condition in conditions for edit in edits_in(condition))):
+        for edit in edits_under(self.backend, conditions):
             check_examples(edit, self.size)
             self.check_numbers(edit.numbers)
             if edit.examples is not None and len(set(self.origin)) < len(self):
@@ -155,7 +155,7 @@ class Dataset(ABC, Generic[OwnBatch]):
                             "usual cause is an intervention whose function is random, or mixes the vectors of a "
                             "batch. Its result then depends on how the batches fall."
                         )
-                        plan = Plan()
+                        plan = PLAIN
                         most = min(most, min(map(len, self.batches(plan)[:-1]), default=most))
                     except (RuntimeError, MemoryError) as error:
                         if not is_out_of_memory(error) or (len(rows) == 1 and not plan.stacks):

@@ -1,6 +1,6 @@
 """A model's loss on texts, images or audio."""
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 import torch
 from rapidfuzz.distance import Levenshtein
@@ -9,32 +9,15 @@ from torch.nn import functional
 
 from mechfourier.core.errors import InputError
 from mechfourier.engine.logits import loss_and_top, top_tokens
-from mechfourier.models.backends import Backend
-from mechfourier.models.layout import Pass
 from mechfourier.models.precision import widened
+
+if TYPE_CHECKING:
+    from mechfourier.engine.samples import SampleBatch, Samples
 
 UNLABELLED = ("divergence", "distance")
 
 
-class Rows(Protocol):
-    """What is read of a `SampleBatch` here."""
-
-    rows: list[int]
-    inputs: Pass
-    targets: Tensor
-
-
-class Scored(Protocol):
-    """What is read of `Samples` here."""
-
-    backend: Backend
-    objective: str
-
-    @property
-    def processor(self) -> Any: ...
-
-
-def units(output: Tensor, batch: Rows) -> tuple[Tensor, Tensor]:
+def units(output: Tensor, batch: "SampleBatch") -> tuple[Tensor, Tensor]:
     """The output as one row for each thing that is scored, and the row of the batch that each belongs to."""
     output = widened(output)
     if batch.inputs.scored is not None:
@@ -43,11 +26,7 @@ def units(output: Tensor, batch: Rows) -> tuple[Tensor, Tensor]:
     return flat, torch.arange(len(output), device=output.device).repeat_interleave(len(flat) // len(output))
 
 
-def per_sample(values: Tensor, owners: Tensor, batch: Rows) -> Tensor:
-    return values.new_zeros(len(batch.rows)).index_add(0, owners, values)
-
-
-def measure(samples: Scored, batch: Rows, output: Tensor, reference: Tensor | None) -> dict[str, Tensor]:
+def measure(samples: "Samples", batch: "SampleBatch", output: Tensor, reference: Tensor | None) -> dict[str, Tensor]:
     """For each sample: its total `loss` over `count` units, and its `hits` out of `trials`."""
     output, owners = units(output, batch)
     if samples.objective == "CTC":
@@ -57,16 +36,11 @@ def measure(samples: Scored, batch: Rows, output: Tensor, reference: Tensor | No
         loss, hits = _against_intact(samples, output, units(reference, batch)[0])
     else:
         loss, hits = _against_labels(samples, output, batch.targets.to(output.device))
-    count = per_sample(torch.ones_like(hits), owners, batch)
-    return {
-        "loss": per_sample(loss, owners, batch),
-        "count": count,
-        "hits": per_sample(hits, owners, batch),
-        "trials": count,
-    }
+    by_unit = {"loss": loss, "count": torch.ones_like(hits), "hits": hits, "trials": torch.ones_like(hits)}
+    return {name: x.new_zeros(len(batch.rows)).index_add(0, owners, x) for name, x in by_unit.items()}
 
 
-def _against_intact(samples: Scored, output: Tensor, intact: Tensor) -> tuple[Tensor, Tensor]:
+def _against_intact(samples: "Samples", output: Tensor, intact: Tensor) -> tuple[Tensor, Tensor]:
     """Each unit's loss, and whether its top choice is kept. That is NaN where the output is no choice."""
     if samples.objective == "divergence":
         own, before = (x.cpu().double().log_softmax(-1) for x in (output, intact))  # fp32 has noise of 1e-7.
@@ -78,7 +52,7 @@ def _against_intact(samples: Scored, output: Tensor, intact: Tensor) -> tuple[Te
     return loss, torch.full_like(loss, torch.nan)
 
 
-def _against_labels(samples: Scored, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _against_labels(samples: "Samples", output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each unit's loss, and whether it is right. That is NaN for a score."""
     if samples.objective == "regression":
         loss = (output[:, 0] - targets).square()
@@ -87,7 +61,7 @@ def _against_labels(samples: Scored, output: Tensor, targets: Tensor) -> tuple[T
     return loss, (top == targets).float()
 
 
-def _transcription(samples: Scored, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+def _transcription(samples: "Samples", logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """CTC loss by character, and words right: the reference's words less the edit distance."""
     tokenizer, blank = samples.processor.tokenizer, samples.backend.config.pad_token_id
     sizes = torch.tensor([len(logits)]), torch.tensor([targets.shape[1]])

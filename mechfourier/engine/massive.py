@@ -1,6 +1,5 @@
 """The tokens of a batch that hold a massive value."""
 
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,14 +9,6 @@ from mechfourier.engine.batch import Batch
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.tally import Tally
 from mechfourier.models.layout import Layout
-
-
-def without_massive(batch: Batch) -> Layout:
-    """The layout of a batch that reads all positions, with its massive tokens marked as padding."""
-    layout, sequences = _read(batch)
-    real = layout.select("all")
-    is_massive = torch.zeros_like(real).masked_scatter(real, torch.cat([massive_tokens(own) for own in sequences]))
-    return replace(layout, index=layout.index.masked_fill(is_massive, -1))
 
 
 def massive_positions(dataset: Dataset) -> list[set[int]]:

@@ -14,16 +14,13 @@ from mechfourier.core.errors import InputError
 from mechfourier.core.options import current_options
 from mechfourier.data.prefix_tree import even_runs, new_tokens
 from mechfourier.data.tokenizing import pad
-from mechfourier.engine.batch import Track
+from mechfourier.engine.batch import Batch, Track
 from mechfourier.engine.dataset import Dataset
-from mechfourier.engine.pairing import PairedBatch
-from mechfourier.engine.shortcuts import Plan, padded_batches, token_budget
+from mechfourier.engine.shortcuts import PLAIN, Plan, padded_batches, token_budget
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.prefixes import Packing, Prefixes, Rows, tree_size
 from mechfourier.models.forward import read
 from mechfourier.models.layout import SHARED, Known, Layout, Pass, check_position, own_indices, unknown_position
-
-_PLAIN = Plan()
 
 
 class Prompts(Dataset["PromptBatch"]):
@@ -89,7 +86,7 @@ class Prompts(Dataset["PromptBatch"]):
         """How many of a prompt's tokens no edit or reading tells from another prompt's."""
         return min(index for position in {"last", *plan.own_positions} for index in self.indices_of(position, row))
 
-    def batch(self, rows: list[int], plan: Plan = _PLAIN, positions: Positions | None = None) -> "PromptBatch":
+    def batch(self, rows: list[int], plan: Plan = PLAIN, positions: Positions | None = None) -> "PromptBatch":
         batch = PromptBatch(self, rows, plan, positions or self.usual_positions)
         return batch if self._after is None else batch.followed_by([self._after[self.origin[row]] for row in rows])
 
@@ -113,7 +110,7 @@ class Prompts(Dataset["PromptBatch"]):
         return [[order[i] for i in run[start : start + most]] for run in runs for start in range(0, len(run), most)]
 
 
-class PromptBatch(PairedBatch):
+class PromptBatch(Batch):
     """Some prompts. Its logits have a row for each, from the token that predicts its answer.
 
     Attributes:
@@ -137,14 +134,17 @@ class PromptBatch(PairedBatch):
         """
         if not any(after) and not any(self.after):
             return self
-        if max(len(prompt) + len(own) for prompt, own in zip(self._tokens, after, strict=True)) > self.backend.context:
+        longest = max(len(prompt) + len(own) for prompt, own in zip(self._tokens, after, strict=True))
+        if longest > self.backend.context:
             raise InputError(f"A prompt and its answer do not fit the context of {self.backend.context} tokens.")
         longer = copy.copy(self)
         longer.after, longer._is_followed, longer._tracks, longer.known = after, True, {}, Known(self.known.indices)
+        if self.backend.prefixes(longest) is None:  # These tokens may reach beyond a sliding window.
+            longer._shared = _SharedStarts(self.dataset, self.rows, PLAIN)
         return longer
 
     def last_row(self) -> "PromptBatch":
-        alone = self.dataset.batch(self.rows[-1:], _PLAIN, self.positions)
+        alone = self.dataset.batch(self.rows[-1:], PLAIN, self.positions)
         return alone.followed_by(self.after[-1:]) if self._is_followed else alone
 
     def track(self, condition: Condition) -> Track:

@@ -14,16 +14,15 @@ from torch import Tensor
 
 from mechfourier.core.edit import ByRow, Condition, Position, Positions
 from mechfourier.core.errors import InputError, check_count, warn
-from mechfourier.data.labelled import class_ids
+from mechfourier.data.labels import class_ids
 from mechfourier.data.media import Audio, Images
 from mechfourier.data.sources import as_data
 from mechfourier.data.tokenizing import pad
-from mechfourier.engine.batch import Name, Track
+from mechfourier.engine.batch import Batch, Name, Track
 from mechfourier.engine.dataset import Dataset, Measures, Observer
 from mechfourier.engine.logits import chunks
 from mechfourier.engine.losses import UNLABELLED, measure
-from mechfourier.engine.pairing import PairedBatch
-from mechfourier.engine.shortcuts import Plan, padded_batches, token_budget
+from mechfourier.engine.shortcuts import PLAIN, Plan, padded_batches, token_budget
 from mechfourier.engine.text_pieces import Cutter, Piece
 from mechfourier.models.backends import Backend
 from mechfourier.models.forward import forward
@@ -31,10 +30,9 @@ from mechfourier.models.layout import Layout, Pass, own_indices, unknown_positio
 from mechfourier.models.record import suspended
 
 MASKED_SHARE = 0.15
-_PLAIN = Plan()
 
 
-class SampleBatch(PairedBatch):
+class SampleBatch(Batch):
     """Some texts, images or clips.
 
     Attributes:
@@ -76,7 +74,7 @@ class SampleBatch(PairedBatch):
             yield part
 
     def last_row(self) -> "SampleBatch":
-        return self.dataset.batch(self.rows[-1:], _PLAIN, self.positions)
+        return self.dataset.batch(self.rows[-1:], PLAIN, self.positions)
 
     def track(self, condition: Condition) -> Track:
         self.pair([condition])
@@ -222,7 +220,7 @@ class Samples(Dataset[SampleBatch]):
         height, width = self.media(self.origin[:1]).shape[2:]  # The processor decides, whatever the config says.
         return 1 + height * width // self.backend.config.patch_size**2
 
-    def batch(self, rows: list[int], plan: Plan = _PLAIN, positions: Positions | None = None) -> SampleBatch:
+    def batch(self, rows: list[int], plan: Plan = PLAIN, positions: Positions | None = None) -> SampleBatch:
         return SampleBatch(self, rows, plan, positions or self.usual_positions)
 
     def batches(self, plan: Plan) -> list[list[int]]:

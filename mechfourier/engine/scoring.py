@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, edits_in
+from mechfourier.core.edit import Condition
 from mechfourier.core.errors import InputError, warn
 from mechfourier.core.stats import interval_columns, paired_rate_interval, rate_interval, ratio_columns
 from mechfourier.data.problems import Problems
@@ -21,7 +21,7 @@ from mechfourier.engine.metering import Meter
 from mechfourier.engine.samples import Samples
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends import Backend
-from mechfourier.models.record import active_edits
+from mechfourier.models.record import edits_under
 
 INTACT = "intact"
 """The name of the empty condition: the model as it stands."""
@@ -66,12 +66,10 @@ class Scores:
         others = {name: some(values) for name, values in self.others.items()}
         return Scores(some(self.loss), some(self.count), some(self.hits), some(self.trials), others)
 
-    def accuracy_columns(self) -> dict[str, float]:
-        return interval_columns("accuracy", *rate_interval(self.hits, self.trials))
-
     def columns(self) -> dict[str, float]:
         """`accuracy` and `loss`, each with its interval."""
-        return self.accuracy_columns() | ratio_columns("loss", self.loss, self.count)
+        accuracy = interval_columns("accuracy", *rate_interval(self.hits, self.trials))
+        return accuracy | ratio_columns("loss", self.loss, self.count)
 
     def damage_columns(self, intact: "Scores") -> dict[str, float]:
         """`damage`, the rise in loss, with its paired interval."""
@@ -81,12 +79,6 @@ class Scores:
         """`damage` and `accuracy_change`, with their paired intervals."""
         change = paired_rate_interval(self.hits - intact.hits, self.trials)
         return self.damage_columns(intact) | interval_columns("accuracy_change", *change)
-
-
-def mean_of(draws: Sequence[Scores]) -> Scores:
-    """Several conditions on the same rows as one, row by row."""
-    means: dict[str, Any] = {name: torch.stack([getattr(own, name) for own in draws]).mean(0) for name in _TOTALS}
-    return Scores(**means)
 
 
 def dataset_for(
@@ -148,8 +140,7 @@ def _check_positions(dataset: Dataset, conditions: Iterable[Condition]) -> None:
     """Refuse the default position, which suits a prompt, where it would pass for an intervention that does no harm."""
     if not isinstance(dataset, Samples):
         return
-    changes = [*active_edits(dataset.backend), *(change for condition in conditions for change in condition)]
-    positions = {edit.positions for edit in edits_in(changes)}
+    positions = {edit.positions for edit in edits_under(dataset.backend, conditions)}
     if dataset.objective == "next-token" and positions & {"last", (-1,)}:
         raise InputError(
             "A text's last token predicts nothing that is scored, so an intervention there has no effect. "

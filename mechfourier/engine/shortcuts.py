@@ -7,9 +7,8 @@ from mechfourier.core.edit import Condition, Edit, Position, Positions, Rewiring
 from mechfourier.core.options import current_options
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.prefixes import Prefixes
-from mechfourier.models.record import active_edits, has_foreign_hooks
+from mechfourier.models.record import edits_under, has_foreign_hooks
 
-_LONGEST_ANSWER = 24
 _FEWEST_SHARING = 3  # With fewer prompts, checking the shortcut would cost more than it saves.
 
 
@@ -45,6 +44,9 @@ class Plan:
         return any(isinstance(change, Rewiring) or change.everywhere for change in condition)
 
 
+PLAIN = Plan()
+
+
 def plan_for(
     backend: Backend, conditions: Sequence[Condition], positions: Positions, prompt_lengths: Sequence[int] = ()
 ) -> Plan:
@@ -55,11 +57,10 @@ def plan_for(
     """
     if not current_options().fast or has_foreign_hooks(backend):
         return Plan()
-    edits = [*active_edits(backend), *(edit for condition in conditions for edit in edits_in(condition))]
-    own_positions = _positions_in(edits) | frozenset(listed_positions(positions))
+    own_positions = _positions_in(edits_under(backend, conditions)) | frozenset(listed_positions(positions))
     prefixes = None
     if len(prompt_lengths) >= _FEWEST_SHARING and min(prompt_lengths) > 1 and not own_positions & {"all", 0}:
-        prefixes = backend.prefixes(max(prompt_lengths) + _LONGEST_ANSWER)
+        prefixes = backend.prefixes(max(prompt_lengths))
     several = len(conditions) > 1
     return Plan(
         trims=True,

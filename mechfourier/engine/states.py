@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from numbers import Integral
 from reprlib import repr as brief
 from typing import Any
 
 import pandas as pd
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 
 from mechfourier.core.edit import OUTSIDE_BLOCKS, Owners, Point, Positions
 from mechfourier.core.errors import InputError
+from mechfourier.core.massive import massive_tokens
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
 from mechfourier.data.tasks import Task
-from mechfourier.engine.batch import Batch
+from mechfourier.engine.batch import Batch, Reading
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.samples import Samples
 from mechfourier.engine.scoring import dataset_for
@@ -53,7 +56,7 @@ class Activations(Mapping[Any, Tensor]):
             if point in self._states:
                 return self._states[point]
         example = ", ".join(repr(part) for part in next(iter(self)) if part is not None)
-        raise _NotReadError(
+        raise NotReadError(
             f"{brief(key)} was not read. These are {self._listing()}. Ask for one at a time, as in acts[{example}]."
         )
 
@@ -72,7 +75,7 @@ class Activations(Mapping[Any, Tensor]):
         return f"sites {sites}, layers {layers}"
 
 
-class _NotReadError(InputError, KeyError):
+class NotReadError(InputError, KeyError):
     __str__ = InputError.__str__
 
 
@@ -95,25 +98,35 @@ def mean_states(dataset: Dataset, points: Sequence[Point], positions: Positions 
     return {point: sums[point] / sums["count"] for point in points}
 
 
+def massive_in(batch: Batch, points: Sequence[Point] = ()) -> tuple[Reading, Bool[Tensor, "batch pos"]]:
+    """The reading of a batch at all its positions, and which of those hold a massive value in any layer."""
+    stream = batch.backend.points(["resid"])
+    reading = batch.run(points=[*points, *stream], logits=False)
+    assert reading.layout is not None
+    real = reading.layout.select("all")
+    texts = torch.stack([reading.states[point].cpu() for point in stream]).split(real.sum(1).tolist(), dim=1)
+    return reading, real.masked_scatter(real, torch.cat([massive_tokens(text) for text in texts]))
+
+
 def read_activations(
-    dataset: Dataset, points: Sequence[Point], positions: Positions, skipped: Sequence[set[int]] | None = None
+    dataset: Dataset, points: Sequence[Point], positions: Positions, skip_massive: bool = False
 ) -> Activations:
-    """Every row's activations at these positions, but for any that `skipped` lists for that row."""
+    """Every row's activations at these positions."""
 
     def work(batch: Batch) -> Tally:
-        reading = batch.run(points=points, logits=False)
+        reading, massive = massive_in(batch, points) if skip_massive else (batch.run(points=points, logits=False), None)
         assert reading.layout is not None
-        owners = reading.layout.owners(positions)
-        values: dict[Any, Tensor] = {**reading.states, **{name: getattr(owners, name) for name in _OWNERS}}
-        rows = owners.rows
-        if skipped is not None:
-            places = zip(rows.tolist(), owners.indices.tolist(), strict=True)
-            kept = torch.tensor([index not in skipped[batch.rows[row]] for row, index in places], dtype=torch.bool)
-            values, rows = {name: x.cpu()[kept] for name, x in values.items()}, rows[kept]
-        counts = rows.bincount(minlength=len(batch.rows)).tolist()
-        return Tally(items={name: list(x.cpu().split(counts)) for name, x in values.items()})
+        layout, owners = reading.layout, reading.layout.owners(positions)
+        states: dict[Any, Tensor] = {point: reading.states[point].cpu() for point in points}
+        places = {name: getattr(owners, name) for name in ("rows", *_OWNERS)}
+        if massive is not None:
+            kept = layout.select(positions) & ~massive
+            states = {point: x[kept[layout.select("all")]] for point, x in states.items()}
+            places = {name: x[kept[layout.select(positions)]] for name, x in places.items()}
+        counts = places.pop("rows").bincount(minlength=len(batch.rows)).tolist()
+        return Tally(items={name: list(x.split(counts)) for name, x in (states | places).items()})
 
-    items = dataset.total(work, "Activations", positions=positions).items
+    items = dataset.total(work, "Activations", positions="all" if skip_massive else positions).items
     rows = torch.arange(len(dataset)).repeat_interleave(torch.tensor([len(own) for own in items["slots"]]))
     values = {name: torch.cat(items.pop(name)) for name in list(items)}
     indices, slots, in_prompt = (values.pop(name) for name in _OWNERS)
@@ -122,16 +135,13 @@ def read_activations(
 
 
 def _index(dataset: Dataset, owners: Owners) -> pd.DataFrame:
-    index = pd.DataFrame({"example": owners.examples.numpy()})
+    backend, rows = dataset.backend, owners.rows.tolist()
+    columns: dict[str, Any] = {"example": owners.examples.numpy()}
     if isinstance(dataset, Samples) and dataset.is_split:
-        index["piece"] = [dataset.pieces[row].number for row in owners.rows.tolist()]
-    index["position"] = owners.indices.numpy()
-    if (tokens := dataset.token_rows()) is None:
-        return index
-    ids = [tokens[row][position] for row, position in zip(owners.rows.tolist(), index["position"], strict=True)]
-    names = {token: _token_text(dataset.backend, token) for token in set(ids)}
-    return index.assign(token=[names[token] for token in ids], token_id=ids)
-
-
-def _token_text(backend: Backend, token: int) -> str:
-    return backend.tokenizer.decode([token]) if backend.has_tokenizer else str(token)
+        columns["piece"] = [dataset.pieces[row].number for row in rows]
+    columns["position"] = owners.indices.numpy()
+    if (tokens := dataset.token_rows()) is not None:
+        ids = [tokens[row][position] for row, position in zip(rows, owners.indices.tolist(), strict=True)]
+        text_of = cache(backend.tokenizer.decode if backend.has_tokenizer else str)
+        columns |= {"token": list(map(text_of, ids)), "token_id": ids}
+    return pd.DataFrame(columns)

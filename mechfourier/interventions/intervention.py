@@ -26,7 +26,7 @@ from mechfourier.core.edit import (
     check_below,
 )
 from mechfourier.core.errors import InputError
-from mechfourier.core.fingerprint import fingerprint
+from mechfourier.core.fingerprint import abridged, fingerprint
 from mechfourier.data.problems import Problems
 from mechfourier.data.tokenizing import pad
 from mechfourier.engine.answers import ProblemSet
@@ -221,11 +221,6 @@ def unit_axis(point: Point) -> int:
 def moved(edit: Edit, units: Mapping[Point, tuple[int, ...]]) -> Edit:
     """An edit of some units, made to these others."""
     return replace(edit, points=tuple(units), function=replace(edit.function, units=units))  # type: ignore[type-var]
-
-
-def abridged(values: tuple[Any, ...]) -> str:
-    """A list for a label: whole if it is short, and otherwise its length and fingerprint."""
-    return str(list(values)) if len(values) <= 16 else f"[{len(values):,} values #{fingerprint(values)}]"
 
 
 def kept_data(name: str, data: Any) -> Any:

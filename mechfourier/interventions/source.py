@@ -22,7 +22,7 @@ from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.prompts import PromptBatch, Prompts
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.scoring import INTACT, score
-from mechfourier.engine.shortcuts import Plan, plan_for
+from mechfourier.engine.shortcuts import PLAIN, plan_for
 from mechfourier.engine.states import Activations, read_activations, readable
 from mechfourier.models.backends import Backend
 from mechfourier.models.layout import Layout
@@ -62,15 +62,11 @@ class _States:
             return
         listed = listed_positions(positions)
         size = int(torch.cat([self.rows, rows]).max()) + 1
-        ours, theirs = (
-            _token_counts(rows, owners, size, len(listed)),
-            _token_counts(self.rows, self.owners, size, len(listed)),
-        )
+        ours = _token_counts(rows, owners, size, len(listed))
+        theirs = _token_counts(self.rows, self.owners, size, len(listed))
         for row, number in ((ours > 0) & (ours != theirs)).nonzero()[:1].tolist():
-            example, counts = (
-                int(owners.examples[rows == row][0]),
-                f"{ours[row, number]} and its source {theirs[row, number]}",
-            )
+            example = int(owners.examples[rows == row][0])
+            counts = f"{ours[row, number]} and its source {theirs[row, number]}"
             if positions == "all":
                 remedy = "Give rows of equal length, or name the positions."
                 raise InputError(f"A patch pairs tokens one by one, but row {example} has {counts}. {remedy}")
@@ -139,20 +135,19 @@ class Source:
 
     def pair(self, batch: PromptBatch | SampleBatch, edits: Sequence[Edit]) -> None:
         if isinstance(self._given, Activations):
-            return self._check_given_suffices(batch)
+            self._check_given_suffices(batch)
+            return
         paired = batch.known.paired
         alike = [edit for edit in edits if isinstance(edit.source, Source) and edit.source._key == self._key]
         points, have = {point for edit in alike for point in edit.points}, paired.get(self._key)
         if have is not None and points <= have.vectors.keys():
-            return None
+            return
         dataset, rows = self._counterpart(batch)
         if all(edit.source is self for edit in alike) and self._kept_serves(batch, dataset, rows, points):
-            return None
+            return
         with suspended(self._backend):
-            plan = (
-                plan_for(self._backend, [()], self._positions, dataset.prompt_lengths()) if batch.plan.trims else Plan()
-            )
-            theirs = dataset.batch(rows, plan, self._positions)
+            plan = plan_for(self._backend, [()], self._positions, dataset.prompt_lengths())
+            theirs = dataset.batch(rows, plan if batch.plan.trims else PLAIN, self._positions)
             theirs.check = Check(self._backend)
             if isinstance(theirs, PromptBatch):
                 theirs = theirs.followed_by(batch.after if isinstance(batch, PromptBatch) else [()] * len(rows))
@@ -160,7 +155,6 @@ class Source:
         assert reading.layout is not None
         owners = reading.layout.owners(self._positions)
         paired[self._key] = _States(reading.states, owners.rows, owners)
-        return None
 
     @cached_property
     def _data(self) -> Any:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from mechfourier.core.edit import Change, Point, Rewiring, as_indices, as_list, check_below
 from mechfourier.core.errors import InputError
+from mechfourier.core.fingerprint import abridged
 from mechfourier.interventions.controls import Controls, Draws
-from mechfourier.interventions.intervention import Intervention, abridged
+from mechfourier.interventions.intervention import Intervention
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.torch_internals import around_call
 from mechfourier.models.hooks import tapped

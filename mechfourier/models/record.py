@@ -1,16 +1,17 @@
 """What mechfourier has going on in one model, and which thread may add to it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from mechfourier.core.edit import Change, Edit, edits_in
+from mechfourier.core.edit import Change, Condition, Edit, edits_in
 from mechfourier.core.errors import InputError
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers, Spelling, find_spelling, spell_ids
@@ -114,6 +115,11 @@ def active_changes(backend: Backend) -> list[Change]:
 
 def active_edits(backend: Backend) -> list[Edit]:
     return edits_in(active_changes(backend))
+
+
+def edits_under(backend: Backend, conditions: Iterable[Condition]) -> list[Edit]:
+    """Every edit that acts in a run of these conditions."""
+    return edits_in(chain(active_changes(backend), *conditions))
 
 
 def has_foreign_hooks(backend: Backend) -> bool:

@@ -229,6 +229,17 @@ def test_a_short_window_is_never_packed(family, changes):
     assert mf.evaluate(model, tiny.problems()).loss == pytest.approx(wanted, abs=1e-4)
 
 
+def test_a_long_answer_that_reaches_beyond_the_window_is_not_packed():
+    plain, tokenizer = tiny.plain("mistral", sliding_window=40)
+    model, prompts, losses = mf.load(plain, tokenizer=tokenizer), ["Total of 3:", "Total of 4:", "Total of 5:"], []
+    answers = [" the" * 90, " the", " the"]  # Only the last row is held to the plain path.
+    for prompt, answer in zip(prompts, answers, strict=True):
+        tokens, start = torch.tensor(tokenizer.encode(prompt + answer)), len(tokenizer.encode(prompt))
+        logits = plain(tokens[None]).logits[0, start - 1 : -1]
+        losses.append(torch.nn.functional.cross_entropy(logits, tokens[start:], reduction="sum").item())
+    assert mf.evaluate(model, mf.Problems(prompts, answers)).table["loss"].tolist() == pytest.approx(losses, abs=2e-3)
+
+
 def test_a_rotary_scheme_that_depends_on_the_length_is_never_packed():
     config = tiny.plain("gemma3_text")[0].config
     assert families.shares_prefixes(config, 12)

@@ -139,6 +139,22 @@ def test_fused_kernels_and_a_narrowed_last_block_change_no_reading(family):
     assert model.run_with_cache(torch.arange(7, 12)[None])[1]["blocks.1.attn.hook_pattern"].shape[-2:] == (5, 5)
 
 
+@pytest.mark.filterwarnings("ignore:TransformerLens .* could not take")
+@pytest.mark.parametrize("changes", [{"scale_attn_by_inverse_layer_idx": True}, {"scale_attn_weights": False}])
+def test_fused_attention_keeps_a_scale_that_the_config_changes(changes):
+    plain, tokenizer = tiny.plain("gpt2", **changes)
+    model, texts = mf.load(plain, tokenizer=tokenizer), tiny.texts(2)
+    torch.testing.assert_close(read_last(model, texts), last_states(plain, model, texts), atol=1e-4, rtol=1e-4)
+
+
+def test_an_edit_after_the_last_block_is_shown_real_vectors():
+    model, seen = tiny.loaded("gpt2"), []
+    wanted = mf.activations(model, tiny.texts(1), sites="ln_final", positions=3)["ln_final"]
+    with mf.patched(model, mf.Intervention(lambda x: (seen.append(x), x)[1], sites="ln_final", positions=3)):
+        read_last(model, tiny.texts(1))
+    torch.testing.assert_close(seen[0], wanted, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.skipif(tiny.ON_VERSION_3, reason="only a Bridge splits a fused layer")
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "phi3"])
 def test_a_weight_that_the_user_changed_in_a_bridge_reaches_fused_attention(family):

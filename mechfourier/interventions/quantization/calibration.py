@@ -11,13 +11,12 @@ from torch import Tensor
 from mechfourier.core.errors import InputError
 from mechfourier.engine.batch import Batch
 from mechfourier.engine.dataset import Dataset
-from mechfourier.engine.massive import without_massive
+from mechfourier.engine.states import massive_in
 from mechfourier.engine.tally import Tally
 from mechfourier.interventions.quantization.layers import never_ran
 from mechfourier.interventions.quantization.rounding import Rounder, Scheme, smoothing_divisors
 from mechfourier.models.backends.linear import LinearLayer, Multiply, Product
 from mechfourier.models.forward import forward, read
-from mechfourier.models.layout import Layout
 from mechfourier.models.precision import widened
 
 Maxima = dict[str, Tensor]
@@ -40,10 +39,13 @@ def input_maxima(
 
     def work(batch: Batch) -> Tally:
         tally, inputs = Tally(), batch.track(()).inputs
-        layout = without_massive(batch) if skip_massive else inputs.layout
+        kept = inputs.layout and inputs.layout.select("all")
+        if skip_massive:
+            massive = massive_in(batch)[1]
+            kept = ~massive if kept is None else kept & ~massive
 
         def note(name: str, x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
-            vectors = widened(_without_padding(x, layout))
+            vectors = widened(_vectors_at(x, kept))
             if not len(vectors):
                 vectors = vectors.new_zeros(1, vectors.shape[1])
             largest = (vectors if view is None else view(name, vectors)).abs().amax(0)
@@ -63,11 +65,11 @@ def input_maxima(
     return dataset.total(work, description, positions="all").maxima
 
 
-def _without_padding(x: Tensor, layout: Layout | None) -> Tensor:
+def _vectors_at(x: Tensor, kept: Tensor | None) -> Tensor:
     vectors = x.flatten(0, -2)
-    if layout is None or len(vectors) != layout.index.numel():  # A pooler is given one vector for each text.
+    if kept is None or len(vectors) != kept.numel():  # A pooler is given one vector for each text.
         return vectors
-    return vectors[(layout.index.flatten() >= 0).to(x.device)]
+    return vectors[kept.flatten().to(x.device)]
 
 
 def layer_maxima(dataset: Dataset, layers: Sequence[LinearLayer], view: View | None = None) -> Maxima:

@@ -6,11 +6,11 @@ from typing import Any
 
 from mechfourier.core.edit import Indices, Rewiring, as_indices, as_list
 from mechfourier.core.errors import InputError
-from mechfourier.core.fingerprint import fingerprint
+from mechfourier.core.fingerprint import abridged, fingerprint
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.scoring import dataset_for
 from mechfourier.interventions.controls import Controls, Draws
-from mechfourier.interventions.intervention import Intervention, abridged
+from mechfourier.interventions.intervention import Intervention
 from mechfourier.interventions.quantization.calibration import Maxima, fitted, layer_maxima
 from mechfourier.interventions.quantization.layers import Names, as_names, chosen_layers
 from mechfourier.interventions.quantization.rewiring import rounding
@@ -68,7 +68,7 @@ class Quantized(Intervention):
             study: An `mf.Study` of texts, images or audio.
         """
         layers = self.linear_layers(study.model)
-        return screen(study._rows.dataset(), layers, self._rounders(study.parts, layers))
+        return screen(study._rows.samples(), layers, self._rounders(study.parts, layers))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"An intervention is frozen, so {name!r} cannot be set. Call mf.quantized again.")

@@ -6,11 +6,9 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from mechfourier.core.errors import InputError
-from mechfourier.engine.logits import chunks
 from mechfourier.engine.losses import UNLABELLED, measure, units
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.tally import Tally
@@ -60,18 +58,14 @@ def _summed_loss(samples: Samples, batch: SampleBatch, output: Tensor | LazyLogi
 
     The expected square of the stand-in's change is proportional to that distance, for small changes.
     """
-    if isinstance(output, LazyLogits):
 
-        def loss_of(rows: slice) -> Tensor:
-            logits = output[rows]
-            return cross_entropy(logits, batch.targets[rows].to(logits.device), reduction="sum")
+    def loss_of(part: SampleBatch) -> Tensor:
+        return measure(samples, part, output[part.units], None)["loss"].sum()
 
-        # The backward pass computes each chunk's logits again, so that only one chunk's are ever held.
-        parts = chunks(len(output), samples.backend.n_logits)
-        return torch.stack([checkpoint(loss_of, rows, use_reentrant=False) for rows in parts]).sum()
     if samples.objective not in UNLABELLED:
-        return measure(samples, batch, output, None)["loss"].sum()
-    output, owners = units(output, batch)
+        # The backward pass computes each part's logits again, so that only one part's are ever held.
+        return torch.stack([checkpoint(loss_of, part, use_reentrant=False) for part in batch.parts()]).sum()
+    output, owners = units(output[:], batch)
     # Seeded row by row, so that the batches make no difference.
     sizes = owners.cpu().bincount(minlength=len(batch.rows)).tolist()
     generators = [torch.Generator().manual_seed(samples.seed + row) for row in batch.rows]
