@@ -57,7 +57,7 @@ class Reader:
         dataset, names = self.dataset, list(conditions)
         none = torch.zeros(0, dtype=torch.long)
         blank = Batch([], none, none, none, _tokens=dataset.token_rows(), _special=self._special())
-        run = self._whole if self._needs_whole_rows() else self._with_shortcuts
+        run = self._one_by_one if self._runs_alone() else self._with_shortcuts
 
         def work(runnable: Runnable) -> Tally:
             examples, tally = torch.tensor([dataset.origin[row] for row in runnable.rows]), Tally()
@@ -68,13 +68,17 @@ class Reader:
                     getattr(tally, part).update({(number, form, key): x for key, x in getattr(own, part).items()})
             return tally
 
-        positions = "all" if self._needs_whole_rows() else self.positions
+        # A pattern reaches into the prefix, so that cannot be shared. A gradient does not, so the prefix's keys and
+        # values are kept, as for a second condition, and the backward pass stops short of them.
+        has_patterns = any(point.site == "pattern" for point in self.points)
+        positions = "all" if has_patterns or self.reduce is not None else self.positions
+        planned = [*conditions.values(), *[()] * (self.gradient_of is not None and positions != "all")]
         with nullcontext() if self.gradient_of is None else torch.inference_mode(False):  # Autograd saves the inputs.
-            total = dataset.total(work, label, conditions=conditions.values(), positions=positions)
+            total = dataset.total(work, label, conditions=planned, positions=positions)
         return {name: _as_returned(total, number) for number, name in enumerate(names)}
 
     def _check(self) -> None:
-        if isinstance(self.logits, Tensor) and (self.dataset.objective != "answer" or self._needs_whole_rows()):
+        if isinstance(self.logits, Tensor) and (self.dataset.objective != "answer" or self._runs_alone()):
             raise InputError("logits= can choose among problems only, and without a pattern, gradient_of= or reduce=.")
         if self.skip_massive and self.positions != "all":
             raise InputError("skip_massive= judges each token beside its whole text. Give positions='all'.")
@@ -83,8 +87,8 @@ class Reader:
         if self.gradient_of not in (None, "loss") and "intact" in Measurer(self.gradient_of).asks_for:
             raise InputError("A distance from the intact model has no gradient at it. Give 'loss', or a function.")
 
-    def _needs_whole_rows(self) -> bool:
-        """A gradient and a pattern reach into the prefix, which therefore cannot be shared."""
+    def _runs_alone(self) -> bool:
+        """Whether each condition needs a pass of its own, with readers that the engine does not have."""
         has_patterns = any(point.site == "pattern" for point in self.points)
         return has_patterns or self.gradient_of is not None or self.reduce is not None
 
@@ -125,8 +129,9 @@ class Reader:
         every = predictions_of(self.dataset, runnable, logits.new_empty(len(wanted), 0))
         return replace(every.take(wanted.nonzero()[:, 0].tolist()), logits=logits)
 
-    def _whole(self, runnable: Runnable, batch: Batch, conditions: Mapping[Any, Condition]) -> Iterator[Batch]:
+    def _one_by_one(self, runnable: Runnable, batch: Batch, conditions: Mapping[Any, Condition]) -> Iterator[Batch]:
         for name, condition in conditions.items():
+            runnable.track(condition)  # Its prefixes run now, outside the graph.
             with nullcontext() if self.gradient_of is None else differentiable(runnable.backend):
                 one_pass = self._in_stretches if self._is_stretched(runnable, condition) else self._one_pass
                 found = one_pass(runnable, replace(batch, condition=name), condition)
