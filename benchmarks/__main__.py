@@ -34,6 +34,7 @@ TABLES = {
     "load": "loading.rows",
     "quantization": "quantization.rows",
     "start-up": "scale.start_up",
+    "trace": "tracing.rows",
 }
 QUICK = [*list(RACES)[:6], "scale"]
 

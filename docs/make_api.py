@@ -27,6 +27,7 @@ SECTIONS = {
     ],
     "Writing an analysis": ["study", "engine", "interventions.controls", "models.backends", "models.readout"],
     "Interventions": ["interventions"],
+    "Circuits": ["circuits"],
     "Whole analyses": ["suites", "overlap"],
     "The Fourier lens": ["fourier"],
     "Filters and steering": ["fourier.filters"],
@@ -56,7 +57,15 @@ ENGINE_ONLY = {
     "linear_layers",
 }
 # A study hands you these. You do not build them, and their accessors are told in one line each.
-HANDED = (mf.study.Batch, mf.study.Evidence, mf.study.Parts, mf.study.Readout, mf.study.Scores, mf.study.Spelling)
+HANDED = (
+    mf.study.Batch,
+    mf.study.Evidence,
+    mf.study.Parts,
+    mf.study.Readout,
+    mf.study.Scores,
+    mf.study.Spelling,
+    mf.interventions.OnDirections,
+)
 OTHER = "Other names"
 
 OPENING = """\

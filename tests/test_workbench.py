@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "mechfourier"
-ANALYSES = [*(PACKAGE / "fourier").rglob("*.py"), *(PACKAGE / "outliers").rglob("*.py"), PACKAGE / "overlap.py"]
-FREE = ("fourier", "outliers", "core", "plots")
+ROOMS = ("fourier", "outliers", "circuits")
+ANALYSES = [PACKAGE / "overlap.py", *(file for room in ROOMS for file in (PACKAGE / room).rglob("*.py"))]
+FREE = (*ROOMS, "core", "plots")
 PUBLIC = ("mechfourier.study", "mechfourier.interventions", "mechfourier.data")
 
 

@@ -187,7 +187,9 @@ def as_positions(given: Any) -> Positions:
         raise InputError(f"positions={brief(given)} is nested in part. Give one list, or a list for each row.")
     if len(values) > 1 and "all" in values:
         raise InputError("positions= holds 'all' beside others. Give it alone, or 'last', 'a', 'b' and indices.")
-    positions = [v if isinstance(v, str | ByRow) else as_indices("positions", v, negative=True)[0] for v in values]
+    positions = [
+        v if isinstance(v, str | ByRow | EveryToken) else as_indices("positions", v, negative=True)[0] for v in values
+    ]
     if len(positions) == 1 and isinstance(positions[0], str):
         return positions[0]
     return tuple(dict.fromkeys(positions))

@@ -1,0 +1,1 @@
+"""Which heads, neurons or layers make an answer, for any task with pairs of prompts."""
