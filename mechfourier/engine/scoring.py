@@ -131,11 +131,6 @@ def score(
     return {name: Scores(**{key: own.pop(key) for key in _TOTALS}, others=own) for name, own in measures.items()}
 
 
-def errors_of(problems: ProblemSet, scores: Scores) -> Float[Tensor, " row"]:
-    """Prediction less target. It is NaN where the prediction is no number."""
-    return scores["predicted"] - torch.tensor(problems.targets, dtype=torch.float64)
-
-
 def _check_positions(dataset: Dataset, conditions: Iterable[Condition]) -> None:
     """Refuse the default position, which suits a prompt, where it would pass for an intervention that does no harm."""
     if not isinstance(dataset, Samples):

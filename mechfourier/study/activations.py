@@ -8,7 +8,6 @@ from mechfourier.core.errors import InputError, warn
 from mechfourier.core.result import provenance
 from mechfourier.data.problems import Problems
 from mechfourier.engine.answers import ProblemSet
-from mechfourier.engine.massive import massive_positions
 from mechfourier.engine.samples import Samples
 from mechfourier.engine.states import Activations, read_activations
 from mechfourier.study.rows import Rows
@@ -24,7 +23,7 @@ def activations_of(rows: Rows, points: Sequence[Point], where: Positions, skip_m
         dataset = dataset.as_written()
     if isinstance(dataset, Samples) and where != "all" and dataset.is_split:
         dataset = _pieces_that_hold(dataset, where)
-    found = read_activations(dataset, points, where, massive_positions(dataset) if skip_massive else None)
+    found = read_activations(dataset, points, where, skip_massive)
     if skip_massive and found.index.empty:
         raise InputError(
             f"Every token at positions={where!r} holds a massive value, so skip_massive=True leaves no rows. "

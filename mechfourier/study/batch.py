@@ -12,6 +12,7 @@ from torch import Tensor
 from mechfourier.core.edit import OUTSIDE_BLOCKS, Point
 from mechfourier.core.errors import InputError
 from mechfourier.engine.predictions import Predictions
+from mechfourier.engine.states import NotReadError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -120,7 +121,7 @@ class Batch(Mapping[Any, Tensor]):
         def some(values: dict[Point, Tensor]) -> dict[Point, Tensor]:
             return {point: x[kept.to(x.device)] for point, x in values.items()}
 
-        places = {"owners": self.owners[kept.cpu()], "positions": self.positions[kept.cpu()]}
+        places: dict[str, Any] = {"owners": self.owners[kept.cpu()], "positions": self.positions[kept.cpu()]}
         return replace(self, _states=some(self._states), _gradients=some(self._gradients), **places)
 
     @property
@@ -128,10 +129,6 @@ class Batch(Mapping[Any, Tensor]):
         if self._predictions is None:
             raise InputError("The logits were not computed, since the unembedding is costly. Give logits=True.")
         return self._predictions
-
-
-class NotReadError(InputError, KeyError):
-    __str__ = InputError.__str__
 
 
 def _point(key: Any) -> Point:

@@ -105,7 +105,8 @@ class Rows:
         elif not self.is_scored or (not scored and self.chosen is None):
             options |= {"scored": False, "max_tokens": self.max_tokens or (self._context() if whole else None)}
         if (key := tuple(options.items())) not in self.datasets:
-            self.datasets[key] = dataset_for(self.backend, self.data, **{"numbers": self.numbers} | options)
+            options.setdefault("numbers", self.numbers)
+            self.datasets[key] = dataset_for(self.backend, self.data, **options)
         if self.chosen is None:
             return self.datasets[key]
         part = self.datasets[key].take(self.chosen)

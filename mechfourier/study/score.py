@@ -15,7 +15,7 @@ from mechfourier.engine.dataset import Dataset, Measures
 from mechfourier.engine.logits import top_tokens
 from mechfourier.engine.losses import units
 from mechfourier.engine.samples import SampleBatch, Samples
-from mechfourier.engine.scoring import INTACT, Scores, errors_of, notes_on, score
+from mechfourier.engine.scoring import INTACT, Scores, notes_on, score
 from mechfourier.plots import charts
 from mechfourier.study.metrics import Metric, observer_of
 
@@ -133,7 +133,10 @@ def _by_problem(problems: ProblemSet, scores: Scores) -> tuple[pd.DataFrame, lis
         "prediction": scores["given"],
     }
     if isinstance(problems.answers[0], int):
-        columns |= {"prediction": scores["predicted"].numpy(), "error": errors_of(problems, scores).numpy()}
+        columns |= {
+            "prediction": scores["predicted"].numpy(),
+            "error": (scores["predicted"] - scores["answer"]).numpy(),
+        }
     return pd.DataFrame(columns).assign(correct=scores.hits.bool().numpy(), loss=scores.loss.numpy()), scores["given"]
 
 

@@ -65,10 +65,10 @@ def activations(
         data: Anything that `evaluate` takes. Texts are not masked.
         sites: One or several of the sites that `Intervention` lists, or "query", "key" or "value".
         layers: The layers to read. By default, all. The model is run no further than the last.
-        positions: "last", "all", "a", "b", or indices among each example's real tokens.
+        positions: The tokens to read, as in `Intervention`. "last" is the prompt's own last token.
         numbers: For problems, the number space whose spelling their prompts use.
         max_tokens: Texts are split into pieces of at most this length. By default, the model's context.
-        skip_massive: Leave out each token that holds a massive value in any layer. It costs one more whole pass.
+        skip_massive: Leave out each token that holds a massive value in any layer. Every layer is then run.
     """
     study = Study(model, data, numbers, max_tokens=max_tokens)
     return study.activations(sites=sites, layers=layers, positions=positions, skip_massive=skip_massive)

@@ -12,10 +12,11 @@ from mechfourier.core.edit import SITES, Change, Indices, Point, Sites, as_list,
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import provenance
 from mechfourier.core.stats import evenly_spaced
+from mechfourier.core.verdicts import check_controls
 from mechfourier.data.spelling import Numbers, Spelling
 from mechfourier.engine.answers import competence_notes, spelling_notes
 from mechfourier.engine.scoring import INTACT
-from mechfourier.engine.states import Activations
+from mechfourier.engine.states import Activations, mean_states
 from mechfourier.engine.views import pictures_of
 from mechfourier.interventions.controls import Draws
 from mechfourier.interventions.patching import steps_in
@@ -71,7 +72,7 @@ class Study:
     ) -> None:
         check_count("seed", seed, 0)
         self.model, self.parts, self.seed = model, backend_of(model), seed
-        self.data = list(data) if hasattr(data, "__next__") else data
+        self.data: Any = list(data) if hasattr(data, "__next__") else data
         self._rows = Rows(self.parts, self.data, numbers, sample, max_tokens, seed)
 
     def __len__(self) -> int:
@@ -256,8 +257,8 @@ class Study:
         Args:
             sites: One or several of the sites that `Intervention` lists, or "query", "key" or "value".
             layers: The layers to read. By default, all. The model is run no further than the last.
-            positions: "last", "all", "a", "b", or indices among each example's real tokens.
-            skip_massive: Leave out each token that holds a massive value in any layer. It costs one more whole pass.
+            positions: The tokens to read, as in `Intervention`. "last" is the prompt's own last token.
+            skip_massive: Leave out each token that holds a massive value in any layer. Every layer is then run.
         """
         if "pattern" in as_list("sites", sites):
             raise InputError(
@@ -289,7 +290,8 @@ class Study:
             sites: The sites to read: those that `Intervention` lists, "pattern", "query", "key" or "value". It may also
                 list (site, layer) pairs.
             layers: The layers to read. By default, all. Without logits the model is run no further than the last.
-            positions: "last", "all", "a", "b", or indices among each example's real tokens.
+            positions: The tokens to read, as in `Intervention`. Of a problem, "last" is the token that predicts its
+                answer. Where the space before a number is a token of its own, that is the space.
             gradient_of: "loss", or a function as in `metric=`. `batch.gradient(site, layer)` is then the gradient of
                 each example's total. Of a problem, that is the first answer token's. With k values for each row, the
                 gradient is `[vector, k, ...]`.
@@ -322,13 +324,7 @@ class Study:
             layers: The layers to read. By default, all.
             positions: The tokens to average over.
         """
-
-        def sums(batch: Batch) -> dict[Any, Any]:
-            return {None: len(batch.owners)} | {point: x.cpu().double().sum(0) for point, x in batch.items()}
-
-        totals = self.total(sums, sites=sites, layers=layers, positions=positions, label="Mean activations")
-        count = totals.pop(None)
-        return {point: total / count for point, total in totals.items()}
+        return mean_states(self._rows.dataset(scored=False), self._points(sites, layers), as_positions(positions))
 
     def input_ranges(self, *, skip_massive: bool = False) -> dict[str, Tensor]:
         """For every linear layer, the head included, the largest magnitude in each channel of its input.
@@ -365,7 +361,8 @@ class Study:
         """
         if not conditions:
             raise InputError("conditions= must map names to interventions, and it is empty.")
-        evidence = self.weigh(conditions, **{"label": "Sweep"} | options)
+        options.setdefault("label", "Sweep")
+        evidence = self.weigh(conditions, **options)
         steps = {str(name): steps_in(as_trial(own).condition) for name, own in conditions.items()}
         return Sweep.of(evidence, conditions={name: [_label(step) for step in own] for name, own in steps.items()})
 
@@ -425,12 +422,14 @@ class Study:
         """
         check_count("top", top)
         choosing, testing = self.split(validation, share=0.5)
-        surveyed = choosing.weigh(conditions, **options | {"controls": 0})
+        controls = options.pop("controls", None)
+        check_controls(controls)
+        surveyed = choosing.weigh(conditions, controls=0, **options)
         baseline = options.get("baseline", INTACT)
         chosen = {name: conditions[name] for name in [own for own in surveyed.strongest() if own != baseline][:top]}
         if baseline != INTACT:
             chosen[baseline] = conditions[baseline]
-        return surveyed, testing.weigh(chosen, **options)
+        return surveyed, testing.weigh(chosen, controls=controls, **options)
 
     def _of(self, rows: Rows) -> "Study":
         part = copy.copy(self)

@@ -185,7 +185,8 @@ class Weighing:
 
     def _draw_rows(self, name: Any, measures: tuple[str, ...]) -> list[dict[str, Any]]:
         baseline, rows = self._on_subset(name, self._real[self._asked.baseline]), []
-        for kind, own in {"real": [self._real[name]], **self._drawn[name]}.items():
+        real: dict[str, list[Condition]] = {"real": [self._real[name]]}
+        for kind, own in (real | self._drawn[name]).items():
             for number, draw in enumerate(own):
                 scores = self._on_subset(name, draw)
                 means = {measure: mean_of(scores, measure) for measure in (*USUAL_MEASURES, *measures)}
