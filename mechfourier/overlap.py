@@ -12,11 +12,12 @@ from mechfourier.core.edit import Indices
 from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result, provenance
 from mechfourier.core.stats import ratio_columns
+from mechfourier.core.tables import shown
 from mechfourier.core.verdicts import FOUND, Contest, draw_in_rounds, judged, listed, verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.filters.choice import choose_waves
 from mechfourier.fourier.space import NumberSpace, Periods, wave_name
-from mechfourier.fourier.wording import removal_sentences, shown
+from mechfourier.fourier.wording import removal_sentences
 from mechfourier.outliers.dimensions.zeroing import checked_dims, zero_dims
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.study import CONTROL_EXAMPLES, INTACT, Numbers, Scores, Study, Trial

@@ -1,4 +1,4 @@
-"""What the results of removals say and show."""
+"""What the results of removals say."""
 
 import pandas as pd
 
@@ -17,11 +17,3 @@ def removal_sentences(removed: str, row: pd.Series) -> str:
         return f"Without {removed} the model {outcome}."
     control = f"it gets {row['control_accuracy']:.1%}" if is_changed else f"the loss is {row['control_loss']:.2g}"
     return f"Without {removed} the model {outcome}. With {control_name(row['control'])} instead {control}."
-
-
-def shown(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """Those of these columns that say something in this table, each with its interval."""
-    if "q_value" in table and table["q_value"].isna().all():
-        table = table.drop(columns=["control", "verdict"], errors="ignore")
-    wanted = [name + end for name in names for end in ("", "_low", "_high")]
-    return table[[name for name in wanted if name in table and table[name].notna().any()]]

@@ -114,11 +114,7 @@ def error_histogram(table: pd.DataFrame, *, title: str, tens: bool = True) -> go
     errors, figure = counts.index.to_numpy(), go.Figure()
     other = "off by another amount" if tens else "wrong"
     kinds = np.select([errors == 0, (errors % 10 == 0) & tens], ["right", "off by a multiple of 10"], other)
-    for kind, colour in (
-        ("right", CONTROL),
-        ("off by a multiple of 10", COLOURS[1]),
-        (other, COLOURS[0]),
-    ):
+    for kind, colour in (("right", CONTROL), ("off by a multiple of 10", COLOURS[1]), (other, COLOURS[0])):
         part = counts[kinds == kind]
         outline = {"color": colour, "line": {"color": colour, "width": 1}}
         hover = "%{y} predictions are off by %{x}<extra></extra>"

@@ -23,6 +23,22 @@ def test_steering_moves_the_answer_from_the_layer_that_writes_it():
     assert found.draws.query("control != 'real'").groupby("layer", dropna=False).size().tolist() == [2 * 2 * 19] * 2
 
 
+def test_the_last_residual_is_a_ceiling_and_an_earlier_layer_is_the_test():
+    model, problems = copier(*PERIODS)
+    found = fourier.steering_test(model, problems, shifts=1, periods=PERIODS)
+    assert found.summary().startswith("Turning 4 waves in layer 1 alone, which other problems chose, moves 100.0%")
+    assert (found.overview()["layer"].item(), found.figure().layout.title.text) == (1, "Steering at layer 1")
+
+    # Layer 0 does not hold the waves yet, so nothing but the last residual follows.
+    found = fourier.steering_test(model, problems, shifts=1, periods=PERIODS, layers=[0, 2])
+    assert (found.table["verdict"].item(), found.overview()["verdict"].item()) == ("found", "not found")
+    assert "more than the controls" not in found.summary()
+    assert "In the last residual 100.0% move, which is a ceiling and no test" in found.summary()
+
+    alone = fourier.steering_test(model, problems, shifts=1, periods=PERIODS, layers=2)
+    assert alone.summary().startswith("No earlier layer was tested")
+
+
 def test_a_sweep_judges_steering_by_what_its_waves_decide():
     model, problems = copier(*PERIODS)
     turns = {"all": mf.steer(3, PERIODS), "too early": mf.steer(3, PERIODS, layers=0), "fives": mf.steer(8, 5)}

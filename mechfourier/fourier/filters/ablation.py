@@ -11,12 +11,13 @@ from plotly.graph_objects import Figure
 
 from mechfourier.core.edit import Indices, as_positions
 from mechfourier.core.errors import InputError
+from mechfourier.core.tables import shown
 from mechfourier.core.verdicts import FOUND, verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.filters.bands import high_pass, low_pass
 from mechfourier.fourier.filters.filter import Filter, Steering
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
-from mechfourier.fourier.wording import removal_sentences, shown
+from mechfourier.fourier.wording import removal_sentences
 from mechfourier.interventions import MODULES
 from mechfourier.study import CONTROL_EXAMPLES, INTACT, Numbers, Parts, Study, Sweep
 

@@ -4,99 +4,48 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 from reprlib import repr as brief
-from typing import Any
+from typing import Any, Unpack
 
-from mechfourier.core.edit import Indices, Sites, as_indices, as_list
+from mechfourier.core.edit import Indices, as_indices, as_list
 from mechfourier.core.errors import InputError, check_count
-from mechfourier.fourier.filters.filter import Filter, Holder, Means, Steering
+from mechfourier.fourier.filters.filter import Filter, FilterOptions, Holder, Steering
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberLine, Periods
-from mechfourier.interventions import MODULES, abridged
-from mechfourier.study import Numbers
+from mechfourier.interventions import abridged
 
 
-def low_pass(
-    *,
-    sites: Sites = MODULES,
-    layers: Indices | None = None,
-    positions: str | Indices = "last",
-    cutoff_period: float = CUTOFF_PERIOD,
-    convention: str = "exact",
-    numbers: Numbers = None,
-    keep_mean: Means = None,
-) -> Filter:
+def low_pass(*, cutoff_period: float = CUTOFF_PERIOD, **options: Unpack[FilterOptions]) -> Filter:
     """Remove the high frequencies: every component whose period is `cutoff_period` or less.
 
     Args:
-        sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
-        layers: The layers to act in. By default, all.
-        positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
         cutoff_period: The longest period that is removed.
-        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
-            unembedding and the basis of Zhou et al.
-        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
-            numbers from 0.
-        keep_mean: Problems on which to take the intact model's mean, or what `Study.mean` returned. Only the deviation
-            from that mean is then filtered. It needs `positions="last"`.
+        **options: `sites`, `layers`, `positions`, `convention`, `numbers` and `keep_mean`, as `Filter` describes them.
     """
     _check_number("cutoff_period", cutoff_period)
     choose = _Band("high", cutoff_period)
-    return Filter(choose.label("low-pass"), choose, sites, layers, positions, convention, numbers, keep_mean)
+    return Filter(choose.label("low-pass"), choose, **options)
 
 
-def high_pass(
-    *,
-    sites: Sites = MODULES,
-    layers: Indices | None = None,
-    positions: str | Indices = "last",
-    cutoff_period: float = CUTOFF_PERIOD,
-    convention: str = "exact",
-    numbers: Numbers = None,
-    keep_mean: Means = None,
-) -> Filter:
+def high_pass(*, cutoff_period: float = CUTOFF_PERIOD, **options: Unpack[FilterOptions]) -> Filter:
     """Remove the low frequencies: every component whose period is above `cutoff_period`.
 
     Args:
-        sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
-        layers: The layers to act in. By default, all.
-        positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
         cutoff_period: The longest period that is kept.
-        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
-            unembedding and the basis of Zhou et al.
-        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
-            numbers from 0.
-        keep_mean: Problems on which to take the intact model's mean, or what `Study.mean` returned. Only the deviation
-            from that mean is then filtered. It needs `positions="last"`.
+        **options: `sites`, `layers`, `positions`, `convention`, `numbers` and `keep_mean`, as `Filter` describes them.
     """
     _check_number("cutoff_period", cutoff_period)
     choose = _Band("low", cutoff_period)
-    return Filter(choose.label("high-pass"), choose, sites, layers, positions, convention, numbers, keep_mean)
+    return Filter(choose.label("high-pass"), choose, **options)
 
 
 def single_pass(
-    period: float | None = None,
-    *,
-    component: int | None = None,
-    sites: Sites = MODULES,
-    layers: Indices | None = None,
-    positions: str | Indices = "last",
-    convention: str = "exact",
-    numbers: Numbers = None,
-    keep_mean: Means = None,
+    period: float | None = None, *, component: int | None = None, **options: Unpack[FilterOptions]
 ) -> Filter:
     """Remove every wave but one.
 
     Args:
         period: The period to keep. It must fall on a bin.
         component: The wave to keep by its index instead, which for a modular model is its frequency.
-        sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
-        layers: The layers to act in. By default, all.
-        positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
-        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
-            unembedding and the basis of Zhou et al.
-        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
-            numbers from 0.
-        keep_mean: Problems on which to take the intact model's mean, or what `Study.mean` returned. Only the deviation
-            from that mean is then filtered. It needs `positions="last"`.
+        **options: `sites`, `layers`, `positions`, `convention`, `numbers` and `keep_mean`, as `Filter` describes them.
     """
     if component is None:
         _check_number("period", period)
@@ -105,7 +54,7 @@ def single_pass(
     else:
         raise InputError("single_pass keeps one wave. Give its period or its component, not both.")
     label = f"single-pass {period}" if component is None else f"single-pass component {component}"
-    return Filter(label, _AllBut(period, component), sites, layers, positions, convention, numbers, keep_mean)
+    return Filter(label, _AllBut(period, component), **options)
 
 
 def remove_periods(
@@ -114,12 +63,7 @@ def remove_periods(
     components: Indices | None = None,
     hold: Periods | None = None,
     hold_components: Indices | None = None,
-    sites: Sites = MODULES,
-    layers: Indices | None = None,
-    positions: str | Indices = "last",
-    convention: str = "exact",
-    numbers: Numbers = None,
-    keep_mean: Means = None,
+    **options: Unpack[FilterOptions],
 ) -> Filter:
     """Remove any set of waves, given by period, by index or both, and spare all the others.
 
@@ -132,19 +76,11 @@ def remove_periods(
         hold: Keep just these periods exactly as they are, and let the rest change. With `[]` the filter is the plain
             projection. A period within half a bin of a removed wave is that same peak, and is not held.
         hold_components: Waves to hold, by index.
-        sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
-        layers: The layers to act in. By default, all.
-        positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
-        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
-            unembedding and the basis of Zhou et al.
-        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
-            numbers from 0.
-        keep_mean: Problems on which to take the intact model's mean, or what `Study.mean` returned. Only the deviation
-            from that mean is then filtered. It needs `positions="last"`.
+        **options: `sites`, `layers`, `positions`, `convention`, `numbers` and `keep_mean`, as `Filter` describes them.
     """
     choose, (held, holding) = _Listed.of(periods, components), _holder(hold, hold_components)
     label = f"remove {choose.label()}{holding}"
-    return Filter(label, choose, sites, layers, positions, convention, numbers, keep_mean, hold=held)
+    return Filter(label, choose, hold=held, **options)
 
 
 def steer(
@@ -154,12 +90,7 @@ def steer(
     components: Indices | None = None,
     hold: Periods | None = None,
     hold_components: Indices | None = None,
-    sites: Sites = "resid",
-    layers: Indices | None = None,
-    positions: str | Indices = "last",
-    convention: str = "exact",
-    numbers: Numbers = None,
-    keep_mean: Means = None,
+    **options: Unpack[FilterOptions],
 ) -> Steering:
     """Turn the chosen waves and spare all the others, so that the answer should move by `shift`.
 
@@ -169,20 +100,13 @@ def steer(
         components: Waves to turn by index, which for a modular model is their frequency.
         hold: Keep just these periods exactly as they are, as in `remove_periods`. With `[]` the change is the smallest.
         hold_components: Waves to hold, by index.
-        sites: Where to act: "resid", or one or several of "attn", "mlp" and "embed".
-        layers: The layers to act in: for the residual one, by default the last. For the modules, by default all.
-        positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
-        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
-            unembedding and the basis of Zhou et al.
-        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
-            numbers from 0.
-        keep_mean: Problems on which to take the intact model's mean, or what `Study.mean` returned. Only the deviation
-            from that mean is then turned. It needs `positions="last"`.
+        **options: `sites`, `layers`, `positions`, `convention`, `numbers` and `keep_mean`, as `Filter` describes them.
+            The site is by default "resid", which is turned in one layer: by default the last.
     """
     _check_number("shift", shift)
     choose, (held, holding) = _Listed.of(periods, components), _holder(hold, hold_components)
     label = f"steer {choose.label()} by {shift:+}{holding}"
-    return Steering(shift, label, choose, sites, layers, positions, convention, numbers, keep_mean, hold=held)
+    return Steering(shift, label, choose, hold=held, **options)
 
 
 def _holder(periods: Periods | None, components: Indices | None) -> tuple[Holder, str]:

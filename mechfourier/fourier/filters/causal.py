@@ -11,6 +11,7 @@ from torch import Tensor
 from mechfourier.core.edit import Indices, Point, Sites, as_sites, edits_in
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
+from mechfourier.core.tables import shown, stacked
 from mechfourier.core.verdicts import UNTESTED, verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.filters.ablation import LEAKAGE
@@ -18,7 +19,7 @@ from mechfourier.fourier.filters.bands import remove_periods
 from mechfourier.fourier.filters.choice import choose_waves
 from mechfourier.fourier.filters.filter import Filter, other_components
 from mechfourier.fourier.space import NumberSpace, Periods, wave_name
-from mechfourier.fourier.wording import removal_sentences, shown
+from mechfourier.fourier.wording import removal_sentences
 from mechfourier.interventions import MODULES
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
@@ -196,7 +197,7 @@ def causal_map(
     return CausalMap(
         table=table.assign(leakage=[leakage[row.frequency] for row in trials]).astype({"layer": "Int64"}),
         residues=pd.DataFrame(residues).astype({"layer": "Int64"}),
-        draws=pd.concat([own for own in draws if len(own)] or draws[:1], ignore_index=True).astype({"layer": "Int64"}),
+        draws=stacked(*draws).astype({"layer": "Int64"}),
         provenance=provenance(**evidence.provenance | choice.facts | facts),
         notes=choice.notes + evidence.notes,
     )

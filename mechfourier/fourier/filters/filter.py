@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import torch
 from jaxtyping import Float
@@ -18,7 +18,7 @@ from mechfourier.data import Problems
 from mechfourier.fourier.filters import maps
 from mechfourier.fourier.space import Frequencies, NumberLine, NumberSpace
 from mechfourier.fourier.transform import CONVENTIONS
-from mechfourier.interventions import OnDirections
+from mechfourier.interventions import MODULES, OnDirections
 from mechfourier.study import Draws, Numbers, Parts, Spelling, Study
 
 _ENOUGH_APART = 39
@@ -27,6 +27,17 @@ Controls = Mapping[str, Sequence[Any]]
 Means = Problems | dict[Point, Tensor] | None
 Chooser = Callable[[NumberLine], Frequencies]
 Holder = Callable[[NumberLine], maps.Held]
+
+
+class FilterOptions(TypedDict, total=False):
+    """What every named filter hands on to `Filter`, which describes them and has their defaults."""
+
+    sites: Sites
+    layers: Indices | None
+    positions: str | Indices
+    convention: str
+    numbers: Numbers
+    keep_mean: Means
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -39,12 +50,14 @@ class Filter(OnDirections):
         label: What its `repr` calls it.
         choose: A function from the number space to the indices of the components to remove.
         sites: Where to act: one or several of "attn", "mlp", "resid" and "embed".
-        layers: The layers to act in, or None for all.
+        layers: The layers to act in. By default, all.
         positions: The tokens to act on: "last", "all", "a", "b", or indices among each row's real tokens.
-        convention: How the spectrum is read: "exact" or "paper", as in `fourier_lens`.
-        numbers: The number space, or None for the tokenizer's longest run of numbers from 0.
-        keep_mean: Problems on which to take the intact model's mean, so that only the deviation from it is filtered.
-            None filters the whole vector.
+        convention: "exact" reads through the model's own final norm, on an orthonormal basis. "paper" uses the raw
+            unembedding and the basis of Zhou et al.
+        numbers: The number space: a count, a range or a list of tokens. By default, the tokenizer's longest run of
+            numbers from 0.
+        keep_mean: Problems on which to take the intact model's mean, or what `Study.mean` returned. Only the deviation
+            from that mean is then filtered. It needs `positions="last"`.
         hold: A function from the number space to the indices of the components that must not change, or to None to
             spare all the others. Without it, each vector goes to the nearest one that lacks the components.
     """
@@ -60,12 +73,12 @@ class Filter(OnDirections):
         self,
         label: str,
         choose: Chooser,
-        sites: Sites,
-        layers: Indices | None,
-        positions: str | Indices,
-        convention: str,
-        numbers: Numbers,
-        keep_mean: Means,
+        sites: Sites = MODULES,
+        layers: Indices | None = None,
+        positions: str | Indices = "last",
+        convention: str = "exact",
+        numbers: Numbers = None,
+        keep_mean: Means = None,
         *,
         hold: Holder | None = None,
     ) -> None:
@@ -196,8 +209,8 @@ class Steering(Filter):
 
     shift: float
 
-    def __init__(self, shift: float, label: str, *arguments: Any, hold: Holder) -> None:
-        super().__init__(label, *arguments, hold=hold)
+    def __init__(self, shift: float, label: str, choose: Chooser, sites: Sites = "resid", **options: Any) -> None:
+        super().__init__(label, choose, sites, **options)
         if "resid" in self.sites and (len(self.sites) > 1 or len(self.layers or ()) > 1):
             raise InputError(
                 "The residual carries a turn onward, so turning it in several places would move the answer once for "

@@ -13,6 +13,7 @@ from torch import Tensor
 from mechfourier.core.edit import Indices, Sites, as_indices, as_sites, edits_in
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
+from mechfourier.core.tables import shown, stacked
 from mechfourier.core.verdicts import listed, verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.filters.bands import steer
@@ -21,7 +22,6 @@ from mechfourier.fourier.filters.maps import angles_of
 from mechfourier.fourier.readout.final import final_logits
 from mechfourier.fourier.space import Frequencies, NumberSpace, Periods, wave_name
 from mechfourier.fourier.turning import Turn, turn_columns, weigh_turns
-from mechfourier.fourier.wording import shown
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.plots.spectra import SITE_NAMES
@@ -37,8 +37,9 @@ class SteeringTest(Result):
     """For each `shift`: how often the prediction `moved` to the answer plus the shift, and how often it `stayed`.
 
     The controls turn as many random other components, or push as far in a random direction. `offline` turns the waves
-    in the final logits, with no model: steering the last residual can hardly do otherwise, so only the earlier layers
-    put the model itself to the test. Targets outside the number space are left out, unless it is a circle.
+    in the final logits, with no model. Steering the last residual, as `table` does by default, can hardly do otherwise:
+    `best_layer` is what puts the model itself to the test. Targets outside the number space are left out, unless it is
+    a circle.
 
     Attributes:
         by_layer: The same over all shifts, for each layer alone, on a part of the problems.
@@ -63,24 +64,38 @@ class SteeringTest(Result):
     def summary(self) -> str:
         periods = self.provenance["periods"]
         waves = wave_name(self.provenance, periods[0]) if len(periods) == 1 else f"{len(periods)} waves"
-        sentences = [f"Turning {waves} in {_place_name(self.provenance['points'])} {_outcome(self.table)}"]
-        if len(self.best_layer):
-            layer = self.best_layer["layer"].iloc[0]
-            sentences.append(f"Turning layer {layer} alone, which other problems chose, {_outcome(self.best_layer)}")
-        return " ".join(sentences)
+        place = self.provenance["points"]
+        if not self.provenance.get("last_residual"):
+            sentences = [f"Turning {waves} in {_place_name(place)} {_outcome(self.table)}"]
+            return " ".join(sentences + self._held_out("them"))
+        ceiling = (
+            f"In the last residual {_moved(self.table):.1%} move, which is a ceiling and no test: turning waves there "
+            "is nearly turning the logits themselves."
+        )
+        return " ".join([*(self._held_out(waves) or [f"No earlier layer was tested with {waves}."]), ceiling])
+
+    def _held_out(self, waves: str) -> list[str]:
+        if self.best_layer.empty:
+            return []
+        layer = self.best_layer["layer"].iloc[0]
+        return [f"Turning {waves} in layer {layer} alone, which other problems chose, {_outcome(self.best_layer)}"]
+
+    def _leading(self) -> tuple[pd.DataFrame, pd.DataFrame, str]:
+        """The table of the main test, its draws, and where it steers."""
+        if self.provenance.get("last_residual") and len(self.best_layer):
+            return self.best_layer, self.draws.dropna(subset="layer"), f"layer {self.best_layer['layer'].iloc[0]}"
+        return self.table, self.draws[self.draws["layer"].isna()], _place_name(self.provenance["points"])
 
     def overview(self) -> pd.DataFrame:
-        names = ["shift", "problems", "moved", "stayed", "offline", "control", "control_moved", "q_value", "verdict"]
-        return shown(self.table, names)
+        """`best_layer` if `table` is of the last residual, and otherwise `table`."""
+        names = ["layer", "shift", "problems", "moved", "stayed", "offline", "control", "control_moved"]
+        return shown(self._leading()[0], [*names, "q_value", "verdict"])
 
     def figure(self) -> Figure:
-        """Each shift, in front of its controls' draws."""
-        real, draws = (
-            table.assign(name=table["shift"].map("shift {:+}".format))
-            for table in (self.table, self.draws[self.draws["layer"].isna()])
-        )
-        title = f"Steering at {_place_name(self.provenance['points'])}"
-        return beside_draws(real, draws, "name", "moved", label=_MOVED, title=title, percent=True)
+        """Each shift of the overview, in front of its controls' draws."""
+        *tables, place = self._leading()
+        real, draws = (table.assign(name=table["shift"].map("shift {:+}".format)) for table in tables)
+        return beside_draws(real, draws, "name", "moved", label=_MOVED, title=f"Steering at {place}", percent=True)
 
     def figures(self) -> list[Figure]:
         return [self.figure()] if self.by_layer.empty else [self.figure(), self.layer_figure()]
@@ -94,13 +109,16 @@ class SteeringTest(Result):
         return charts.chart("line", table, "layer", "answers", color="series", percent=True, title=title)
 
 
+def _moved(table: pd.DataFrame) -> float:
+    return (table["moved"] * table["problems"]).sum() / table["problems"].sum()
+
+
 def _outcome(table: pd.DataFrame) -> str:
     """How many answers move over all the shifts, and for which shifts that beats the controls."""
-    moved = (table["moved"] * table["problems"]).sum() / table["problems"].sum()
     verdicts = {f"shift {row.shift:+}": row.verdict for row in table.itertuples()}
     if len(table) > 1 and table["verdict"].nunique() == 1:
         verdicts = {"the shifts": table["verdict"].iloc[0]}
-    return f"moves {moved:.1%} of the answers as predicted. {verdict_sentences(verdicts)}"
+    return f"moves {_moved(table):.1%} of the answers as predicted. {verdict_sentences(verdicts)}"
 
 
 def _place_name(points: list[list[Any]]) -> str:
@@ -170,14 +188,14 @@ def steering_test(
         hits = _turned_offline(space, logits, choice.frequencies, shift) == expected
         offline.append(float(hits.sum() / expected.isfinite().sum()))
     by_layer, best = _by_layer(study, turns, layers, options, skip_last="resid" in sites)
-    draws = [own.draws(_labels) for own in (together, *best)]
     points = edits_in(study.bind(turns(None)[None, usable[0]].steering))[0].points
+    facts = {"points": points, "last_residual": study.parts.last_residual in points, "keep_mean": keep_mean}
     return SteeringTest(
         table=_table(together).drop(columns="layer").assign(offline=offline),
         by_layer=by_layer,
         best_layer=_table(*best) if best else pd.DataFrame(),
-        draws=pd.concat([own for own in draws if len(own)] or draws[:1], ignore_index=True).astype({"layer": "Int64"}),
-        provenance=provenance(**together.provenance | choice.facts, points=points, keep_mean=keep_mean),
+        draws=stacked(*(own.draws(_labels) for own in (together, *best))).astype({"layer": "Int64"}),
+        provenance=provenance(**together.provenance | choice.facts | facts),
         notes=choice.notes + together.notes,
     )
 

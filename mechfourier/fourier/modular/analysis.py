@@ -27,7 +27,7 @@ from mechfourier.fourier.modular.pairs import Operation, pairs_for
 from mechfourier.fourier.modular.readings import Measure, PairReadings
 from mechfourier.fourier.modular.restriction import as_frequencies
 from mechfourier.plots import modular as plots
-from mechfourier.study import COMPETENT, competence_notes
+from mechfourier.study import COMPETENT
 
 TUNED_SHARE = 0.85
 """A neuron is tuned to a frequency that explains more than this share of its variance."""
@@ -207,8 +207,7 @@ def modular_analysis(
         right_logits=read.right_logits.where(intact.defined, math.nan),
         embedding=read.embedding.float(),
         provenance=read.study.provenance(**pairs.facts(), examples=int(intact.defined.sum()), **options),
-        notes=competence_notes(read.study.parts, intact.hits[intact.defined])
-        or _spread_notes(keys, modulus, found=given is None),
+        notes=read.notes() or _spread_notes(keys, modulus, found=given is None),
     )
 
 

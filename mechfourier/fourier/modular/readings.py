@@ -56,6 +56,7 @@ class PairReadings:
         self.intact, self.shares = self.restriction.intact(), self.restriction.shares()
         self.keys = measures.key_frequencies(self.shares) if keys is None else keys
         self.right_logits = logits.gather(-1, pairs.answers.clamp(min=0)[..., None])[..., 0]
+        self.top_tokens = logits.argmax(-1)
         self.embedding = self.study.parts.token_vectors("embedding", range(pairs.modulus))
         scores = {"accuracy": self.intact.accuracy(), "loss": self.intact.loss()}
         scores |= {
@@ -71,6 +72,11 @@ class PairReadings:
         irrelevance, symmetricity, roundness = (own.value for own in of_algorithm.values())
         has_name = scores["accuracy"] >= COMPETENT and not math.isnan(irrelevance + symmetricity + roundness)
         self.algorithm = measures.algorithm_of(symmetricity, irrelevance, roundness) if has_name else None
+
+    def notes(self) -> list[str]:
+        """A warning, if the model gets too few of the pairs that have an answer."""
+        defined = self.intact.defined
+        return self.study.take(defined.flatten().nonzero()[:, 0]).notes_on(self.top_tokens[defined])
 
     def _read(self, neurons: bool) -> tuple[Float[Tensor, "a b token"], list[Float[Tensor, "neuron frequency"]]]:
         modulus, points = self.pairs.modulus, self.study.parts.points(["neuron"]) if neurons else ()

@@ -17,6 +17,7 @@ from torch.nn.functional import cross_entropy
 from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
 from mechfourier.core.stats import ratio_interval
+from mechfourier.core.tables import shown
 from mechfourier.core.verdicts import (
     Contest,
     check_controls,
@@ -31,7 +32,6 @@ from mechfourier.fourier.readout.final import answered_inside
 from mechfourier.fourier.readout.selection import one_token_answers
 from mechfourier.fourier.space import NumberSpace, wave_name
 from mechfourier.fourier.transform import band_limited, transform
-from mechfourier.fourier.wording import shown
 from mechfourier.plots import charts
 from mechfourier.plots.theme import CONTROL
 from mechfourier.study import Numbers, Scores, Study

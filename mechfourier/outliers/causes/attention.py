@@ -1,7 +1,7 @@
 """Whether a dimension's size tracks the attention that its token receives."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,9 @@ from torch import Tensor
 from mechfourier.core.edit import Indices, Point
 from mechfourier.core.result import Result
 from mechfourier.outliers.causes.correlation import moments, pearson, with_and_without_special
-from mechfourier.outliers.causes.tracking import STRONGEST, Tracking, strongest, strongest_in_words
+from mechfourier.outliers.causes.tracking import STRONGEST, Reading, Tracking, strongest, strongest_in_words
 from mechfourier.plots import charts, dimensions
-from mechfourier.study import Batch, Study
+from mechfourier.study import Batch
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -76,15 +76,7 @@ def received(pattern: Float[Tensor, "query head key"]) -> Float[Tensor, "query h
 
 
 def attention_correlation(
-    model: Any,
-    data: Any,
-    dims: Indices,
-    *,
-    controls: int | None = None,
-    skip_massive: bool = False,
-    sample: int | None = None,
-    max_tokens: int | None = None,
-    seed: int = 0,
+    model: Any, data: Any, dims: Indices, *, controls: int | None = None, **reading: Unpack[Reading]
 ) -> AttentionCorrelation:
     """Correlate a dimension's magnitude in each token with the attention that the token receives, by layer and head.
 
@@ -93,14 +85,11 @@ def attention_correlation(
         data: Texts, labelled examples, images or audio.
         dims: The dimensions to measure, such as `find_outliers(...).dims`.
         controls: How many random dimensions are measured beside them. By default, enough for a verdict.
-        skip_massive: Leave out each token that holds a massive value in any layer.
-        sample: Use this many pieces of the data, drawn at random. By default, all.
-        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
-        seed: Fixes the sample and the random dimensions.
+        **reading: `skip_massive` leaves out each token that holds a massive value in any layer. `sample`, `max_tokens`
+            and `seed` are those of `Study`.
     """
-    study = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed)
-    tracking = Tracking(study, dims, controls, skip_massive)
-    layers, heads = study.parts.layers(), study.parts.n_heads
+    tracking = Tracking(model, data, dims, controls, **reading)
+    layers, heads = tracking.study.parts.layers(), tracking.study.parts.n_heads
 
     def reduce(point: Point, x: Tensor, batch: Batch) -> Tensor:
         return torch.cat([received(own) for own in batch.by_row(x)]) if point.site == "pattern" else x

@@ -1,7 +1,7 @@
 """Whether a dimension's size tracks how frequent the token is."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 import pandas as pd
@@ -16,9 +16,16 @@ from mechfourier.core.errors import InputError, warn
 from mechfourier.core.result import Result
 from mechfourier.data import Counts
 from mechfourier.outliers.causes.correlation import moments, pearson, with_and_without_special
-from mechfourier.outliers.causes.tracking import LAYER_OR_EMBEDDING, STRONGEST, Tracking, strongest, strongest_in_words
+from mechfourier.outliers.causes.tracking import (
+    LAYER_OR_EMBEDDING,
+    STRONGEST,
+    Reading,
+    Tracking,
+    strongest,
+    strongest_in_words,
+)
 from mechfourier.plots import dimensions
-from mechfourier.study import Batch, Parts, Study, Tally
+from mechfourier.study import Batch, Parts, Tally
 
 _GOOD_COVERAGE = 0.9
 _MOST_RANKED = 100_000
@@ -84,16 +91,7 @@ def coverage_notes(coverage: float) -> list[str]:
 
 
 def frequency_correlation(
-    model: Any,
-    texts: Any,
-    dims: Indices,
-    counts: Counts,
-    *,
-    controls: int | None = None,
-    skip_massive: bool = False,
-    sample: int | None = None,
-    max_tokens: int | None = None,
-    seed: int = 0,
+    model: Any, texts: Any, dims: Indices, counts: Counts, *, controls: int | None = None, **reading: Unpack[Reading]
 ) -> FrequencyCorrelation:
     """Correlate a dimension's magnitude in each token with that token's count in a corpus, layer by layer.
 
@@ -103,14 +101,11 @@ def frequency_correlation(
         dims: The dimensions to measure, such as `find_outliers(...).dims`.
         counts: How often each token occurs in a corpus, from `mf.count_tokens` or `mf.read_counts`.
         controls: How many random dimensions are measured beside them. By default, enough for a verdict.
-        skip_massive: Leave out each token that holds a massive value in any layer.
-        sample: Use this many pieces of the data, drawn at random. By default, all.
-        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
-        seed: Fixes the sample and the random dimensions.
+        **reading: `skip_massive` leaves out each token that holds a massive value in any layer. `sample`, `max_tokens`
+            and `seed` are those of `Study`.
     """
-    study = Study(model, texts, sample=sample, max_tokens=max_tokens, seed=seed)
-    tracking = Tracking(study, dims, controls, skip_massive)
-    count_of = count_table(study.parts, counts)
+    tracking = Tracking(model, texts, dims, controls, **reading)
+    count_of = count_table(tracking.study.parts, counts)
     every = 1 + sum(map(len, tracking.study.token_ids)) // _MOST_RANKED
 
     def tally(batch: Batch) -> Tally:

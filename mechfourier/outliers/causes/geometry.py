@@ -1,7 +1,7 @@
 """Anisotropy: how much of the likeness between all tokens a few dimensions make."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import pandas as pd
 import torch
@@ -13,10 +13,9 @@ from torch import Tensor
 from mechfourier.core.edit import Indices
 from mechfourier.core.result import Result
 from mechfourier.core.verdicts import Contest, judged, verdict_sentences
-from mechfourier.outliers.causes.tracking import LAYER_OR_EMBEDDING, Tracking
+from mechfourier.outliers.causes.tracking import LAYER_OR_EMBEDDING, Reading, Tracking
 from mechfourier.outliers.dimensions.zeroing import drawn_dims
 from mechfourier.plots import dimensions
-from mechfourier.study import Study
 
 ANISOTROPIC = 0.05
 """A share of a mean cosine smaller than this would be a share of noise."""
@@ -98,15 +97,7 @@ def cosine_parts(sums: dict[str, Tensor]) -> Float[Tensor, "set layer width"]:
 
 
 def anisotropy(
-    model: Any,
-    data: Any,
-    dims: Indices,
-    *,
-    controls: int | None = None,
-    skip_massive: bool = False,
-    sample: int | None = None,
-    max_tokens: int | None = None,
-    seed: int = 0,
+    model: Any, data: Any, dims: Indices, *, controls: int | None = None, **reading: Unpack[Reading]
 ) -> Anisotropy:
     """The mean cosine between tokens by layer, and each dimension's share of it.
 
@@ -115,14 +106,11 @@ def anisotropy(
         data: Texts, labelled examples, images or audio.
         dims: The dimensions to leave out of the cosine, such as `find_outliers(...).dims`.
         controls: How many random sets of as many dimensions are left out instead. By default 19, for one verdict.
-        skip_massive: Leave out each token that holds a massive value in any layer.
-        sample: Use this many pieces of the data, drawn at random. By default, all.
-        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
-        seed: Fixes the sample and the random dimensions.
+        **reading: `skip_massive` leaves out each token that holds a massive value in any layer. `sample`, `max_tokens`
+            and `seed` are those of `Study`.
     """
-    study = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed)
-    tracking, controls = Tracking(study, dims, 0, skip_massive), _DRAWS if controls is None else controls
-    dims, layers = tracking.dims, tracking.layers
+    tracking, controls = Tracking(model, data, dims, 0, **reading), _DRAWS if controls is None else controls
+    study, dims, layers = tracking.study, tracking.dims, tracking.layers
     left_out = [[], dims, *drawn_dims(study.parts, dims, len(dims), study.draws(controls))]
     kept = torch.ones(len(left_out), study.parts.d_model)
     for row, group in zip(kept, left_out, strict=True):

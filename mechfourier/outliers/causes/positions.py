@@ -1,7 +1,7 @@
 """Whether the dimensions come from the position embeddings."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import pandas as pd
 import torch
@@ -14,9 +14,9 @@ from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result
 from mechfourier.core.stats import LEVEL
 from mechfourier.core.verdicts import listed, q_values
-from mechfourier.outliers.causes.tracking import Tracking, strongest, strongest_in_words
+from mechfourier.outliers.causes.tracking import Reading, Tracking, strongest, strongest_in_words
 from mechfourier.plots import charts
-from mechfourier.study import Batch, Study
+from mechfourier.study import Batch
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -66,10 +66,7 @@ def position_profile(
     *,
     positions: int = 64,
     controls: int | None = None,
-    skip_massive: bool = False,
-    sample: int | None = None,
-    max_tokens: int | None = None,
-    seed: int = 0,
+    **reading: Unpack[Reading],
 ) -> PositionProfile:
     """The dimensions' size in the position embeddings, and at each position of the hidden states.
 
@@ -79,14 +76,11 @@ def position_profile(
         dims: The dimensions to measure, such as `find_outliers(...).dims`.
         positions: How many positions to read, from the start of each piece.
         controls: How many random dimensions are measured beside them. By default, enough for a verdict.
-        skip_massive: Leave out each token that holds a massive value in any layer.
-        sample: Use this many pieces of the data, drawn at random. By default, all.
-        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
-        seed: Fixes the sample and the random dimensions.
+        **reading: `skip_massive` leaves out each token that holds a massive value in any layer. `sample`, `max_tokens`
+            and `seed` are those of `Study`.
     """
     check_count("positions", positions, 1, MAX_INDICES)
-    study = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed)
-    tracking = Tracking(study, dims, controls, skip_massive)
+    tracking = Tracking(model, data, dims, controls, **reading)
 
     def sums(batch: Batch) -> dict[Any, Any]:
         sizes = batch.stacked()[..., tracking.columns].abs().cpu().double()
@@ -101,7 +95,7 @@ def position_profile(
     if not (seen := sorted({position for _, position in total})):
         raise InputError(f"skip_massive=True leaves no token at the first {positions} positions. Raise positions=.")
     means = torch.stack([total["sizes", position] / total["count", position] for position in seen], dim=-1)
-    learnt, embeddings = study.parts.position_embeddings(), pd.DataFrame()
+    learnt, embeddings = tracking.study.parts.position_embeddings(), pd.DataFrame()
     if learnt is not None:
         embeddings = _sizes(learnt, tracking.dims).loc[tracking.columns].reset_index(drop=True)
     return PositionProfile(

@@ -1,7 +1,7 @@
 """How the dimensions set rare tokens apart from frequent ones."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import pandas as pd
 import torch
@@ -13,9 +13,16 @@ from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
 from mechfourier.data import Counts
 from mechfourier.outliers.causes.frequency import count_table, coverage_notes
-from mechfourier.outliers.causes.tracking import LAYER_OR_EMBEDDING, STRONGEST, Tracking, strongest, strongest_in_words
+from mechfourier.outliers.causes.tracking import (
+    LAYER_OR_EMBEDDING,
+    STRONGEST,
+    Reading,
+    Tracking,
+    strongest,
+    strongest_in_words,
+)
 from mechfourier.plots import dimensions
-from mechfourier.study import Batch, Study
+from mechfourier.study import Batch
 
 _SMALLEST_GROUP = 5
 
@@ -49,16 +56,7 @@ class FrequencyGeometry(Result):
 
 
 def frequency_geometry(
-    model: Any,
-    texts: Any,
-    dims: Indices,
-    counts: Counts,
-    *,
-    controls: int | None = None,
-    skip_massive: bool = False,
-    sample: int | None = None,
-    max_tokens: int | None = None,
-    seed: int = 0,
+    model: Any, texts: Any, dims: Indices, counts: Counts, *, controls: int | None = None, **reading: Unpack[Reading]
 ) -> FrequencyGeometry:
     """How the dimensions set rare tokens apart from frequent ones.
 
@@ -70,14 +68,11 @@ def frequency_geometry(
         dims: The dimensions to measure, such as `find_outliers(...).dims`.
         counts: How often each token occurs in a corpus, from `mf.count_tokens` or `mf.read_counts`.
         controls: How many random dimensions are measured beside them. By default, enough for a verdict.
-        skip_massive: Leave out each token that holds a massive value in any layer.
-        sample: Use this many pieces of the data, drawn at random. By default, all.
-        max_tokens: Texts are split into pieces of at most this length: by default 512, or the model's context.
-        seed: Fixes the sample and the random dimensions.
+        **reading: `skip_massive` leaves out each token that holds a massive value in any layer. `sample`, `max_tokens`
+            and `seed` are those of `Study`.
     """
-    study = Study(model, texts, sample=sample, max_tokens=max_tokens, seed=seed)
-    tracking = Tracking(study, dims, controls, skip_massive)
-    count_of = count_table(study.parts, counts)
+    tracking = Tracking(model, texts, dims, controls, **reading)
+    count_of = count_table(tracking.study.parts, counts)
     rare_up_to, frequent_from = _thirds(count_of)
 
     def sums(batch: Batch) -> tuple[Tensor, ...]:
@@ -98,7 +93,9 @@ def frequency_geometry(
     on_rare, on_frequent = on_rare / rare_size, on_frequent / frequent_size
     gaps = (on_frequent - on_rare).square()
     if not gaps.any():
-        raise InputError(f"Rare and frequent tokens have the same mean state in every layer of {study.parts.name}.")
+        raise InputError(
+            f"Rare and frequent tokens have the same mean state in every layer of {tracking.study.parts.name}."
+        )
     squared = gaps.sum(1, keepdim=True).expand_as(gaps)
     values = {"rare": on_rare, "frequent": on_frequent, "distance": squared.sqrt(), "share": gaps / squared}
     axes = {"dim": tracking.columns, "layer": tracking.layers}

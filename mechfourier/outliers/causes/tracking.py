@@ -1,7 +1,7 @@
 """What the analyses that only read states share: their tokens, their random dimensions, and their verdicts."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import pandas as pd
 
@@ -9,6 +9,7 @@ from mechfourier.core.edit import Indices, Point
 from mechfourier.core.errors import InputError
 from mechfourier.core.reading import Glossary
 from mechfourier.core.stats import LEVEL
+from mechfourier.core.tables import long_table
 from mechfourier.core.verdicts import ROUNDS, VERDICT_COLUMNS, Contest, judged, listed, verdict_sentences
 from mechfourier.outliers.dimensions.zeroing import checked_dims, drawn_dims
 from mechfourier.study import Batch, Study
@@ -21,6 +22,15 @@ STRONGEST: Glossary = {
 FEWEST_TOKENS = 10
 
 
+class Reading(TypedDict, total=False):
+    """Which tokens are read. `Study` and `Study.total` describe these."""
+
+    skip_massive: bool
+    sample: int | None
+    max_tokens: int | None
+    seed: int
+
+
 class Tracking:
     """A study of some dimensions' values in every token, beside those of random dimensions.
 
@@ -29,8 +39,11 @@ class Tracking:
         layers: The layers of the hidden states, from -1 for the embedding.
     """
 
-    def __init__(self, study: Study, dims: Indices, controls: int | None, skip_massive: bool) -> None:
-        self.study, self.dims, self._skip_massive = study.unscored(), checked_dims(study.parts, dims), skip_massive
+    def __init__(
+        self, model: Any, data: Any, dims: Indices, controls: int | None, *, skip_massive: bool = False, **sampling: Any
+    ) -> None:
+        self.study = study = Study(model, data, numbers=None, **sampling).unscored()
+        self.dims, self._skip_massive = checked_dims(study.parts, dims), skip_massive
         self._controls = min(round(len(self.dims) / LEVEL) - 1, ROUNDS[-1]) if controls is None else controls
         drawn = drawn_dims(study.parts, self.dims, 1, study.draws(self._controls))
         self.columns = self.dims + [dim for (dim,) in drawn if dim not in self.dims]
@@ -55,9 +68,9 @@ class Tracking:
 
     def table(self, axes: dict[str, Any], **values: Any) -> pd.DataFrame:
         """A row for each combination of some axes, of which "dim" is one, and a column for each array with those."""
-        table = pd.MultiIndex.from_product(list(axes.values()), names=list(axes)).to_frame(index=False)
+        table = long_table(axes, **values)
         table.insert(list(axes).index("dim") + 1, "control", ~table["dim"].isin(self.dims))
-        return table.assign(**{name: own.flatten().tolist() for name, own in values.items()})
+        return table
 
     def provenance(self, **facts: Any) -> dict[str, Any]:
         own = {"dims": self.dims, "controls": self._controls, "skip_massive": self._skip_massive}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mechfourier.core.errors import InputError, check_at_least
 from mechfourier.core.result import Result
-from mechfourier.outliers.massive.survey import table_of
+from mechfourier.core.tables import table_of
 from mechfourier.plots import charts
 from mechfourier.plots import massive as plots
 from mechfourier.study import Batch, Study, Tally

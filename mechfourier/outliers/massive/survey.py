@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mechfourier.core.errors import InputError
 from mechfourier.core.massive import MassiveRule, median_sizes
+from mechfourier.core.tables import table_of
 from mechfourier.data import Problems, Task
 from mechfourier.study import Batch, Study, Tally
 
@@ -52,10 +53,6 @@ class Survey:
 def kurtosis(squares: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch"]:
     """He et al.'s measure, from each dimension's sum or mean of squares. It runs from 1 up to the width."""
     return squares.square().mean(-1) / squares.mean(-1).square()
-
-
-def table_of(**columns: Tensor) -> pd.DataFrame:
-    return pd.DataFrame({name: values.numpy() for name, values in columns.items()})
 
 
 def scored_pieces(model: Any, data: Any, sample: int | None, max_tokens: int | None, seed: int) -> Study:

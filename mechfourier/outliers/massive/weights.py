@@ -15,10 +15,11 @@ from mechfourier.core.edit import Point
 from mechfourier.core.errors import check_at_least, check_count
 from mechfourier.core.massive import RATIO, SIZE, MassiveRule
 from mechfourier.core.result import Result
+from mechfourier.core.tables import table_of
 from mechfourier.core.verdicts import FOUND, VERDICT_COLUMNS, check_controls, verdict_sentences
 from mechfourier.interventions import zero_weights
 from mechfourier.outliers.massive.removal import FLOOR, with_effects
-from mechfourier.outliers.massive.survey import MAX_TOKENS, Survey, scored_pieces, survey, table_of
+from mechfourier.outliers.massive.survey import MAX_TOKENS, Survey, scored_pieces, survey
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.study import INTACT, Batch, Draws, Intervention, Study, Trial
 
