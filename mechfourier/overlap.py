@@ -20,6 +20,7 @@ from mechfourier.fourier.space import NumberSpace, Periods, wave_name
 from mechfourier.fourier.wording import removal_sentences
 from mechfourier.outliers.dimensions.zeroing import checked_dims, zero_dims
 from mechfourier.plots.evidence import beside_draws
+from mechfourier.plots.spectra import axis_name
 from mechfourier.study import CONTROL_EXAMPLES, INTACT, Numbers, Scores, Study, Trial
 
 _MEASURES = {"share": "share of the wave's directions", "kept": "amplitude kept after zeroing"}
@@ -52,9 +53,8 @@ class Overlap(Result):
 
     def summary(self) -> str:
         means, without = self.table[["share", "control_share", "kept"]].mean(), self.scores.iloc[1]
-        verdicts = {"the loss": without.verdict} | {
-            row.wave: row.verdict for row in self._named(self.table).itertuples()
-        }
+        waves = self._named(self.table)
+        verdicts = {"the loss": without.verdict} | dict(zip(waves["wave"], waves["verdict"], strict=True))
         sentences = [
             f"Dimensions {listed(self.provenance['dims'])} hold {means['share']:.2%} of these waves' directions, and "
             f"random ones {means['control_share']:.2%}. Zeroing them keeps {means['kept']:.0%} of the amplitude.",
@@ -65,10 +65,8 @@ class Overlap(Result):
         return " ".join([*sentences, verdict_sentences({"these dimensions": without.verdict})])
 
     def overview(self) -> pd.DataFrame:
-        wave = "frequency" if "frequency" in self.table else "period"
-        return shown(
-            self.table, [wave, "share", "control_share", "kept", "control", "control_kept", "q_value", "verdict"]
-        )
+        measures = ["share", "control_share", "kept", "control", "control_kept", "q_value", "verdict"]
+        return shown(self.table, [axis_name(self.table), *measures])
 
     def figure(self) -> Figure:
         """The amplitude that each period keeps, in front of the random draws."""
@@ -164,10 +162,9 @@ def _shares(
         return float(weights[period][group].sum() / weights[period].sum())
 
     def draw(periods: list[float], count: int) -> None:
+        groups = study.draws(count).subsets("dims", rest, size)
         for period in periods:
-            contests[period].draws["dims"] = [
-                share(period, own) for own in study.draws(count).subsets("dims", rest, size)
-            ]
+            contests[period].draws["dims"] = [share(period, group) for group in groups]
 
     contests = {period: Contest(share(period, dims)) for period in weights}
     draw_in_rounds(contests, draw, controls)

@@ -17,7 +17,7 @@ def long_table(axes: Mapping[str, Iterable[Any]], **values: Tensor) -> pd.DataFr
     return table.join(table_of(**{name: own.flatten() for name, own in values.items()}))
 
 
-def stacked(*tables: pd.DataFrame) -> pd.DataFrame:
+def concatenated(*tables: pd.DataFrame) -> pd.DataFrame:
     """One table after another. An empty one has no say in the columns' types."""
     return pd.concat([own for own in tables if len(own)] or tables[:1], ignore_index=True)
 

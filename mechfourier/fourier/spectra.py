@@ -24,6 +24,7 @@ from mechfourier.fourier.significance import (
 )
 from mechfourier.fourier.space import NumberSpace
 from mechfourier.fourier.transform import periods_of, phases, transform
+from mechfourier.plots.spectra import PLURALS, axis_name
 
 _MOST_NAMED = 10
 _LEAST_MOVING = 0.25
@@ -114,7 +115,7 @@ class Spectra(Result):
             if self.table["tracking"].isna().all() and self.table["constant"].any():
                 return "A peak has to move with the answer, and these answers do not vary enough to show one."
             return "No wave both stands out from its background and moves with the answer."
-        column, plural = ("frequency", "frequencies") if self.by_frequency else ("period", "periods")
+        plural = PLURALS[column := axis_name(self.table)]
         waves, top = [f"{wave:.4g}" for wave in best[column]], best.iloc[0]
         if len(best) == 1:
             return f"One wave stands out: {column} {waves[0]}, at {top.excess:.1f} times its background."

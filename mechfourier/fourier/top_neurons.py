@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechfourier.core.edit import Edit, Point, Positions
+from mechfourier.core.verdicts import verdict_sentences
+from mechfourier.fourier.wording import removal_sentences
 from mechfourier.study import Draws, Evidence, Study, Trial
 
 
@@ -42,3 +45,10 @@ def silence_top(
         return {"units": [at_means(neurons) for neurons in draws.units(testing.parts, real)]}
 
     return chosen, testing.weigh({"top": Trial(at_means(real), random_ones)}, label="Silencing neurons", **options)
+
+
+def silencing_sentences(removal: pd.DataFrame) -> str:
+    """What the table of that evidence shows."""
+    without = removal.iloc[1]
+    verdict = verdict_sentences({"their removal": without.verdict}, beats="random neurons")
+    return f"{removal_sentences('them', without)} {verdict}"

@@ -1,7 +1,6 @@
 """What the analyses of outliers mean for someone who has to quantise, prune or probe the model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import pandas as pd
@@ -18,7 +17,6 @@ from mechfourier.outliers.quantization.result import SPARED, QuantizationDamage
 _MANY_SINKS = 0.25
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class OutlierVerdict(Result):
     """One row for each `topic` of a report on outliers: the `finding`, and the `advice` that follows from it."""
 

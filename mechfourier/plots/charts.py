@@ -13,7 +13,17 @@ import plotly.graph_objects as go
 from mechfourier.plots.grids import attention_maps, heatmaps
 from mechfourier.plots.theme import COLOURS, CONTROL, TEMPLATE, axis_names, literal, styled
 
-__all__ = ["attention_maps", "chart", "error_histogram", "heatmaps", "histogram", "pool_controls", "series"]
+__all__ = [
+    "attention_maps",
+    "chart",
+    "error_histogram",
+    "heatmaps",
+    "histogram",
+    "lines",
+    "neuron_bars",
+    "pool_controls",
+    "series",
+]
 
 _NAMED_LEGENDS = ("removed", "method", "dim", "modulus")
 _DEFAULTS: dict[str, dict[str, object]] = {
@@ -97,11 +107,25 @@ def _panel_grid(panels: int) -> tuple[int, int]:
 
 def series(table: pd.DataFrame, columns: Mapping[str, str], value: str) -> pd.DataFrame:
     """Several columns as one, named `value`, with their new names in `series` and their intervals kept."""
-    parts = []
+    parts, sides = [], ("low", "high") if any(f"{column}_low" in table for column in columns) else ()
     for column, name in columns.items():
-        bounds = {f"{value}_{side}": table.get(f"{column}_{side}", np.nan) for side in ("low", "high")}
+        bounds = {f"{value}_{side}": table.get(f"{column}_{side}", np.nan) for side in sides}
         parts.append(table.assign(series=name, **{value: table[column]}, **bounds))
     return pd.concat(parts, ignore_index=True)
+
+
+def lines(
+    table: pd.DataFrame, x: str, columns: Mapping[str, str], value: str, *, kind: str = "line", **options: Any
+) -> go.Figure:
+    """A `chart` with a series for each of some columns, by its new name, on one axis called `value`."""
+    return chart(kind, series(table, columns, value), x, value, color="series", **options)
+
+
+def neuron_bars(table: pd.DataFrame, value: str, label: str, **options: Any) -> go.Figure:
+    """A bar for each `layer` and `neuron`, in the table's order."""
+    names = table["layer"].astype(str) + "." + table["neuron"].astype(str)
+    options |= {"labels": {"name": "layer.neuron", value: label}, "category_orders": {"name": names.tolist()}}
+    return chart("bar", table.assign(name=names), "name", value, barmode="relative", **options)
 
 
 def histogram(table: pd.DataFrame, column: str, *, title: str) -> go.Figure:

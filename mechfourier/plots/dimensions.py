@@ -15,7 +15,7 @@ def damage_bars(table: pd.DataFrame, threshold: float, *, title: str) -> go.Figu
     measured = table.dropna(subset="damage").sort_values("role", kind="stable")
     is_control = measured["role"] == "control"
     kinds = measured["verdict"].replace("not one", "not an outlier").mask(is_control, "random dimension")
-    labels = {"dim": "dimension", "damage": "rise in loss"}
+    labels = {"dim": "dimension"}
     figure = chart("bar", measured.assign(kind=kinds), "dim", "damage", color="kind", labels=labels, title=title)
     for name, colour in _KINDS.items():
         figure.update_traces(marker_color=colour, selector={"name": name})

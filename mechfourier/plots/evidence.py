@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechfourier.plots.theme import COLOURS, literal, styled
+from mechfourier.plots.theme import COLOURS, axis_names, error_bars, literal, styled
 
 _CONTROLS = {
     "directions": ("random directions", "#777777", "circle"),
@@ -23,7 +23,14 @@ def control_name(kind: str) -> str:
 
 
 def beside_draws(
-    real: pd.DataFrame, draws: pd.DataFrame, name: str, value: str, *, label: str, title: str, percent: bool = False
+    real: pd.DataFrame,
+    draws: pd.DataFrame,
+    name: str,
+    value: str,
+    *,
+    title: str,
+    label: str | None = None,
+    percent: bool = False,
 ) -> go.Figure:
     """A line for each row of `real`: its `value` as a diamond with its interval, and every draw as a small mark.
 
@@ -32,8 +39,8 @@ def beside_draws(
         draws: Has `name`, `value` and `control`, the kind of each draw. It may be empty.
         name: The column that says which condition a row is.
         value: The column to draw.
-        label: What to call the value on its axis.
         title: The figure's title.
+        label: What to call the value on its axis. By default, its usual name.
         percent: Show the value as a percentage.
     """
     lines = {condition: line for line, condition in enumerate(real[name])}
@@ -51,21 +58,17 @@ def beside_draws(
             marker={"color": colour, "symbol": symbol, "size": 5, "opacity": 0.6},
             hovertemplate="%{x:.3g}",
         )
-    interval = None
-    if f"{value}_low" in real:
-        above, below = real[f"{value}_high"] - real[value], real[value] - real[f"{value}_low"]
-        interval = {"array": above, "arrayminus": below, "thickness": 1.5, "width": 3}
     figure.add_scatter(
         x=real[value],
         y=list(range(len(real))),
         name="real",
         mode="markers",
         marker={"color": COLOURS[0], "symbol": "diamond", "size": 11},
-        error_x=interval,
+        error_x=error_bars(real, value, thickness=1.5, width=3),
         hovertemplate="%{x:.3g}",
     )
     names = [literal(str(condition)[:40]) for condition in real[name]]
     figure.update_yaxes(tickvals=list(range(len(real))), ticktext=names, range=[len(real) - 0.3, -0.5], zeroline=False)
-    figure.update_xaxes(title_text=label, tickformat=".0%" if percent else None)
+    figure.update_xaxes(title_text=label or axis_names([value], None)[value], tickformat=".0%" if percent else None)
     figure.update_layout(legend={"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "reversed"})
     return styled(figure, title, min(200 + len(real) * (_ROW_HEIGHT if kinds else 18), _TALLEST))

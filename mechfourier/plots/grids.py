@@ -8,7 +8,17 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from mechfourier.plots.theme import DIVERGING, SEQUENTIAL, add_slider, axis_names, literal, styled
+from mechfourier.plots.theme import (
+    DIVERGING,
+    SEQUENTIAL,
+    add_slider,
+    axis_names,
+    colour_bar,
+    laid_out,
+    literal,
+    panels,
+    styled,
+)
 
 
 def heatmaps(
@@ -29,32 +39,23 @@ def heatmaps(
 
     With `log_from`, the colours are logarithmic from that value up.
     """
-    table, names = table.map(literal), axis_names(table, labels)
-    panels = list(table[facet].unique()) if facet else [None]
-    columns = min(columns, len(panels))
-    rows = math.ceil(len(panels) / columns)
-    figure = make_subplots(
-        rows,
-        columns,
-        shared_xaxes=True,
-        shared_yaxes=True,
-        subplot_titles=[str(panel) for panel in panels] if facet else None,
-        vertical_spacing=0.2 / rows,
-        horizontal_spacing=0.04,
-    )
+    table, names = table.assign(**{name: table[name].map(literal) for name in (x, y)}), axis_names(table, labels)
+    facets = list(table[facet].unique()) if facet else [None]
+    rows, columns, places = laid_out(len(facets), columns)
+    layout = {"shared_xaxes": True, "shared_yaxes": True, "vertical_spacing": 0.2 / rows, "horizontal_spacing": 0.04}
+    figure = panels(rows, columns, map(str, facets) if facet else (), **layout)
     hover = f"{names[x]} %{{x}}, {names[y]} %{{y}}<br>{names[value]} %{{customdata:.3g}}<extra></extra>"
     steps = table.groupby(slider, sort=False) if slider else [(None, table)]
     groups = []
     for step, part in steps:
-        for place, panel in enumerate(panels):
+        for place, panel in zip(places, facets, strict=True):
             cells = part[part[facet] == panel] if facet else part
             heat = _heatmap(cells, x, y, value, log_from).update(hovertemplate=hover)
-            figure.add_trace(heat, row=place // columns + 1, col=place % columns + 1)
+            figure.add_trace(heat, **place)
             groups.append(step)
     _set_colours(figure, names[value], float(table[value].abs().max()) or 1.0, signed, log_from)
     figure.update_xaxes(_axis(table[x])).update_xaxes(title_text=names[x], row=rows)
     figure.update_yaxes(_axis(table[y])).update_yaxes(title_text=names[y], col=1)
-    figure.update_annotations(font_size=13)
     styled(figure, title, 150 + rows * int(np.clip(16 * table[y].nunique(), 150, 300)))
     return add_slider(figure, groups, names[slider]) if slider else figure
 
@@ -68,9 +69,8 @@ def _heatmap(cells: pd.DataFrame, x: str, y: str, value: str, log_from: float | 
 
 def _set_colours(figure: go.Figure, name: str, top: float, signed: bool, log_from: float | None) -> None:
     scale = {"colorscale": DIVERGING, "cmin": -top} if signed else {"colorscale": SEQUENTIAL, "cmin": 0}
-    bar = {"title": {"text": name, "side": "right"}, "thickness": 14}
     # Beside a slider, Plotly's own margin can leave the bar's title outside the figure.
-    figure.update_layout(coloraxis={**scale, "cmax": top, "colorbar": bar}, margin_r=140)
+    figure.update_layout(coloraxis={**scale, "cmax": top, "colorbar": colour_bar(name)}, margin_r=140)
     if log_from is not None:
         low, high = np.log10([log_from, max(top, 10 * log_from)])
         decades = np.arange(np.ceil(low), high + 1e-9)

@@ -4,25 +4,15 @@ import numpy as np
 import pandas as pd
 import plotly.express as px
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
-from mechfourier.plots.charts import chart, series
-from mechfourier.plots.theme import COLOURS, CONTROL, SEQUENTIAL, styled
+from mechfourier.plots.charts import lines
+from mechfourier.plots.theme import COLOURS, CONTROL, SEQUENTIAL, panels, styled
 
 
 def sizes_by_layer(layers: pd.DataFrame, *, title: str) -> go.Figure:
     """Each layer's `largest` and `median` magnitude, and the `limit` above which a value is massive."""
     names = {"largest": "largest value", "median": "median value", "limit": "massive above this"}
-    figure = chart(
-        "line",
-        series(layers, names, "magnitude").drop(columns=["magnitude_low", "magnitude_high"]),
-        "layer",
-        "magnitude",
-        color="series",
-        labels={"layer": "after layer"},
-        log_y=True,
-        title=title,
-    )
+    figure = lines(layers, "layer", names, "magnitude", labels={"layer": "after layer"}, log_y=True, title=title)
     figure.update_traces(mode="lines", line={"dash": "dash", "color": CONTROL}, selector={"name": names["limit"]})
     figure.update_traces(
         customdata=layers[["dim", "position"]],
@@ -36,9 +26,8 @@ def kurtosis_by_layer(layers: pd.DataFrame, *, has_massive: bool) -> go.Figure:
     names = {"kurtosis": "all tokens"}
     if has_massive:
         names["kurtosis_without"] = "without the massive tokens"
-    table = series(layers, names, "value").drop(columns=["value_low", "value_high"])
     labels, title = {"layer": "after layer", "value": "kurtosis"}, "Kurtosis of the dimensions' sizes (1 is even)"
-    figure = chart("line", table, "layer", "value", color="series", labels=labels, log_y=True, title=title)
+    figure = lines(layers, "layer", names, "value", labels=labels, log_y=True, title=title)
     return figure.update_yaxes(tickvals=[step * 10**power for power in range(5) for step in (1, 2, 5)])
 
 
@@ -47,7 +36,7 @@ def patches_on_images(
 ) -> go.Figure:
     """Images with a box around each patch above `limit`, and under each image all its patches' ratios."""
     titles = [f"image {example}" for example in examples]
-    figure = make_subplots(2, len(pictures), subplot_titles=titles, horizontal_spacing=0.01, vertical_spacing=0.03)
+    figure = panels(2, len(pictures), titles, horizontal_spacing=0.01, vertical_spacing=0.03)
     height, width = np.divide(pictures.shape[1:3], ratios.shape[1:])
     hover = "row %{y}, column %{x}: %{z:.2f} times the median<extra></extra>"
     for place, (picture, own) in enumerate(zip(pictures, ratios, strict=True), 1):
@@ -67,5 +56,5 @@ def patches_on_images(
     figure.update_xaxes(visible=False, constrain="domain").update_yaxes(visible=False, constrain="domain")
     bar = {"title": {"text": "norm over the median", "side": "right"}, "thickness": 14}
     colours = {"colorscale": SEQUENTIAL, "cmin": 0, "cmax": max(limit, float(ratios.max())), "colorbar": bar}
-    figure.update_layout(coloraxis=colours, showlegend=False).update_annotations(font_size=12)
+    figure.update_layout(coloraxis=colours, showlegend=False)
     return styled(figure, title, 460)

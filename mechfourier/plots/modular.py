@@ -6,10 +6,19 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 from mechfourier.plots import charts
-from mechfourier.plots.theme import COLOURS, CONTROL, DIVERGING, SEQUENTIAL, literal, styled
+from mechfourier.plots.theme import (
+    COLOURS,
+    CONTROL,
+    DIVERGING,
+    SEQUENTIAL,
+    colour_bar,
+    laid_out,
+    literal,
+    panels,
+    styled,
+)
 
 _THRESHOLD = {"color": CONTROL, "width": 1, "dash": "dot"}
 _PERIOD_TICKS = (2, 2.5, 5, 10)
@@ -26,7 +35,7 @@ _LOSSES = {
 
 def frequency_bars(table: pd.DataFrame, threshold: float, *, title: str) -> go.Figure:
     """The `logits` and the `embedding` by `frequency`, with those over the threshold named."""
-    figure = make_subplots(2, 1, shared_xaxes=True, vertical_spacing=0.08)
+    figure = panels(2, 1, shared_xaxes=True, vertical_spacing=0.08)
     for row, column in enumerate(("logits", "embedding"), 1):
         for is_key, part in table.groupby("key"):
             bars = go.Bar(
@@ -51,10 +60,9 @@ def frequency_bars(table: pd.DataFrame, threshold: float, *, title: str) -> go.F
 
 def circles(points: Mapping[str, np.ndarray], *, title: str) -> go.Figure:
     """For each named plane, the residues at their `[number, 2]` places."""
-    columns = min(len(points), 3)
-    rows = math.ceil(len(points) / columns)
-    figure = make_subplots(rows, columns, subplot_titles=list(points), horizontal_spacing=0.03, vertical_spacing=0.08)
-    for place, xy in enumerate(points.values()):
+    rows, columns, cells = laid_out(len(points))
+    figure = panels(rows, columns, points, horizontal_spacing=0.03, vertical_spacing=0.08)
+    for cell, xy in zip(cells, points.values(), strict=True):
         numbers = go.Scatter(
             x=xy[:, 0],
             y=xy[:, 1],
@@ -64,19 +72,15 @@ def circles(points: Mapping[str, np.ndarray], *, title: str) -> go.Figure:
             hovertemplate="%{text}<extra></extra>",
             showlegend=False,
         )
-        row, column = place // columns + 1, place % columns + 1
-        figure.add_trace(numbers, row=row, col=column)
-        figure.update_yaxes(scaleanchor=figure.data[-1].xaxis, row=row, col=column)
+        figure.add_trace(numbers, **cell).update_yaxes(scaleanchor=figure.data[-1].xaxis, **cell)
     bare = {"showticklabels": False, "ticks": "", "showgrid": False, "showline": False}
-    figure.update_xaxes(bare).update_yaxes(bare).update_annotations(font_size=13)
-    return styled(figure, title, 130 + 290 * rows)
+    return styled(figure.update_xaxes(bare).update_yaxes(bare), title, 130 + 290 * rows)
 
 
 def logit_map(grid: np.ndarray, axes: tuple[str, str], *, title: str) -> go.Figure:
     """A square grid, with its first axis across."""
     hover = f"{axes[0]} = %{{x}}, {axes[1]} = %{{y}}<br>logit %{{z:.3g}}<extra></extra>"
-    bar = {"title": {"text": "logit", "side": "right"}, "thickness": 14}
-    figure = go.Figure(go.Heatmap(z=grid.T, colorscale=SEQUENTIAL, colorbar=bar, hovertemplate=hover))
+    figure = go.Figure(go.Heatmap(z=grid.T, colorscale=SEQUENTIAL, colorbar=colour_bar("logit"), hovertemplate=hover))
     figure.update_xaxes(title_text=axes[0], showgrid=False, zeroline=False)
     figure.update_yaxes(title_text=axes[1], showgrid=False, zeroline=False)
     return styled(figure, title, 480)
@@ -108,7 +112,7 @@ def progress_curves(table: pd.DataFrame, axis: str, *, title: str) -> go.Figure:
     if "test_accuracy" not in table:
         accuracies = {"accuracy": ("all pairs", COLOURS[0])}
         losses = {"loss": ("all pairs", COLOURS[0], "solid"), **_LOSSES}
-    figure = make_subplots(2, 1, shared_xaxes=True, vertical_spacing=0.05, row_heights=[0.35, 0.65])
+    figure = panels(2, 1, shared_xaxes=True, vertical_spacing=0.05, row_heights=[0.35, 0.65])
     shared = {"x": table[axis].map(literal), "mode": "lines+markers", "marker_size": 4}
     for column, (name, colour) in accuracies.items():
         line = go.Scatter(shared, y=table[column], name=name, legendgroup=name, line_color=colour, showlegend=False)
@@ -125,22 +129,17 @@ def progress_curves(table: pd.DataFrame, axis: str, *, title: str) -> go.Figure:
     return styled(figure, title, 600)
 
 
-def frequency_map(table: pd.DataFrame, axis: str, *, title: str) -> go.Figure:
-    return charts.heatmaps(table, axis, "frequency", "share", title=title)
-
-
 def measure_curves(table: pd.DataFrame, axis: str, *, title: str) -> go.Figure:
     columns = ("key_share", "circularity", "gradient_symmetricity", "distance_irrelevance")
     names = {column: column.replace("_", " ") for column in columns if table[column].notna().any()}
-    lines = charts.series(table, names, "value")
-    return charts.chart("line", lines, axis, "value", color="series", labels={"value": ""}, title=title)
+    return charts.lines(table, axis, names, "value", labels={"value": ""}, title=title)
 
 
 def grid_and_spectrum(
     grid: np.ndarray, spectrum: np.ndarray, operands: tuple[range, range], *, by_period: bool, title: str
 ) -> go.Figure:
     """A grid `[a, b]`, and beside it the shares of its terms, which come in the order of `fft2`."""
-    figure = make_subplots(1, 2, horizontal_spacing=0.2, subplot_titles=["value", "share of the variance"])
+    figure = panels(1, 2, ["value", "share of the variance"], horizontal_spacing=0.2)
     is_signed = np.nanmin(grid) < 0 < np.nanmax(grid)
     values = go.Heatmap(
         z=grid.T,
@@ -169,7 +168,7 @@ def grid_and_spectrum(
         update(showgrid=False, zeroline=False)
         update(title_text=name, col=1)
         update(_period_axis(name, size) if by_period else {"title_text": f"frequency in {name}"}, col=2)
-    return styled(figure.update_annotations(font_size=13), title, 490)
+    return styled(figure, title, 490)
 
 
 def _period_axis(name: str, size: int) -> dict[str, object]:

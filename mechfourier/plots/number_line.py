@@ -5,10 +5,9 @@ from itertools import cycle, product
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
-from mechfourier.plots.spectra import SITE_NAMES
-from mechfourier.plots.theme import COLOURS, CONTROL, add_slider, styled
+from mechfourier.plots.spectra import wave_names
+from mechfourier.plots.theme import COLOURS, CONTROL, SITE_NAMES, add_slider, panels, styled
 
 _HOVER = "number %{x}: %{y:.3g}"
 
@@ -22,7 +21,7 @@ def logits_by_layer(table: pd.DataFrame, answer: int | None, *, title: str) -> g
     """Each site's logits less their mean, with a slider over the layers."""
     sites = list(table["site"].unique())
     titles = [SITE_NAMES[site] for site in sites]
-    figure = make_subplots(len(sites), 1, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.08)
+    figure = panels(len(sites), 1, titles, shared_xaxes=True, vertical_spacing=0.08)
     groups = []
     for (layer, site), part in table.groupby(["layer", "site"]):
         row = sites.index(site)
@@ -33,20 +32,18 @@ def logits_by_layer(table: pd.DataFrame, answer: int | None, *, title: str) -> g
         groups.append(layer)
     _mark(figure, answer)
     figure.update_xaxes(title_text="number", row=len(sites)).update_yaxes(title_text="logit less mean")
-    figure.update_layout(showlegend=False).update_annotations(font_size=13)
+    figure.update_layout(showlegend=False)
     return add_slider(styled(figure, title[-100:], 620), groups, "layer")
 
 
 def wave_sum(table: pd.DataFrame, waves: np.ndarray, start: int, marked: int, *, title: str) -> go.Figure:
     """The low waves, the high ones near the marked number, and their sum with a slider over how many are added."""
     titles = ["low frequencies", f"high frequencies, near {marked}", "sum of the top waves"]
-    figure = make_subplots(3, 1, subplot_titles=titles, vertical_spacing=0.11)
-    numbers = np.arange(waves.shape[1]) + start
+    figure = panels(3, 1, titles, vertical_spacing=0.11)
+    numbers, names = np.arange(waves.shape[1]) + start, wave_names(table)
     for row, (band, legend) in enumerate((("low", "legend"), ("high", "legend2")), 1):
         for place, colour in zip(np.flatnonzero(table["band"] == band), cycle(COLOURS)):
-            name = f"period {table['period'].iloc[place]:.4g}"
-            if "frequency" in table:
-                name = f"frequency {table['frequency'].iloc[place]}"
+            name = names[table["period"].iloc[place]]
             line = go.Scatter(x=numbers, y=waves[place], name=name, legend=legend, hovertemplate=_HOVER)
             figure.add_trace(line.update(mode="lines", line={"color": colour, "width": 1.5}), row=row, col=1)
     groups: list[int | None] = [None] * len(figure.data)
@@ -62,13 +59,13 @@ def wave_sum(table: pd.DataFrame, waves: np.ndarray, start: int, marked: int, *,
     _mark(figure, marked)
     figure.update_xaxes(range=[marked - 15, marked + 15], row=2).update_xaxes(title_text="number", row=3)
     figure.update_yaxes(title_text="logit").update_layout(legend2={"y": 0.63, "yanchor": "top"})
-    return add_slider(styled(figure.update_annotations(font_size=13), title[-100:], 720), groups, "waves added:")
+    return add_slider(styled(figure, title[-100:], 720), groups, "waves added:")
 
 
 def cluster_map(table: pd.DataFrame, *, title: str) -> go.Figure:
     """One scatter three times: by magnitude, by last digit, and by cluster."""
     titles = ["magnitude", "last digit 0 or 5", "k-means cluster"]
-    figure = make_subplots(1, 3, subplot_titles=titles, horizontal_spacing=0.02)
+    figure = panels(1, 3, titles, horizontal_spacing=0.02)
 
     def add_dots(panel: int, part: pd.DataFrame, name: str = "", **marker: object) -> None:
         figure.add_scatter(
@@ -94,7 +91,7 @@ def cluster_map(table: pd.DataFrame, *, title: str) -> go.Figure:
     for (_, part), (symbol, colour) in zip(table.groupby("cluster"), looks, strict=False):
         add_dots(3, part, color=colour, symbol=symbol)
     frame = {"showticklabels": False, "ticks": "", "showgrid": False, "zeroline": False, "mirror": True}
-    figure.update_xaxes(frame).update_yaxes(frame).update_annotations(font_size=13)
+    figure.update_xaxes(frame).update_yaxes(frame)
     return styled(
         figure.update_layout(legend={"orientation": "h", "x": 0.34, "xanchor": "left", "y": -0.05}), title, 460
     )

@@ -1,22 +1,19 @@
 """Figures of fitted planes: the circles themselves, and their fit and effect by layer."""
 
-import math
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 from mechfourier.plots.grids import heatmaps
 from mechfourier.plots.spectra import axis_name, wave_names
-from mechfourier.plots.theme import COLOURS, CONTROL, literal, styled
+from mechfourier.plots.theme import COLOURS, CONTROL, SITE_NAMES, error_bars, laid_out, literal, panels, styled
 
 _MOST_CIRCLES = 12
 _MOST_LABELS = 12
 _VISIBLE = 0.05
-_SITES = {"embed": "embedding", "attn": "attention", "mlp": "MLP"}
 _BELOW = {"orientation": "h", "y": -0.22, "yanchor": "top"}
 
 
@@ -25,13 +22,13 @@ def circles(
 ) -> go.Figure:
     """Each period's readings, [problem, cosine and sine], coloured by where on the circle each value belongs."""
     periods = list(planes)[:_MOST_CIRCLES]
-    columns = min(len(periods), 3)
-    rows = math.ceil(len(periods) / columns)
-    titles = [names[period] for period in periods]
-    figure = make_subplots(rows, columns, subplot_titles=titles, horizontal_spacing=0.03, vertical_spacing=0.14 / rows)
+    rows, columns, cells = laid_out(len(periods))
+    figure = panels(
+        rows, columns, map(names.__getitem__, periods), horizontal_spacing=0.03, vertical_spacing=0.14 / rows
+    )
     ring = np.linspace(0, 2 * np.pi, 100)
-    for place, period in enumerate(periods):
-        at, points = {"row": place // columns + 1, "col": place % columns + 1}, planes[period]
+    for at, period in zip(cells, periods, strict=True):
+        points = planes[period]
         if points.shape[1] == 1:  # Period 2 is a line. The dots are spread off it, so that they can be seen.
             points = np.column_stack([points, np.linspace(-0.2, 0.2, len(points))])
         line = {"color": "#DDDDDD", "width": 1}
@@ -46,9 +43,9 @@ def circles(
         figure.add_scatter(
             x=1.5 * np.cos(angles), y=1.5 * np.sin(angles), mode="text", text=text, hoverinfo="skip", **at
         )
-        figure.update_yaxes(scaleanchor=f"x{place + 1}" if place else "x", **at)
+        figure.update_yaxes(scaleanchor=figure.data[-1].xaxis, **at)
     frame = {"range": [-1.75, 1.75], "visible": False, "constrain": "domain"}
-    figure.update_xaxes(frame).update_yaxes(frame).update_annotations(font_size=13)
+    figure.update_xaxes(frame).update_yaxes(frame)
     return styled(figure.update_layout(showlegend=False), title, 130 + 270 * rows)
 
 
@@ -60,19 +57,14 @@ def _marks(period: float) -> np.ndarray:
     return np.arange(4) * period / 4
 
 
-def _panels(titles: Sequence[str], *, shared_y: bool = True) -> go.Figure:
-    titles = [literal(title) for title in titles]
-    figure = make_subplots(1, len(titles), subplot_titles=titles, shared_yaxes=shared_y, horizontal_spacing=0.04)
-    return figure.update_annotations(font_size=13).update_xaxes(title_text="layer", tickformat="d")
+def _panels(titles: Sequence[str]) -> go.Figure:
+    figure = panels(1, len(titles), titles, shared_yaxes=True, horizontal_spacing=0.04)
+    return figure.update_xaxes(title_text="layer", tickformat="d").update_layout(legend=_BELOW)
 
 
 def _add_line(figure: go.Figure, panel: int, table: pd.DataFrame, value: str, name: str, colour: str) -> None:
     """One series over the layers, with its interval if it has one. Each name enters the legend once."""
     table, name = table.sort_values("layer"), literal(name)
-    bars = None
-    if f"{value}_low" in table:
-        above, below = table[f"{value}_high"] - table[value], table[value] - table[f"{value}_low"]
-        bars = {"array": above, "arrayminus": below, "thickness": 1, "width": 0}
     figure.add_scatter(
         x=table["layer"],
         y=table[value],
@@ -82,7 +74,7 @@ def _add_line(figure: go.Figure, panel: int, table: pd.DataFrame, value: str, na
         mode="lines+markers",
         line={"color": colour, "dash": "dot" if colour == CONTROL else "solid"},
         marker_size=5,
-        error_y=bars,
+        error_y=error_bars(table, value, thickness=1, width=0),
         hovertemplate="layer %{x}: %{y:.3g}",
         row=1,
         col=panel,
@@ -113,7 +105,7 @@ def fit_by_layer(tables: Mapping[str, pd.DataFrame], *, title: str) -> go.Figure
                 _add_line(figure, panel, own, "token_r2", f"{wave_names(own)[period]}, tokens alone", colour)
                 figure.data[-1].update(mode="lines", line={"dash": "dot", "width": 1})
     figure.update_yaxes(range=[-0.04, 1.04]).update_yaxes(title_text="held-out R², from 0", col=1)
-    return styled(figure.update_layout(legend=_BELOW), title, 460)
+    return styled(figure, title, 460)
 
 
 def effects_by_layer(table: pd.DataFrame, draws: pd.DataFrame, intact: float, *, title: str) -> go.Figure:
@@ -130,7 +122,7 @@ def effects_by_layer(table: pd.DataFrame, draws: pd.DataFrame, intact: float, *,
             figure.add_trace(dots.update(legendgroup="controls", showlegend=panel == 2), row=1, col=panel)
     figure.add_hline(intact, line={"color": CONTROL, "dash": "dot", "width": 1}, row=1, col=3)
     figure.update_yaxes(range=[-0.04, 1.04], tickformat=".0%")
-    return styled(figure.update_layout(legend=_BELOW), title, 460)
+    return styled(figure, title, 460)
 
 
 def periods_by_layer(table: pd.DataFrame, *, title: str) -> go.Figure:
@@ -138,7 +130,7 @@ def periods_by_layer(table: pd.DataFrame, *, title: str) -> go.Figure:
     shown, periods = table.assign(r2=table["r2"].clip(lower=0)), sorted(table["period"].unique())
     for panel, value in enumerate(("r2", "followed", "own_share"), 1):
         _add_periods(figure, panel, shown, value, periods)
-    return styled(figure.update_yaxes(tickformat=".0%").update_layout(legend=_BELOW), title, 460)
+    return styled(figure.update_yaxes(tickformat=".0%"), title, 460)
 
 
 def agreement(table: pd.DataFrame, *, title: str) -> go.Figure:
@@ -146,7 +138,7 @@ def agreement(table: pd.DataFrame, *, title: str) -> go.Figure:
     _add_line(figure, 1, table.groupby("layer", as_index=False).mean(), "control_overlap", "shuffled numbers", CONTROL)
     for panel, value in enumerate(("overlap", "in_phase"), 1):
         _add_periods(figure, panel, table, value, periods)
-    return styled(figure.update_layout(legend=_BELOW), title, 460)
+    return styled(figure, title, 460)
 
 
 def writers(table: pd.DataFrame, *, title: str) -> go.Figure:
@@ -154,7 +146,7 @@ def writers(table: pd.DataFrame, *, title: str) -> go.Figure:
     has_share = table.groupby("site")["share"].transform(lambda shares: shares.abs().max() > 0.01)
     shown = table[(table["site"] != "embed") | has_share].sort_values("period", kind="stable")
     wave = axis_name(table)
-    shown = shown.assign(site=shown["site"].map(_SITES), **{wave: shown[wave].map("{:.4g}".format)})
+    shown = shown.assign(site=shown["site"].map(SITE_NAMES), **{wave: shown[wave].map("{:.4g}".format)})
     return heatmaps(shown, "layer", wave, "share", facet="site", signed=True, title=title)
 
 

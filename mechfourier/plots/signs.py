@@ -3,9 +3,8 @@
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.colors import sample_colorscale
-from plotly.subplots import make_subplots
 
-from mechfourier.plots.theme import COLOURS, CONTROL, SEQUENTIAL, literal, styled
+from mechfourier.plots.theme import COLOURS, CONTROL, SEQUENTIAL, literal, panels, styled
 
 _SIGNS = {"kurtosis": "kurtosis", "ratio": "largest / median"}
 _LOSSES = {
@@ -21,7 +20,7 @@ def signs_over_time(signs: pd.DataFrame, losses: pd.DataFrame, x: str, *, rows: 
     """
     names = [None] if rows is None else signs[rows].unique().tolist()
     titles = list(_SIGNS.values()) if losses.empty else [*_SIGNS.values(), "loss on the texts"]
-    figure = make_subplots(
+    figure = panels(
         len(names),
         len(titles),
         shared_xaxes=True,
@@ -44,7 +43,7 @@ def signs_over_time(signs: pd.DataFrame, losses: pd.DataFrame, x: str, *, rows: 
         figure.update_yaxes(title_text=literal(name), row=row, col=1)
     for column in range(1, len(titles) + 1):
         figure.update_yaxes(matches=figure.get_subplot(1, column).xaxis.anchor, col=column)
-    figure.update_xaxes(title_text=x, row=len(names)).update_annotations(font_size=13)
+    figure.update_xaxes(title_text=x, row=len(names))
     if not pd.api.types.is_numeric_dtype(signs[x]):
         figure.update_xaxes(type="category")
     return styled(figure, "Early signs", 200 + 180 * len(names))

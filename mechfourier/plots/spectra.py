@@ -12,11 +12,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
-from mechfourier.plots.theme import COLOURS, CONTROL, SEQUENTIAL, add_slider, literal, styled
+from mechfourier.plots.theme import (
+    COLOURS,
+    CONTROL,
+    SEQUENTIAL,
+    SITE_NAMES,
+    add_slider,
+    colour_bar,
+    literal,
+    panels,
+    styled,
+)
 
-SITE_NAMES = {"attn": "attention", "mlp": "MLP", "resid": "residual stream"}
+PLURALS = {"period": "periods", "frequency": "frequencies"}
 
 _TICKS = (2, 2.5, 3, 4, 5, 10, 20, 50, 100)
 _TICK_GAP, _LABEL_GAP = 0.04, 0.035
@@ -128,14 +137,18 @@ def _wave_text(wave: float) -> str:
 def spectrum_map(table: pd.DataFrame, peaks: pd.DataFrame, *, value: str, title: str, rows: str = "layer") -> go.Figure:
     """A heat map of `rows` by period for each site, with its peaks ringed and their periods named."""
     sites, axis = list(table["site"].unique()), _axis_of(table)
-    figure = make_subplots(len(sites), 1, shared_xaxes=True, vertical_spacing=0.16 / len(sites))
+    figure = panels(len(sites), 1, shared_xaxes=True, vertical_spacing=0.16 / len(sites))
     for panel, site in enumerate(sites, 1):
         _add_map(figure, panel, table[table["site"] == site], peaks[peaks["site"] == site], value, rows)
         figure.update_yaxes(title_text=f"{SITE_NAMES.get(site, site)}<br>{rows}", row=panel)
     axis.label(figure, len(sites))
     lowest = 1.0 if value == "excess" else 0.0
-    bar = {"title": {"text": value, "side": "right"}, "thickness": 14}
-    colours = {"colorscale": SEQUENTIAL, "colorbar": bar, "cmin": lowest, "cmax": float(table[value].max())}
+    colours = {
+        "colorscale": SEQUENTIAL,
+        "colorbar": colour_bar(value),
+        "cmin": lowest,
+        "cmax": float(table[value].max()),
+    }
     figure.update_layout(coloraxis=colours).update_xaxes(showgrid=False)
     height = int(np.clip(15 * table[rows].nunique(), 130, 300))
     return styled(figure, title, 140 + len(sites) * height)
@@ -188,22 +201,20 @@ def spectrum_lines(
     table: pd.DataFrame, peaks: pd.DataFrame, *, title: str, panel: str | None = None, slider: str | None = None
 ) -> go.Figure:
     """Magnitude by period over its background, with peaks named: one panel a `panel`, and a slider over `slider`."""
-    panels = list(table[panel].unique()) if panel else [""]
+    names = list(table[panel].unique()) if panel else [""]
     steps = table[slider].unique().tolist() if slider else [None]
-    titles = [literal(SITE_NAMES.get(name, str(name))) for name in panels]
-    figure = make_subplots(
-        len(panels), 1, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.22 / len(panels)
-    )
+    titles = [SITE_NAMES.get(name, str(name)) for name in names]
+    figure = panels(len(names), 1, titles, shared_xaxes=True, vertical_spacing=0.22 / len(names))
     traces, rows, groups, axis = list[Any](), list[int](), list[Any](), _axis_of(table)
     for step in steps:
         step_table, step_peaks = _where(table, slider, step), _where(peaks, slider, step)
-        for row, (name, colour) in enumerate(zip(panels, cycle(COLOURS)), 1):
+        for row, (name, colour) in enumerate(zip(names, cycle(COLOURS)), 1):
             own = _lines(axis, _where(step_table, panel, name), _where(step_peaks, panel, name), colour, row == 1)
             traces, rows, groups = traces + own, rows + [row] * len(own), groups + [step] * len(own)
     figure.add_traces(traces, rows=rows, cols=1)
-    axis.label(figure, len(panels))
-    figure.update_yaxes(title_text="magnitude", rangemode="tozero").update_annotations(font_size=13, yshift=10)
-    styled(figure, title, 170 + 170 * len(panels))
+    axis.label(figure, len(names))
+    figure.update_yaxes(title_text="magnitude", rangemode="tozero").update_annotations(yshift=10)
+    styled(figure, title, 170 + 170 * len(names))
     return add_slider(figure, groups, slider) if slider else figure
 
 

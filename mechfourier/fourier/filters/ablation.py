@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -27,7 +26,6 @@ _BANDS_ON_A_CIRCLE = {"low": "the low frequencies", "high": "the high frequencie
 _PLACES = {"both": "both modules", "attn": "attention", "mlp": "the MLPs", "resid": "the residual"}
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Ablation(Sweep):
     """A `Sweep` of filters, whose rows are named by what is `removed` at which `sites`.
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from mechfourier.core.edit import Indices, Point, Sites, as_sites, edits_in
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.tables import shown, stacked
+from mechfourier.core.tables import concatenated, shown
 from mechfourier.core.verdicts import UNTESTED, verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.filters.ablation import LEAKAGE
@@ -23,7 +23,7 @@ from mechfourier.fourier.wording import removal_sentences
 from mechfourier.interventions import MODULES
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
-from mechfourier.plots.spectra import SITE_NAMES
+from mechfourier.plots.theme import SITE_NAMES
 from mechfourier.study import CONTROL_EXAMPLES, INTACT, Evidence, Numbers, Study, Trial
 
 _MAPPED_CONTROLS = 2
@@ -100,7 +100,7 @@ class CausalMap(Result):
             raise InputError("This causal map holds no draws. Run it with controls=19.")
         real = self._named(self.table[self.table["verdict"] != UNTESTED]).sort_values("damage", ascending=False)
         title = "Rise in loss without one wave"
-        return beside_draws(real, self._named(self.draws), "condition", "damage", label="rise in loss", title=title)
+        return beside_draws(real, self._named(self.draws), "condition", "damage", title=title)
 
     def _named(self, table: pd.DataFrame) -> pd.DataFrame:
         waves, conditions, periods = [], [], self.table["period"].unique()
@@ -197,7 +197,7 @@ def causal_map(
     return CausalMap(
         table=table.assign(leakage=[leakage[row.frequency] for row in trials]).astype({"layer": "Int64"}),
         residues=pd.DataFrame(residues).astype({"layer": "Int64"}),
-        draws=stacked(*draws).astype({"layer": "Int64"}),
+        draws=concatenated(*draws).astype({"layer": "Int64"}),
         provenance=provenance(**evidence.provenance | choice.facts | facts),
         notes=choice.notes + evidence.notes,
     )

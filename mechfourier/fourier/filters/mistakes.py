@@ -9,12 +9,12 @@ import pandas as pd
 import torch
 from plotly.graph_objects import Figure
 
-from mechfourier.core.edit import as_indices
-from mechfourier.core.errors import InputError, check_count
+from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
 from mechfourier.core.stats import rate_columns
 from mechfourier.core.verdicts import FOUND, listed
 from mechfourier.data import Problems
+from mechfourier.fourier.arguments import bounded
 from mechfourier.fourier.filters.chance import against_shuffling, multiple_of, with_verdicts
 from mechfourier.fourier.space import wrapped
 from mechfourier.plots import charts
@@ -131,11 +131,7 @@ def error_analysis(
 def _checked_moduli(given: Sequence[int] | None, circle: int | None) -> Sequence[int]:
     if given is None:
         return (2, 5, 10) if circle is None else [m for m in range(2, circle + 1) if circle % m == 0]
-    moduli = as_indices("moduli", given)
-    if not 1 <= len(moduli) <= _MAX_MODULI:
-        raise InputError(f"moduli= holds {len(moduli):,} values, but takes from 1 to {_MAX_MODULI:,}.")
-    for modulus in moduli:
-        check_count("moduli", modulus, 2, _MAX_MODULUS)
+    for modulus in (moduli := bounded("moduli", given, _MAX_MODULI, least=2, largest=_MAX_MODULUS)):
         if circle is not None and circle % modulus:
             raise InputError(f"moduli= holds {modulus}, but only divisors of {circle} give residues round this circle.")
     return moduli

@@ -22,6 +22,7 @@ from mechfourier.fourier.readout.final import final_logits
 from mechfourier.fourier.space import NumberSpace, Periods, wave_name
 from mechfourier.fourier.transform import band_limited
 from mechfourier.plots import charts
+from mechfourier.plots.spectra import axis_name
 from mechfourier.study import Numbers, Study
 
 _FINAL_LOGITS, _EVERY_MODULE = "final logits", "every module"
@@ -71,7 +72,7 @@ class SinglePassAnalysis(Result):
         return " ".join(sentences)
 
     def figure(self) -> Figure:
-        wave = "frequency" if "frequency" in self.table else "period"
+        wave = axis_name(self.table)
         chance = self.table.drop_duplicates(wave)[[wave, "chance"]].rename(columns={"chance": "accuracy"})
         table = pd.concat([self.table, chance.assign(where="random guess")])
         labels, title = {"accuracy": "accuracy modulo the wave's repeat", wave: f"{wave} kept"}, f"One {wave} at a time"

@@ -10,12 +10,13 @@ import torch
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import Indices, Sites, as_indices, as_sites, edits_in
-from mechfourier.core.errors import InputError, check_count
+from mechfourier.core.edit import Indices, Sites, as_sites, edits_in
+from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.tables import shown, stacked
+from mechfourier.core.tables import concatenated, shown
 from mechfourier.core.verdicts import listed, verdict_sentences
 from mechfourier.data import Problems
+from mechfourier.fourier.arguments import bounded
 from mechfourier.fourier.filters.bands import steer
 from mechfourier.fourier.filters.choice import choose_waves
 from mechfourier.fourier.filters.maps import angles_of
@@ -24,10 +25,10 @@ from mechfourier.fourier.space import Frequencies, NumberSpace, Periods, wave_na
 from mechfourier.fourier.turning import Turn, turn_columns, weigh_turns
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
-from mechfourier.plots.spectra import SITE_NAMES
+from mechfourier.plots.theme import SITE_NAMES
 from mechfourier.study import CONTROL_EXAMPLES, INTACT, Evidence, Numbers, Study
 
-_MAX_SHIFTS, _MAX_SHIFT = 1000, 10**15
+_MOST_SHIFTS = 1000
 _MOST_SURVEYED = 128
 _MOVED = "predictions at answer + shift"
 
@@ -104,9 +105,8 @@ class SteeringTest(Result):
         """How many answers move, and how many stay, when one layer alone is steered."""
         if self.by_layer.empty:
             raise InputError("This result holds no steering by layer.")
-        table = charts.series(self.by_layer, {"moved": "moved as predicted", "stayed": "stayed"}, "answers")
-        title = "Steering one layer at a time"
-        return charts.chart("line", table, "layer", "answers", color="series", percent=True, title=title)
+        names, title = {"moved": "moved as predicted", "stayed": "stayed"}, "Steering one layer at a time"
+        return charts.lines(self.by_layer, "layer", names, "answers", percent=True, title=title)
 
 
 def _moved(table: pd.DataFrame) -> float:
@@ -166,7 +166,7 @@ def steering_test(
     space, layers = NumberSpace(study), study.parts.layers(layers)
     options = {"controls": controls, "control_examples": control_examples}
     wraps = space.spelling.circular or (problems.digit is not None and space.size == 10)
-    targets = {shift: _shifted(space, study.answers, shift, wraps) for shift in _checked_shifts(shifts)}
+    targets = {shift: _shifted(space, study.answers, shift, wraps) for shift in bounded("shifts", shifts, _MOST_SHIFTS)}
     choice = choose_waves(study, space, periods, components, validation)
     study = choice.study
     if not (usable := [shift for shift, own in targets.items() if own[study.examples].isfinite().any()]):
@@ -194,18 +194,10 @@ def steering_test(
         table=_table(together).drop(columns="layer").assign(offline=offline),
         by_layer=by_layer,
         best_layer=_table(*best) if best else pd.DataFrame(),
-        draws=stacked(*(own.draws(_labels) for own in (together, *best))).astype({"layer": "Int64"}),
+        draws=concatenated(*(own.draws(_labels) for own in (together, *best))).astype({"layer": "Int64"}),
         provenance=provenance(**together.provenance | choice.facts | facts),
         notes=choice.notes + together.notes,
     )
-
-
-def _checked_shifts(given: Sequence[int]) -> tuple[int, ...]:
-    shifts = as_indices("shifts", given, negative=True)
-    if not 1 <= len(shifts) <= _MAX_SHIFTS:
-        raise InputError(f"shifts= holds {len(shifts):,} values, but takes from 1 to {_MAX_SHIFTS:,}.")
-    check_count("shifts", max(map(abs, shifts)), 0, _MAX_SHIFT)
-    return shifts
 
 
 def _turned_offline(space: NumberSpace, logits: Tensor, frequencies: Frequencies, shift: int) -> Tensor:

@@ -20,7 +20,6 @@ from mechfourier.study import Numbers, Study
 _FEWEST_FOR_A_BACKGROUND = 20
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class EmbeddingSpectrum(Spectra):
     """Spectra by `model` and `site` ("embedding", "unembedding"), each tested against its own smooth background."""
 

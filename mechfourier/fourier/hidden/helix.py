@@ -27,6 +27,7 @@ from mechfourier.plots import charts
 from mechfourier.study import INTACT, Draws, Study, Tally, Trial
 
 _LEADING_COMPONENTS = 100
+_FINDINGS = {FOUND: "beats", NOT_FOUND: "is no finding, since it does not beat each of these:"}
 _RIVALS = "a fit from the number's own tokens, random periods, and the numbers in a scrambled order"
 
 
@@ -63,9 +64,7 @@ class HelixFit(Result):
         if recovered["helix"] <= recovered["PCA"]:
             sentences.append("The helix does no better than a PCA of its size.")
         if self.verdict != UNTESTED:
-            finding = {FOUND: "beats", NOT_FOUND: "is no finding, since it does not beat each of these:"}.get(
-                self.verdict, "may beat"
-            )
+            finding = _FINDINGS.get(self.verdict, "may beat")
             sentences.append(f"On fresh numbers, the helix in layer {self.provenance['layer']} {finding} {_RIVALS}.")
         return " ".join(sentences)
 

@@ -1,6 +1,5 @@
 """A number as the model holds it while reading, for any tokenizer, and the spectrum of that."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -8,7 +7,7 @@ import torch
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from mechfourier.core.edit import Indices, Positions, as_positions, listed_positions
+from mechfourier.core.edit import Indices
 from mechfourier.core.errors import InputError
 from mechfourier.data import Problems, bos_id, check_template
 from mechfourier.fourier.hidden.reading import Folds, Ridge, Tokens, WaveScore, beyond_tokens
@@ -22,7 +21,6 @@ VALUES = range(300)
 _FEWEST_VALUES, _MOST_VALUES = 20, 10_000
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class OperandSpectrum(Spectra):
     """The residual's spectrum over an operand's value, by `layer`, tested against its own smooth background.
 
@@ -59,12 +57,6 @@ def operand_study(model: Any, template: str, values: range, seed: int = 0) -> St
     opening = [bos_id(parts.tokenizer)] if parts.prepends_bos else []
     texts = parts.tokenizer([template.format(a=value) for value in values], add_special_tokens=False)["input_ids"]
     return Study(model, Problems.from_tokens([opening + ids for ids in texts], [0] * len(values)), seed=seed)
-
-
-def one_position(name: str, given: Any) -> Positions:
-    if (where := as_positions(given)) == "all" or len(listed_positions(where)) > 1:
-        raise InputError(f"{name}= takes one position: 'last', 'a', 'b' or an index.")
-    return where
 
 
 def last_states(study: Study, layers: Indices | None) -> dict[int, Tensor]:

@@ -1,7 +1,6 @@
 """Linear probes for a number's residues."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -11,10 +10,11 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from mechfourier.core.edit import Indices, as_indices
-from mechfourier.core.errors import InputError, check_count
+from mechfourier.core.edit import Indices
+from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
 from mechfourier.core.stats import interval_columns, paired_rate_interval, rate_interval
+from mechfourier.fourier.arguments import bounded
 from mechfourier.fourier.hidden.operands import TEMPLATE, VALUES, last_states, operand_study
 from mechfourier.fourier.hidden.reading import (
     GLOSSARY,
@@ -36,7 +36,6 @@ _MOST_MODULI = 100
 _FEWEST_OF_A_RESIDUE = 5
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Probes(Result):
     """Cohen's `kappa` of a linear probe for the operand modulo T, on held-out numbers, by `layer` and `modulus`.
 
@@ -99,25 +98,18 @@ def probe_residues(
         seed: Fixes the folds and the scrambled orders.
     """
     study, controls = operand_study(model, template, values, seed), scramble_count(controls)
-    moduli = as_indices("moduli", moduli)
-    if not 1 <= len(moduli) <= _MOST_MODULI:
-        raise InputError(f"moduli= must list from 1 to {_MOST_MODULI} moduli.")
-    for modulus in moduli:
-        check_count("moduli", modulus, 2)
+    for modulus in (moduli := bounded("moduli", moduli, _MOST_MODULI, least=2)):
         if (needed := modulus * _FEWEST_OF_A_RESIDUE) > len(values):
             raise InputError(f"Modulo {modulus} needs {needed} values, so that every residue comes several times.")
     generator = torch.Generator().manual_seed(seed)
     folds, numbers = Folds.of(values, generator).rows, torch.tensor(values)[scrambles(len(values), controls, generator)]
-    by_tokens = [
-        [_Guesses(fit, numbers[0] % modulus) for modulus in moduli] for fit in Tokens(study.token_ids).fits(folds)
-    ]
-    rivals = [max(guesses, key=lambda own: own.kappa) for guesses in zip(*by_tokens, strict=True)]
+    by_tokens = list(Tokens(study.token_ids).fits(folds))
+    rivals = [max((_Guesses(fit, numbers[0] % m) for fit in by_tokens), key=lambda own: own.kappa) for m in moduli]
     rows, kappas = [], []
     for layer, states in last_states(study, layers).items():
         # Each dimension is scaled to the same variance, and the penalty is a tenth of their number.
-        fit = Ridge(states / states.std(0).clamp(min=1e-4 * states.std())).without(
-            folds, 0.1 * states.shape[1] / len(values)
-        )
+        scaled = states / states.std(0).clamp(min=1e-4 * states.std())
+        fit = Ridge(scaled).without(folds, 0.1 * states.shape[1] / len(values))
         for modulus, rival in zip(moduli, rivals, strict=True):
             guesses = [_Guesses(fit, order % modulus) for order in numbers]
             rows.append({"layer": layer, "modulus": modulus, **guesses[0].columns(rival)})

@@ -13,13 +13,12 @@ from torch import Tensor
 
 from mechfourier.core.edit import as_list
 from mechfourier.core.errors import InputError
+from mechfourier.fourier.space import Periods
 
 MOST_PERIODS = 64
 PENALTY = 0.01
 """The ridge penalty, as a share of the mean eigenvalue of XᵀX."""
 _ROUNDING = 1e-6  # States have single precision at best.
-
-Periods = float | Iterable[float]
 
 
 def as_periods(given: Periods) -> tuple[float, ...]:

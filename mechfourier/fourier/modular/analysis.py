@@ -122,11 +122,8 @@ class ModularAnalysis(Result):
             grid, axes = measures.by_sum_and_difference(grid), ("a + b", "a − b")
         figures.append(plots.logit_map(grid.numpy(), axes, title=f"{name}: the right answer's logit"))
         if len(alive := self.neurons.dropna()):
-            figures.append(
-                plots.neuron_tuning(
-                    alive, TUNED_SHARE, title=f"{name}: each neuron's best frequency, and how many are tuned to it"
-                )
-            )
+            title = f"{name}: each neuron's best frequency, and how many are tuned to it"
+            figures.append(plots.neuron_tuning(alive, TUNED_SHARE, title=title))
         return figures
 
 

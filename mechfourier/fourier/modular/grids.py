@@ -17,7 +17,7 @@ from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
 from mechfourier.core.stats import LEVEL
 from mechfourier.data import Problems, Task, check_template
-from mechfourier.fourier.hidden.operands import one_position
+from mechfourier.fourier.arguments import one_position
 from mechfourier.fourier.hidden.reading import scramble_count
 from mechfourier.fourier.modular.pairs import pairs_for
 from mechfourier.fourier.modular.units import read_unit

@@ -22,6 +22,7 @@ from mechfourier.data import Problems, read_record
 from mechfourier.fourier.modular.pairs import Operation, answers_of, pairs_for
 from mechfourier.fourier.modular.readings import PairReadings
 from mechfourier.fourier.modular.restriction import as_frequencies
+from mechfourier.plots import charts
 from mechfourier.plots import modular as plots
 from mechfourier.study import COMPETENT, as_series
 
@@ -103,7 +104,7 @@ class ModularProgress(Result):
         axis = self._axis()
         return [
             self.figure(),
-            plots.frequency_map(self.frequencies, axis, title="The logits' power by frequency"),
+            charts.heatmaps(self.frequencies, axis, "frequency", "share", title="The logits' power by frequency"),
             plots.measure_curves(self.table, axis, title="The algorithm's measures"),
         ]
 

@@ -59,10 +59,8 @@ class PairReadings:
         self.top_tokens = logits.argmax(-1)
         self.embedding = self.study.parts.token_vectors("embedding", range(pairs.modulus))
         scores = {"accuracy": self.intact.accuracy(), "loss": self.intact.loss()}
-        scores |= {
-            "key_share": float(self.shares[[k - 1 for k in self.keys]].sum()),
-            **self.restriction.scores(self.keys),
-        }
+        scores["key_share"] = float(self.shares[[k - 1 for k in self.keys]].sum())
+        scores |= self.restriction.scores(self.keys)
         of_algorithm = {
             "distance_irrelevance": self._irrelevance(),
             "gradient_symmetricity": self._symmetricity(min(gradient_logits, pairs.modulus)),

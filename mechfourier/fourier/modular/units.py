@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mechfourier.core.edit import STREAM_SITES, Point, Positions
 from mechfourier.core.errors import InputError, check_choice, check_count
-from mechfourier.fourier.hidden.operands import one_position
+from mechfourier.fourier.arguments import one_position
 from mechfourier.study import Batch, Study, Tally
 
 _ALLOWED = (["neuron"], ["head"], ["head", "direction"], ["head", "attends_to"], ["direction"], ["direction", "site"])

@@ -1,6 +1,5 @@
 """What each module adds to the right answer's logit."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -15,11 +14,10 @@ from mechfourier.fourier.readout.selection import one_token_answers, read_and_ju
 from mechfourier.fourier.space import NumberSpace
 from mechfourier.interventions import MODULES
 from mechfourier.plots import charts
-from mechfourier.plots.spectra import SITE_NAMES
+from mechfourier.plots.theme import SITE_NAMES
 from mechfourier.study import Batch, Numbers, Study, Tally
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Attribution(Result):
     """One row for the embedding, each module and the readout's bias. Their `logit`s sum to the answer's.
 

@@ -1,6 +1,5 @@
 """The attention heads that write each period."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,7 +22,6 @@ from mechfourier.study import Batch, Numbers, Study, Tally
 _MOST_SHOWN = 6
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class HeadLens(Spectra):
     """The lens's spectra by `layer` and `head`. With the output bias, a layer's heads sum to its attention."""
 

@@ -17,7 +17,7 @@ from mechfourier.core.stats import rate_columns
 from mechfourier.data import Problems
 from mechfourier.fourier.modular.measures import KEY_SHARE
 from mechfourier.fourier.readout.selection import one_token_answers, read_and_judge
-from mechfourier.fourier.space import NumberSpace
+from mechfourier.fourier.space import NumberSpace, wrapped
 from mechfourier.fourier.spectra import Spectra, power_sentence, readout_fields, sums_with_answers
 from mechfourier.fourier.transform import transform
 from mechfourier.interventions import MODULES
@@ -27,7 +27,6 @@ from mechfourier.study import Batch, Numbers, Parts, Study, Tally
 _TOLERANCES = {"exact": 0, "within_2": 2, "within_10": 10}
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class LayerAccuracy(Result):
     """How near the top number of each layer's residual comes to the answer: `exact`, `within_2` and `within_10`."""
 
@@ -54,8 +53,8 @@ class LayerAccuracy(Result):
         return self.table[["layer", *_TOLERANCES]]
 
     def figure(self) -> Figure:
-        table = charts.series(self.table, {name: name.replace("_", " ") for name in _TOLERANCES}, "accuracy")
-        return charts.chart("line", table, "layer", "accuracy", color="series", percent=True, title=self.title)
+        names = {name: name.replace("_", " ") for name in _TOLERANCES}
+        return charts.lines(self.table, "layer", names, "accuracy", percent=True, title=self.title)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -222,8 +221,7 @@ def _by_layer(space: NumberSpace, guesses: Tensor, answers: Tensor, made: dict[s
     places = answers[inside] - space.start
 
     def distance(first: Tensor, second: Tensor) -> Tensor:
-        gap = (first - second).abs()
-        return torch.minimum(gap, size - gap) if space.spelling.circular else gap
+        return (wrapped(first - second, size) if space.spelling.circular else first - second).abs()
 
     rows = []
     for layer, guessed in enumerate(guesses[inside].T):

@@ -89,13 +89,10 @@ class MinimalPeriods(Result):
     def figure(self) -> Figure:
         added = [f"+ {wave_name(self.provenance, period).split()[1]}" for period in self.table["period"]]
         names = {"accuracy": "only these", "excluded_accuracy": "all but these", "control_accuracy": "random ones"}
-        table = charts.series(self.table.assign(added=added), names, "accuracy")
-        wave = "frequency" if self.provenance.get("circular") else "period"
+        table, wave = self.table.assign(added=added), "frequency" if self.provenance.get("circular") else "period"
         labels = {"added": f"{wave} added", "accuracy": "test accuracy among the numbers"}
         title = "Smallest set of frequencies" if wave == "frequency" else self.title
-        figure = charts.chart(
-            "line", table, "added", "accuracy", color="series", labels=labels, percent=True, title=title
-        )
+        figure = charts.lines(table, "added", names, "accuracy", labels=labels, percent=True, title=title)
         if not self.draws.empty:
             draws, marker = self.draws.query("control != 'real'"), {"color": CONTROL, "size": 5, "opacity": 0.5}
             places = [added[size - 1] for size in draws["size"]]
@@ -162,11 +159,8 @@ def minimal_periods(
         row = space.wave_columns(k) | {"component": k, "validation_accuracy": known.scores(chosen[:size]).accuracy}
         row |= scores.columns() | scores.change_columns(full)
         row["excluded_accuracy"] = held_out.without(chosen[:size]).accuracy
-        row |= {
-            "control_accuracy": drawn.mean(),
-            "control_accuracy_min": drawn.min(),
-            "control_accuracy_max": drawn.max(),
-        }
+        row["control_accuracy"] = drawn.mean()
+        row |= {"control_accuracy_min": drawn.min(), "control_accuracy_max": drawn.max()}
         excluded = {f"excluded_{name}": value for name, value in verdicts[size, "excluded_loss"].items()}
         rows.append(row | verdicts[size, "loss"] | excluded)
     if outside := len(study) - len(held_out.places):
@@ -219,19 +213,14 @@ def _against_random_sets(
     @cache
     def measures(group: tuple[int, ...]) -> dict[str, float]:
         kept, rest = logits.scores(group), logits.without(group)
-        return {
-            "accuracy": kept.accuracy,
-            "loss": kept.mean_loss,
-            "excluded_accuracy": rest.accuracy,
-            "excluded_loss": rest.mean_loss,
-        }
+        excluded = {"excluded_accuracy": rest.accuracy, "excluded_loss": rest.mean_loss}
+        return {"accuracy": kept.accuracy, "loss": kept.mean_loss, **excluded}
 
     def draw(names: list[Any], count: int) -> None:
         for size, measure in names:
             groups[size][1:] = map(tuple, study.draws(count).subsets(("kept", size), every, size, chosen[:size]))
-            contests[size, measure].draws["components"] = [
-                _SIGNS[measure] * measures(own)[measure] for own in groups[size][1:]
-            ]
+            effects = [_SIGNS[measure] * measures(own)[measure] for own in groups[size][1:]]
+            contests[size, measure].draws["components"] = effects
 
     contests = {}
     for size in range(1, len(chosen) + 1):

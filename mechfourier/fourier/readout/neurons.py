@@ -11,12 +11,10 @@ from torch import Tensor
 from mechfourier.core.edit import MAX_INDICES, Indices, Point
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result
-from mechfourier.core.verdicts import verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.readout.selection import one_token_answers
 from mechfourier.fourier.space import NumberSpace, wave_name
-from mechfourier.fourier.top_neurons import silence_top
-from mechfourier.fourier.wording import removal_sentences
+from mechfourier.fourier.top_neurons import silence_top, silencing_sentences
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.study import CONTROL_EXAMPLES, INTACT, Batch, Numbers, Study
@@ -48,21 +46,18 @@ class PeriodNeurons(Result):
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def summary(self) -> str:
-        without, share = self.removal.iloc[1], self.provenance["held_out_share"]
+        share = self.provenance["held_out_share"]
         return (
             f"The top {len(self.overview())} of {len(self.table):,} neurons give {share:.0%} "
-            f"of what {self._wave()} adds to the answer through the MLPs. {removal_sentences('them', without)} "
-            f"{verdict_sentences({'their removal': without.verdict}, beats='random neurons')}"
+            f"of what {self._wave()} adds to the answer through the MLPs. {silencing_sentences(self.removal)}"
         )
 
     def overview(self) -> pd.DataFrame:
         return self.table.head(self.provenance["top"])
 
     def figure(self) -> Figure:
-        table = self.overview()
-        table = table.assign(name=table["layer"].astype(str) + "." + table["neuron"].astype(str))
-        labels = {"name": "layer.neuron", "logit": "added to the answer's logit"}
-        return charts.chart("bar", table, "name", "logit", labels=labels, title=f"Neurons that write {self._wave()}")
+        label, title = "added to the answer's logit", f"Neurons that write {self._wave()}"
+        return charts.neuron_bars(self.overview(), "logit", label, title=title)
 
     def figures(self) -> list[Figure]:
         return [self.figure()] if self.draws.empty else [self.figure(), self.control_figure()]
@@ -72,7 +67,7 @@ class PeriodNeurons(Result):
         if self.draws.empty:
             raise InputError("This result holds no draws. Run it with controls=19.")
         title = f"Removing the neurons that write {self._wave()}"
-        return beside_draws(self.removal.iloc[1:2], self.draws, "removed", "damage", label="rise in loss", title=title)
+        return beside_draws(self.removal.iloc[1:2], self.draws, "removed", "damage", title=title)
 
     def _wave(self) -> str:
         return wave_name(self.provenance, self.provenance["period"])

@@ -12,6 +12,7 @@ from torch import Tensor
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.options import options
 from mechfourier.core.result import Result
+from mechfourier.core.tables import long_table
 from mechfourier.data import Problems
 from mechfourier.fourier.readout.lens import stream_logits, stream_points
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
@@ -20,7 +21,6 @@ from mechfourier.plots import number_line
 from mechfourier.study import Numbers, Study
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class NumberLogits(Result):
     """The `logit` of each `number` by `site` and `layer`, for one prompt."""
 
@@ -81,11 +81,9 @@ def number_logits(
             numbers from 0.
     """
     space, logits, facts = _read(model, prompt, convention, numbers)
-    table = pd.DataFrame(stream_points(Study(model).parts)).merge(
-        pd.DataFrame({"number": space.spelling.values}), how="cross"
-    )
-    table["logit"] = logits.flatten().numpy()
-    return NumberLogits(table=table, provenance=facts, notes=space.notes)
+    parts = Study(model).parts
+    axes = {"site": [*parts.writers(), "resid"], "layer": parts.layers(), "number": space.spelling.values}
+    return NumberLogits(table=long_table(axes, logit=logits), provenance=facts, notes=space.notes)
 
 
 def reconstruct(

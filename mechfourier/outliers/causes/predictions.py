@@ -19,7 +19,7 @@ from mechfourier.core.verdicts import VERDICT_COLUMNS, listed
 from mechfourier.data import Counts
 from mechfourier.outliers.causes.frequency import count_table, coverage_notes
 from mechfourier.outliers.causes.tagging import Tagger, spacy_tagger, tags_of
-from mechfourier.outliers.causes.tracking import FEWEST_TOKENS
+from mechfourier.outliers.causes.tracking import check_enough
 from mechfourier.outliers.dimensions.trials import NONE, RANDOM, Removals, by_removed, removal_verdicts, spoken
 from mechfourier.outliers.dimensions.zeroing import checked_dims, removal_points
 from mechfourier.plots import charts
@@ -267,20 +267,12 @@ def _weigh(
         return torch.nn.functional.one_hot(positions, longest) * (1 + logits.argmax(1).cpu())[:, None]
 
     def derive(_name: Any, scores: Scores, intact: Scores) -> dict[str, Any]:
-        if (count := int(intact.count.sum())) < FEWEST_TOKENS:
-            raise InputError(
-                f"There is too little data: a share of predictions needs at least {FEWEST_TOKENS}, and this gives "
-                f"{count}. Sixteen short paragraphs are enough."
-            )
+        check_enough(int(intact.count.sum()), "a share of predictions")
         return measure(scores, intact)
 
-    how: dict[str, Any] = {
-        "observe": {"tokens": predicted},
-        "derive": derive,
-        "measure": "statistic",
-        "direction": "rise",
-    }
-    evidence = study.weigh(removals.rows(controls, test_each=test_each), controls=controls, label="Predictions", **how)
+    aim: dict[str, Any] = {"derive": derive, "measure": "statistic", "direction": "rise", "label": "Predictions"}
+    trials = removals.rows(controls, test_each=test_each)
+    evidence = study.weigh(trials, observe={"tokens": predicted}, controls=controls, **aim)
     return replace(evidence, provenance=provenance(**evidence.provenance, dims=removals.dims))
 
 

@@ -1,6 +1,5 @@
 """How the dimensions set rare tokens apart from frequent ones."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar, Unpack
 
 import pandas as pd
@@ -27,7 +26,6 @@ from mechfourier.study import Batch
 _SMALLEST_GROUP = 5
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class FrequencyGeometry(Result):
     """By `layer` and `dim`: its mean on `rare` and on `frequent` tokens, and its `share` of the squared `distance`
     between the two groups' mean states. Rows marked `control` are random dimensions."""

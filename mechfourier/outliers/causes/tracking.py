@@ -19,7 +19,8 @@ STRONGEST: Glossary = {
     "special_tokens": ("label", "Whether special tokens, such as [CLS], are counted."),
     "random_max": ("number", "The most that a random dimension reaches, in magnitude, where it is strongest."),
 }
-FEWEST_TOKENS = 10
+_FEWEST_TOKENS = 10
+_MORE_TEXT = "Sixteen short paragraphs are enough."
 
 
 class Reading(TypedDict, total=False):
@@ -55,16 +56,8 @@ class Tracking:
         return self.study.total(function, positions="all", skip_massive=self._skip_massive, label=label, **options)
 
     def check_enough(self, count: float, purpose: str, kind: str = "tokens") -> None:
-        if count < FEWEST_TOKENS:
-            remedy = "Sixteen short paragraphs are enough."
-            if self._skip_massive:
-                remedy = (
-                    "skip_massive=True leaves out each token with a massive value. Give more data, or leave it off."
-                )
-            raise InputError(
-                f"There is too little data: {purpose} needs at least {FEWEST_TOKENS} {kind}, and this gives "
-                f"{count:.0f}. {remedy}"
-            )
+        skipping = "skip_massive=True leaves out each token with a massive value. Give more data, or leave it off."
+        check_enough(count, purpose, kind, skipping if self._skip_massive else _MORE_TEXT)
 
     def table(self, axes: dict[str, Any], **values: Any) -> pd.DataFrame:
         """A row for each combination of some axes, of which "dim" is one, and a column for each array with those."""
@@ -75,6 +68,12 @@ class Tracking:
     def provenance(self, **facts: Any) -> dict[str, Any]:
         own = {"dims": self.dims, "controls": self._controls, "skip_massive": self._skip_massive}
         return self.study.provenance(**own | facts)
+
+
+def check_enough(count: float, purpose: str, kind: str = "tokens", remedy: str = _MORE_TEXT) -> None:
+    if count < _FEWEST_TOKENS:
+        needs = f"{purpose} needs at least {_FEWEST_TOKENS} {kind}"
+        raise InputError(f"There is too little data: {needs}, and this gives {count:.0f}. {remedy}")
 
 
 def strongest(table: pd.DataFrame, value: str) -> pd.DataFrame:

@@ -3,7 +3,9 @@
 import pandas as pd
 import torch
 
+from mechfourier.core.massive import RATIO, SIZE
 from mechfourier.core.reading import Glossary
+from mechfourier.core.tables import table_of
 from mechfourier.outliers.causes.geometry import ANISOTROPIC, cosine_parts, direction_sums
 from mechfourier.study import Batch, Tally
 
@@ -14,7 +16,6 @@ CRITERIA: Glossary = {
     "rogue_share": ("share", "Its largest part of a layer's mean cosine (Timkey and van Schijndel)."),
 }
 _EMERGENT_SIZE, _EMERGENT_LAYERS, _EMERGENT_POSITIONS = 6, 0.25, 0.06
-_MASSIVE_SIZE, _MASSIVE_RATIO = 100, 1000
 
 
 def tally_criteria(batch: Batch) -> Tally:
@@ -23,10 +24,9 @@ def tally_criteria(batch: Batch) -> Tally:
     sizes, massive = states.abs(), []
     for own in batch.by_row(sizes):  # Against the median of the same sequence and layer.
         largest, median = own.amax(0), own.transpose(0, 1).flatten(1).median(1, keepdim=True).values
-        massive.append((largest > _MASSIVE_SIZE) & (largest >= _MASSIVE_RATIO * median))
-    sums = direction_sums(states, torch.ones_like(states[:1, 0])) | {
-        "positions": (sizes >= _EMERGENT_SIZE).any(1).sum(0)
-    }
+        massive.append((largest > SIZE) & (largest >= RATIO * median))
+    sums = direction_sums(states, torch.ones_like(states[:1, 0]))
+    sums["positions"] = (sizes >= _EMERGENT_SIZE).any(1).sum(0)
     return Tally(sums, {"largest": sizes.amax(0), "massive": torch.cat(massive).any(0)})
 
 
@@ -36,10 +36,9 @@ def criteria_table(total: Tally) -> pd.DataFrame:
     at_positions = total.sums["positions"] / total.sums["count"] >= _EMERGENT_POSITIONS
     (parts,) = cosine_parts(total.sums)
     anisotropy = parts.sum(1, keepdim=True)
-    columns = {
-        "largest": total.maxima["largest"].amax(0),
-        "emergent": in_layers & at_positions,
-        "massive": total.maxima["massive"],
-        "rogue_share": torch.where(anisotropy >= ANISOTROPIC, parts / anisotropy, 0).amax(0),
-    }
-    return pd.DataFrame({name: values.numpy() for name, values in columns.items()})
+    return table_of(
+        largest=total.maxima["largest"].amax(0),
+        emergent=in_layers & at_positions,
+        massive=total.maxima["massive"],
+        rogue_share=torch.where(anisotropy >= ANISOTROPIC, parts / anisotropy, 0).amax(0),
+    )

@@ -1,7 +1,6 @@
 """How much some dimensions matter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -24,7 +23,6 @@ from mechfourier.study import CONTROL_EXAMPLES, INTACT, Study, Sweep
 _VERBS = {"zero": "Zeroing", "mean": "Putting in the mean", "clamp": "Clamping"}
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Damage(Sweep):
     """A `Sweep` whose conditions are named by their `method` and by what is `removed`.
 

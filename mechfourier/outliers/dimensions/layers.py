@@ -54,7 +54,7 @@ class LayerDamage(Result):
         return Damage(table=self.tested).overview()
 
     def figure(self) -> Figure:
-        labels = {"damage": "rise in loss", "layer": "the one layer in which it is removed"}
+        labels = {"layer": "the one layer in which it is removed"}
         return charts.chart("line", self.table, "layer", "damage", color="removed", labels=labels, title=self.title)
 
     def figures(self) -> list[Figure]:
@@ -65,7 +65,7 @@ class LayerDamage(Result):
             for rows in (self.tested, self.draws)
         )
         title = "The worst layers, on the half of the data that did not choose them"
-        return [self.figure(), beside_draws(real, draws, "row", "damage", label="rise in loss", title=title)]
+        return [self.figure(), beside_draws(real, draws, "row", "damage", title=title)]
 
 
 def layer_damage(

@@ -13,6 +13,7 @@ from mechfourier.core.edit import Sites
 from mechfourier.core.errors import InputError, check_at_least
 from mechfourier.core.reading import Glossary
 from mechfourier.core.result import Result, provenance
+from mechfourier.core.tables import long_table
 from mechfourier.core.verdicts import listed
 from mechfourier.outliers.dimensions.zeroing import by_layer, removal_points, sites_of
 from mechfourier.plots import dimensions
@@ -86,9 +87,8 @@ def norm_weights(model: Any, *, sigma: float = 3.0, norms: Sites | None = None) 
     odd_gain, odd_bias = columns["gain_sigmas"].abs() > sigma, columns["bias_sigmas"].abs() > sigma
     both, either = (odd_gain & odd_bias).sum(0).numpy(), (odd_gain | odd_bias).sum(0).numpy()
     dims = pd.DataFrame({"dim": range(parts.d_model)})
-    table = pd.DataFrame({"layer": list(last_norm)}).merge(dims, how="cross")
     return NormWeights(
-        table=table.assign(**{name: values.flatten().numpy() for name, values in columns.items()}),
+        table=long_table({"layer": list(last_norm), "dim": range(parts.d_model)}, **columns),
         rules=dims.assign(
             both_layers=both, both_rule=2 * both >= len(last_norm), either_layers=either, either_rule=either > 3
         ),

@@ -123,7 +123,7 @@ class MassiveActivations(Result):
         figures = [self.figure(), plots.kurtosis_by_layer(self.layers, has_massive=bool(self.dims))]
         if self.dims:
             title, changed = "Replacing the massive values", self.tests.iloc[1:]
-            figures.append(beside_draws(changed, self.draws, "condition", "damage", label="rise in loss", title=title))
+            figures.append(beside_draws(changed, self.draws, "condition", "damage", title=title))
         return figures
 
     def _layer_limits(self) -> pd.Series:

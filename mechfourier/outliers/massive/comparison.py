@@ -1,6 +1,5 @@
 """Whether the massive dimensions are the outlier dimensions, and whether they track frequency in other tokens."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -27,7 +26,6 @@ _AS_OUTLIER = {OUTLIER: "is an outlier", NOT_ONE: "is no outlier", UNDECIDED: "m
 _DAMAGE = ["damage", "damage_low", "damage_high"]
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class MassiveDims(Result):
     """One row for each `dim` that is `massive` or an outlier: its `verdict`, and the `damage` of removing it.
 
@@ -65,7 +63,7 @@ class MassiveDims(Result):
 
     def figure(self) -> Figure:
         table = self.table.assign(kind=self.table["massive"].map({True: "massive", False: "not massive"}))
-        labels, title = {"dim": "dimension", "damage": "rise in loss"}, "Removing one dimension from the norms"
+        labels, title = {"dim": "dimension"}, "Removing one dimension from the norms"
         return charts.chart("bar", table, "dim", "damage", color="kind", labels=labels, barmode="relative", title=title)
 
 

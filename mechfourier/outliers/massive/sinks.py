@@ -14,6 +14,7 @@ from mechfourier.core.errors import InputError, check_at_least, check_count, war
 from mechfourier.core.massive import RATIO, SIZE, MassiveRule
 from mechfourier.core.result import Result
 from mechfourier.core.stats import ratio_columns
+from mechfourier.core.tables import long_table
 from mechfourier.outliers.massive.removal import MassiveEdit, limits_throughout
 from mechfourier.outliers.massive.survey import survey
 from mechfourier.plots import charts
@@ -82,15 +83,9 @@ class AttentionSinks(Result):
         names = {"attention": "first token", "to_learnt": "learnt sink"}
         names["attention_without"] = f"first token, {_WITHOUT}"
         panels = {column: name for column, name in names.items() if column in self.table}
-        return charts.heatmaps(
-            charts.series(self.table, panels, "share"),
-            "layer",
-            "head",
-            "share",
-            facet="series",
-            labels={"share": "attention"},
-            title=f"{self.title} in {self.provenance['model']}",
-        )
+        table, title = charts.series(self.table, panels, "share"), f"{self.title} in {self.provenance['model']}"
+        labels = {"share": "attention"}
+        return charts.heatmaps(table, "layer", "head", "share", facet="series", labels=labels, title=title)
 
 
 def attention_sinks(
@@ -154,10 +149,10 @@ def attention_sinks(
     if _WITHOUT in totals:
         columns["to_massive"] = intact["to_massive"]
         columns |= {f"{name}_without": totals[_WITHOUT].rows[name] for name in ("attention", "sinks")}
-    table = pd.MultiIndex.from_product(map(range, intact["sinks"].shape[1:]), names=["layer", "head"]).to_frame(False)
+    axes = {"layer": study.parts.layers(), "head": range(intact["sinks"].shape[-1])}
     rates = _rates_table(totals)
     return AttentionSinks(
-        table=table.assign(**{name: values.mean(0).flatten().numpy() for name, values in columns.items()}),
+        table=long_table(axes, **{name: values.mean(0) for name, values in columns.items()}),
         rate=float(rates["rate"][0]),
         rate_without=float(rates["rate"][1]) if _WITHOUT in totals else None,
         rates=rates,

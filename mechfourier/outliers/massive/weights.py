@@ -90,7 +90,7 @@ class SuperWeights(Result):
 
     def figure(self) -> Figure:
         title = f"Removing one weight of {self.module}" if self.module else "No candidate for a super weight"
-        return beside_draws(self._named(), self.draws, "entry", "damage", label="rise in loss", title=title)
+        return beside_draws(self._named(), self.draws, "entry", "damage", title=title)
 
     def figures(self) -> list[Figure]:
         return [] if self.table.empty else [self.figure()]
@@ -184,10 +184,8 @@ def _first_writer(study: Study, found: Survey) -> tuple[int, dict[int, Float[Ten
 
     def means(batch: Batch) -> dict[Any, Tensor]:
         """Each token counts with its value's sign, so that what feeds the value is positive."""
-        tokens, shares = (
-            table_of(piece=torch.tensor(batch.rows)[batch.owners], position=batch.positions),
-            dict[Any, Tensor](),
-        )
+        tokens = table_of(piece=torch.tensor(batch.rows)[batch.owners], position=batch.positions)
+        shares: dict[Any, Tensor] = {}
         for dim, own in firsts.groupby("dim"):
             signs = torch.tensor(tokens.merge(own, "left")["value"].fillna(0).to_numpy()).sign()
             shares |= {(dim, *point): signs.to(x) @ x / len(own) for point, x in batch.items()}
@@ -207,18 +205,13 @@ def _largest_suppliers(
     matrix: Float[Tensor, "neuron d_model"], inputs: dict[int, Float[Tensor, " neuron"]], count: int
 ) -> pd.DataFrame:
     """The entries whose weight times input is largest: what that `supplies`, and its `share` of a massive value."""
-    found = []
+    found, massive = [], torch.tensor(list(inputs))
     for neurons in inputs.values():
         amounts = neurons[:, None] * matrix
         column, row = _largest(amounts, count)
-        share = (amounts[column, row] / amounts.sum(0)[row]).where(
-            torch.isin(row, torch.tensor(list(inputs))), math.nan
-        )
-        found.append(
-            table_of(
-                row=row, column=column, weight=matrix[column, row], supplies=amounts[column, row].abs(), share=share
-            )
-        )
+        weight, amount, is_massive = matrix[column, row], amounts[column, row], torch.isin(row, massive)
+        share = (amount / amounts.sum(0)[row]).where(is_massive, math.nan)
+        found.append(table_of(row=row, column=column, weight=weight, supplies=amount.abs(), share=share))
     largest = pd.concat(found).sort_values("supplies", ascending=False, kind="stable")
     return largest.drop_duplicates(["row", "column"], ignore_index=True).head(count)
 

@@ -44,15 +44,10 @@ class ChannelRanges(Result):
         return self.table.nlargest(10, "ratio")
 
     def figure(self) -> Figure:
-        table = self.table.assign(order=range(len(self.table)))
-        table = charts.series(table, {"largest": "widest channel", "median": "median channel"}, "magnitude")
+        table, names = self.table.reset_index(names="order"), {"largest": "widest channel", "median": "median channel"}
         labels = {"order": "linear layer, in order", "magnitude": "largest magnitude"}
-        options: dict[str, Any] = {
-            "labels": labels,
-            "hover_data": {"module": True, "channel": True},
-            "title": self.title,
-        }
-        return charts.chart("scatter", table, "order", "magnitude", color="series", log_y=True, **options)
+        options: dict[str, Any] = {"labels": labels, "hover_data": {"module": True, "channel": True}, "log_y": True}
+        return charts.lines(table, "order", names, "magnitude", kind="scatter", title=self.title, **options)
 
 
 def channel_ranges(

@@ -73,10 +73,8 @@ def lens_agreement(
         seed: Fixes the shuffles.
     """
     check_planes(planes)
-    study, controls = (
-        Study(model, numbers=planes.circle if numbers is None else numbers, seed=seed),
-        scramble_count(controls),
-    )
+    study = Study(model, numbers=planes.circle if numbers is None else numbers, seed=seed)
+    controls = scramble_count(controls)
     if planes.site not in STREAM_SITES or planes.writers.shape[-1] != study.parts.d_model:
         raise InputError(
             f"The lens reads the residual stream of {study.parts.name}, and these planes do not lie in it."

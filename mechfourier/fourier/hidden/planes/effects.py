@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from mechfourier.core.edit import Indices, as_indices
+from mechfourier.core.edit import Indices
 from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
 from mechfourier.core.verdicts import FOUND, NOT_FOUND, UNDECIDED, UNTESTED, untested, verdict_sentences
 from mechfourier.data import Problems
+from mechfourier.fourier.arguments import bounded
 from mechfourier.fourier.hidden.planes.experiment import USED, Change, Experiment, labels, rows_of, unit_of
 from mechfourier.fourier.hidden.planes.quantities import numbered, one_for_each
 from mechfourier.fourier.hidden.planes.result import Planes
@@ -139,7 +140,8 @@ def plane_effects(
     """
     problems = numbered(model, problems, numbers)
     experiment, answers = Experiment(model, planes, problems, layers, controls, numbers=numbers, seed=seed), {}
-    for shift in _checked_shifts(planes, shifts):
+    usual = [shift * unit_of(planes) for shift in _SHIFTS]
+    for shift in usual if shifts is None else bounded("shifts", shifts, _MOST_SHIFTS):
         moved = [answer + shift for answer in problems.answers] if answers_after is None else answers_after(shift)
         answers[shift] = one_for_each(problems, moved, "answers_after")
     subjects, changes = [own for own in (planes, planes.decoy) if own is not None], dict[Change, Any]()
@@ -179,15 +181,6 @@ def plane_effects(
         provenance=experiment.study.provenance(**facts),
         notes=experiment.notes,
     )
-
-
-def _checked_shifts(planes: Planes, given: Indices | None) -> Sequence[int]:
-    if given is None:
-        return [shift * unit_of(planes) for shift in _SHIFTS]
-    shifts = as_indices("shifts", given, negative=True)
-    if not 1 <= len(shifts) <= _MOST_SHIFTS:
-        raise InputError(f"shifts= must list from 1 to {_MOST_SHIFTS} shifts.")
-    return shifts
 
 
 def _verdict(row: dict[str, Any]) -> str:

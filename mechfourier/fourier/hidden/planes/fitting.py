@@ -10,7 +10,7 @@ from torch import Tensor
 from mechfourier.core.edit import SITES, Indices, Point, Positions
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.data import Problems
-from mechfourier.fourier.hidden.operands import one_position
+from mechfourier.fourier.arguments import one_position
 from mechfourier.fourier.hidden.planes.quantities import (
     Quantity,
     QuantityLike,
@@ -24,7 +24,8 @@ from mechfourier.fourier.hidden.planes.regression import Sample, Target, own_sha
 from mechfourier.fourier.hidden.planes.result import Planes
 from mechfourier.fourier.hidden.planes.scan import MOST_FOUND, scan_periods
 from mechfourier.fourier.hidden.reading import SCRAMBLES, Ridge, Tokens, scramble_count
-from mechfourier.fourier.hidden.waves import Periods, Waves, as_periods, moments, ridge_of, with_frequencies
+from mechfourier.fourier.hidden.waves import Waves, as_periods, moments, ridge_of, with_frequencies
+from mechfourier.fourier.space import Periods
 from mechfourier.study import Batch, Numbers, Spelling, Study
 
 _FEWEST_PROBLEMS = 12

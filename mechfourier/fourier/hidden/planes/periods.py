@@ -29,7 +29,7 @@ from mechfourier.fourier.hidden.planes.quantities import numbered
 from mechfourier.fourier.hidden.planes.result import Planes
 from mechfourier.fourier.hidden.waves import centred, named, with_frequencies
 from mechfourier.plots import planes as plots
-from mechfourier.plots.spectra import wave_names
+from mechfourier.plots.spectra import PLURALS, axis_name, wave_names
 from mechfourier.study import INTACT, Numbers, Scores, Study
 
 _APART = 0.8
@@ -71,7 +71,7 @@ class PeriodEffects(Result):
         sentences.append(verdict_sentences(verdicts, beats="random pushes"))
         alone = self.table.groupby("period")["moved_alone"].max().dropna()
         if len(alone):
-            plural = "frequencies" if "frequency" in self.table else "periods"
+            plural = PLURALS[axis_name(self.table)]
             finding = "act apart" if (alone >= _APART).all() else "do not all act apart"
             shares = listed(f"{share:.0%} for {names[period]}" for period, share in alone.items())
             sentences.append(f"The {plural} {finding}: one remainder moves and the others stay in at most {shares}.")

@@ -18,9 +18,10 @@ from mechfourier.core.projection import LowRankMap, null_projection
 from mechfourier.core.result import Result
 from mechfourier.fourier.hidden.planes.edits import OnPlanes, PlaneRemoval
 from mechfourier.fourier.hidden.reading import GLOSSARY, best_rows, failures
-from mechfourier.fourier.hidden.waves import Periods, Waves, as_periods, named
+from mechfourier.fourier.hidden.waves import Waves, as_periods, named
+from mechfourier.fourier.space import Periods
 from mechfourier.plots import planes as plots
-from mechfourier.plots.spectra import wave_names
+from mechfourier.plots.spectra import PLURALS, wave_names
 from mechfourier.study import Intervention
 
 _SHOWN = ["frequency", "period", "layer", "readable", "readable_from", "r2", "r2_low", "r2_high", "token_r2"]
@@ -155,7 +156,7 @@ class Planes(Result):
         return int(self.table.groupby("layer")["r2"].mean().fillna(-math.inf).idxmax())
 
     def summary(self) -> str:
-        wave, plural = ("period", "periods") if self.circle is None else ("frequency", "frequencies")
+        plural = PLURALS[wave := "period" if self.circle is None else "frequency"]
         if not self.periods:
             return f"For {self._subject}, no {wave} is read better than from the tokens and in a scrambled order."
         best = self.overview()
@@ -166,7 +167,8 @@ class Planes(Result):
             most = best["r2"][best["readable"]].max()
             kind = plural if best["readable"].sum() > 1 else wave
             sentences = [f"The waves of {self._subject} are readable at {kind} {'; '.join(read)}."]
-            sentences.append(f"They reach an R² of {most:.2f}, beyond the prompt's own tokens and a scrambled order.")
+            order = " and a scrambled order" if best["p_value"].notna().any() else ". No scrambled order was drawn"
+            sentences.append(f"They reach an R² of {most:.2f}, beyond the prompt's own tokens{order}.")
         for reason, own in failures(best, "r2"):
             sentences.append(f"{(wave if len(own) == 1 else plural).capitalize()} {named(own[wave])} {reason}.")
         if self.decoy is not None and len(also := self.decoy.overview().query("readable")):

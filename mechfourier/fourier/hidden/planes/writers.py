@@ -13,13 +13,12 @@ from torch import Tensor
 from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result
-from mechfourier.core.verdicts import check_controls, listed, verdict_sentences
+from mechfourier.core.verdicts import check_controls, listed
 from mechfourier.data import Problems
 from mechfourier.fourier.hidden.planes.experiment import check_planes, fresh_study
 from mechfourier.fourier.hidden.planes.result import Planes
 from mechfourier.fourier.hidden.waves import with_frequencies
-from mechfourier.fourier.top_neurons import silence_top
-from mechfourier.fourier.wording import removal_sentences
+from mechfourier.fourier.top_neurons import silence_top, silencing_sentences
 from mechfourier.plots import charts
 from mechfourier.plots import planes as plots
 from mechfourier.plots.spectra import wave_names
@@ -59,10 +58,9 @@ class PlaneWriters(Result):
             largest.append(f"{_SITE_NAMES[str(site)]}{place} (up to {own['share'].max():.0%} of {waves})")
         sentences = [f"In layer {facts['layer']}, the planes of {facts['subject']} come most from {listed(largest)}."]
         if len(self.removal):
-            without, share = self.removal.iloc[1], facts["neuron_share"]
+            share = facts["neuron_share"]
             sentences.append(f"The top {len(self.neurons)} neurons write {share:.0%} of the mean plane.")
-            sentences.append(removal_sentences("them", without))
-            sentences.append(verdict_sentences({"their removal": without.verdict}, beats="random neurons"))
+            sentences.append(silencing_sentences(self.removal))
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
@@ -76,18 +74,9 @@ class PlaneWriters(Result):
     def figures(self) -> list[Figure]:
         if self.neurons.empty:
             return [self.figure()]
-        table = self.neurons.head(40)
-        table = table.assign(
-            name=table["layer"].astype(str) + "." + table["neuron"].astype(str),
-            period=table["period"].map(wave_names(self.table)),
-        )
-        labels = {"name": "layer.neuron", "share": "share of its main plane"}
-        options: dict[str, Any] = {"barmode": "relative", "category_orders": {"name": table["name"].tolist()}}
-        title = "The neurons that write most"
-        bars = charts.chart(
-            "bar", table, "name", "share", color="period", labels=labels, percent=True, title=title, **options
-        )
-        return [self.figure(), bars]
+        table = self.neurons.assign(period=self.neurons["period"].map(wave_names(self.table))).head(40)
+        label, title = "share of its main plane", "The neurons that write most"
+        return [self.figure(), charts.neuron_bars(table, "share", label, color="period", percent=True, title=title)]
 
 
 def plane_writers(
@@ -178,9 +167,8 @@ def _shares(
     variance, shares = planes._waves.by_period(covariations["read"].diagonal()), {}
     if not (variance > 1e-9).any():
         raise InputError(f"In layer {layer} the planes hold the same for all these problems, so nothing writes them.")
+    variance = variance.where(variance > 1e-9, torch.nan)
     for point in points:
         writes = study.parts.projection(point).cpu().double() @ reader if point.site == "neuron" else reader
-        shares[point] = planes._waves.by_period(covariations[point] * writes) / variance.where(
-            variance > 1e-9, torch.nan
-        )
+        shares[point] = planes._waves.by_period(covariations[point] * writes) / variance
     return shares
