@@ -140,8 +140,8 @@ def outlier_overlap(
         space.wave_columns(frequency) | share | ratio_columns("kept", after[:, wave], before[:, wave])
         for wave, (frequency, share) in enumerate(zip(choice.frequencies, shares, strict=True))
     ]
-    scores = evidence.table(lambda name: {"removed": "none" if name == INTACT else name})
-    draws = evidence.draws(lambda name: {"period": name}).query("period != 'dims'").to_dict("records")
+    scores = evidence.table({"removed": "none"})
+    draws = evidence.draws({"period": None}).query("period != 'dims'").to_dict("records")
     return Overlap(
         table=pd.DataFrame(rows).join(scores[2:].reset_index(drop=True).loc[:, "control":]),
         scores=scores[:2].loc[:, ~scores.columns.str.contains("kept")].astype({"removed": str}),

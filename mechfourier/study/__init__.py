@@ -1,7 +1,7 @@
 """The workbench: all that an analysis is built from. Ours import nothing else, so they have no powers that you lack."""
 
 from mechfourier.data.spelling import Numbers, Spelling
-from mechfourier.engine.answers import COMPETENT, competence_notes
+from mechfourier.engine.answers import COMPETENT
 from mechfourier.engine.scoring import INTACT, Scores
 from mechfourier.engine.tally import Tally
 from mechfourier.interventions.controls import Draws
@@ -35,6 +35,5 @@ __all__ = [
     "Tally",
     "Trial",
     "as_series",
-    "competence_notes",
     "tokenizer_of",
 ]

@@ -18,9 +18,10 @@ from mechfourier.fourier.filters.filter import Filter, Steering
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberSpace
 from mechfourier.fourier.wording import removal_sentences
 from mechfourier.interventions import MODULES
-from mechfourier.study import CONTROL_EXAMPLES, INTACT, Numbers, Parts, Study, Sweep
+from mechfourier.study import CONTROL_EXAMPLES, Numbers, Parts, Study, Sweep
 
 LEAKAGE = ("share", "The share of the change to the spectrum that lands on other periods.")
+_LABELS = {"removed": "none", "sites": "none"}
 _BANDS = {"low": "the long periods", "high": "the short periods"}
 _BANDS_ON_A_CIRCLE = {"low": "the low frequencies", "high": "the high frequencies"}
 _PLACES = {"both": "both modules", "attn": "attention", "mlp": "the MLPs", "resid": "the residual"}
@@ -119,15 +120,11 @@ def ablate(
     if filters is None and spaces[0].spelling.ids:
         notes.append(f"The low band is the frequencies up to {spaces[0].band('low', cutoff_period)[-1]}.")
     facts = spaces[-1].facts() | {"cutoff_period": cutoff_period, "filters": list(map(repr, conditions.values()))}
-    return Ablation.of(evidence, _labels, notes=notes, **facts).assign(
+    return Ablation.of(evidence, _LABELS, notes=notes, **facts).assign(
         rank=[0, *ranks],
         norm_removed=[0, *(math.sqrt(lost / met) if met else math.nan for lost, met in squares)],
         leakage=[math.nan, *leakages],
     )
-
-
-def _labels(name: Any) -> dict[str, str]:
-    return dict(zip(("removed", "sites"), ("none", "none") if name == INTACT else name, strict=True))
 
 
 def _named_filters(

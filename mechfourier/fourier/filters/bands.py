@@ -8,9 +8,9 @@ from typing import Any, Unpack
 
 from mechfourier.core.edit import Indices, as_indices, as_list
 from mechfourier.core.errors import InputError, check_count
+from mechfourier.core.fingerprint import abridged
 from mechfourier.fourier.filters.filter import Filter, FilterOptions, Holder, Steering
 from mechfourier.fourier.space import CUTOFF_PERIOD, NumberLine, Periods
-from mechfourier.interventions import abridged
 
 
 def low_pass(*, cutoff_period: float = CUTOFF_PERIOD, **options: Unpack[FilterOptions]) -> Filter:

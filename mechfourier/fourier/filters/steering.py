@@ -26,10 +26,11 @@ from mechfourier.fourier.turning import Turn, turn_columns, weigh_turns
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.plots.theme import SITE_NAMES
-from mechfourier.study import CONTROL_EXAMPLES, INTACT, Evidence, Numbers, Study
+from mechfourier.study import CONTROL_EXAMPLES, Evidence, Numbers, Study
 
 _MOST_SHIFTS = 1000
 _MOST_SURVEYED = 128
+_LABELS = {"layer": None, "shift": 0}
 _MOVED = "predictions at answer + shift"
 
 
@@ -194,7 +195,7 @@ def steering_test(
         table=_table(together).drop(columns="layer").assign(offline=offline),
         by_layer=by_layer,
         best_layer=_table(*best) if best else pd.DataFrame(),
-        draws=concatenated(*(own.draws(_labels) for own in (together, *best))).astype({"layer": "Int64"}),
+        draws=concatenated(*(own.draws(_LABELS) for own in (together, *best))).astype({"layer": "Int64"}),
         provenance=provenance(**together.provenance | choice.facts | facts),
         notes=choice.notes + together.notes,
     )
@@ -239,11 +240,8 @@ def _by_layer(
     return table, [weigh_turns(testing.at_most(options["control_examples"]), turns(best), label="Steering", **options)]
 
 
-def _labels(name: Any) -> dict[str, Any]:
-    return dict(zip(("layer", "shift"), (None, 0) if name == INTACT else name, strict=True))
-
-
 def _table(evidence: Evidence) -> pd.DataFrame:
     """A row for each shift: what moved, and then the evidence table's controls and verdict."""
-    moved = pd.DataFrame([_labels(name) | turn_columns(evidence, [name]) for name in list(evidence.scores)[1:]])
-    return moved.join(evidence.table()[1:].reset_index(drop=True).loc[:, "control":])
+    table = evidence.table(_LABELS)[1:].reset_index(drop=True)
+    moved = pd.DataFrame(turn_columns(evidence, [name]) for name in list(evidence.scores)[1:])
+    return table[list(_LABELS)].astype({"layer": "Int64"}).join([moved, table.loc[:, "control":]])

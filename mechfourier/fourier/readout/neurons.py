@@ -17,7 +17,7 @@ from mechfourier.fourier.space import NumberSpace, wave_name
 from mechfourier.fourier.top_neurons import silence_top, silencing_sentences
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
-from mechfourier.study import CONTROL_EXAMPLES, INTACT, Batch, Numbers, Study
+from mechfourier.study import CONTROL_EXAMPLES, Batch, Numbers, Study
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -122,14 +122,10 @@ def period_neurons(
     table = table.assign(share=table["logit"] / table["logit"].sum(), silenced=table.index.isin(best))
     facts = {"period": space.period_of(frequency), "top": top, "chosen_on": len(choosing), "scored_on": len(testing)}
     facts["held_out_share"] = on_testing["logit"][best].sum() / on_testing["logit"].sum()
-
-    def labels(name: str) -> dict[str, str]:
-        return {"removed": "none" if name == INTACT else name}
-
     return PeriodNeurons(
         table=table.reset_index().sort_values("logit", ascending=False, ignore_index=True),
-        removal=evidence.table(labels),
-        draws=evidence.draws(labels),
+        removal=evidence.table({"removed": "none"}),
+        draws=evidence.draws({"removed": "none"}),
         provenance=study.provenance(**space.facts(), **facts, controls=controls),
         notes=list(dict.fromkeys(space.notes + notes + evidence.notes)),
     )

@@ -20,7 +20,7 @@ from mechfourier.data import Counts
 from mechfourier.outliers.causes.frequency import count_table, coverage_notes
 from mechfourier.outliers.causes.tagging import Tagger, spacy_tagger, tags_of
 from mechfourier.outliers.causes.tracking import check_enough
-from mechfourier.outliers.dimensions.trials import NONE, RANDOM, Removals, by_removed, removal_verdicts, spoken
+from mechfourier.outliers.dimensions.trials import NONE, RANDOM, Removals, removal_verdicts, spoken
 from mechfourier.outliers.dimensions.zeroing import checked_dims, removal_points
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
@@ -29,6 +29,7 @@ from mechfourier.study import CONTROL_EXAMPLES, INTACT, Evidence, Scores, Study
 _NO_COUNT = -1
 _ONE_IN = 7
 """So few of a decoder's predictions are put into its text, which is as many as an encoder has masks."""
+_LABELS = {"removed": NONE}
 _TESTS = ["control", "draws", *VERDICT_COLUMNS]
 
 
@@ -177,12 +178,12 @@ def prediction_frequency(
     evidence = _weigh(study, dims, measure, controls, test_each)
     coverage = [float(own["known"].sum() / own.count.sum()) for own in evidence.scores.values()]
     notes = coverage_notes(coverage[0])
-    means = _as_shifts(evidence.table(by_removed))
+    means = _as_shifts(evidence.table(_LABELS))
     means = means.assign(log10_count=means["statistic"], coverage=coverage)
     return PredictionFrequency(
         table=_shares(evidence, "log10_count"),
         means=means[["removed", "log10_count", "shift", "shift_low", "shift_high", "coverage", *_TESTS]],
-        draws=_as_shifts(evidence.draws(by_removed)),
+        draws=_as_shifts(evidence.draws(_LABELS)),
         provenance=evidence.provenance,
         notes=notes + evidence.notes,
     )
@@ -239,8 +240,8 @@ def prediction_tags(
     evidence = _weigh(study, dims, measure, controls, test_each)
     return PredictionTags(
         table=_shares(evidence, "tag"),
-        p_values=evidence.table(by_removed)[1:][["removed", *_TESTS]].reset_index(drop=True),
-        draws=_as_shifts(evidence.draws(by_removed)),
+        p_values=evidence.table(_LABELS)[1:][["removed", *_TESTS]].reset_index(drop=True),
+        draws=_as_shifts(evidence.draws(_LABELS)),
         provenance=evidence.provenance,
         notes=evidence.notes,
     )
@@ -289,7 +290,7 @@ def _shares(evidence: Evidence, column: str) -> pd.DataFrame:
         for index, category in enumerate(categories):
             share = ratio_columns("share", counts[:, index], counts.sum(1))
             shift = ratio_columns("shift", counts[:, index] - intact[:, index], counts.sum(1))
-            rows.append(by_removed(name) | {column: category} | share | shift)
+            rows.append({"removed": NONE if name == INTACT else name, column: category} | share | shift)
     return pd.DataFrame(rows)
 
 

@@ -18,8 +18,9 @@ from mechfourier.outliers.dimensions.trials import (
 )
 from mechfourier.outliers.dimensions.yardstick import Yardstick
 from mechfourier.outliers.dimensions.zeroing import METHODS, change_for, checked_dims, removal_points, sites_of
-from mechfourier.study import CONTROL_EXAMPLES, INTACT, Study, Sweep
+from mechfourier.study import CONTROL_EXAMPLES, Study, Sweep
 
+_LABELS = {"method": NONE, "removed": NONE}
 _VERBS = {"zero": "Zeroing", "mean": "Putting in the mean", "clamp": "Clamping"}
 
 
@@ -109,12 +110,7 @@ def dim_damage(
         rows = Removals(study, dims, points, change_for(method, study, points)).rows(controls, test_each=test_each)
         trials |= {(method, removed): trial for removed, trial in rows.items()}
     evidence = yardstick.weigh(study, trials, controls=controls, control_examples=control_examples, label="Damage")
-    return Damage.of(evidence, _labels, dims=dims, layers=layers, norms=sites_of(points))
-
-
-def _labels(name: Any) -> dict[str, str]:
-    method, removed = (NONE, NONE) if name == INTACT else name
-    return {"method": method, "removed": removed}
+    return Damage.of(evidence, _LABELS, dims=dims, layers=layers, norms=sites_of(points))
 
 
 def damage_trend(model: Any, data: Any, dims: Indices, **sampling: Any) -> pd.DataFrame:

@@ -17,6 +17,7 @@ from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
 from mechfourier.study import INTACT, Study
 
+_LABELS = {"removed": NONE, "layer": -1}
 _SCORES = ["removed", "layer", "loss", "accuracy", "damage", "damage_low", "damage_high"]
 
 
@@ -122,13 +123,8 @@ def layer_damage(
         losses = {name: survey.scores[name].take(choosing.rows).mean_loss for name in trials}
         worst = [max(((own, layer) for layer in layers), key=losses.__getitem__) for own in removals if own != RANDOM]
         test = yardstick.weigh(testing, {name: trials[name] for name in worst}, controls=controls, label="Worst layers")
-        tested, draws, notes = test.table(_labels)[1:].reset_index(drop=True), test.draws(_labels), test.notes
+        tested, draws, notes = test.table(_LABELS)[1:].reset_index(drop=True), test.draws(_LABELS), test.notes
     options = {"dims": dims, "method": method, "norms": sites_of(points)}
     facts = survey.provenance | {"controls": controls, "intact_loss": survey.scores[INTACT].mean_loss}
-    table = survey.table(_labels)[1:][_SCORES].reset_index(drop=True)
+    table = survey.table(_LABELS)[1:][_SCORES].reset_index(drop=True)
     return LayerDamage(table=table, tested=tested, draws=draws, provenance=provenance(**facts, **options), notes=notes)
-
-
-def _labels(name: Any) -> dict[str, Any]:
-    removed, layer = (NONE, -1) if name == INTACT else name
-    return {"removed": removed, "layer": layer}

@@ -11,7 +11,7 @@ from mechfourier.core.edit import Point
 from mechfourier.core.verdicts import listed, verdict_sentences
 from mechfourier.outliers.dimensions.zeroing import Change, drawn_dims, removal, zeroed
 from mechfourier.plots.evidence import control_name
-from mechfourier.study import INTACT, Draws, Study, Trial
+from mechfourier.study import Draws, Study, Trial
 
 NONE, TOGETHER, RANDOM = "none", "together", "random"
 """What the column `removed` holds, where it is no single dimension."""
@@ -49,11 +49,6 @@ class Removals:
 
 def name_of_all(dims: list[int]) -> str:
     return TOGETHER if len(dims) > 1 else str(dims[0])
-
-
-def by_removed(name: str) -> dict[str, str]:
-    """The labels of a table whose conditions are the `rows` of one `Removals`."""
-    return {"removed": NONE if name == INTACT else name}
 
 
 def spoken(removed: str) -> str:

@@ -165,7 +165,7 @@ def super_weights(
         weights=list(table.loc[table["confirmed"], _PLACE].itertuples(index=False, name=None)),
         module=study.parts.projection_name(layer),
         together=scores.loc[_TOGETHER, :"accuracy_change_high"].to_dict(),
-        draws=tested.draws(lambda name: {"entry": name}),
+        draws=tested.draws({"entry": INTACT}),
         provenance=facts | {"intact_loss": evidence.scores[INTACT].mean_loss},
         notes=tested.notes,
     )

@@ -106,7 +106,7 @@ def quantization_damage(
     repairs = pd.DataFrame(
         {"repair": name, "loss": own.mean_loss, **own.damage_columns(intact)} for name, own in scores.items()
     )
-    damage, draws = repairs["damage"][0], evidence.draws(lambda name: {"repair": name})
+    damage, draws = repairs["damage"][0], evidence.draws({"repair": INTACT})
     if len(draws):
         draws["damage"] += damage  # They were measured from the unrepaired model.
     tested = evidence.table().set_index("condition").loc[SPARED if spared else UNREPAIRED]
@@ -175,7 +175,7 @@ def rank_layers(study: Study, rounding: Rounding, ranges: ChannelRanges, candida
     )
     measured = _ranked(table, "screen")[:candidates] + _ranked(table, "unevenness")[: (candidates or 0) // 2]
     evidence = study.weigh({name: rounding(only=name) for name in measured}, controls=0, label="Single layers")
-    damage = evidence.table(lambda name: {"module": name})[["module", "damage", "damage_low", "damage_high"]]
+    damage = evidence.table({"module": INTACT})[["module", "damage", "damage_low", "damage_high"]]
     return table.merge(damage, how="left")
 
 

@@ -14,7 +14,7 @@ from mechfourier.core.result import Result
 from mechfourier.core.verdicts import FOUND, NOT_FOUND, UNDECIDED, UNTESTED, untested, verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.arguments import bounded
-from mechfourier.fourier.hidden.planes.experiment import USED, Change, Experiment, labels, rows_of, unit_of
+from mechfourier.fourier.hidden.planes.experiment import USED, Change, Experiment, rows_of, unit_of
 from mechfourier.fourier.hidden.planes.quantities import numbered, one_for_each
 from mechfourier.fourier.hidden.planes.result import Planes
 from mechfourier.fourier.hidden.waves import named
@@ -22,6 +22,7 @@ from mechfourier.fourier.turning import Turn, pooled_verdict, turn_columns, weig
 from mechfourier.plots import planes as plots
 from mechfourier.study import INTACT, Numbers
 
+_LABELS = dict.fromkeys(["quantity", "layer", "shift"])
 _SHIFTS = (1, 3, 5)
 _MOST_SHIFTS = 100
 _IF_IT_MOVES = {
@@ -171,13 +172,13 @@ def plane_effects(
         row |= {name: removal[name] for name in removal if name.startswith(("accuracy", "damage", "control_accuracy"))}
         return row | {f"removal_{name}": removal[name] for name in ("p_value", "verdict")} | {"verdict": _verdict(row)}
 
-    by_shift = pd.DataFrame(labels(name) | rows[name] for name in turns).drop(columns="condition")
+    by_shift = pd.DataFrame(dict(zip(_LABELS, name, strict=True)) | rows[name] for name in turns)
     facts: dict[str, Any] = {"of": planes.of, "subject": planes._subject, "periods": planes.periods, "shifts": tried}
     facts |= {"modulus": experiment.modulus(planes.periods), "accuracy": rows[INTACT]["accuracy"], "controls": controls}
     return PlaneEffects(
         table=pd.DataFrame(row_of(own, layer) for own in subjects for layer in experiment.layers),
-        by_shift=by_shift.rename(columns={"subject": "quantity"}),
-        draws=tested.draws(labels).rename(columns={"subject": "quantity"}).astype({"shift": float}),
+        by_shift=by_shift.drop(columns="condition"),
+        draws=tested.draws(_LABELS).astype({"shift": float}),
         provenance=experiment.study.provenance(**facts),
         notes=experiment.notes,
     )

@@ -16,7 +16,7 @@ from mechfourier.data import Problems
 from mechfourier.fourier.hidden.planes.quantities import checksums
 from mechfourier.fourier.hidden.planes.result import Planes
 from mechfourier.fourier.hidden.waves import centred
-from mechfourier.study import INTACT, Evidence, Numbers, Spelling, Study
+from mechfourier.study import Evidence, Numbers, Spelling, Study
 
 USED = 0.5
 """Planes count as used where turning them has at least this share of the predicted effect."""
@@ -122,7 +122,7 @@ class Experiment:
         if self._controls == 0:
             return surveyed, surveyed
         choosing, testing = (self.study, self.study) if self._layers_are_given else self.study.split()
-        values = surveyed.examples(labels).dropna(subset="shift")
+        values = surveyed.examples(dict.fromkeys(Change._fields)).dropna(subset="shift")
         effects = values[values["example"].isin(choosing.examples)].groupby(["subject", "layer"])[measure].mean()
         if not self._layers_are_given:
             effects = effects[effects.fillna(-math.inf).clip(upper=USED).groupby("subject").idxmax()]
@@ -133,10 +133,6 @@ class Experiment:
         )
         self.notes += [note for note in tested.notes if note not in self.notes]
         return surveyed, tested
-
-
-def labels(name: Any) -> dict[str, Any]:
-    return dict.fromkeys(Change._fields) if name == INTACT else name._asdict()
 
 
 def rows_of(surveyed: Evidence, tested: Evidence) -> dict[Any, dict[str, Any]]:

@@ -16,15 +16,7 @@ from mechfourier.core.result import Result
 from mechfourier.core.stats import rate_columns
 from mechfourier.core.verdicts import VERDICT_COLUMNS, listed, verdict_sentences
 from mechfourier.data import Problems
-from mechfourier.fourier.hidden.planes.experiment import (
-    USED,
-    Change,
-    Experiment,
-    labels,
-    output_waves,
-    rows_of,
-    unit_of,
-)
+from mechfourier.fourier.hidden.planes.experiment import USED, Change, Experiment, output_waves, rows_of, unit_of
 from mechfourier.fourier.hidden.planes.quantities import numbered
 from mechfourier.fourier.hidden.planes.result import Planes
 from mechfourier.fourier.hidden.waves import centred, named, with_frequencies
@@ -145,7 +137,7 @@ def period_effects(
     )
     return PeriodEffects(
         table=with_frequencies(table, planes.circle),
-        draws=tested.draws(labels).rename(columns={"subject": "period"}),
+        draws=tested.draws(dict.fromkeys(["period", "layer", "shift"])),
         provenance=experiment.study.provenance(of=planes.of, subject=planes._subject, shift=shift, controls=controls),
         notes=experiment.notes,
     )
