@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
+from mechfourier.core.tables import table_of
 from mechfourier.core.verdicts import listed
 from mechfourier.fourier.modular.measures import KEY_SHARE
 from mechfourier.fourier.peaks import find_peaks
@@ -202,12 +203,13 @@ def _fields(
     labels: pd.DataFrame, columns: dict[str, Tensor], power: Tensor, coherence: Tensor, cycle: int, residues: bool
 ) -> dict[str, Any]:
     periods = periods_of(cycle)
-    components = pd.DataFrame({"component": np.arange(1, len(periods) + 1), "period": periods.numpy()})
+    waves = {"component": torch.arange(1, len(periods) + 1), "period": periods}
     if residues:
-        components.insert(0, "frequency", components["component"])
+        waves = {"frequency": waves["component"], **waves}
         columns = {"share": (power / power.sum(-1, keepdim=True)).nan_to_num(), **columns}
         coherence = torch.zeros_like(coherence)  # No wave round a circle lies between two bins.
-    table = labels.merge(components, how="cross").assign(**{k: v.flatten().numpy() for k, v in columns.items()})
+    values = table_of(**{name: own.expand_as(power).flatten() for name, own in (waves | columns).items()})
+    table = pd.concat([labels.loc[labels.index.repeat(len(periods))].reset_index(drop=True), values], axis=1)
     return {"table": table, "cycle": cycle, "power": power, "coherence": coherence}
 
 

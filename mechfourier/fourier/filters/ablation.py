@@ -109,11 +109,12 @@ def ablate(
     study = Study(model, problems, numbers, seed=seed)
     named = _named_filters(study.parts, filters, layers, positions, cutoff_period, convention)
     conditions = {(name, "both" if set(own.sites) == set(MODULES) else "+".join(own.sites)): own for name, own in named}
+    shared = cache(partial(NumberSpace, study))
+    spaces = [shared(own.convention) if own.numbers is None else own._space(study) for own in conditions.values()]
+    conditions = {name: own._within(space) for (name, own), space in zip(conditions.items(), spaces, strict=True)}
     evidence = study.weigh(
         conditions, controls=controls, control_examples=control_examples, sizes=True, label="Ablation"
     )
-    shared = cache(partial(NumberSpace, study))  # Building a space costs more than a narrow filter does.
-    spaces = [shared(own.convention) if own.numbers is None else own._space(study) for own in conditions.values()]
     ranks, leakages = zip(*map(Filter._rank_and_leakage, conditions.values(), spaces), strict=True)
     squares = [evidence.scores[name]["squares"].sum(0) for name in conditions]
     notes = [note for space in spaces for note in space.notes]

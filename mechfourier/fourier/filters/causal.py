@@ -162,7 +162,7 @@ def causal_map(
     random = [k for (k,) in other_components(space, real, 1, study.draws(0 if controls == 0 else _MAPPED_CONTROLS))]
 
     def removal(k: float, sites: Sites = sites, layers: Indices | None = layers) -> Filter:
-        return remove_periods(space.period_of(k), hold=hold, sites=sites, layers=layers)._among(real)
+        return remove_periods(space.period_of(k), hold=hold, sites=sites, layers=layers)._within(space, real)
 
     def labels(row: Any) -> dict[str, Any]:
         k, point = _Row(real[0], _EVERYWHERE) if row == INTACT else row

@@ -68,6 +68,7 @@ class Filter(OnDirections):
     _choose: Chooser
     _hold: Holder | None
     _rivals: Frequencies
+    _fixed_space: NumberSpace | None
 
     def __init__(
         self,
@@ -89,7 +90,8 @@ class Filter(OnDirections):
             raise InputError("keep_mean= averages the last position, so it needs positions='last'.")
         numbers = numbers.tolist() if hasattr(numbers, "tolist") else numbers  # type: ignore[union-attr]
         numbers = list(numbers) if isinstance(numbers, list) else numbers
-        self._set(_label=label, _choose=choose, _hold=hold, _rivals=(), convention=convention, numbers=numbers)
+        self._set(_label=label, _choose=choose, _hold=hold, convention=convention, numbers=numbers)
+        self._set(_rivals=(), _fixed_space=None)
 
     def components(self, model: Any) -> list[float]:
         """The components that it acts on. A period between two bins has a fractional index.
@@ -128,10 +130,13 @@ class Filter(OnDirections):
             vectors = torch.cat([x.double() - (means[point] if means else 0) for point, x in states.items()])
         return maps.leakage(space, self._choose(space), self._checked_map(space), vectors)
 
-    def _among(self, rivals: Frequencies) -> Self:
-        """The same filter as one of several under test. Its controls are a push, and waves that none of them is."""
+    def _within(self, space: NumberSpace | None, rivals: Frequencies = ()) -> Self:
+        """The same filter for one analysis, whose space it shares: building that costs more than a narrow filter does.
+
+        With `rivals` it is one of several under test. Its controls are then a push, and waves that none of them is.
+        """
         own = copy.copy(self)
-        own._set(_rivals=rivals)
+        own._set(_fixed_space=space, _rivals=rivals)
         return own
 
     def _rank_and_leakage(self, space: NumberSpace) -> tuple[int, float]:
@@ -149,7 +154,8 @@ class Filter(OnDirections):
         return ", ".join(parts + self._mean_label())
 
     def _space(self, study: Study) -> NumberSpace:
-        return NumberSpace(study if self.numbers is None else Study(study.model, numbers=self.numbers), self.convention)
+        study = study if self.numbers is None else Study(study.model, numbers=self.numbers)
+        return self._fixed_space or NumberSpace(study, self.convention)
 
     def _held(self, space: NumberSpace) -> maps.Held:
         held = [] if self._hold is None else self._hold(space)
@@ -179,7 +185,7 @@ class Filter(OnDirections):
         return own if self._rivals else {"directions": super().controls(parts, bound, draws)["directions"], **own}
 
     def _on_random_components(self, parts: Parts, bound: Edit, draws: Draws) -> list[Edit]:
-        space = NumberSpace(Study(parts.model, numbers=bound.numbers), self.convention)
+        space = self._space(Study(parts.model, numbers=bound.numbers))
         chosen, held = [round(k) for k in self._choose(space)], self._held(space)
         if self._rivals:
             groups = other_components(space, [*self._rivals, *(held or ())], len(chosen), draws)
@@ -243,4 +249,4 @@ class Steering(Filter):
 
     def controls(self, parts: Parts, bound: Edit, draws: Draws) -> Controls:
         waves = self._choose(NumberLine(bound.numbers, self.convention))
-        return Filter.controls(self._among(waves), parts, bound, draws)
+        return Filter.controls(self._within(self._fixed_space, waves), parts, bound, draws)

@@ -180,7 +180,7 @@ def steering_test(
         """In one layer, or with None at the table's place."""
         at = layer if layer is not None else max(layers) if "resid" in sites else layers
         turn = partial(steer, periods=choice.facts["periods"], sites=sites, layers=at, keep_mean=means)
-        return {(layer, shift): Turn(turn(shift), targets[shift]) for shift in usable}
+        return {(layer, shift): Turn(turn(shift)._within(space), targets[shift]) for shift in usable}
 
     together = weigh_turns(study, turns(None), label="Steering", **options)
     logits, offline = final_logits(study, space), []
