@@ -216,3 +216,9 @@ def test_a_filter_that_would_leave_nothing_is_refused():
 def test_bad_filters_are_explained(make, message):
     with pytest.raises(mf.InputError, match=message):
         make().hooks(tiny.loaded("gpt2"))
+
+
+@pytest.mark.parametrize("make", [mf.low_pass, lambda **options: mf.steer(1, 5, **options)])
+def test_an_option_that_no_filter_takes_is_refused(make):
+    with pytest.raises(TypeError, match="seed"):
+        make(seed=1)

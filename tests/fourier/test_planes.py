@@ -211,3 +211,11 @@ def test_a_turn_that_would_mislead_is_refused(planes, shift, options, message):
 def test_another_models_planes_are_refused(planes):
     with pytest.raises(mf.InputError, match="96 wide"), mf.patched(tiny.loaded("gpt2"), planes.remove(layers=1)):
         pass
+
+
+def test_too_few_scrambles_are_not_taken_for_a_verdict():
+    untested, few = (fit_planes(digit_adder(), TRAIN, periods=PERIODS, controls=count) for count in (0, 2))
+    assert "No scrambled order was drawn" in untested.summary()
+    assert "too few orders were scrambled" in few.summary()
+    assert "no better than" not in few.summary()
+    assert "too few times" in mf.fourier.lens_agreement(digit_adder(), few, controls=2).summary()

@@ -294,3 +294,9 @@ def test_a_model_without_the_needed_head_is_refused(whole):
     plain, tokenizer = tiny.plain("bert", "")
     with pytest.raises(mf.InputError, match="has no head"):
         outliers.prediction_frequency(mf.load(plain, tokenizer=tokenizer), tiny.texts(), DIMS, whole["counts"])
+
+
+@pytest.mark.parametrize("option", ["numbers", "control_examples"])
+def test_an_option_that_reading_does_not_use_is_refused(option):
+    with pytest.raises(TypeError, match=option):
+        mf.outliers.anisotropy(tiny.loaded("bert"), tiny.texts(4), 3, **{option: 64})

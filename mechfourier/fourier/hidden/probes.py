@@ -55,9 +55,8 @@ class Probes(Result):
         best = self.overview()
         read = [f"{r.modulus} (κ = {r.kappa:.2f} in layer {r.layer})" for r in best[best["readable"]].itertuples()]
         sentences = [f"A probe reads unseen numbers modulo {', '.join(read)}."] if read else []
-        sentences += [
-            f"Modulo {named(own['modulus'])}, the number {reason}." for reason, own in failures(best, "kappa")
-        ]
+        for reason, own in failures(best, "kappa", self.provenance):
+            sentences.append(f"Modulo {named(own['modulus'])}, the number {reason}.")
         if read:
             sentences.append("A probe does not show that the model uses a remainder.")
         return " ".join(sentences)

@@ -6,8 +6,8 @@ names a value gives any function of it. Neither is a finding.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -158,6 +158,11 @@ def p_values(scores: Float[Tensor, "order *condition"]) -> Float[Tensor, "*condi
     return (1 + as_much.sum(-1)).to(scores) / len(scores)
 
 
+def is_undecided(p_value: Any, facts: Mapping[str, Any]) -> Any:
+    """Whether no scrambled order did as much, in a result with this provenance, but too few were drawn to tell."""
+    return (p_value > LEVEL) & (p_value <= 1 / (1 + facts.get("controls", SCRAMBLES)) + 1e-9)
+
+
 def beyond_tokens(table: pd.DataFrame, score: str) -> pd.Series:
     """Which rows have a `gain` over the tokens' score that is both large and sure."""
     needed = (READABLE * (1 - table[f"token_{score}"])).clip(lower=_LEAST_GAIN)
@@ -174,12 +179,13 @@ def best_rows(table: pd.DataFrame, by: str, score: str) -> pd.DataFrame:
     return table.sort_values(["readable", score], ascending=False).drop_duplicates(by).sort_values(by)
 
 
-def failures(table: pd.DataFrame, score: str) -> Iterator[tuple[Hashable, pd.DataFrame]]:
+def failures(table: pd.DataFrame, score: str, facts: Mapping[str, Any]) -> Iterator[tuple[Hashable, pd.DataFrame]]:
     """The rows that are not readable, by the reason, which is the end of a sentence."""
     failed = table[~table["readable"]]
     reasons = pd.Series("cannot be read", failed.index)
     high = failed[score] >= READABLE
     reasons[high & (failed["p_value"] > LEVEL)] = "can be read, but no better than in a scrambled order of the values"
+    reasons[high & is_undecided(failed["p_value"], facts)] = "can be read, but too few orders were scrambled to decide"
     reasons[high & (failed[f"token_{score}"] > 0) & ~(failed["p_value"] > LEVEL)] = (
         "can be read, but not clearly better than from the prompt's own tokens"
     )

@@ -18,7 +18,7 @@ from mechfourier.core.result import Result
 from mechfourier.core.stats import LEVEL
 from mechfourier.data import Problems, Task, check_template
 from mechfourier.fourier.arguments import one_position
-from mechfourier.fourier.hidden.reading import scramble_count
+from mechfourier.fourier.hidden.reading import is_undecided, scramble_count
 from mechfourier.fourier.modular.pairs import pairs_for
 from mechfourier.fourier.modular.units import read_unit
 from mechfourier.plots import modular as plots
@@ -69,6 +69,8 @@ class OperandGrid(Result):
         by_line = self.table.groupby("along")["share"].sum()
         parts = ", ".join(f"{by_line.get(line, 0):.0%} with {line}" for line in _LINES)
         sentence = f"{opening} varies {parts}. Its strongest wave, {self._name(top)}, holds {top['share']:.1%}"
+        if is_undecided(top["p_value"], self.provenance):
+            return f"{sentence}, but too few orders were scrambled to decide whether that is more than chance."
         if top["p_value"] > LEVEL:
             return f"{sentence}, no more than with the operands in a scrambled order (p = {top['p_value']:.2g})."
         return f"{sentence}."

@@ -17,7 +17,7 @@ from mechfourier.core.stats import LEVEL
 from mechfourier.core.verdicts import listed
 from mechfourier.fourier.hidden.planes.experiment import check_planes, output_waves
 from mechfourier.fourier.hidden.planes.result import Planes
-from mechfourier.fourier.hidden.reading import p_values, scramble_count
+from mechfourier.fourier.hidden.reading import is_undecided, p_values, scramble_count
 from mechfourier.fourier.hidden.waves import centred, with_frequencies
 from mechfourier.plots import planes as plots
 from mechfourier.plots.spectra import wave_names
@@ -48,6 +48,8 @@ class LensAgreement(Result):
         best, names = self.overview(), wave_names(self.table)
         overlaps = listed(f"{r.overlap:.2f} for {names[r.period]} (layer {r.layer})" for r in best.itertuples())
         sentence = f"The planes overlap the lens's by at most {overlaps}."
+        if is_undecided(best["p_value"], self.provenance).any():
+            return f"{sentence} The numbers were shuffled too few times to decide whether that is more than chance."
         if failed := listed(names[period] for period in best["period"][best["p_value"] > LEVEL]):
             return f"{sentence} Numbers that are shuffled among their tokens give as much for {failed}."
         return sentence + " Each is more than shuffled numbers give." * bool(best["p_value"].notna().all())

@@ -169,7 +169,7 @@ class Planes(Result):
             sentences = [f"The waves of {self._subject} are readable at {kind} {'; '.join(read)}."]
             order = " and a scrambled order" if best["p_value"].notna().any() else ". No scrambled order was drawn"
             sentences.append(f"They reach an R² of {most:.2f}, beyond the prompt's own tokens{order}.")
-        for reason, own in failures(best, "r2"):
+        for reason, own in failures(best, "r2", self.provenance):
             sentences.append(f"{(wave if len(own) == 1 else plural).capitalize()} {named(own[wave])} {reason}.")
         if self.decoy is not None and len(also := self.decoy.overview().query("readable")):
             sentences.append(f"The decoy, {self.decoy.of}, is readable too, at {named(also[wave])}.")
