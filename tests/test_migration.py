@@ -46,7 +46,7 @@ def assert_holds(value, saved, arrays):
                 assert_holds(item, saved_item, arrays)
         case {"result": [kind, parts]}:
             change = CHANGES.get(kind, Change())
-            assert type(value).__name__ == (change.kind or kind)
+            assert type(value).__name__ == kind
             for old, _, content in parts.pop("table")["table"]:
                 if (new := change.columns.get(old, old)) and old not in change.retired:
                     assert_holds(value.table[new], content, arrays)
@@ -118,7 +118,7 @@ def test_old_p_values_get_the_verdicts_of_todays_rule():
     def verdicts(*rows):
         table = pd.DataFrame([(np.nan, 0), *rows], columns=["p_value", "damage_low"])
         saved = {"table": table, "draws": pd.DataFrame(), "notes": [], "provenance": {"controls": 19}}
-        return from_format_1("Sweep", saved)[1]["table"]["verdict"].tolist()
+        return from_format_1("Sweep", saved)["table"]["verdict"].tolist()
 
     assert verdicts((0.05, 1), (0.05, 1)) == ["untested", "found", "found"]
     assert verdicts((0.05, 1), (0.5, 1), (0.05, -1)) == ["untested", "undecided", "not found", "not found"]

@@ -16,7 +16,6 @@ class Change:
     """One class's changes, which apply in this order.
 
     Attributes:
-        kind: The class that has taken its place.
         retired: Fields and columns that have no successor. They are kept in `provenance["retired"]`.
         fields: Each field's present name, or None if it repeated another.
         columns: The same for the columns of its table.
@@ -25,7 +24,6 @@ class Change:
         rewritten: For a field that changes in any other way, a function of the fields.
     """
 
-    kind: str | None = None
     retired: Collection[str] = ()
     fields: Mapping[str, str | None] = field(default_factory=dict)
     columns: Mapping[str, str | None] = field(default_factory=dict)

@@ -39,9 +39,7 @@ def defined() -> dict[str, type]:
 
 def rebuild(name: str, content: Saved) -> Any:
     """The result that was saved under this name. Nothing is imported because a file names it."""
-    if exact := defined().get(name):
-        return _build(exact, content)
-    return _build(_namesake(name, content), content)
+    return _build(defined().get(name) or _namesake(name, content), content)
 
 
 def rebuild_format_1(name: str, content: Saved) -> Any:
@@ -51,11 +49,10 @@ def rebuild_format_1(name: str, content: Saved) -> Any:
     is_contested = any(not _mismatch(kind, content) for kind in _namesakes(name))
     has_our_provenance = "versions" in content["provenance"]
     if has_our_provenance and not _namesakes(name):
-        return rebuild(*from_format_1(name, content))
+        return rebuild(name, from_format_1(name, content))
     if has_our_provenance or not is_contested:
         with suppress(LookupError, AttributeError, NameError, TypeError, ValueError):
-            kind, migrated = from_format_1(name, content)
-            ours = _build(defined()[kind], migrated)
+            ours = _build(defined()[name], from_format_1(name, content))
             if is_contested or not has_our_provenance:
                 ours.summary()
             return ours

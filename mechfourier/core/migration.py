@@ -200,7 +200,6 @@ CHANGES: dict[str, Change] = {
 }
 
 
-def from_format_1(kind: str, saved: Saved) -> tuple[str, Saved]:
-    """The name of the class that holds such a result, and its fields."""
-    change = CHANGES.get(kind, Change())
-    return change.kind or kind, change.applied_to(saved)
+def from_format_1(kind: str, saved: Saved) -> Saved:
+    """The fields of such a result, as its class holds them."""
+    return CHANGES.get(kind, Change()).applied_to(saved)
