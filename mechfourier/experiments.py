@@ -1,6 +1,6 @@
 """The papers' experiments, each at a size that answers its question on a laptop."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,14 +40,6 @@ class Setup:
     def load(self) -> Any:
         return mf.load(self.model, device=self.device, device_map=self.device_map)
 
-    def train(self, task: "mf.data.Task", runs: Mapping[Path, Mapping[str, Any]]) -> "mf.Result":
-        """Train a model into each folder by its recipe, and return their learning curves."""
-        with steps(len(runs)) as announce:
-            for folder, recipe in runs.items():
-                announce(folder.name)
-                mf.train(folder, task, model=self.model, **recipe, **self.job)
-        return mf.training.learning_curves(*runs)
-
 
 @dataclass(frozen=True)
 class Experiment:
@@ -72,24 +64,34 @@ class Experiment:
     takes_dims: bool = False
 
 
-def _embeddings(setup: Setup) -> Results:
-    task, presets = mf.addition(), ("narrow-scratch", "narrow-frozen-embeddings", "narrow-shuffled-embeddings")
-    runs = {
-        setup.folder / f"{preset}-seed-{seed}": {"preset": preset, "seed": seed}
-        for seed in setup.seeds
-        for preset in presets
-    }
-    yield "training", setup.train(task, runs)
+def _train_each(task: "mf.data.Task", runs: Mapping[Path, Mapping[str, Any]], **shared: Any) -> "mf.Result":
+    """Train a model into each folder by its own settings and the shared ones, and return their learning curves."""
+    with steps(len(runs)) as announce:
+        for folder, own in runs.items():
+            announce(folder.name)
+            mf.train(folder, task, **own, **shared)
+    return mf.training.learning_curves(*runs)
+
+
+def presets_compared(root: Path, task: "mf.data.Task", presets: Sequence[str], seeds: range, **shared: Any) -> Results:
+    """A run of each preset for each seed, and the lenses of the first seed's models."""
+    runs = {root / f"{preset}-seed-{seed}": {"preset": preset, "seed": seed} for seed in seeds for preset in presets}
+    yield "training", _train_each(task, runs, **shared)
     first_runs = dict(zip(presets, runs, strict=False))
-    yield "comparison", mf.fourier.compare(first_runs, task.test[:_LENS_PROBLEMS], device=setup.device)
+    yield "comparison", mf.fourier.compare(first_runs, task.test[:_LENS_PROBLEMS], device=shared["device"])
+
+
+def _embeddings(setup: Setup) -> Results:
+    presets = ("narrow-scratch", "narrow-frozen-embeddings", "narrow-shuffled-embeddings")
+    return presets_compared(setup.folder, mf.addition(), presets, setup.seeds, model=setup.model, **setup.job)
 
 
 def _train_and_ablate(
     setup: Setup, task: "mf.data.Task", filters: dict[str, "mf.fourier.Filter"] | None = None, **recipe: Any
 ) -> Results:
     """A model for each seed, and the lens and the ablation table of the first."""
-    runs = {setup.folder / f"seed-{seed}": recipe | {"seed": seed} for seed in setup.seeds}
-    curves = setup.train(task, runs)
+    runs = {setup.folder / f"seed-{seed}": {"seed": seed} for seed in setup.seeds}
+    curves = _train_each(task, runs, model=setup.model, **recipe, **setup.job)
     model, problems = mf.load(next(iter(runs)), device=setup.device), task.test[:_ANALYSED_PROBLEMS]
     yield "score", mf.evaluate(model, task.test)
     yield "training", curves

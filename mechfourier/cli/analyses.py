@@ -4,7 +4,7 @@ import operator
 import random
 from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -12,75 +12,31 @@ import mechfourier as mf
 from mechfourier.cli.only import FourierOnly, OutliersOnly
 from mechfourier.cli.shared import (
     AsJson,
-    Device,
+    Common,
     DeviceMap,
     Dims,
     Dtype,
     Force,
     Out,
-    Seed,
     check_exists,
     delivering,
     destination,
+    dimensions,
     listed,
-    placement,
-    whole_numbers,
 )
-
-if TYPE_CHECKING:
-    from mechfourier.data import Task
-    from mechfourier.data.problems import Problems
+from mechfourier.cli.tasks import Arithmetic, splits_of
 
 _LIMIT = 256
 _DIGIT_LIMIT = 100  # Few-shot prompts in digits take several times the tokens, and two digits are studied.
 
 Model = Annotated[str, typer.Argument(help="gpt2-addition, a hub name, or a model's or a run's folder.")]
-TaskName = Annotated[str | None, typer.Option(help="addition, subtraction, multiplication, or addition-mod-M.")]
-Templates = Annotated[list[str] | None, typer.Option("--template", help="A prompt with {a} and {b}. Repeatable.")]
-ProblemFile = Annotated[Path | None, typer.Option("--problems", help="Your own: columns prompt and answer.")]
-MaxOperand = Annotated[int | None, typer.Option(min=4, help="Operands run from 0 to this. By default 260.")]
-
-
-def task_from(name: str, templates: list[str] | None, max_operand: int | None, min_operand: int = 0) -> "Task":
-    from mechfourier.data.tasks import named_task
-
-    options: dict[str, Any] = {}
-    if templates:
-        options["templates"] = templates
-    if max_operand is not None:
-        options["operands"] = range(min_operand, max_operand + 1)
-    elif min_operand:
-        raise mf.InputError("--min-operand needs --max-operand too.")
-    return named_task(name, **options)
-
-
-def own_problems(path: Path, *task_options: object) -> "Problems":
-    if any(task_options):
-        raise mf.InputError("--problems takes the place of --task, --template and --max-operand. Leave those out.")
-    return mf.read_problems(path)
-
-
-def _split(problems: "Problems", shots: int, limit: int, seed: int) -> list["Problems"]:
-    """Up to `limit` problems to test, as many to validate on and the rest to fit on, after `shots` solved examples."""
-    if shots >= len(problems):
-        raise mf.InputError(f"--shots {shots} would use up all {len(problems)} problems as examples. Ask for fewer.")
-    order = random.Random(seed).sample(range(len(problems)), len(problems))
-    examples, rest = problems[order[:shots]], order[shots:]
-    parts = sorted(rest[:limit]), sorted(rest[limit : 2 * limit]), rest[2 * limit :]
-    return [problems[rows].with_examples(examples) for rows in parts]
-
-
-def _splits_of(task: "Task", limit: int) -> list["Problems"]:
-    return [task.test[:limit], task.validation[:limit], task.train]
 
 
 def fourier(
     model: Model,
-    task: TaskName = None,
-    template: Templates = None,
+    arithmetic: Arithmetic,
+    common: Common,
     min_operand: Annotated[int, typer.Option(min=0, help="With --max-operand, operands start from this.")] = 0,
-    max_operand: MaxOperand = None,
-    problem_file: ProblemFile = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Use at most this many problems. Usually 256.")] = None,
     shots: Annotated[int | None, typer.Option(min=0, help="Solved examples before each prompt.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Use the tokenizer's chat template.")] = False,
@@ -90,11 +46,7 @@ def fourier(
     numbers: Annotated[int | None, typer.Option(help="The size of the number space.")] = None,
     dtype: Dtype = None,
     out: Out = None,
-    as_json: AsJson = False,
-    device: Device = None,
     device_map: DeviceMap = None,
-    seed: Seed = 0,
-    force: Force = False,
 ) -> None:
     """Run every Fourier analysis that applies to a model.
 
@@ -105,59 +57,73 @@ def fourier(
     from mechfourier.suites.fourier import ANALYSES, check_tokenizer, plan
     from mechfourier.suites.runner import check_used
 
-    target = destination(out, "fourier", force)
-    names = plan(listed(only), convention=convention, numbers=numbers)
-    shaping_problems = {
-        "--task": task,
-        "--template": template,
-        "--min-operand": min_operand,
-        "--max-operand": max_operand,
-        "--problems": problem_file,
-        "--shots": shots,
-        "--chat": chat,
-    }
-    for flag, is_given in (shaping_problems | {"--limit": limit not in (None, _LIMIT)}).items():
+    target, seed = destination(out, "fourier", common.force), common.seed
+    options: dict[str, Any] = {"only": listed(only), "convention": convention, "numbers": numbers}
+    names = plan(**options)
+    shaping_problems = vars(arithmetic) | {"min_operand": min_operand, "shots": shots, "chat": chat}
+    for option, is_given in (shaping_problems | {"limit": limit not in (None, _LIMIT)}).items():
         if is_given:
-            check_used(ANALYSES, names, "problems", flag)
-
-    if problem_file is None:
-        made = task_from(task or "addition", template, max_operand, min_operand)
-        splits = _splits_of(made.few_shot(shots or 0, seed=seed), limit or _LIMIT)
-    else:
-        splits = _split(
-            own_problems(problem_file, task, template, min_operand, max_operand), shots or 0, limit or _LIMIT, seed
-        )
+            check_used(ANALYSES, names, "problems", f"--{option.replace('_', '-')}")
+    splits = splits_of(arithmetic.read("addition", min_operand), limit or _LIMIT, shots or 0, seed)
     if chat:
         splits = [problems.as_chat() for problems in splits]
 
-    loaded = mf.load(model, adapter=adapter, dtype=dtype, **placement(device, device_map))
+    loaded = mf.load(model, adapter=adapter, dtype=dtype, **common.placement(device_map))
     if not backend_of(loaded).has_tokenizer:
         raise mf.InputError(f"{model} has no tokenizer, so it cannot read text. Use the command mechfourier modular.")
     check_tokenizer(loaded, convention=convention, numbers=numbers)
     is_left_open = shots is None and not any(shaping_problems.values())
     needs_problems = any("problems" in ANALYSES[name].takes for name in names)
-    with delivering(target, as_json, by_name=only is not None) as output:
+    with delivering(target, common.as_json, by_name=only is not None) as output:
         if is_left_open and needs_problems and backend_of(loaded).head == "causal":
             search = mf.fourier.find_prompt(loaded, numbers=numbers, seed=seed)
             output.add(mf.Report({"prompt": search}))
             usual = _DIGIT_LIMIT if find_spelling(loaded.tokenizer, numbers).by_digit else _LIMIT
-            splits = _splits_of(search.task(), limit or usual)
+            splits = splits_of(search.task(), limit or usual)
         test, validation, train = splits
-        results = mf.analyse_fourier(
-            loaded,
-            test,
-            validation=validation or None,
-            train=train or None,
-            only=listed(only),
-            convention=convention,
-            numbers=numbers,
-            seed=seed,
+        output.add(
+            mf.analyse_fourier(loaded, test, validation=validation or None, train=train or None, seed=seed, **options)
         )
-        output.add(results)
+
+
+def modular(
+    model: Annotated[str, typer.Argument(help="A grokking run, or weights beside a TransformerLens config.json.")],
+    common: Common,
+    modulus: Annotated[int | None, typer.Option(help="By default the run's, or else the number of logits.")] = None,
+    operation: Annotated[str | None, typer.Option(help="addition, subtraction or multiplication.")] = None,
+    equals: Annotated[int | None, typer.Option(help="The id of '='. By default the modulus, if it is a token.")] = None,
+    sign: Annotated[int | None, typer.Option(help="The id of a token between the operands.")] = None,
+    only: FourierOnly = None,
+    out: Out = None,
+) -> None:
+    """Measure a model of modular arithmetic on every pair, and run the Fourier analyses on a sample."""
+    from mechfourier.data.run_record import read_record
+    from mechfourier.models.backends import backend_of
+    from mechfourier.suites.fourier import plan
+
+    target, seed = destination(out, "modular", common.force), common.seed
+    plan(listed(only), convention="exact", numbers=None)
+    loaded = mf.load(model, device=common.device)
+    backend, recorded = backend_of(loaded), read_record(Path(model).expanduser()).get("settings", {})
+    if modulus is None:
+        if backend.vocab_size == backend.n_logits and backend.context > 2 and not backend.has_tokenizer:
+            raise mf.InputError(f"The last of this model's {backend.n_logits} logits may be for '='. Give --modulus.")
+        modulus = backend.n_logits
+    arithmetic: dict[str, Any] = {"equals": equals, "sign": sign}
+    arithmetic["operation"] = operation or recorded.get("operation", "addition")
+    problems = mf.fourier.modular_problems(loaded, modulus, **arithmetic)
+    rows = random.Random(seed).sample(range(len(problems)), min(len(problems), 2 * _LIMIT))
+    test, validation = problems[rows[::2]], problems[rows[1::2]]
+    with delivering(target, common.as_json, by_name=only is not None) as output:
+        output.add(mf.Report({"modular": mf.fourier.modular_analysis(loaded, modulus, seed=seed, **arithmetic)}))
+        output.add(
+            mf.analyse_fourier(loaded, test, validation=validation, only=listed(only), numbers=modulus, seed=seed)
+        )
 
 
 def outliers(
     model: Model,
+    common: Common,
     data: Annotated[
         Path | None,
         typer.Option(help="Texts, a labelled table, FASTA, or a folder of images or audio. By default, bundled texts."),
@@ -175,11 +141,7 @@ def outliers(
     max_tokens: Annotated[int, typer.Option(help="Split texts into pieces of this length.")] = 64,
     dtype: Dtype = None,
     out: Out = None,
-    as_json: AsJson = False,
-    device: Device = None,
     device_map: DeviceMap = None,
-    seed: Seed = 0,
-    force: Force = False,
 ) -> None:
     """Find a model's outlier dimensions, massive activations and super weights, and what breaks in int8."""
     from mechfourier.data.sources import as_data
@@ -187,37 +149,23 @@ def outliers(
     from mechfourier.outliers.dimensions.zeroing import checked_dims
     from mechfourier.suites.outliers import own_texts, plan
 
-    target, chosen = destination(out, "outliers", force), whole_numbers("--dims", dims)
-    plan(
-        listed(only),
-        has_data=True,  # Only the model can tell whether the bundled texts will serve.
-        has_dims=chosen is not None,
-        has_counts=bool(counts or corpus),
-        sample=sample,
-        max_tokens=max_tokens,
-    )
+    target, chosen = destination(out, "outliers", common.force), dimensions(dims)
+    options: dict[str, Any] = {"only": listed(only), "dims": chosen, "sample": sample, "max_tokens": max_tokens}
+    # Only the model can tell whether the bundled texts will serve as data.
+    plan(has_data=True, has_counts=bool(counts or corpus), **options)
     check_exists(data, corpus)
     if encoding is not None and not (data or counts or corpus):
         raise mf.InputError("--encoding is that of --data, --counts and --corpus, but none is given. Leave it out.")
     tables = [mf.read_counts(path, encoding=encoding) for path in counts or ()]
-    loaded = mf.load(model, dtype=dtype, **placement(device, device_map))
+    loaded = mf.load(model, dtype=dtype, **common.placement(device_map))
     examples = own_texts(loaded) if data is None else as_data(data, backend_of(loaded).modality, encoding)
     if corpus is not None:
         if chosen is not None:  # Counting may take hours.
             checked_dims(backend_of(loaded), chosen)
         tables.append(mf.count_tokens(loaded, corpus, encoding=encoding))
-    with delivering(target, as_json, by_name=only is not None) as output:
-        results = mf.analyse_outliers(
-            loaded,
-            examples,
-            dims=chosen,
-            counts=reduce(operator.add, tables) if tables else None,
-            only=listed(only),
-            sample=sample,
-            max_tokens=max_tokens,
-            seed=seed,
-        )
-        output.add(results)
+    with delivering(target, common.as_json, by_name=only is not None) as output:
+        counted = reduce(operator.add, tables) if tables else None
+        output.add(mf.analyse_outliers(loaded, examples, counts=counted, seed=common.seed, **options))
 
 
 def report(

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable
 
 import mechfourier as mf
-from mechfourier.cli.shared import AsJson, Device, Force, Out, Seed, delivering, destination
+from mechfourier.cli.shared import Common, Out, delivering, destination
 from mechfourier.core.options import steps
 from mechfourier.experiments import Results
 
@@ -14,13 +14,12 @@ _TITLE = "GPT-2 adds with Fourier features; BERT leans on outlier dimensions"
 Announce = Callable[[str], None]
 
 
-def demo(out: Out = None, as_json: AsJson = False, device: Device = None, seed: Seed = 0, force: Force = False) -> None:
+def demo(common: Common, out: Out = None) -> None:
     """Watch GPT-2 add with Fourier features, and BERT break without two dimensions."""
-    target = destination(out, "demo", force)
-    with delivering(target, as_json) as output, steps(_STEPS) as announce:
-        output.add_each(_TITLE, _fourier_half(announce, device, seed))
+    with delivering(destination(out, "demo", common.force), common.as_json) as output, steps(_STEPS) as announce:
+        output.add_each(_TITLE, _fourier_half(announce, common.device, common.seed))
         gc.collect()  # A hooked model holds cycles, so GPT-2 would otherwise stay in memory beside BERT.
-        output.add_each(_TITLE, _outlier_half(announce, device, seed))
+        output.add_each(_TITLE, _outlier_half(announce, common.device, common.seed))
 
 
 def _fourier_half(announce: Announce, device: str | None, seed: int) -> Results:

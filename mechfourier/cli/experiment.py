@@ -7,24 +7,13 @@ from typing import Annotated
 import typer
 
 import mechfourier as mf
-from mechfourier.cli.shared import (
-    AsJson,
-    Device,
-    DeviceMap,
-    Dims,
-    Force,
-    Seed,
-    check_exists,
-    delivering,
-    destination,
-    placement,
-    whole_numbers,
-)
+from mechfourier.cli.shared import Common, DeviceMap, Dims, check_exists, delivering, destination, dimensions
 from mechfourier.core.errors import check_choice
 from mechfourier.experiments import EXPERIMENTS, Setup
 
 
 def experiment(
+    common: Common,
     name: Annotated[str | None, typer.Argument(help="The experiment to run. Without it, they are listed.")] = None,
     data: Annotated[Path | None, typer.Option(help="The data that the list asks for.")] = None,
     model: Annotated[str | None, typer.Option(help="A hub name or folder, in place of the experiment's.")] = None,
@@ -33,20 +22,16 @@ def experiment(
         int | None, typer.Option(min=1, max=1000, help="How many runs, with seeds from --seed up.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The folder. If it trains, the same command resumes it.")] = None,
-    as_json: AsJson = False,
-    device: Device = None,
     device_map: DeviceMap = None,
-    seed: Seed = 0,
-    force: Force = False,
 ) -> None:
     """List the papers' experiments, or run one at a laptop's size into a report."""
     if name is None:
-        if any((data, model, dims, seeds, out, device, device_map, seed, force)):
+        if any((data, model, dims, seeds, out, device_map, common.device, common.seed, common.force)):
             raise mf.InputError(f"Say which experiment these options are for: {', '.join(EXPERIMENTS)}.")
-        _list(as_json)
+        _list(common.as_json)
         return
     check_choice("experiment", name, EXPERIMENTS)
-    chosen, chosen_dims = EXPERIMENTS[name], whole_numbers("--dims", dims)
+    chosen, chosen_dims = EXPERIMENTS[name], dimensions(dims)
     if chosen.data and data is None:
         raise mf.InputError(f"The experiment {name} needs --data: {chosen.data}.")
     unused = {
@@ -60,18 +45,18 @@ def experiment(
         if is_unused:
             raise mf.InputError(f"{flag} would have no effect on the experiment {name}. Leave it out.")
     check_exists(data)
-    where = placement(device, device_map)
+    where = common.placement(device_map)
 
     if chosen.seeds:
         from mechfourier.training.runs import Run
 
-        folder = Run(out or Path("runs", name), {"experiment": name}, force=force, device=device).folder
+        folder = Run(out or Path("runs", name), {"experiment": name}, **common.job).folder
         target = folder / "results"
     else:
-        folder = target = destination(out, name, force)
-    run_seeds = range(seed, seed + (seeds or chosen.seeds))
-    setup = Setup(folder, model or chosen.model, data or Path(), chosen_dims, run_seeds, force, **where)
-    with delivering(target, as_json) as output:
+        folder = target = destination(out, name, common.force)
+    run_seeds = common.seeds(seeds or chosen.seeds)
+    setup = Setup(folder, model or chosen.model, data or Path(), chosen_dims, run_seeds, common.force, **where)
+    with delivering(target, common.as_json) as output:
         output.add_each(chosen.question, chosen.run(setup))
 
 

@@ -3,10 +3,15 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from functools import wraps
+from inspect import Signature, signature
+from typing import Any
 
 import typer
 
-from mechfourier.cli import analyses, demo, experiment, jobs, modular
+from mechfourier.cli import analyses, demo, experiment, jobs
 from mechfourier.core.errors import MechFourierError
 from mechfourier.core.memory import OUT_OF_MEMORY, is_out_of_memory
 
@@ -17,10 +22,30 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, analyses.fourier, modular.modular, analyses.outliers, analyses.report):
-    app.command()(command)
+
+
+def _with_flat_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads a flat signature, so each parameter that is a dataclass gives way to its fields."""
+    parameters = signature(command).parameters
+    groups: dict[str, Any] = {name: own.annotation for name, own in parameters.items() if is_dataclass(own.annotation)}
+    flat = [own for name, own in parameters.items() if name not in groups]
+    flat += [own for group in groups.values() for own in signature(group).parameters.values()]
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    vars(run)["__signature__"] = Signature(flat)
+    run.__annotations__ = {own.name: own.annotation for own in flat}
+    return run
+
+
+for command in (demo.demo, analyses.fourier, analyses.modular, analyses.outliers, analyses.report):
+    app.command()(_with_flat_options(command))
 for job in (jobs.train, jobs.finetune, jobs.pretrain, jobs.emergence, experiment.experiment):
-    app.command()(job)
+    app.command()(_with_flat_options(job))
 
 
 def main() -> None:

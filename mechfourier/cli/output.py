@@ -15,6 +15,7 @@ from mechfourier.core.memory import OUT_OF_MEMORY
 from mechfourier.core.reading import flat
 from mechfourier.core.result import Result, plain
 from mechfourier.report.page import Report, Section, page, section
+from mechfourier.suites.runner import watched_by
 
 _INDEX = "summary.json"
 _SUFFIXES = (".safetensors", ".csv")
@@ -101,7 +102,7 @@ def opened(out: Path, as_json: bool, *, is_silent: bool, by_name: bool) -> Itera
     """The command fails, once all else is done, if an analysis lacked memory, or was refused though asked `by_name`."""
     output = Output(out, as_json, is_silent)
     try:
-        with _other_warnings_last(output):
+        with _other_warnings_last(output), watched_by(output.add):
             yield output
     except BaseException:
         if output.report:

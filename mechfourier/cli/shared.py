@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,10 +17,8 @@ if TYPE_CHECKING:
     from mechfourier.cli.output import Output
 
 Out = Annotated[Path | None, typer.Option(help="A folder for the report, tables and results, or a .html file.")]
-RunFolder = Annotated[Path, typer.Option(help="The run's folder. The same command resumes it.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, mps... By default a GPU if there is one.")]
-Seed = Annotated[int, typer.Option(min=0, help="Fixes samples, masks, controls and initialisation.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an earlier run in --out.")]
 Dims = Annotated[str | None, typer.Option(help="Dimensions, such as 308,381. By default, the outliers found.")]
 Dtype = Annotated[
@@ -29,9 +27,32 @@ Dtype = Annotated[
 DeviceMap = Annotated[
     str | None, typer.Option(help="Spread the model over devices: auto, balanced, sequential, or a map in JSON.")
 ]
-Settings = Annotated[list[str] | None, typer.Option("--set", help="Change any setting, such as learning_rate=1e-4.")]
 
 _AS_JSON = {"True": "true", "False": "false", "None": "null"}
+
+
+@dataclass(frozen=True)
+class Common:
+    """The options of every command that runs a model."""
+
+    as_json: AsJson = False
+    device: Device = None
+    seed: Annotated[int, typer.Option(min=0, help="Fixes samples, masks, controls and initialisation.")] = 0
+    force: Force = False
+
+    @property
+    def job(self) -> dict[str, Any]:
+        """The arguments that every training job takes."""
+        return {"device": self.device, "force": self.force}
+
+    def seeds(self, count: int) -> range:
+        return range(self.seed, self.seed + count)
+
+    def placement(self, device_map: str | None) -> dict[str, Any]:
+        """The arguments of `mf.load` that say where the model goes."""
+        if self.device is not None and device_map is not None:
+            raise InputError("Give --device or --device-map, not both.")
+        return {"device": self.device, "device_map": device_map and _value(device_map)}
 
 
 def is_main_process() -> bool:
@@ -44,23 +65,14 @@ def listed(text: str | None) -> list[str] | None:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
-def whole_numbers(option: str, text: str | None) -> list[int] | None:
-    if text is None:
-        return None
+def dimensions(text: str | None) -> list[int] | None:
     try:
         numbers = [int(part) for part in listed(text) or ()]
     except ValueError:
         numbers = []
-    if not numbers:
-        raise InputError(f"{option} takes whole numbers separated by commas, not {text!r}.")
-    return numbers
-
-
-def placement(device: str | None, device_map: str | None) -> dict[str, Any]:
-    """The arguments of `mf.load` that say where the model goes."""
-    if device is not None and device_map is not None:
-        raise InputError("Give --device or --device-map, not both.")
-    return {"device": device, "device_map": device_map and _value(device_map)}
+    if text is not None and not numbers:
+        raise InputError(f"--dims takes whole numbers separated by commas, not {text!r}.")
+    return numbers or None
 
 
 def _value(text: str) -> Any:
@@ -108,11 +120,8 @@ def destination(out: Path | None, command: str, force: bool) -> Path:
     return check_free(out, force=force or not is_main_process())  # The first process may have begun to write.
 
 
-@contextmanager
-def delivering(out: Path, as_json: bool, *, by_name: bool = False) -> Iterator["Output"]:
+def delivering(out: Path, as_json: bool, *, by_name: bool = False) -> AbstractContextManager["Output"]:
     """Yield the place for a command's results. A suite that runs inside the block adds its own as they end."""
     from mechfourier.cli.output import opened
-    from mechfourier.suites.runner import watched_by
 
-    with opened(out, as_json, is_silent=not is_main_process(), by_name=by_name) as output, watched_by(output.add):
-        yield output
+    return opened(out, as_json, is_silent=not is_main_process(), by_name=by_name)

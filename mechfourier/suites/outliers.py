@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.util import find_spec
+from operator import methodcaller
 from typing import Any
 
 import pandas as pd
@@ -33,7 +34,7 @@ _SLOW = ("layer_damage", "predicted_frequency", "predicted_tags")
 """Each takes dozens of passes and adds nothing to the verdict, so a model deeper than `_DEEP` gets it on request."""
 _OWN_TEXTS = 16
 
-Need = Callable[[Backend], None]
+Need = Callable[[Backend], object]
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,10 @@ class Inputs:
     def model(self) -> Any:
         return self.backend.model
 
-    @property
-    def modality(self) -> str:
-        return self.backend.modality
-
     def on_sample(self, analysis: Callable[..., Any], *arguments: object, **options: object) -> Any:
         """Run an analysis on the same pieces of the data as every other."""
         sampling = {"sample": self.sample, "seed": self.seed}
-        if self.modality == "text":
+        if self.backend.modality == "text":
             sampling["max_tokens"] = self.max_tokens
         return analysis(self.model, self.data, *arguments, **sampling, **options)
 
@@ -81,22 +78,16 @@ class Inputs:
 
     @cached_property
     def counts(self) -> Counts:
-        if self.given_counts is not None:
-            return self.given_counts
-        return count_tokens(self.model, self.texts)
+        return count_tokens(self.model, self.texts) if self.given_counts is None else self.given_counts
 
     def short_example(self) -> Any:
-        if self.modality != "text":
+        if self.backend.modality != "text":
             return self.data.take([0])
         long_enough = (text for text in self.texts if len(text) > _EXAMPLE_LENGTH)
         return next(long_enough, self.texts[0])[:_EXAMPLE_LENGTH]
 
 
 # What an analysis needs of a model. Each raises without running it.
-
-
-def _unfolded(backend: Backend) -> None:
-    backend.require_unfolded("This analysis")
 
 
 def _norms(backend: Backend) -> None:
@@ -113,17 +104,9 @@ def _patterns(backend: Backend) -> None:
         backend.tap(point)
 
 
-def _linear_layers(backend: Backend) -> None:
-    backend.linear_layers()
-
-
 def _takes(modality: str, backend: Backend) -> None:
     if backend.modality != modality:
         raise InputError(f"This analysis is for a model of {modality}, but {backend.name} takes {backend.modality}.")
-
-
-def _predictions(backend: Backend) -> None:
-    backend.require_head("Predicting tokens", "masked", "causal")
 
 
 def _tagger(_backend: Backend) -> None:
@@ -131,6 +114,9 @@ def _tagger(_backend: Backend) -> None:
         outliers.spacy_tagger()
 
 
+_unfolded = methodcaller("require_unfolded", "This analysis")
+_linear_layers = methodcaller("linear_layers")
+_predictions = methodcaller("require_head", "Predicting tokens", "masked", "causal")
 _text, _images = partial(_takes, "text"), partial(_takes, "image")
 _ON_SAMPLE = ("sample", "max_tokens")
 _ON_DIMS = (*_ON_SAMPLE, "dims")
@@ -144,8 +130,8 @@ def _of_sample(analysis: Callable[..., Result], *needs: Need) -> Analysis[Inputs
     return _analysis(lambda s: s.on_sample(analysis), _ON_SAMPLE, *needs)
 
 
-def _of_dims(analysis: Callable[..., Result], *needs: Need) -> Analysis[Inputs]:
-    return _analysis(lambda s: s.on_sample(analysis, s.dims()), _ON_DIMS, *needs)
+def _of_dims(analysis: Callable[..., Result], *needs: Need, most: int = _FOLLOWED_DIMS) -> Analysis[Inputs]:
+    return _analysis(lambda s: s.on_sample(analysis, s.dims(most)), _ON_DIMS, *needs)
 
 
 def _of_dims_and_counts(analysis: Callable[..., Result], *needs: Need) -> Analysis[Inputs]:
@@ -171,16 +157,12 @@ def _quantization(given: Inputs) -> outliers.QuantizationDamage:
 
 
 def _massive_dims(given: Inputs) -> outliers.MassiveDims:
-    counts = given.counts if given.modality == "text" else None
+    counts = given.counts if given.backend.modality == "text" else None
     return given.on_sample(outliers.massive_dims, counts, outliers=given.found)
 
 
 def _patches(given: Inputs) -> outliers.HighNormPatches:
     return outliers.high_norm_patches(given.model, given.data, sample=given.sample, seed=given.seed)
-
-
-def _layer_damage(given: Inputs) -> outliers.LayerDamage:
-    return given.on_sample(outliers.layer_damage, given.dims(_FOLLOWED_BY_LAYER))
 
 
 def _attention_maps(given: Inputs) -> outliers.AttentionMaps:
@@ -197,7 +179,7 @@ ANALYSES: dict[str, Analysis[Inputs]] = {
     "massive_dims": _analysis(_massive_dims, (*_ON_SAMPLE, "counts"), _norms),
     "weights": _analysis(lambda s: outliers.norm_weights(s.model), (), _norms),
     "damage": _analysis(_damage, _ON_DIMS, _norms),
-    "layer_damage": _analysis(_layer_damage, _ON_DIMS, _norms),
+    "layer_damage": _of_dims(outliers.layer_damage, _norms, most=_FOLLOWED_BY_LAYER),
     "channels": _of_sample(outliers.channel_ranges, _unfolded),
     "frequency": _of_dims_and_counts(outliers.frequency_correlation),
     "predicted_frequency": _of_dims_and_counts(outliers.prediction_frequency, _predictions, _norms),
@@ -212,12 +194,12 @@ _WITHOUT_DATA = ("outliers", "weights")
 
 
 def plan(
-    only: Iterable[str] | None, *, has_data: bool, has_dims: bool, has_counts: bool, sample: int, max_tokens: int
+    only: Iterable[str] | None, *, has_data: bool, has_counts: bool, dims: Indices | None, sample: int, max_tokens: int
 ) -> list[str]:
     """The analyses to run, after every check that needs no model."""
     names = runner.choose(ANALYSES, only)
     options = {
-        "dims": (has_dims, "dims= (--dims)"),
+        "dims": (dims is not None, "dims= (--dims)"),
         "counts": (has_counts, "counts= (--counts, --corpus)"),
         "sample": (sample != _SAMPLE, "sample= (--sample)"),
         "max_tokens": (max_tokens != _MAX_TOKENS, "max_tokens= (--max-tokens)"),
@@ -265,22 +247,16 @@ def analyse_outliers(
         max_tokens: Texts are split into pieces of at most this length.
         seed: Fixes the sample, the masks and the controls.
     """
-    names = plan(
-        only,
-        has_data=data is not None,
-        has_dims=dims is not None,
-        has_counts=counts is not None,
-        sample=sample,
-        max_tokens=max_tokens,
-    )
+    has_data, has_counts = data is not None, counts is not None
+    names = plan(only, has_data=has_data, has_counts=has_counts, dims=dims, sample=sample, max_tokens=max_tokens)
     check_count("seed", seed, 0)
     backend = backend_of(model)
-    if backend.modality != "text" and (counts is not None or max_tokens != _MAX_TOKENS):
+    if backend.modality != "text" and (has_counts or max_tokens != _MAX_TOKENS):
         raise InputError(
             f"counts= and max_tokens= are for text, but this model takes {backend.modality}. Leave them out."
         )
     given_dims = None if dims is None else checked_dims(backend, dims)
-    if data is not None:
+    if has_data:
         data = as_data(data, backend.modality)
     given = Inputs(backend, data, given_dims, counts, sample, max_tokens, seed)
     title = f"Outliers in {backend.name}"

@@ -12,13 +12,13 @@ from mechfourier.core.options import steps
 from mechfourier.core.result import Result
 from mechfourier.report import Report
 
-Study = TypeVar("Study")
+Inputs = TypeVar("Inputs")
 
 _WATCHER: ContextVar[Callable[[Report], None]] = ContextVar("mechfourier watcher", default=lambda _: None)
 
 
 @dataclass(frozen=True)
-class Analysis(Generic[Study]):
+class Analysis(Generic[Inputs]):
     """One entry of a suite.
 
     Attributes:
@@ -27,9 +27,9 @@ class Analysis(Generic[Study]):
         check: Raises if the analysis cannot apply, as far as that is known without running the model.
     """
 
-    run: Callable[[Study], Result]
+    run: Callable[[Inputs], Result]
     takes: Collection[str] = ()
-    check: Callable[[Study], object] = lambda _: None
+    check: Callable[[Inputs], object] = lambda _: None
 
 
 def choose(analyses: Mapping[str, Analysis], only: Iterable[str] | None) -> list[str]:
@@ -64,7 +64,7 @@ def watched_by(watcher: Callable[[Report], None]) -> Iterator[None]:
         _WATCHER.reset(token)
 
 
-def run(title: str, analyses: Mapping[str, Analysis[Study]], study: Study, *, by_name: bool) -> Report:
+def run(title: str, analyses: Mapping[str, Analysis[Inputs]], inputs: Inputs, *, by_name: bool) -> Report:
     """Run the analyses in turn. One that is refused, or that runs out of memory, is skipped with its reason.
 
     Of those that were asked for by name, a refusal is an error as long as it costs no finished result, and otherwise a
@@ -74,14 +74,14 @@ def run(title: str, analyses: Mapping[str, Analysis[Study]], study: Study, *, by
     skipped: dict[str, str] = {}
     for name, analysis in analyses.items():
         with _skipping(name, skipped, insist=by_name):
-            analysis.check(study)
+            analysis.check(inputs)
     names = [name for name in analyses if name not in skipped]
     try:
         with steps(len(names)) as announce:
             for name in names:
                 announce(name)
                 with _skipping(name, skipped, insist=by_name and not results):
-                    results[name] = analyses[name].run(study)
+                    results[name] = analyses[name].run(inputs)
                 _WATCHER.get()(Report(results, title=title, skipped=skipped))
     except BaseException as error:
         if results:
