@@ -1,7 +1,7 @@
 """What the columns of results mean. A class's own `glossary` comes before anything here."""
 
 from mechfourier.core.kinds import is_ours
-from mechfourier.core.reading import ANY_OTHER, Glossary
+from mechfourier.core.reading import Glossary
 
 COMMON: Glossary = {
     "accuracy": ("share", "The share of predictions that are right."),
@@ -47,22 +47,10 @@ _BY_CLASS: dict[str, Glossary] = {
         "peak_periods": ("label", "The periods that stand out in the model's lens."),
         "key_frequencies": ("label", "The frequencies with over 1% of the power in the model's last residual."),
     },
-    "Emergence": {
-        "checkpoint": ("label", "The checkpoint's name."),
-        "outliers": ("label", "The checkpoint's own outlier dimensions."),
-        "most_damaging": ("label", "The dimensions whose removal raises its loss most."),
-        "together": ("change", "The rise in loss without all the dimensions that are followed."),
-        "random": ("change", "The rise in loss without as many random dimensions."),
-        ANY_OTHER: ("change", "The rise in loss without this dimension."),
-    },
     "LayerAccuracy": {
         "exact": ("share", "How often the top number in the layer's residual is the answer."),
         "within_2": ("share", "How often it is within 2 of the answer."),
         "within_10": ("share", "How often it is within 10 of the answer."),
-    },
-    "LearningCurves": {
-        "run": ("label", "The training run."),
-        "split": ("label", "The problems on which the final model was scored."),
     },
     "NumberLogits": {
         "attn": ("label", "The number that attention's output favours most."),
@@ -74,11 +62,6 @@ _BY_CLASS: dict[str, Glossary] = {
         "band": ("label", "Low for a long period, and high for a short one."),
         "magnitude": ("number", "The wave's amplitude in the final logits."),
         "prediction": ("label", "The top number of the sum so far."),
-    },
-    "SchemeComparison": {
-        "scheme": ("label", "How the corpus was cut and sampled for pre-training."),
-        "outlier": ("verdict", "Whether the dimensions are outliers, or only the model's two most damaging."),
-        "score": ("share", "The score after fine-tuning."),
     },
     "Score": {
         "prompt": ("label", "What the model was given."),

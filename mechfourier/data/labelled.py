@@ -8,7 +8,6 @@ import pandas as pd
 from mechfourier.core.files import PathLike
 from mechfourier.data.fields import align, at, check_labels, optional_at
 from mechfourier.data.labels import LABEL_COLUMNS, Label, parse_labels
-from mechfourier.data.labels import class_ids as class_ids
 from mechfourier.data.tables import Table, read_table
 from mechfourier.data.text_columns import SECOND_TEXTS, TEXT_COLUMNS, texts_and_pairs
 

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from transformers import EvalPrediction
 
 from mechfourier.data.prefix_tree import as_bias, pack
+from mechfourier.data.tokenizing import pad
 from mechfourier.training.trainer import ResumingTrainer
 
 Example = tuple[list[int], list[int]]
@@ -50,11 +51,8 @@ class AnswerCollator:
                 "attention_mask": as_bias(tree.visible[None], self.dtype),
             }
         else:
-            lengths = torch.tensor([len(row) for row in rows])
-            is_real = torch.arange(int(lengths.max())) < lengths[:, None]
-            tokens = torch.zeros_like(is_real, dtype=torch.long)
-            tokens[is_real] = torch.tensor([token for row in rows for token in row])
-            inputs = {"input_ids": tokens, "attention_mask": is_real.long()}
+            tokens, mask = pad(rows, pad_id=0)
+            inputs = {"input_ids": tokens, "attention_mask": mask}
         return inputs | {"owners": owners, "places": places, "labels": labels}
 
 

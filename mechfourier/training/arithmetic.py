@@ -2,7 +2,6 @@
 
 import math
 import random
-import tempfile
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from mechfourier.core.errors import InputError
-from mechfourier.core.files import PathLike
+from mechfourier.core.files import PathLike, atomic_files
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import find_spelling
 from mechfourier.data.tasks import Task, named_task, split_problems
@@ -20,6 +19,8 @@ from mechfourier.data.tokenizing import tokenize
 from mechfourier.fourier.modular.progress import ModularProgress
 from mechfourier.models import hub
 from mechfourier.models.families import context_length, shares_prefixes
+from mechfourier.models.loading import load
+from mechfourier.study import Study
 from mechfourier.training import narrow
 from mechfourier.training.answer_trainer import AnswerCollator, AnswerTrainer, Example
 from mechfourier.training.curves import LearningCurves, learning_curves
@@ -27,7 +28,7 @@ from mechfourier.training.grokking import grokking_recipe, train_until_grokked
 from mechfourier.training.initial_models import initial_model
 from mechfourier.training.muon import Muon
 from mechfourier.training.recipes import GROKKING, Recipe, make_recipe
-from mechfourier.training.runs import Run, digest, weights_digest
+from mechfourier.training.runs import Run, digest
 from mechfourier.training.trainer import trainer_arguments
 
 _CURVE_PROBLEMS = 256
@@ -98,14 +99,13 @@ def _train(task: Task, recipe: Recipe, out: PathLike, device: str | None, force:
 
     is_rephrased = recipe.group_size > 1 and _may_rephrase(task)
     problems, groups = _rephrased(task, recipe) if is_rephrased else _as_given(task.train)
-    training, validation, test = _examples([problems, task.validation, task.test], tokenizer, prepend_bos, context)
+    training, validation, _ = _examples([problems, task.validation, task.test], tokenizer, prepend_bos, context)
 
     run = Run(
         out,
         _settings(task, recipe, is_rephrased),
         defaults=asdict(Recipe()),
-        inputs={f"the weights in {recipe.model}": weights_digest(recipe.model)},
-        sources=[recipe.model],
+        models=[recipe.model],
         force=force,
         device=device,
     )
@@ -116,7 +116,7 @@ def _train(task: Task, recipe: Recipe, out: PathLike, device: str | None, force:
     set_seed(recipe.seed)
     if recipe.width is None:
         model = initial_model(recipe, config, number_ids)
-        longest = max(len(prompt) + len(answer) for prompt, answer in (*training, *validation, *test))
+        longest = max(len(prompt) + len(answer) for prompt, answer in (*training, *validation))
         packs = shares_prefixes(config, longest) and longest * recipe.batch_size <= _LARGEST_TREE
     else:
         model = narrow.narrow_adder(recipe, recipe.width, number_ids)
@@ -128,21 +128,18 @@ def _train(task: Task, recipe: Recipe, out: PathLike, device: str | None, force:
         args=_arguments(recipe, groups, run.folder, device),
         data_collator=AnswerCollator(packs, trainable[0].dtype),
         train_dataset=[[training[row] for row in group] for group in groups],
-        eval_dataset=_singly(validation[:_CURVE_PROBLEMS]),
+        eval_dataset=[[example] for example in sorted(validation[:_CURVE_PROBLEMS])],  # Neighbours share prefixes.
         processing_class=None if recipe.regime == "lora" else tokenizer,
         optimizers=(optimizer, None),
         keep_checkpoints=recipe.keep_checkpoints,
     )
     trainer.fit()
-    curve = trainer.curve()
-
-    if recipe.half:
-        for weight in trainable:
-            weight.data = weight.data.half().to(weight.dtype)
-    scores = {"validation": _score(trainer, validation), "test": _score(trainer, test)}
     if run.state.is_main_process:
         _save(model.half() if recipe.half else model, trainer.processing_class, run.folder)
-    run.update(curve=curve, scores=scores)
+    run.update(curve=trainer.curve())
+
+    saved = load(run.folder, device=trainer.args.device)
+    run.update(scores={"validation": _score(saved, task.validation), "test": _score(saved, task.test)})
 
 
 def _decoder_config(name: str) -> PreTrainedConfig:
@@ -216,7 +213,7 @@ def _rephrased(task: Task, recipe: Recipe) -> tuple[Problems, Groups]:
 def _examples(
     splits: list[Problems], tokenizer: PreTrainedTokenizerBase, prepend_bos: bool, context: int
 ) -> list[list[Example]]:
-    """The tokens of each split. The training split comes first."""
+    """The tokens of each split, as scoring cuts them. The training split comes first."""
     tokenized = [tokenize(split, tokenizer, prepend_bos, context) for split in splits]
     # A model that writes answers in pieces must also learn where they end.
     in_pieces = any(len(answer) > 1 for answer in tokenized[0].answers)
@@ -225,10 +222,6 @@ def _examples(
         [(prompt, answer + ending) for prompt, answer in zip(split.rows, split.answers, strict=True)]
         for split in tokenized
     ]
-
-
-def _singly(examples: list[Example]) -> list[list[Example]]:
-    return [[example] for example in sorted(examples)]  # Sorted, so that neighbours share prefixes.
 
 
 def _arguments(recipe: Recipe, groups: Groups, folder: Path, device: str | None) -> TrainingArguments:
@@ -256,17 +249,14 @@ def _arguments(recipe: Recipe, groups: Groups, folder: Path, device: str | None)
     )
 
 
-def _score(trainer: AnswerTrainer, examples: list[Example]) -> dict[str, float]:
-    metrics = trainer.evaluate(_singly(examples))
-    return {"problems": len(examples), "accuracy": metrics["eval_accuracy"], "loss": metrics["eval_loss"]}
+def _score(model: Any, problems: Problems) -> dict[str, float]:
+    score = Study(model, problems).evaluate()
+    return {"problems": len(problems), "accuracy": score.accuracy, "loss": score.loss}
 
 
 def _save(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
     """Save by way of a scratch folder, since PEFT writes a blank model card into any README.md that it finds."""
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
-        model.save_pretrained(scratch)  # type: ignore[operator]
-        if tokenizer is not None:
-            tokenizer.save_pretrained(scratch)
-        for path in sorted(Path(scratch).iterdir()):
-            if path.name != "README.md":
-                path.replace(folder / path.name)
+    with atomic_files(folder) as scratch:
+        for part in (model,) if tokenizer is None else (model, tokenizer):
+            part.save_pretrained(scratch)  # type: ignore[operator]
+        (scratch / "README.md").unlink(missing_ok=True)

@@ -13,18 +13,20 @@ from mechfourier.core.edit import Indices, as_indices
 from mechfourier.core.errors import InputError
 from mechfourier.core.files import PathLike
 from mechfourier.core.options import progress
+from mechfourier.core.reading import ANY_OTHER
 from mechfourier.core.result import Result, provenance
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.texts import read_texts
 from mechfourier.models.series import Entry, as_series
 from mechfourier.outliers.dimensions.damage import damage_trend
 from mechfourier.outliers.dimensions.detection import find_outliers
-from mechfourier.plots import charts
+from mechfourier.outliers.dimensions.trials import name_of_all
 from mechfourier.plots.signs import signs_over_time
 from mechfourier.study import Study
 from mechfourier.training.classifiers import FineTuning
+from mechfourier.training.curves import over_training
 from mechfourier.training.removal import finetune_and_remove, task_digest
-from mechfourier.training.runs import Run, digest, weights_digest
+from mechfourier.training.runs import Run, digest
 from mechfourier.training.signs import measure_signs
 from mechfourier.training.unigram import against_unigram, learning_verdict, own_losses
 
@@ -46,6 +48,12 @@ class Emergence(Result):
 
     title = "Emergence"
     glossary: ClassVar = {
+        "checkpoint": ("label", "The checkpoint's name."),
+        "outliers": ("label", "The checkpoint's own outlier dimensions."),
+        "most_damaging": ("label", "The dimensions whose removal raises its loss most."),
+        "together": ("change", "The rise in loss without all the dimensions that are followed."),
+        "random": ("change", "The rise in loss without as many random dimensions."),
+        ANY_OTHER: ("change", "The rise in loss without this dimension."),
         "uses_context": ("verdict", "Whether its loss is clearly below that of guessing by token frequencies."),
         "kurtosis": ("number", "How unevenly the dimensions share a layer's size, where that is highest. 1 is even."),
         "ratio": ("ratio", "The largest dimension's size over the median's, in the layer where that is highest."),
@@ -63,8 +71,7 @@ class Emergence(Result):
             first = "No checkpoint has an outlier"
         else:
             first = f"The first checkpoint with an outlier is {having.iloc[0]}"
-        all_dims = "together" if len(self.dims) > 1 else str(self.dims[0])
-        early, late = self.table["damage"][self.table["removed"] == all_dims].iloc[[0, -1]]
+        early, late = self.table["damage"][self.table["removed"] == name_of_all(self.dims)].iloc[[0, -1]]
         sentences = [first, f"Removing {self.dims} adds {early:+.3f} to the loss at first, and {late:+.3f} at last"]
         if not self.signs.empty:
             early, late = self._highest_signs()["kurtosis"].iloc[[0, -1]]
@@ -105,18 +112,7 @@ class Emergence(Result):
         panels = {"loss": "loss", "damage": "rise in loss"}
         if "score" in self.table:
             panels["score"] = "fine-tuned score"
-        table = charts.series(self.table, panels, "value")
-        return charts.chart(
-            "line",
-            table,
-            self._axis(),
-            "value",
-            color="removed",
-            facet="series",
-            shared_y=False,
-            labels={"value": ""},
-            title=self.title,
-        )
+        return over_training(self.table, panels, self._axis(), color="removed", title=self.title)
 
 
 def emergence(
@@ -162,33 +158,21 @@ def emergence(
         raise InputError("emergence takes names and folders, so that it can load one model at a time and resume.")
     data = read_texts(texts) if isinstance(texts, str | os.PathLike) else list(texts)
     given = None if dims is None else list(as_indices("dims", dims))
-    facts = {
-        "checkpoints": [[str(entry.source), entry.revision] for entry in series],
-        "dims": given,
-        "sample": sample,
-        "max_tokens": max_tokens,
-        "seed": seed,
-    }
+    sampling: dict[str, Any] = {"sample": sample, "max_tokens": max_tokens, "seed": seed}
+    facts = {"checkpoints": [[str(entry.source), entry.revision] for entry in series], "dims": given, **sampling}
     tuning = None if task is None else {"task": task_digest(task), **asdict(finetuning or FineTuning())}
-    sources = list(dict.fromkeys(entry.source for entry in series))
-    run = Run(
-        out,
-        facts | {"texts": digest(data), "tokenizer": tokenizer, "finetuning": tuning},
-        inputs={f"the weights in {source}": weights_digest(source) for source in sources},
-        sources=sources,
-        force=force,
-        device=device,
-    )
+    settings = facts | {"texts": digest(data), "tokenizer": tokenizer, "finetuning": tuning}
+    run = Run(out, settings, models=[entry.source for entry in series], tokenizer=tokenizer, force=force, device=device)
 
     def detect(model: Any) -> dict[str, Any]:
-        found = find_outliers(model, data, sample=sample, max_tokens=max_tokens, seed=seed)
+        found = find_outliers(model, data, **sampling)
         return {"outliers": found.dims, "most_damaging": found.table["dim"].head(2).tolist()}
 
     def damage(model: Any) -> list[dict[str, Any]]:
-        return damage_trend(model, data, followed, sample=sample, max_tokens=max_tokens, seed=seed).to_dict("records")
+        return damage_trend(model, data, followed, **sampling).to_dict("records")
 
     def watch(model: Any) -> dict[str, Any]:
-        study = Study(model, data, sample=sample, max_tokens=max_tokens, seed=seed)
+        study = Study(model, data, **sampling)
         predicts_tokens = study.objective in ("masked-LM", "next-token")
         learnt = [against_unigram(study, own_losses(study))] if predicts_tokens else []
         return {"signs": measure_signs(study), "learning": learnt}
@@ -205,7 +189,7 @@ def emergence(
 
     [last] = steps(series[-1], detect=detect)
     followed = given or last["outliers"] or last["most_damaging"]
-    found, signs, learning, tables, scores = [], [], [], [], []
+    found, signs, learning, tables, scores, notes = [], [], [], [], [], []
     for index, entry in enumerate(progress(series, "Checkpoints")):
         labels = {"checkpoint": entry.label, "step": entry.step}
         own, rows, watched = steps(entry, detect=detect, damage=damage, watch=watch)
@@ -225,10 +209,11 @@ def emergence(
                 revision=entry.revision,
                 tokenizer=tokenizer,
                 device=device,
-            ).table
-            first = scored.drop_duplicates("removed")
+            )
+            first = scored.table.drop_duplicates("removed")
             table = table.merge(first[["removed", "score", "score_low", "score_high"]], on="removed")
-            scores.append(scored.assign(**labels))
+            scores.append(scored.table.assign(**labels))
+            notes += [f"{entry.label}: {note}" for note in scored.notes]
         tables.append(pd.DataFrame([labels]).merge(table.drop(columns="method"), how="cross"))
     return Emergence(
         table=pd.concat(tables, ignore_index=True),
@@ -238,4 +223,5 @@ def emergence(
         signs=pd.DataFrame(signs),
         learning=pd.DataFrame(learning),
         provenance=provenance(**facts, task=None if task is None else task.name),
+        notes=notes,
     )

@@ -13,15 +13,16 @@ from torch.nn.functional import cross_entropy, mse_loss
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from mechfourier.core.errors import InputError, warn
-from mechfourier.data.labelled import Labelled, class_ids
+from mechfourier.data.labelled import Labelled
 from mechfourier.data.labelled_tasks import LabelledTask
+from mechfourier.data.labels import class_ids
 from mechfourier.data.media import Images
 from mechfourier.interventions.patching import patched
 from mechfourier.models import hub
 from mechfourier.models.families import family_of, unknown_family
 from mechfourier.models.hooked import HookedModel
 from mechfourier.outliers.dimensions.zeroing import zero_dims
-from mechfourier.training.recipes import check_counts, check_rate
+from mechfourier.training.recipes import check_counts, check_rates
 from mechfourier.training.trainer import ResumingTrainer, trainer_arguments
 
 _KEPT_CHECKPOINTS = 2
@@ -53,8 +54,7 @@ class FineTuning:
 
     def __post_init__(self) -> None:
         check_counts(self, epochs=1, batch_size=1, max_tokens=8, head_seed=0, checkpoint_steps=1)
-        if self.learning_rate is not None:
-            check_rate("learning_rate", self.learning_rate)
+        check_rates(self, "learning_rate")
 
     def arguments(self, folder: Path, seed: int, device: str | None, **options: Any) -> TrainingArguments:
         """These settings as the Hugging Face Trainer's `TrainingArguments`.

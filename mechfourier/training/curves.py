@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
 import pandas as pd
 from plotly.graph_objects import Figure
@@ -20,18 +21,24 @@ from mechfourier.plots import charts
 class LearningCurves(Result):
     """Training loss, and loss and accuracy on 256 validation problems, by `run` and `step`.
 
+    These count every token that is taught, so also the end token that follows answers of several tokens.
+
     Attributes:
-        scores: Each run's final accuracy and loss on its whole validation and test splits.
+        scores: What `mf.evaluate` gives each run's saved model on its whole validation and test splits.
     """
 
     title = "Training"
+    glossary: ClassVar = {
+        "run": ("label", "The training run."),
+        "split": ("label", "The problems on which the final model was scored."),
+    }
 
     scores: pd.DataFrame
 
     def summary(self) -> str:
         tests = self.scores[self.scores["split"] == "test"]
         listed = ", ".join(f"{row.run} {row.accuracy:.2%}" for row in tests.itertuples())
-        return f"Test accuracy: {listed}. An answer counts as right if each of its tokens is the top one."
+        return f"Test accuracy: {listed}."
 
     def overview(self) -> pd.DataFrame:
         return self.scores
@@ -39,21 +46,16 @@ class LearningCurves(Result):
     def figure(self) -> Figure:
         held_out = "test" if "test_accuracy" in self.table else "validation"  # A grokking run has only test pairs.
         names = {name: name.replace("_", " ") for name in (f"{held_out}_accuracy", f"{held_out}_loss")}
-        table = charts.series(self.table.reindex(columns=["run", "step", *names]), names, "value")
+        table = self.table.reindex(columns=["run", "step", *names])
         # Runs that differ only in their seed share a colour.
         table["recipe"] = [re.sub(r"-seed-\d+$", "", run) for run in table["run"]]
-        return charts.chart(
-            "line",
-            table,
-            "step",
-            "value",
-            color="recipe",
-            line_group="run",
-            facet="series",
-            shared_y=False,
-            labels={"value": ""},
-            title=self.title,
-        )
+        return over_training(table, names, "step", color="recipe", line_group="run", title=self.title)
+
+
+def over_training(table: pd.DataFrame, panels: dict[str, str], x: str, **options: Any) -> Figure:
+    """Lines along `x`, in a panel for each column that `panels` gives a heading."""
+    long = charts.series(table, panels, "value")
+    return charts.chart("line", long, x, "value", facet="series", shared_y=False, labels={"value": ""}, **options)
 
 
 def learning_curves(*runs: PathLike) -> LearningCurves:

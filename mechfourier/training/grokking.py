@@ -23,7 +23,7 @@ from mechfourier.fourier.modular.progress import FITTED, GENERALISED, ModularPro
 from mechfourier.models.devices import default_device
 from mechfourier.models.toys import CONFIG, WEIGHTS
 from mechfourier.training.grokking_model import Weights, config_of, initial_weights, last_logits, zero_biases
-from mechfourier.training.recipes import changed, check_rate
+from mechfourier.training.recipes import changed, check_rates, check_shares
 from mechfourier.training.runs import Run
 
 _OPTIMIZER, _STATE = "optimizer.safetensors", "trainer_state.json"
@@ -75,12 +75,12 @@ class Grokking:
             check_count(name, getattr(self, name), 1, most)
         check_count("hold_steps", self.hold_steps or 0, 0)
         check_count("seed", self.seed, 0, 2**63)
-        for name in ("train_share", "init_scale", "learning_rate", "weight_decay"):
-            check_rate(name, getattr(self, name))
+        check_rates(self, "train_share", "init_scale", "learning_rate", "weight_decay")
+        check_shares(self, "beta2")
         if not 0 < round(self.train_share * self.modulus**2) < self.modulus**2:
             raise InputError(f"train_share={self.train_share} must leave some pairs to train on and some to test on.")
-        if not (self.learning_rate > 0 and self.init_scale > 0 and 0 <= self.beta2 < 1):
-            raise InputError("learning_rate and init_scale must be above 0, and beta2 at least 0 and below 1.")
+        if not (self.learning_rate > 0 and self.init_scale > 0):
+            raise InputError("learning_rate and init_scale must be above 0.")
         if self.width % self.heads:
             raise InputError(f"width={self.width} must be a multiple of heads={self.heads}.")
         if self.steps > _MOST_CHECKPOINTS * self.checkpoint_steps:

@@ -94,7 +94,7 @@ def pretrain(
         asdict(recipe) | {"corpus": digest(stream_texts(corpus)), "own_splitter": bool(splitter)},
         defaults=asdict(Pretraining()),
         inputs={"splitter=": digest(list(split(text)) for text in islice(stream_texts(corpus), _SPLITTER_SAMPLE))},
-        sources=[recipe.tokenizer],
+        tokenizer=recipe.tokenizer,
         force=force,
         device=device,
     )
@@ -135,7 +135,7 @@ def pretrain(
             )
             first = scored.table.drop_duplicates("removed")
             table = table.merge(first[["removed", "task", "metric", "score", "score_low", "score_high"]], on="removed")
-            notes += scored.notes
+            notes += [f"{scheme}: {note}" for note in scored.notes]
         table.insert(0, "scheme", scheme)
         tables.append(table)
         curve = pd.DataFrame(log, columns=["step", "train_loss", "validation_loss"])
@@ -148,7 +148,7 @@ def pretrain(
         signs=pd.DataFrame(signs, columns=["scheme", "step", *SIGN_COLUMNS]),
         learning=pd.DataFrame(learning),
         provenance=provenance(**asdict(replace(recipe, vocab_size=len(tokenizer))), held_out=len(held_out)),
-        notes=list(dict.fromkeys(notes)),
+        notes=notes,
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mechfourier.core.errors import InputError
-from mechfourier.training.recipes import check_counts, check_rate
+from mechfourier.training.recipes import check_counts, check_rates, check_shares
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,8 @@ class Pretraining:
     def __post_init__(self) -> None:
         check_counts(self, layers=1, width=1, length=8, batch_size=1, steps=1, warmup_steps=0)
         check_counts(self, vocab_size=16, checkpoint_steps=1, seed=0, heads=1)
-        check_rate("learning_rate", self.learning_rate)
-        for name, share in {"dropout": self.dropout, "beta2": self.beta2}.items():
-            if not 0 <= share < 1:
-                raise InputError(f"{name}={share} must be at least 0 and less than 1.")
+        check_rates(self, "learning_rate")
+        check_shares(self, "dropout", "beta2")
         if self.heads and self.width % self.heads:
             raise InputError(f"width={self.width} cannot be shared evenly between heads={self.heads}.")
         if not self.heads and self.width > 64 and self.width % 64:

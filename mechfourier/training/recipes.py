@@ -1,12 +1,11 @@
 """Settings for training a model on arithmetic."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from mechfourier.core.errors import InputError, check_choice, check_count
+from mechfourier.core.errors import InputError, check_at_least, check_choice, check_count
 
 REGIMES = ("lora", "full", "scratch", "frozen-embeddings", "shuffled-embeddings")
 NARROW_HEADS = 4
@@ -81,14 +80,12 @@ class Recipe:
             raise InputError("Give the run's length as steps= or as epochs=, and not both.")
         check_counts(self, steps=1, epochs=1, batch_size=1, group_size=1, warmup_steps=0, rank=1, layers=1, width=1)
         check_counts(self, checkpoint_steps=1, keep_checkpoints=0, seed=0)
-        check_rate("learning_rate", self.learning_rate)
-        check_rate("weight_decay", self.weight_decay)
+        check_rates(self, "learning_rate", "weight_decay")
+        check_shares(self, "beta2")
         if self.batch_size % self.group_size:
             raise InputError(f"batch_size={self.batch_size} must be a multiple of group_size={self.group_size}.")
         if not (self.learning_rate > 0 and 0 <= self.decay_share <= 1):
             raise InputError("learning_rate must be above 0, and decay_share between 0 and 1.")
-        if not 0 <= self.beta2 < 1:
-            raise InputError(f"beta2={self.beta2} must be at least 0 and below 1.")
         if self.optimizer == "muon" and (self.weight_decay, self.beta2) != (Recipe.weight_decay, Recipe.beta2):
             raise InputError("weight_decay= and beta2= are AdamW's. Leave them out, or use optimizer='adamw'.")
         if self.optimizer == "muon" and self.regime != "lora":
@@ -107,9 +104,17 @@ def check_counts(settings: object, **minimums: int) -> None:
             check_count(name, value, minimum)
 
 
-def check_rate(name: str, value: float) -> None:
-    if not (math.isfinite(value) and value >= 0):
-        raise InputError(f"{name}={value} must be a finite number, and not negative.")
+def check_rates(settings: object, *names: str) -> None:
+    """Check that each named field is None, or a finite number that is not negative."""
+    for name in names:
+        if (value := getattr(settings, name)) is not None:
+            check_at_least(name, value, 0)
+
+
+def check_shares(settings: object, *names: str) -> None:
+    for name in names:
+        if not 0 <= (value := getattr(settings, name)) < 1:
+            raise InputError(f"{name}={value} must be at least 0 and below 1.")
 
 
 _PAPER = Recipe(

@@ -26,7 +26,7 @@ from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.outliers.dimensions.trials import name_of_all
 from mechfourier.training.classifiers import FineTuning, class_names, numbered, shortened
 from mechfourier.training.removal_table import RemovalTable, over_seeds, runs_table
-from mechfourier.training.runs import Run, digest, file_digest, weights_digest
+from mechfourier.training.runs import Run, digest, file_digest
 from mechfourier.training.task_runs import BEFORE, TaskRuns
 
 _NORMAL_95 = 1.96
@@ -89,7 +89,7 @@ def finetune_and_remove(
 
     options = {"by_layer": by_layer, "remove_before": remove_before}
     facts = {"model": name, "revision": revision, "dims": dims, **options, **asdict(settings)}
-    inputs = {f"the weights in {name}": weights_digest(name), "tokenizer=": str(tokenizer)}
+    inputs: dict[str, str | None] = {"tokenizer=": str(tokenizer)}
     for task in tasks:
         inputs[f"the metrics or split names of {task.name}"] = digest([list(task.metrics), list(task.evaluation)])
         inputs[f"the images of {task.name}"] = _images_digest(task)
@@ -99,7 +99,8 @@ def finetune_and_remove(
         facts | {"controls": 1, "draws": controls, "tasks": {task.name: task_digest(task) for task in tasks}},
         defaults={"draws": controls},
         inputs=inputs,
-        sources=[name, tokenizer or name],
+        models=[name],
+        tokenizer=tokenizer,
         force=force,
         device=device,
     )

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,9 @@ class Run:
         folder: Where the job lives. It must be new, hold only hidden entries, or be an earlier attempt at the job.
         settings: The job's options, as JSON values.
         defaults: What a setting counts as in a record that does not mention it.
-        inputs: Digests of what the settings only name, such as a folder's weights, by a phrase that describes each.
-        sources: The models that the job reads, which `force` must not delete.
+        inputs: Digests of what the settings only name, by a phrase that describes each.
+        models: The models that the job reads. Their weights must stay the same, and `force` must not delete them.
+        tokenizer: A tokenizer that it reads, which `force` must not delete either.
         force: Delete what an earlier job wrote in this folder. Nothing else in it is touched.
         device: "cpu" keeps a launch on the CPU.
     """
@@ -35,7 +36,8 @@ class Run:
         *,
         defaults: Mapping[str, Any] | None = None,
         inputs: Mapping[str, str | None] | None = None,
-        sources: Iterable[PathLike] = (),
+        models: Collection[PathLike] = (),
+        tokenizer: str | None = None,
         force: bool = False,
         device: str | None = None,
     ) -> None:
@@ -45,13 +47,14 @@ class Run:
         self.folder = Path(folder).expanduser()
         self.state = processes(device)
         self.record: dict[str, Any] = {"format": RECORD_FORMAT, "settings": _as_json(settings)}
-        inputs = {name: value for name, value in (inputs or {}).items() if value is not None}
+        weights = {f"the weights in {model}": _weights_digest(model) for model in dict.fromkeys(models)}
+        inputs = {name: value for name, value in {**weights, **(inputs or {})}.items() if value is not None}
 
         is_run = (self.folder / RECORD_NAME).is_file()
         if self.folder.is_file() or (not is_run and any(self.folder.glob("[!.]*"))):
             raise InputError(f"{self.folder} holds files that are not a mechfourier run. Choose a new folder.")
         if is_run and force:
-            self._discard(sources)
+            self._discard(filter(None, [*models, tokenizer]))
         elif is_run:
             earlier = read_record(self.folder)
             self._check_settings({**(defaults or {}), **earlier.get("settings", {})})
@@ -135,7 +138,7 @@ def file_digest(path: PathLike) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def weights_digest(model: PathLike) -> str | None:
+def _weights_digest(model: PathLike) -> str | None:
     """A fingerprint of the weights in a model's folder, or None for a hub name."""
     folder = Path(model).expanduser()
     files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))

@@ -1,11 +1,11 @@
 """One task's share of the removal experiment."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import pandas as pd
 import torch
 from jaxtyping import Float
 from scipy import stats
@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from mechfourier.core.edit import Point
-from mechfourier.data.labelled import class_ids
 from mechfourier.data.labelled_tasks import LabelledTask
+from mechfourier.data.labels import class_ids
 from mechfourier.interventions.patching import patched
 from mechfourier.models.loading import load
 from mechfourier.outliers.dimensions.trials import NONE, RANDOM, Removals
@@ -34,13 +34,8 @@ Outputs = Float[Tensor, "example output"]
 Head = Callable[[Tensor], Tensor]
 
 
-def _f1(truth: Sequence[int], guess: Sequence[int]) -> float:
-    return metrics.f1_score(truth, guess, average="binary" if max(*truth, *guess) < 2 else "macro")
-
-
 _METRICS: dict[str, Callable[[Any, Any], float]] = {
     "accuracy": metrics.accuracy_score,
-    "f1": _f1,
     "matthews": metrics.matthews_corrcoef,
     "pearson": lambda truth, guess: stats.pearsonr(truth, guess).statistic,
     "spearman": lambda truth, guess: stats.spearmanr(truth, guess).statistic,
@@ -115,10 +110,10 @@ class TaskRuns:
         for (removed, layer), own in outputs.items():
             changes = {} if removed == BEFORE else _scores(own, truth).change_columns(intact)
             for metric in self.task.metrics or usual_metrics:
-                score = float(_METRICS[metric](truth.tolist(), _guesses(own).tolist()))
+                score = _score(metric, own, truth)
                 row = {"metric": metric, "removed": removed, "layer": layer, "examples": len(truth), "score": score}
                 row |= {name.removeprefix(f"{metric}_"): change for name, change in changes.items()}
-                rows.append({key: None if _is_nan(value) else value for key, value in row.items()})
+                rows.append({key: None if pd.isna(value) else value for key, value in row.items()})
         return rows
 
     def _draws(self, study: Study, head: Head | None, split: str) -> list[Row]:
@@ -172,13 +167,17 @@ def _guesses(outputs: Outputs) -> Tensor:
     return outputs[:, 0] if outputs.shape[1] == 1 else outputs.argmax(1)
 
 
+def _score(metric: str, outputs: Outputs, truth: Tensor) -> float:
+    right, guesses, classes = truth.tolist(), _guesses(outputs).tolist(), outputs.shape[1]
+    if metric == "f1":  # Over classes that do not depend on the guesses, so that all removals are scored alike.
+        average = "binary" if classes == 2 else "macro"
+        return float(metrics.f1_score(right, guesses, labels=sorted(set(right)), average=average))
+    return float(_METRICS[metric](right, guesses))
+
+
 def _scores(outputs: Outputs, truth: Tensor) -> Scores:
     if outputs.shape[1] == 1:
         loss = (outputs[:, 0] - truth).square().double()
     else:
         loss = cross_entropy(outputs, truth, reduction="none").double()
     return Scores(loss, torch.ones_like(loss), (_guesses(outputs) == truth).double(), torch.ones_like(loss))
-
-
-def _is_nan(value: object) -> bool:
-    return isinstance(value, float) and math.isnan(value)

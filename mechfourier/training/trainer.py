@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from transformers import (
     PreTrainedModel,
     PrinterCallback,
@@ -35,10 +36,9 @@ def trainer_arguments(folder: Path, *, batch_size: int, device: str | None, **op
     state = processes(device)
     if batch_size % state.num_processes:
         raise InputError(f"A batch of {batch_size} cannot be shared evenly between {state.num_processes} processes.")
-    share, on_cpu = batch_size // state.num_processes, _trains_on_cpu(device)
+    on_cpu = _trains_on_cpu(state, device)
     defaults = {
-        "per_device_train_batch_size": share,
-        "per_device_eval_batch_size": share,
+        "per_device_train_batch_size": batch_size // state.num_processes,
         "use_cpu": on_cpu,
         "dataloader_pin_memory": not on_cpu and torch.cuda.is_available(),
         "ddp_find_unused_parameters": False,
@@ -53,9 +53,8 @@ def trainer_arguments(folder: Path, *, batch_size: int, device: str | None, **op
     return arguments
 
 
-def _trains_on_cpu(device: str | None) -> bool:
+def _trains_on_cpu(state: PartialState, device: str | None) -> bool:
     # accelerate's state keeps the device of whatever came first, which binds only processes that are connected.
-    state = processes(device)
     if state.num_processes == 1:
         return str(device) == "cpu" or not torch.accelerator.is_available()
     if device is not None and str(device) != state.device.type:
@@ -83,15 +82,12 @@ class ResumingTrainer(Trainer):
     def fit(self) -> None:
         """Train to the last step, from wherever an earlier attempt stopped."""
         checkpoint = _last_whole_checkpoint(Path(self.args.output_dir))
-        if checkpoint is None:
-            self.train()
-            return
-        if (earlier := len(list(checkpoint.glob("rng_state*.pth")))) != self.args.world_size:
+        if checkpoint and (earlier := len(list(checkpoint.glob("rng_state*.pth")))) != self.args.world_size:
             warn(
                 f"{checkpoint} holds the random state of {earlier} processes, and there are now "
                 f"{self.args.world_size}. The run goes on, but will not equal an unbroken one exactly."
             )
-        self.train(resume_from_checkpoint=str(checkpoint))
+        self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
 
     def curve(self) -> list[dict[str, float]]:
         """The losses and accuracies that were logged, with one row for each step."""
@@ -103,10 +99,6 @@ class ResumingTrainer(Trainer):
     def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         with self._fastest_products(inputs):
             return super().training_step(model, inputs, *args, **kwargs)
-
-    def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with self._fastest_products(inputs):
-            return super().prediction_step(model, inputs, *args, **kwargs)
 
     def _fastest_products(self, inputs: dict[str, Any]) -> AbstractContextManager[Any]:
         if not hasattr(self.model, "main_input_name"):  # A head that trains alone is too small to gain.

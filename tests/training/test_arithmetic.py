@@ -46,6 +46,26 @@ def test_answers_of_several_tokens_are_learnt_with_their_end(folders, tmp_path):
     assert mf.evaluate(mf.load(tmp_path), problems).predictions == [987] * 30
 
 
+def test_a_prompt_and_its_answer_are_taught_as_one_text_and_scored_as_evaluate_does(tmp_path, monkeypatch):
+    plain, tokenizer = tiny.plain("gpt2", tokenizer=tiny.decoder_tokenizer(numbers=10, spaced=0))
+    for part in (plain, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    taught, original = [], Trainer.train
+
+    def train(self, **options):
+        taught.extend(example for group in self.train_dataset for example in group)
+        original(self, **options)
+
+    monkeypatch.setattr(Trainer, "train", train)
+    sums = mf.addition(operands=range(8), templates="{a} + {b} =")
+    run = mf.train(tmp_path / "run", sums, model=tmp_path / "model", steps=2, group_size=1, batch_size=4)
+    for (prompt, answer), (prompt_ids, answer_ids) in zip(sums.train, taught, strict=True):
+        assert prompt_ids == tokenizer.encode(prompt)  # The space is the model's to write.
+        assert prompt_ids + answer_ids == [*tokenizer.encode(f"{prompt} {answer}"), tokenizer.eos_token_id]
+    score = mf.evaluate(mf.load(tmp_path / "run"), sums.test)
+    assert tuple(run.scores.iloc[1][["accuracy", "loss"]]) == pytest.approx((score.accuracy, score.loss))
+
+
 def test_a_killed_run_resumes_to_the_same_weights_and_refuses_other_settings(folders, tmp_path, interrupt):
     options = {"model": folders["gpt2"], **SHORT}
     mf.train(tmp_path / "whole", task(), **options)

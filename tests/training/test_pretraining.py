@@ -81,7 +81,7 @@ def test_all_schemes_start_from_one_initialisation_and_are_compared(folders, tmp
         torch.testing.assert_close(other, first, atol=0, rtol=0)
     assert found.table["scheme"].unique().tolist() == list(SCHEMES)
     chunk = found.table.query("scheme == 'CHUNK'")
-    options = {"dims": [int(name) for name in chunk["removed"] if name.isdigit()], "seeds": 0, "draws": 0}
+    options = {"dims": [int(name) for name in chunk["removed"] if name.isdigit()], "seeds": 0, "controls": 0}
     alone = finetune_and_remove(
         tmp_path / "CHUNK", easy_task(), tmp_path / "alone", settings=FineTuning(epochs=1), **options
     )
@@ -140,6 +140,7 @@ def test_emergence_passes_revisions_on_and_scores_a_task(folders, tmp_path, monk
     assert found.table["score"].tolist() == accuracy["score"].tolist()
     assert set(found.scores["metric"]) == {"accuracy", "f1"}
     assert found.figure().data
+    assert [note.partition(":")[0] for note in found.notes if "little to lose" in note] == options["revisions"]
 
 
 @pytest.mark.parametrize(

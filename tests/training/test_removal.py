@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 from sklearn.metrics import f1_score
 from transformers import AutoModelForSequenceClassification, EsmTokenizer, Trainer
@@ -11,6 +12,7 @@ import mechfourier as mf
 from mechfourier.data.labelled_tasks import GLUE
 from mechfourier.training import FineTuning, finetune_and_remove
 from mechfourier.training.classifiers import shortened
+from mechfourier.training.task_runs import _score
 from tests import tiny
 
 QUICK = FineTuning(epochs=1, batch_size=8, max_tokens=48)
@@ -62,6 +64,13 @@ def test_the_table_is_what_the_kept_models_score(folders, tmp_path):
         for path in (folders["bert"], tmp_path / "task-0-seed-0-before")
     )
     assert (base == trained).tolist() == [dim in dims for dim in range(64)]  # Removed throughout, so never trained.
+
+
+def test_f1_is_over_the_same_classes_whatever_a_removal_makes_the_model_guess():
+    truth = torch.tensor([0, 0, 1, 1])  # This split has no example of the third class.
+    scores = [_score("f1", torch.eye(3)[guesses], truth) for guesses in ([0, 0, 0, 1], [0, 0, 2, 1])]
+    assert scores == pytest.approx([(4 / 5 + 2 / 3) / 2, (1 + 2 / 3) / 2])
+    assert _score("f1", torch.eye(2)[[0, 0, 0, 1]], truth) == pytest.approx(2 / 3)
 
 
 def test_a_killed_job_keeps_its_finished_seeds_and_ends_the_same(folders, tmp_path, interrupt):

@@ -135,7 +135,6 @@ def test_each_job_trains_on_its_own_device(folders, tmp_path, monkeypatch):
     monkeypatch.setattr(TrainingArguments, "__post_init__", on_the_cpu_anyway)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr("transformers.Trainer.train", lambda *_, **__: None)
-    monkeypatch.setattr("transformers.Trainer.evaluate", lambda *_: {"eval_accuracy": 0, "eval_loss": 0})
     for number, device in enumerate(["cpu", None, "cpu"]):
         mf.train(tmp_path / str(number), SUMS, model=folders["gpt2"], device=device, **BRIEF)
     assert asked_for_cpu == [True, False, True]
