@@ -95,8 +95,7 @@ def _norms(backend: Backend) -> None:
 
 
 def _neurons(backend: Backend) -> None:
-    backend.require_site("neuron")
-    backend.tap(Point("mlp_proj", backend.n_layers - 1))
+    backend.tap(Point("neuron", backend.n_layers - 1))
 
 
 def _patterns(backend: Backend) -> None:
