@@ -139,7 +139,7 @@ def _effect_sentence(intact: pd.Series, row: pd.Series, measure: str) -> str:
     shown = "{:.0%}".format if measure in ("accuracy", "moved") else "{:.3g}".format
     subject = {"moved": "the share of answers that follow"}.get(measure, f"the {measure}")
     before = row[measure] - row[_change(measure)]
-    sentence = f"Under {row['_name']}, {subject} goes from {shown(before)} to {shown(row[measure])}."
+    sentence = f"Under “{row['_name']}”, {subject} goes from {shown(before)} to {shown(row[measure])}."
     if math.isnan(control := row.get(f"control_{measure}", math.nan)):
         return sentence
     return f"{sentence} With {control_name(row['control'])} instead it is {shown(control)}."
