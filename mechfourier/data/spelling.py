@@ -1,7 +1,7 @@
 """How a tokenizer writes numbers, and which tokens make up a number space."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,8 +10,25 @@ from mechfourier.core.errors import InputError, check_count
 
 _MAX_NUMBERS = 10_000
 _CHUNK = 100
-_SINGLE_TOKENS: WeakKeyDictionary[Any, dict[str, int | None]] = WeakKeyDictionary()
-_SIZES: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+
+@dataclass
+class _Known:
+    """What has been found out about a tokenizer of this size. Every filter asks for hundreds of tokens."""
+
+    size: int
+    single_tokens: dict[str, int | None] = field(default_factory=dict)
+    default: "Spelling | None" = None
+
+
+_KNOWN: WeakKeyDictionary[Any, _Known] = WeakKeyDictionary()
+
+
+def _known(tokenizer: Any) -> _Known:
+    size = tokenizer.vocab_size + len(tokenizer.added_tokens_decoder)  # Its len() would copy the vocabulary.
+    if tokenizer not in _KNOWN or _KNOWN[tokenizer].size != size:
+        _KNOWN[tokenizer] = _Known(size)
+    return _KNOWN[tokenizer]
 
 
 def continuations(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
@@ -37,8 +54,8 @@ def continuation(tokenizer: Any, text: str) -> list[int]:
 
 
 def single_tokens(tokenizer: Any, texts: Sequence[str]) -> list[int | None]:
-    """The one token that spells each text, if there is one. Every filter asks for hundreds, so they are remembered."""
-    known = _SINGLE_TOKENS.setdefault(tokenizer, {})
+    """The one token that spells each text, if there is one."""
+    known = _known(tokenizer).single_tokens
     if new := [text for text in texts if text not in known]:
         singles = {text: ids for text, ids in zip(new, continuations(tokenizer, new), strict=True) if len(ids) == 1}
         known.update(dict.fromkeys(new))
@@ -54,19 +71,8 @@ def _decoded(tokenizer: Any, rows: list[list[int]]) -> list[str]:
     return [tokenizer.decode(ids) for ids in rows]
 
 
-def single_token(tokenizer: Any, text: str) -> int | None:
-    return single_tokens(tokenizer, [text])[0]
-
-
-def single_token_runs(tokenizer: Any) -> dict[str, int]:
-    """How many numbers from 0 up are single tokens, without a leading space and with one."""
-    size = tokenizer.vocab_size + len(tokenizer.added_tokens_decoder)  # Its len() would copy the vocabulary.
-    if _SIZES.get(tokenizer) != size:  # Tokens were added since.
-        _SIZES[tokenizer], _SINGLE_TOKENS[tokenizer] = size, {}
-    return {lead: _run_length(tokenizer, lead) for lead in ("", " ")}
-
-
 def _run_length(tokenizer: Any, lead: str) -> int:
+    """How many numbers from 0 up are single tokens."""
     for start in range(0, _MAX_NUMBERS, _CHUNK):
         ids = single_tokens(tokenizer, [f"{lead}{n}" for n in range(start, start + _CHUNK)])
         if None in ids:
@@ -154,8 +160,16 @@ def find_spelling(tokenizer: Any, numbers: Numbers = None) -> Spelling:
         return numbers
     if tokenizer is None:
         raise InputError("This model has no tokenizer. Pass tokenizer= when you load it.")
-    numbers = numbers.tolist() if hasattr(numbers, "tolist") else numbers  # type: ignore[union-attr]
-    runs = single_token_runs(tokenizer)
+    if numbers is not None:
+        return _spell(tokenizer, numbers)
+    known = _known(tokenizer)
+    known.default = known.default or _spell(tokenizer, None)
+    return known.default
+
+
+def _spell(tokenizer: Any, numbers: Any) -> Spelling:
+    numbers = numbers.tolist() if hasattr(numbers, "tolist") else numbers
+    runs = {lead: _run_length(tokenizer, lead) for lead in ("", " ")}
     leads = sorted(runs, key=lambda lead: -runs[lead])
     separate_space = runs[""] > 0 and runs[" "] == 0
     if isinstance(numbers, list | tuple) and all(isinstance(word, str) for word in numbers):
@@ -169,7 +183,7 @@ def find_spelling(tokenizer: Any, numbers: Numbers = None) -> Spelling:
         ids = single_tokens(tokenizer, [f"{lead}{n}" for n in numbers])
         if None not in ids:
             return Spelling(numbers, tuple(i for i in ids if i is not None), lead, separate_space, given=given)
-    split = next(n for n in numbers if single_token(tokenizer, f"{leads[0]}{n}") is None)
+    split = numbers[single_tokens(tokenizer, [f"{leads[0]}{n}" for n in numbers]).index(None)]
     raise InputError(
         f"numbers={numbers} holds {split}, which is not one token. This tokenizer has single tokens for the first "
         f"{runs['']} numbers, and for the first {runs[' ']} with a leading space. Pass a smaller numbers=."
@@ -189,8 +203,8 @@ def _as_range(numbers: Any) -> range:
 
 def _spell_words(tokenizer: Any, words: tuple[str, ...], separate_space: bool) -> Spelling:
     ids = []
-    for word in words:
-        if (token := single_token(tokenizer, word)) is None:
+    for word, token in zip(words, single_tokens(tokenizer, words), strict=True):
+        if token is None:
             pieces = [tokenizer.decode([piece]) for piece in continuation(tokenizer, word)]
             raise InputError(
                 f"{word!r} in numbers= is not one token: the tokenizer writes it as {pieces}. "
