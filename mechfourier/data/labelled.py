@@ -1,19 +1,19 @@
 """Texts, or pairs of texts, with a class or a score each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pandas as pd
 
 from mechfourier.core.files import PathLike
-from mechfourier.data.fields import align, at, check_labels, optional_at
+from mechfourier.data.fields import Examples
 from mechfourier.data.labels import LABEL_COLUMNS, Label, parse_labels
 from mechfourier.data.tables import Table, read_table
 from mechfourier.data.text_columns import SECOND_TEXTS, TEXT_COLUMNS, texts_and_pairs
 
 
 @dataclass(frozen=True, repr=False)
-class Labelled:
+class Labelled(Examples):
     """Inputs for a sequence classifier.
 
     Attributes:
@@ -28,21 +28,7 @@ class Labelled:
     pairs: Sequence[str] | None = None
     classes: Sequence[str] = ()
 
-    def __post_init__(self) -> None:
-        align(self, "texts", "labels", "pairs")
-        check_labels(self.labels or ())
-
-    def __len__(self) -> int:
-        return len(self.texts)
-
-    def take(self, rows: Sequence[int]) -> "Labelled":
-        """Some of the examples, with their labels.
-
-        Args:
-            rows: The indices of the examples to take, in the order that you want them.
-        """
-        pairs = optional_at(self.pairs, rows)
-        return replace(self, texts=at(self.texts, rows), labels=at(self.labels, rows), pairs=pairs)
+    _columns = ("texts", "labels", "pairs")
 
     def __repr__(self) -> str:
         return f"Labelled({len(self):,} {'texts' if self.pairs is None else 'pairs'})"

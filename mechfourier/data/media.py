@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import gcd
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from mechfourier.core.errors import InputError, import_extra
 from mechfourier.core.files import PathLike
 from mechfourier.data.decoding import existing, format_of, unpacked_name
-from mechfourier.data.fields import align, at, check_labels, optional_at
+from mechfourier.data.fields import Examples
 from mechfourier.data.folders import files_in, only_one
 from mechfourier.data.labels import LABEL_COLUMNS, Label, parse_labels
 from mechfourier.data.pixels import eight_bit
@@ -31,7 +31,7 @@ _TIFF_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)
 
 
 @dataclass(frozen=True, repr=False)
-class Images:
+class Images(Examples):
     """Images, with their labels if they have any.
 
     Attributes:
@@ -44,20 +44,7 @@ class Images:
     labels: Sequence[Label] | None = None
     classes: Sequence[str] = ()
 
-    def __post_init__(self) -> None:
-        align(self, "sources", "labels")
-        check_labels(self.labels or ())
-
-    def __len__(self) -> int:
-        return len(self.sources)
-
-    def take(self, rows: Sequence[int]) -> "Images":
-        """Some of the images, with their labels.
-
-        Args:
-            rows: The indices of the images to take, in the order that you want them.
-        """
-        return replace(self, sources=at(self.sources, rows), labels=optional_at(self.labels, rows))
+    _columns = ("sources", "labels")
 
     def __repr__(self) -> str:
         return f"Images({len(self):,}, {'without' if self.labels is None else 'with'} labels)"
@@ -76,7 +63,7 @@ class Images:
 
 
 @dataclass(frozen=True, repr=False)
-class Audio:
+class Audio(Examples):
     """Audio clips, with their transcripts if they have any.
 
     Attributes:
@@ -87,19 +74,7 @@ class Audio:
     sources: Sequence[Any]
     transcripts: Sequence[str] | None = None
 
-    def __post_init__(self) -> None:
-        align(self, "sources", "transcripts")
-
-    def __len__(self) -> int:
-        return len(self.sources)
-
-    def take(self, rows: Sequence[int]) -> "Audio":
-        """Some of the clips, with their transcripts.
-
-        Args:
-            rows: The indices of the clips to take, in the order that you want them.
-        """
-        return replace(self, sources=at(self.sources, rows), transcripts=optional_at(self.transcripts, rows))
+    _columns = ("sources", "transcripts")
 
     def __repr__(self) -> str:
         return f"Audio({len(self):,} clips, {'without' if self.transcripts is None else 'with'} transcripts)"
