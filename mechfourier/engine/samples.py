@@ -25,6 +25,7 @@ from mechfourier.engine.losses import UNLABELLED, measure
 from mechfourier.engine.shortcuts import PLAIN, Plan, padded_batches, token_budget
 from mechfourier.engine.text_pieces import Cutter, Piece
 from mechfourier.models.backends import Backend
+from mechfourier.models.families import is_encoder_only
 from mechfourier.models.forward import forward
 from mechfourier.models.layout import Layout, Pass, own_indices, unknown_position
 from mechfourier.models.record import suspended
@@ -261,7 +262,9 @@ class Samples(Dataset[SampleBatch]):
         """Whether the model is an encoder, in which the last position is no more telling than any other."""
         if self.backend.modality != "text":
             return True
-        return self.backend.head != "causal" and self.backend.tokenizer.cls_token_id is not None
+        if self.backend.head == "causal":
+            return False
+        return self.backend.tokenizer.cls_token_id is not None or is_encoder_only(self.backend.config)
 
     @property
     def padding_id(self) -> int:

@@ -109,11 +109,12 @@ def test_removing_a_dimension_equals_editing_the_norms(name):
 @pytest.mark.parametrize("name", BUILDERS)
 def test_the_shortcuts_change_no_score(name):
     model, conditions = pair(name)[1], {"early": mf.zero_dims(DIMS, layers=0), "late": mf.zero_dims(DIMS, layers=2)}
-    conditions["last"] = mf.Intervention(torch.zeros_like, sites="mlp", layers=1)
     datasets = [some_data(name)]
     if families.family_of(pair(name)[0].config).packs:
         datasets.append(tiny.problems(6))
     for data in datasets:
+        position = "last" if isinstance(data, mf.Problems) else -2
+        conditions["one"] = mf.Intervention(torch.zeros_like, sites="mlp", layers=1, positions=position)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "The shortcuts")
             fast = mf.sweep(model, data, conditions, controls=0).table
@@ -121,6 +122,11 @@ def test_the_shortcuts_change_no_score(name):
             plain = mf.sweep(model, data, conditions, controls=0).table
         assert plain["damage"].abs().max() > 1e-4
         assert fast["loss"].to_numpy() == pytest.approx(plain["loss"].to_numpy(), abs=1e-4)
+
+
+def test_the_default_position_is_refused_in_an_encoder_that_has_no_class_token():
+    with pytest.raises(mf.InputError, match="only the closing token"):
+        mf.sweep(pair("t5")[1], some_data("t5"), {"mute": mf.Intervention(torch.zeros_like)}, controls=0)
 
 
 @pytest.mark.parametrize("name", ["opt", "olmo2", "mixtral", "qwen3_moe"])
