@@ -1,6 +1,5 @@
 """Frozen values that say what to change and where, the controls that they must beat, and `patched`."""
 
-from mechfourier.core.fingerprint import abridged
 from mechfourier.interventions.directions import OnDirections
 from mechfourier.interventions.intervention import MODULES
 from mechfourier.interventions.patch_from import patch_from
@@ -8,4 +7,4 @@ from mechfourier.interventions.patching import patched
 from mechfourier.interventions.quantization.quantized import quantized
 from mechfourier.interventions.weights import zero_weights
 
-__all__ = ["MODULES", "OnDirections", "abridged", "patch_from", "patched", "quantized", "zero_weights"]
+__all__ = ["MODULES", "OnDirections", "patch_from", "patched", "quantized", "zero_weights"]

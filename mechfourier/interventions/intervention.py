@@ -36,7 +36,6 @@ from mechfourier.models.backends.base import Hook
 from mechfourier.models.calls import CallLayouts
 from mechfourier.models.editing import apply_edit, check_same_shape
 from mechfourier.models.layout import Known, Layout
-from mechfourier.models.record import record_of
 
 MODULES = ("attn", "mlp")
 
@@ -96,12 +95,7 @@ class Intervention:
         if not isinstance(edit, Edit):
             raise InputError(f"{self!r} changes the model's own layers, which no hook can. Use mf.patched.")
         layout = None if edit.everywhere else _layout_of(backend, attention_mask, problems, edit.numbers)
-        of_call = CallLayouts(backend)
-
-        def layout_for(x: Tensor) -> Layout:
-            if (running := record_of(model).running) is not None:  # An analysis makes its own batches.
-                return running.layout_for(x)
-            return layout or of_call(x)
+        layout_for = CallLayouts(backend, layout)
 
         def edited(point: Point, x: Tensor, hook: Any = None) -> Tensor:
             return apply_edit(edit, point, layout_for, x)

@@ -12,15 +12,21 @@ from mechfourier.models.record import record_of
 
 
 class CallLayouts:
-    """A hook is shown only its activation, and must leave nothing on the model, so this looks up the call."""
+    """A hook is shown only its activation, and must leave nothing on the model, so this looks up the call.
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    No hook point carries the attention mask, and a user's mask need not follow from the padding tokens.
+    """
+
+    def __init__(self, backend: Backend, given: Layout | None) -> None:
+        self._backend, self._given = backend, given
         self._layout: Layout | None = None
 
     def __call__(self, x: Tensor) -> Layout:
-        if (seen := record_of(self._backend.model).seen) is not None:
-            return seen
+        record = record_of(self._backend.model)
+        if record.running is not None:  # An analysis makes its own batches.
+            return record.running.layout_for(x)
+        if known := self._given or record.seen:
+            return known
         if arguments := self._arguments():  # Gradient checkpointing runs layers again after the call.
             given = arguments.get("input", arguments.get("input_ids"))
             mask = self._mask(arguments.get("attention_mask"), given)
