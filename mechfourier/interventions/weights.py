@@ -1,8 +1,9 @@
 """`mf.zero_weights`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from reprlib import repr as brief
 from typing import Any
 
@@ -15,9 +16,7 @@ from mechfourier.core.fingerprint import abridged
 from mechfourier.interventions.controls import Controls, Draws
 from mechfourier.interventions.intervention import Intervention
 from mechfourier.models.backends import Backend
-from mechfourier.models.backends.torch_internals import around_call
-from mechfourier.models.hooks import tapped
-from mechfourier.models.precision import widened
+from mechfourier.models.backends.linear import Multiply
 from mechfourier.models.record import record_of
 
 Entry = tuple[int, int, int]
@@ -39,16 +38,17 @@ class ZeroWeights(Intervention):
     def bind(self, backend: Backend) -> Rewiring:
         backend.require_unfolded("Removing weights")
         layers, record = backend.layers(self.layers), record_of(backend.model)
-        removals = [_Removal(backend, layer, self.entries, lambda: rewiring in record.changes) for layer in layers]
+        places = {layer: self._places_in(backend, layer) for layer in layers}
+
+        def without_them(layer: int, x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
+            is_active = rewiring in record.changes
+            return multiply(x, weight.index_put(places[layer], weight.new_zeros(())) if is_active else weight)
 
         @contextmanager
         def applied() -> Iterator[None]:
             with ExitStack() as stack:
-                for layer, removal in zip(layers, removals, strict=True):
-                    for site, wrapper in (("neuron", removal.hold_back), ("mlp_proj", removal.add_others)):
-                        point = backend.tap(Point(site, layer))
-                        stack.enter_context(tapped(backend, point, lambda _: None))  # A pass skips an unhooked point.
-                        stack.enter_context(around_call(point, wrapper))
+                for layer in layers:
+                    stack.enter_context(backend.product(Point("neuron", layer)).through(partial(without_them, layer)))
                 yield
 
         rewiring = Rewiring(applied, repr(self), min(layers))
@@ -65,35 +65,13 @@ class ZeroWeights(Intervention):
 
         return {"random entries": draws.each(("weights", layers), draw)}
 
-
-class _Removal:
-    """Keeps some neurons out of one MLP's product, and adds what they write through their other weights.
-
-    To subtract a massive product afterwards would leave its rounding error behind. Hooks on the neurons act before
-    this, and hooks on the output after.
-    """
-
-    def __init__(self, backend: Backend, layer: int, entries: Iterable[Entry], is_active: Callable[[], bool]) -> None:
-        rows, columns = torch.tensor([(row, column) for own, row, column in entries if own == layer]).T
-        matrix = backend.projection(Point("neuron", layer))
-        check_below("rows", rows.tolist(), matrix.shape[1])
-        check_below("columns", columns.tolist(), len(matrix))
-        self._columns, places = columns.unique(return_inverse=True)
-        self._others = widened(matrix[self._columns])
-        self._others[places, rows] = 0
-        self._is_active, self._held_back = is_active, list[Tensor]()
-
-    def hold_back(self, call: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
-        x = call(*args, **kwargs)
-        columns = self._columns.to(x.device)
-        self._held_back = [widened(x[..., columns])] if self._is_active() else []
-        return x.index_fill(-1, columns, 0) if self._held_back else x
-
-    def add_others(self, call: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
-        x = args[0]
-        if self._held_back:
-            x = (x + self._held_back.pop() @ self._others.to(x.device)).to(x.dtype)
-        return call(x, **kwargs)
+    def _places_in(self, backend: Backend, layer: int) -> tuple[Tensor, Tensor]:
+        rows, columns = zip(*((row, column) for own, row, column in self.entries if own == layer), strict=True)
+        width, height = backend.projection(Point("neuron", layer)).shape
+        check_below("rows", rows, height)
+        check_below("columns", columns, width)
+        with torch.inference_mode(False):  # So that the same places can be used under autograd.
+            return torch.tensor(rows), torch.tensor(columns)
 
 
 def zero_weights(weights: Iterable[tuple[int, int, int]]) -> Intervention:

@@ -358,6 +358,17 @@ def test_a_weight_that_is_changed_inside_the_block_is_rounded_again():
     assert not torch.allclose(before, after, atol=1e-2)
 
 
+@torch.no_grad()
+def test_a_removed_weight_is_rounded_as_in_a_model_that_lacks_it():
+    plain, tokenizer = tiny.planted_super_weight(row=17, column=5)
+    tokens = torch.tensor([tokenizer.encode("Total of 3 and 4")])
+    with mf.patched(mf.load(plain, tokenizer=tokenizer), mf.zero_weights([(1, 17, 5)]), mf.quantized(bits=4)) as model:
+        ours = model(tokens)
+    plain.model.layers[1].mlp.down_proj.weight[17, 5] = 0
+    with mf.patched(mf.load(plain, tokenizer=tokenizer), mf.quantized(bits=4)) as model:
+        torch.testing.assert_close(ours, model(tokens), atol=1e-4, rtol=1e-4)
+
+
 def test_without_labels_the_score_is_the_divergence_from_full_precision():
     plain, processor = tiny.vit()
     model = mf.load(plain, tokenizer=processor)

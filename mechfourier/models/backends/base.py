@@ -31,7 +31,6 @@ HOOK_NAMES = {
     "resid": ("hook_resid_post",),
     "head": ("attn.o.hook_in", "attn.hook_z"),
     "neuron": ("mlp.out.hook_in", "mlp.hook_post"),
-    "mlp_proj": ("mlp.out.hook_out",),  # Before any norm or scale that follows the matrix.
     "pattern": ("attn.hook_pattern",),
     **{site: (f"attn.hook_{site[0]}",) for site in ("query", "key", "value")},  # Before any norm or rotary turn.
     **{site: (f"{site}.hook_out",) for site in NORM_SITES},
@@ -259,6 +258,11 @@ class Backend(ABC):
     def linear_layers(self) -> list[LinearLayer]:
         """Every weight matrix in the blocks, as the Hugging Face model names and fuses them."""
 
+    def product(self, point: Point) -> Product:
+        """The product that reads a layer's "head" or "neuron" site."""
+        self.tap(point)
+        return self._product(self.blocks[point.layer or 0], point.site)
+
     # Its weights.
 
     def norm(self, point: Point) -> Norm:
@@ -293,9 +297,9 @@ class Backend(ABC):
         """The bound that the logits are squashed to, or 0."""
         return max(getattr(self.model.cfg, "output_logits_soft_cap", None) or 0.0, 0.0)
 
-    @abstractmethod
     def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
         """The matrix through which a layer's "head" or "neuron" site writes."""
+        return self.product(point).weight().T
 
     def projection_name(self, layer: int) -> str:
         """What the model calls the output matrix of a layer's MLP, taken with a row for each dimension."""
@@ -327,6 +331,9 @@ class Backend(ABC):
     @cached_property
     def _hook_points(self) -> dict[str, nn.Module]:
         return self.model.hook_dict
+
+    @abstractmethod
+    def _product(self, block: Any, site: str) -> Product: ...
 
     def _kernels(self) -> Iterable[StandIn]:
         return ()

@@ -4,15 +4,14 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from jaxtyping import Float
-from torch import Tensor, nn
+from torch import nn
 
 from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError
-from mechfourier.models.backends.base import Backend, Watched
+from mechfourier.models.backends.base import Backend, Watched, unwrapped
 from mechfourier.models.backends.fusing import StandIn, as_hugging_face, bare, is_watched_inside, split_projections
-from mechfourier.models.backends.hugging_face import AroundHuggingFace, written_matrix
-from mechfourier.models.backends.linear import LinearLayer, Product
+from mechfourier.models.backends.hugging_face import AroundHuggingFace
+from mechfourier.models.backends.linear import LinearLayer, ModuleProduct, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
 from mechfourier.models.backends.torch_internals import modules_under
 from mechfourier.models.norms import Norm
@@ -32,8 +31,8 @@ def _is_folded(bridge: Any) -> bool:
     return bool(vars(bridge).get("_weights_processed"))  # Nothing public changes in compatibility mode.
 
 
-def _projection(block: Any, site: str) -> Float[Tensor, "unit d_model"]:
-    return written_matrix(block.attn.o if site == "head" else block.mlp.out)
+def _product_in(block: Any, site: str) -> Product:
+    return ModuleProduct(unwrapped(block.attn.o if site == "head" else block.mlp.out))
 
 
 class Bridge(AroundHuggingFace):
@@ -54,13 +53,12 @@ class Bridge(AroundHuggingFace):
         # Not by the family, so that a decoder that only TransformerLens knows can be read too.
         return self.norm(Point("ln_final")) if hasattr(self.model, "ln_final") else None
 
-    def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
-        self.tap(point)
-        return _projection(self.blocks[point.layer or 0], point.site)
+    def _product(self, block: Any, site: str) -> Product:
+        return _product_in(block, site)
 
     def _kernels(self) -> Iterable[StandIn]:
         yield from super()._kernels()
-        yield from (as_hugging_face(norm) for norm in self._spelt_out_norms if not is_watched_inside(norm))
+        yield from (as_hugging_face(part) for part in self._wrapped_parts if not is_watched_inside(part))
 
     def _fused_attention(self) -> Iterable[StandIn]:
         yield from super()._fused_attention()
@@ -70,8 +68,9 @@ class Bridge(AroundHuggingFace):
             yield from split_projections(attention, self.family, self.n_heads)
 
     @cached_property
-    def _spelt_out_norms(self) -> list[nn.Module]:
-        kinds = ("NormalizationBridge", "RMSNormalizationBridge") if self._is_built_in else ()
+    def _wrapped_parts(self) -> list[nn.Module]:
+        """The norms, which a Bridge spells out, and the MLPs, around which it only keeps books."""
+        kinds = ("NormalizationBridge", "RMSNormalizationBridge", "MLPBridge") if self._is_built_in else ()
         return [module for module in self.modules if type(module).__name__ in kinds]
 
     @cached_property
@@ -125,5 +124,5 @@ class NativeBridge(Backend):
     def linear_layers(self) -> list[LinearLayer]:
         return module_layers(self.model.original_model, self.blocks)
 
-    def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
-        return _projection(self.blocks[point.layer or 0], point.site)
+    def _product(self, block: Any, site: str) -> Product:
+        return _product_in(block, site)

@@ -36,7 +36,7 @@ def is_watched_inside(component: nn.Module) -> bool:
 
 
 def as_hugging_face(component: Any) -> StandIn:
-    """Have a norm or an attention of a Bridge call the module that it wraps, and not spell it out step by step."""
+    """Have a part of a Bridge call the module that it wraps, and not spell it out step by step."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         output = component.original_component.forward(*args, **kwargs)

@@ -12,7 +12,12 @@ from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import Backend, Hook, Watched, weight_of
 from mechfourier.models.backends.fusing import StandIn, tanh_gelu
 from mechfourier.models.backends.linear import LinearLayer, Product
-from mechfourier.models.backends.linear_parameters import hugging_face_name, parameter_inputs, parameter_layers
+from mechfourier.models.backends.linear_parameters import (
+    hugging_face_name,
+    parameter_inputs,
+    parameter_layers,
+    products_of,
+)
 from mechfourier.models.backends.prefixes import PaddedPrefixes, Prefixes
 from mechfourier.models.norms import Norm
 
@@ -25,8 +30,6 @@ class HookedTransformer(Backend):
         return str(self.model.cfg.normalization_type).endswith("Pre")
 
     def tap(self, point: Point) -> nn.Module:
-        if point.site == "mlp_proj":
-            return self.model.blocks[point.layer or 0].mlp
         if point.site not in NORM_SITES:
             return super().tap(point)
         self.require_site(point.site)
@@ -71,11 +74,6 @@ class HookedTransformer(Backend):
     def unembedding_bias(self) -> Float[Tensor, " token"] | None:
         return weight_of(self.unembedding, "b_U")
 
-    def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
-        self.require_site(point.site)
-        block = self.model.blocks[point.layer or 0]
-        return (block.attn.W_O.flatten(0, 1) if point.site == "head" else block.mlp.W_out).detach()
-
     def projection_name(self, layer: int) -> str:
         return hugging_face_name(self.model, "out", layer) or super().projection_name(layer)
 
@@ -85,6 +83,9 @@ class HookedTransformer(Backend):
         plain_positions = config.positional_embedding_type in ("standard", "rotary") and not adaptive
         is_exact = plain_positions and not config.use_local_attn and config.attention_dir == "causal"
         return PaddedPrefixes if is_exact else None
+
+    def _product(self, block: Any, site: str) -> Product:
+        return products_of(block)["o" if site == "head" else "out"]
 
     def _kernels(self) -> Iterable[StandIn]:
         unfused = [own for own in self.modules if getattr(vars(own).get("act_fn"), "__name__", "") == "gelu_new"]

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from mechfourier.core.edit import Point
 from mechfourier.models.backends.base import HOOK_NAMES, Backend, Watched, unwrapped, weight_of
 from mechfourier.models.backends.fusing import StandIn, only_at, tanh_gelu
-from mechfourier.models.backends.linear import LinearLayer, Product
+from mechfourier.models.backends.linear import LinearLayer, ModuleProduct, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
 from mechfourier.models.backends.prefixes import Prefixes, TreePrefixes
 from mechfourier.models.backends.torch_internals import all_replaced, is_diverted, is_hooked, modules_under
@@ -43,11 +43,6 @@ def head_of(model: Any) -> str:
     """What a Hugging Face model predicts: "causal", "masked", "classifier", "ctc" or "none"."""
     names = [kind.__name__ for kind in type(model).__mro__]
     return next((head for name in names for suffix, head in _HEADS.items() if name.endswith(suffix)), "none")
-
-
-def written_matrix(linear: Any) -> Float[Tensor, "inputs outputs"]:
-    matrix = weight_of(linear)
-    return matrix if isinstance(unwrapped(linear), Conv1D) else matrix.T
 
 
 def _turn_rows_apart(
@@ -214,10 +209,8 @@ class HookedHuggingFace(AroundHuggingFace):
     def unembedding(self) -> nn.Module:
         return self._inner.get_output_embeddings()
 
-    def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
-        self.require_site(point.site)
-        path = self.family.attn_proj if point.site == "head" else self.family.mlp_proj
-        return written_matrix(find_module(self.blocks[point.layer or 0], path))
+    def _product(self, block: Any, site: str) -> Product:
+        return ModuleProduct(find_module(block, self.family.attn_proj if site == "head" else self.family.mlp_proj))
 
     def _lacks(self, point: Point) -> bool:
         is_block_norm = point.site in ("ln1", "ln2")[: len(self.family.norms)]

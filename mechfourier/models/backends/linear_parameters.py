@@ -117,7 +117,7 @@ def _require_whole_heads(config: Any) -> None:
             )
 
 
-def _products(block: Any) -> dict[str, Product]:
+def products_of(block: Any) -> dict[str, Product]:
     attention, mlp = block.attn, getattr(block, "mlp", None)
 
     def reader(role: str, keyword: str) -> Product:
@@ -149,7 +149,7 @@ def parameter_inputs(model: Any) -> dict[str, Product]:
     inputs = {
         f"blocks.{layer}.{_INPUT_NAMES[role]}": product
         for layer, block in enumerate(model.blocks)
-        for role, product in _products(block).items()
+        for role, product in products_of(block).items()
     }
     head = model.unembed
     return inputs | {"unembed": _Between(head, head, lambda: (head.W_U.T, head.b_U), unembeds=True)}
@@ -173,7 +173,7 @@ def parameter_layers(model: Any) -> list[LinearLayer]:
         )
     names, layers = _HUGGING_FACE_NAMES.get(architecture, _OWN_NAMES), []
     for layer, block in enumerate(model.blocks):
-        products = _products(block)
+        products = products_of(block)
         for name in dict.fromkeys(names[role] for role in products):
             roles = [role for role in products if names[role] == name]
             input_name = f"blocks.{layer}.{_INPUT_NAMES[roles[0]]}"
