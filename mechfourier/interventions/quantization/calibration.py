@@ -39,7 +39,7 @@ def input_maxima(
 
     def work(batch: Batch) -> Tally:
         tally, inputs = Tally(), batch.track(()).inputs
-        kept = inputs.layout and inputs.layout.select("all")
+        kept = None if inputs.layout is None else inputs.layout.select("all")
         if skip_massive:
             massive = massive_in(batch)[1]
             kept = ~massive if kept is None else kept & ~massive

@@ -138,9 +138,11 @@ class AroundHuggingFace(Backend):
         return (table[-self.context :] if self.modality == "text" else table).cpu().float()
 
     def run(self, main: Tensor, options: dict[str, Any]) -> Tensor:
-        mask = options.get("attention_mask") if turns_by_length(self.config) else None
-        rotaries = [] if mask is None else [module for module in self.modules if "rope_type" in vars(module)]
-        with all_replaced((own, "forward", partial(_turn_rows_apart, own.forward, mask)) for own in rotaries):
+        stand_ins = []
+        if turns_by_length(self.config) and (mask := options.get("attention_mask")) is not None:
+            rotaries = [module for module in self.modules if "rope_type" in vars(module)]
+            stand_ins = [(own, "forward", partial(_turn_rows_apart, own.forward, mask)) for own in rotaries]
+        with all_replaced(stand_ins):
             return super().run(main, {"use_cache": False} | options if self.head == "causal" else options)
 
     def prefixes(self, length: int) -> type[Prefixes] | None:
