@@ -153,7 +153,7 @@ class OnDirections(Intervention):
 
     @staticmethod
     def _remapped(bound: Edit, linear: LowRankMap, label: str) -> Edit:
-        """What `_bind` returned, with another map at the same places and around the same means."""
+        """What `bind` returned, with another map at the same places and around the same means."""
         return replace(with_function(bound, replace(_applied(bound), linear=linear)), label=label)
 
     def _mean_label(self) -> list[str]:

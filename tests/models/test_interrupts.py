@@ -69,7 +69,7 @@ def in_a_block(model):
 
 
 def in_a_sweep(model):
-    conditions = {layer: mf.Intervention(torch.zeros_like, layers=layer) for layer in (0, 1)}
+    conditions = {layer: mf.Intervention(torch.zeros_like, layers=layer, positions=1) for layer in (0, 1)}
     mf.sweep(model, tiny.texts(1), conditions, controls=0, max_tokens=8, sample=1)
 
 
@@ -99,7 +99,7 @@ def test_a_signal_is_not_put_off_in_the_block_or_in_the_work_that_opens_it(monke
 
     with pytest.raises(KeyboardInterrupt), mf.patched(model, mf.zero_dims(3)):
         stop()
-    monkeypatch.setattr(type(mf.zero_dims(3)), "_bind", stop)  # Where a patch runs its source.
+    monkeypatch.setattr(type(mf.zero_dims(3)), "bind", stop)  # Where a patch runs its source.
     with pytest.raises(KeyboardInterrupt), mf.patched(model, mf.zero_dims(3)):
         steps.append("opened")
     assert not steps

@@ -114,7 +114,7 @@ def test_a_model_spread_by_device_map_gives_the_same_results(tmp_path):
     assert any(weight.is_meta for weight in spread.parameters())
     results = []
     for model in (whole, spread):
-        with mf.patched(model, mf.high_pass(), mf.zero_dims([3], layers=[1])):
+        with mf.patched(model, mf.high_pass(positions="all"), mf.zero_dims([3], layers=[1])):
             results.append(
                 (mf.fourier_lens(model, tiny.problems()).table["magnitude"], mf.evaluate(model, tiny.texts(3)).loss)
             )
