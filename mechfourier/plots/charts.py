@@ -1,6 +1,5 @@
 """General charts of tidy tables."""
 
-import math
 from collections.abc import Iterable, Mapping
 from itertools import cycle
 from typing import Any
@@ -11,7 +10,7 @@ import plotly.express as px
 import plotly.graph_objects as go
 
 from mechfourier.plots.grids import attention_maps, heatmaps
-from mechfourier.plots.theme import COLOURS, CONTROL, TEMPLATE, axis_names, literal, styled
+from mechfourier.plots.theme import COLOURS, CONTROL, TEMPLATE, axis_names, laid_out, literal, styled
 
 __all__ = [
     "attention_maps",
@@ -61,7 +60,8 @@ def chart(
         hover |= {f"{y}_low": ":.4g", f"{y}_high": ":.4g"}
     if color:
         options["color_discrete_map"] = _colours(table[color].unique())
-    rows, columns = _panel_grid(table[facet].nunique() if facet else 1)
+    count = max(table[facet].nunique(), 1) if facet else 1
+    rows, columns, _ = laid_out(count, 2 if count == 4 else 3)
     figure = getattr(px, kind)(
         table,
         x=x,
@@ -95,14 +95,6 @@ def chart(
 def _colours(names: Iterable[str]) -> dict[str, str]:
     greys, others = cycle([CONTROL, "#CFCFCF"]), cycle(COLOURS)
     return {name: next(greys if name.startswith("random") else others) for name in names}
-
-
-def _panel_grid(panels: int) -> tuple[int, int]:
-    """Rows and columns: three to a row, but four make a square."""
-    if panels == 4:
-        return 2, 2
-    panels = max(panels, 1)
-    return math.ceil(panels / 3), min(panels, 3)
 
 
 def series(table: pd.DataFrame, columns: Mapping[str, str], value: str) -> pd.DataFrame:

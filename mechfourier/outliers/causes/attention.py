@@ -13,7 +13,7 @@ from torch import Tensor
 from mechfourier.core.edit import Indices, Point
 from mechfourier.core.result import Result
 from mechfourier.outliers.causes.correlation import moments, pearson, with_and_without_special
-from mechfourier.outliers.causes.tracking import STRONGEST, Reading, Tracking, strongest, strongest_in_words
+from mechfourier.outliers.causes.tracking import STRONGEST, ReadOptions, Tracking, strongest, strongest_in_words
 from mechfourier.plots import charts, dimensions
 from mechfourier.study import Batch
 
@@ -76,7 +76,7 @@ def received(pattern: Float[Tensor, "query head key"]) -> Float[Tensor, "query h
 
 
 def attention_correlation(
-    model: Any, data: Any, dims: Indices, *, controls: int | None = None, **reading: Unpack[Reading]
+    model: Any, data: Any, dims: Indices, *, controls: int | None = None, **reading: Unpack[ReadOptions]
 ) -> AttentionCorrelation:
     """Correlate a dimension's magnitude in each token with the attention that the token receives, by layer and head.
 

@@ -19,7 +19,7 @@ from mechfourier.outliers.causes.correlation import moments, pearson, with_and_w
 from mechfourier.outliers.causes.tracking import (
     LAYER_OR_EMBEDDING,
     STRONGEST,
-    Reading,
+    ReadOptions,
     Tracking,
     strongest,
     strongest_in_words,
@@ -91,7 +91,13 @@ def coverage_notes(coverage: float) -> list[str]:
 
 
 def frequency_correlation(
-    model: Any, texts: Any, dims: Indices, counts: Counts, *, controls: int | None = None, **reading: Unpack[Reading]
+    model: Any,
+    texts: Any,
+    dims: Indices,
+    counts: Counts,
+    *,
+    controls: int | None = None,
+    **reading: Unpack[ReadOptions],
 ) -> FrequencyCorrelation:
     """Correlate a dimension's magnitude in each token with that token's count in a corpus, layer by layer.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from mechfourier.core.edit import Indices
 from mechfourier.core.result import Result
 from mechfourier.core.verdicts import Contest, judged, verdict_sentences
-from mechfourier.outliers.causes.tracking import LAYER_OR_EMBEDDING, Reading, Tracking
+from mechfourier.outliers.causes.tracking import LAYER_OR_EMBEDDING, ReadOptions, Tracking
 from mechfourier.outliers.dimensions.zeroing import drawn_dims
 from mechfourier.plots import dimensions
 
@@ -97,7 +97,7 @@ def cosine_parts(sums: dict[str, Tensor]) -> Float[Tensor, "set layer width"]:
 
 
 def anisotropy(
-    model: Any, data: Any, dims: Indices, *, controls: int | None = None, **reading: Unpack[Reading]
+    model: Any, data: Any, dims: Indices, *, controls: int | None = None, **reading: Unpack[ReadOptions]
 ) -> Anisotropy:
     """The mean cosine between tokens by layer, and each dimension's share of it.
 

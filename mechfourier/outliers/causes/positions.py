@@ -14,7 +14,7 @@ from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.result import Result
 from mechfourier.core.stats import LEVEL
 from mechfourier.core.verdicts import listed, q_values
-from mechfourier.outliers.causes.tracking import Reading, Tracking, strongest, strongest_in_words
+from mechfourier.outliers.causes.tracking import ReadOptions, Tracking, strongest, strongest_in_words
 from mechfourier.plots import charts
 from mechfourier.study import Batch
 
@@ -66,7 +66,7 @@ def position_profile(
     *,
     positions: int = 64,
     controls: int | None = None,
-    **reading: Unpack[Reading],
+    **reading: Unpack[ReadOptions],
 ) -> PositionProfile:
     """The dimensions' size in the position embeddings, and at each position of the hidden states.
 

@@ -15,7 +15,7 @@ from mechfourier.outliers.causes.frequency import count_table, coverage_notes
 from mechfourier.outliers.causes.tracking import (
     LAYER_OR_EMBEDDING,
     STRONGEST,
-    Reading,
+    ReadOptions,
     Tracking,
     strongest,
     strongest_in_words,
@@ -54,7 +54,13 @@ class FrequencyGeometry(Result):
 
 
 def frequency_geometry(
-    model: Any, texts: Any, dims: Indices, counts: Counts, *, controls: int | None = None, **reading: Unpack[Reading]
+    model: Any,
+    texts: Any,
+    dims: Indices,
+    counts: Counts,
+    *,
+    controls: int | None = None,
+    **reading: Unpack[ReadOptions],
 ) -> FrequencyGeometry:
     """How the dimensions set rare tokens apart from frequent ones.
 

@@ -23,7 +23,7 @@ _FEWEST_TOKENS = 10
 _MORE_TEXT = "Sixteen short paragraphs are enough."
 
 
-class Reading(TypedDict, total=False):
+class ReadOptions(TypedDict, total=False):
     """Which tokens are read. `Study` and `Study.total` describe these."""
 
     skip_massive: bool

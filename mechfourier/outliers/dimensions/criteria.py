@@ -3,7 +3,7 @@
 import pandas as pd
 import torch
 
-from mechfourier.core.massive import RATIO, SIZE
+from mechfourier.core.massive import MassiveRule, median_sizes
 from mechfourier.core.reading import Glossary
 from mechfourier.core.tables import table_of
 from mechfourier.outliers.causes.geometry import ANISOTROPIC, cosine_parts, direction_sums
@@ -21,10 +21,9 @@ _EMERGENT_SIZE, _EMERGENT_LAYERS, _EMERGENT_POSITIONS = 6, 0.25, 0.06
 def tally_criteria(batch: Batch) -> Tally:
     """What a batch adds to the criteria, from its tokens at every block's output."""
     states = batch.stacked("resid")
-    sizes, massive = states.abs(), []
-    for own in batch.by_row(sizes):  # Against the median of the same sequence and layer.
-        largest, median = own.amax(0), own.transpose(0, 1).flatten(1).median(1, keepdim=True).values
-        massive.append((largest > SIZE) & (largest >= RATIO * median))
+    sizes = states.abs()
+    texts = [own.transpose(0, 1) for own in batch.by_row(sizes)]
+    massive = [own.amax(1) > MassiveRule().limits(median_sizes(own))[:, None] for own in texts]
     sums = direction_sums(states, torch.ones_like(states[:1, 0]))
     sums["positions"] = (sizes >= _EMERGENT_SIZE).any(1).sum(0)
     return Tally(sums, {"largest": sizes.amax(0), "massive": torch.cat(massive).any(0)})
