@@ -75,7 +75,8 @@ def test_cross_validation_equals_refitting_without_each_fold(width):
 
 
 def test_the_r2_is_that_of_the_held_out_readings(planes):
-    wanted = r2_score(nine_waves(planes.values)[:, -2:], planes.readings[1, :, -2:], multioutput="variance_weighted")
+    readings = planes.readings[1, :, -2:].numpy()
+    wanted = r2_score(nine_waves(planes.values)[:, -2:], readings, multioutput="variance_weighted")
     assert planes.table.query("layer == 1")["r2"].iloc[-1] == pytest.approx(wanted, abs=1e-5)
 
 

@@ -95,7 +95,10 @@ def test_a_last_digit_is_no_finding_of_a_probe_a_helix_or_a_spectrum():
         assert "Modulo 2, 5, 10, the number can be read, but not clearly better than from" in probes.summary()
         assert not readable(probes, "modulus")
         assert "is no finding" in fourier.fit_helix(model, layers=0, **options).summary()
-        assert fourier.operand_spectrum(model, **options).peaks().empty
+        spectrum = fourier.operand_spectrum(model, **options)
+        assert spectrum.peaks().empty
+        assert 10 in spectrum.provenance["from_tokens"]
+        assert "own tokens explain what stands out" in spectrum.summary()
 
 
 def test_an_untrained_model_has_no_probe_and_no_helix_beyond_the_stated_rate():

@@ -142,6 +142,7 @@ def test_untrained_models_have_no_peaks_among_digits():
         for weight in model.parameters():
             if weight.ndim > 1:
                 weight.data.normal_(std=0.02, generator=generator)
+        model.W_U.data.copy_(model.W_E.T.clone())  # A HookedTransformer does not keep them tied.
         results += [mf.fourier_lens(model, problems) for problems in (sums.at_digit(0), sums.at_digit(1), copies)]
     assert max(lens.table["tracking"].max() for lens in results) > 0.9
     assert_calibrated(sum(not lens.peaks().empty for lens in results), len(results))

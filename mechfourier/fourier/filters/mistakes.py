@@ -53,8 +53,8 @@ class ErrorAnalysis(Result):
         wrong = self.errors[error.notna() & (error != 0)]
         if (error == 0).all():
             return f"All {len(error):,} predictions are the right number."
-        counts = f"Of {len(error):,} predictions, {len(wrong):,} are wrong numbers"
-        counts += f" and {error.isna().sum():,} are no number at all." if error.isna().any() else "."
+        counts = f"Of {len(error):,} predictions, the number is wrong in {len(wrong):,}"
+        counts += f" and missing in {error.isna().sum():,}." if error.isna().any() else "."
         if wrong.empty:
             return counts
         predicted, targets = (torch.tensor(wrong[name].to_numpy(float)) for name in ("prediction", "answer"))

@@ -24,7 +24,7 @@ class TokenizerAudit(Result):
     Attributes:
         single_tokens: How many numbers from 0 up are single tokens in the better spelling.
         leading_space: That spelling has the space inside the token.
-        separate_space: The space before a number is a token of its own, and is added to prompts.
+        separate_space: The space before a number is a token of its own, which the lens adds to prompts.
         by_digit: Numbers are written one digit at a time.
         prepends_bos: Prompts start with a BOS token.
     """
@@ -47,7 +47,7 @@ class TokenizerAudit(Result):
         having = "with" if self.leading_space else "without"
         sentences = [f"The first {self.single_tokens:,} numbers are single tokens, {having} a leading space."]
         if self.separate_space:
-            sentences.append("The space before a number is a token of its own, so it is added to prompts.")
+            sentences.append("The space before a number is a token of its own, so the lens adds it to prompts.")
         sentences.append("A BOS token is prepended." if self.prepends_bos else "No BOS token is prepended.")
         if self.single_tokens >= _FEWEST_FOR_THE_LENS:
             sentences.append("Use mf.fourier_lens and the filters.")

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from mechfourier.core.edit import Indices
 from mechfourier.core.errors import InputError
+from mechfourier.core.stats import LEVEL
+from mechfourier.core.verdicts import listed
 from mechfourier.data import Problems, bos_id, check_template
 from mechfourier.fourier.hidden.reading import Folds, Ridge, Tokens, WaveScore, beyond_tokens
 from mechfourier.fourier.hidden.waves import Waves
@@ -32,7 +34,12 @@ class OperandSpectrum(Spectra):
     keys = ("site", "layer")
 
     def summary(self) -> str:
-        return f"Over {self.cycle} values in {self.provenance['template']!r}. {self._peak_sentence()}"
+        opening = f"Over {self.cycle} values in {self.provenance['template']!r}."
+        if not (periods := self.provenance.get("from_tokens")):
+            return f"{opening} {self._peak_sentence()}"
+        found = self._peak_sentence() if len(self.peaks()) else "No wave is shown to be the model's own work."
+        given = listed(f"{period:.4g}" for period in periods)
+        return f"{opening} {found} The number's own tokens explain what stands out at period {given}."
 
     def figure(self) -> Figure:
         title = f"{self.provenance['model']}: hidden state over the operand, by period"
@@ -79,8 +86,11 @@ def operand_spectrum(
     states = last_states(study, layers)
     found = background_fields(pd.DataFrame({"site": "resid", "layer": list(states)}), list(states.values()))
     table = found["table"]
-    table.loc[_from_tokens(table[table["p_value"] < 1], states, Tokens(study.token_ids), values), "p_value"] = 1.0
-    return OperandSpectrum(**found, provenance=study.provenance(template=template, values=values))
+    explained = _from_tokens(table[table["p_value"] < 1], states, Tokens(study.token_ids), values)
+    strong = table.loc[explained].query(f"p_value <= {LEVEL}").sort_values("excess", ascending=False)
+    table.loc[explained, "p_value"] = 1.0
+    periods = strong["period"][~strong["period"].isin(table["period"][table["p_value"] <= LEVEL])].unique()
+    return OperandSpectrum(**found, provenance=study.provenance(template=template, values=values, from_tokens=periods))
 
 
 def _from_tokens(waves: pd.DataFrame, states: dict[int, Tensor], tokens: Tokens, values: range) -> list[int]:
