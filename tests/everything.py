@@ -49,6 +49,7 @@ def one_of_each(folder):
             mf.fourier.find_prompt(planted_adder.memoriser()),
             mf.fourier.fit_helix(tiny.loaded("gpt2"), values=range(20)),
             mf.sweep(model, problems[:6], {HOSTILE: mf.remove_periods(5), "other": mf.zero_dims(3)}, controls=2),
+            mf.trace(model, problems[:8], problems[8:16], exact=2, controls=2),
             mf.spectrum(model, model.W_E[:3]),
             mf.evaluate(tiny.loaded("bert"), tiny.texts(3)),
             mf.find_outliers(tiny.loaded("bert")),
