@@ -351,7 +351,7 @@ def test_a_weight_that_is_changed_inside_the_block_is_rounded_again():
     with mf.patched(model, mf.quantized(inputs=None)):
         before = model(TOKENS)
         for weight in model.blocks[1].mlp.parameters():
-            weight.data[3, 5] = 2
+            weight.data[..., 5] = 2
         after = model(TOKENS)
     with mf.patched(model, mf.quantized(inputs=None)):
         assert torch.equal(after, model(TOKENS))
