@@ -44,6 +44,7 @@ SECTIONS = {
 }
 # How the engine runs a model's parts, which no analysis needs.
 ENGINE_ONLY = {
+    "product",
     "tap",
     "exported",
     "unembedding",
