@@ -85,8 +85,10 @@ class Sweep(Result):
         return " ".join([*sentences, verdict_sentences(dict(zip(by_size["_name"], by_size["verdict"], strict=True)))])
 
     def overview(self) -> pd.DataFrame:
-        """The table without the ranges of the draws, which the figure shows, and without any empty column."""
-        hidden = [name for name in self.table if name.endswith(("_min", "_max")) or self.table[name].isna().all()]
+        """The table without any empty column, and of the draws only their mean in what they were judged by."""
+        drawn = [name for name in self.table if name.startswith("control_") and name != f"control_{self._measure()}"]
+        repeated = [name for name in self.table if name.startswith("accuracy_change")]
+        hidden = [*drawn, *repeated, *(name for name in self.table if self.table[name].isna().all())]
         if (self.table["verdict"] == UNTESTED).all():
             hidden += ["control", "draws", "verdict"]
         return self.table.drop(columns=hidden, errors="ignore")
