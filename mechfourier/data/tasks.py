@@ -10,6 +10,7 @@ from string import Formatter
 from typing import Any
 
 from mechfourier.core.errors import InputError, check_choice, check_count
+from mechfourier.data.minimal_pairs import with_sources
 from mechfourier.data.problems import Problems
 
 MAX_PAIRS = 5_000_000
@@ -76,6 +77,21 @@ class Task:
             test=self.test.with_examples(examples),
             train_facts=(),
         )
+
+    def pairs(self, change: str, *, seed: int = 0) -> tuple[Problems, Problems]:
+        """Test problems, and for each a source for `mf.trace`: another of the task's sums, in the same phrasing.
+
+        The two answers differ in one digit alone. A problem that has no such source is left out.
+
+        Args:
+            change: "a units", "b units", "a tens" or "b tens" changes that one digit, and keeps the carries. "carry"
+                changes both units digits, so that the answer keeps its own and moves by ten.
+            seed: Fixes which source each problem gets.
+        """
+        answers = {(a, b): answer for a, b, answer in self.train_facts}
+        for split in (self.train, self.validation, self.test):
+            answers |= dict(zip(split.operands or (), split.answers, strict=False))
+        return with_sources(self.test, answers, change, seed)
 
 
 def make_task(
