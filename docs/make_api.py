@@ -45,6 +45,7 @@ SECTIONS = {
 # How the engine runs a model's parts, which no analysis needs.
 ENGINE_ONLY = {
     "product",
+    "fast_unembedding",
     "tap",
     "exported",
     "unembedding",

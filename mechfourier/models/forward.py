@@ -14,7 +14,7 @@ from mechfourier.core.edit import Condition, Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.base import unwrapped
-from mechfourier.models.backends.torch_internals import is_diverted
+from mechfourier.models.backends.torch_internals import all_replaced, is_diverted
 from mechfourier.models.hooks import attached, intercepted, tapped
 from mechfourier.models.interrupts import interruptibly, orderly_interrupts
 from mechfourier.models.layout import Pass
@@ -54,7 +54,7 @@ class LazyLogits:
     def __getitem__(self, rows: slice) -> Float[Tensor, "row token"]:
         backend, states = self.backend, self.states[rows]
         products = fastest_products(backend.device, backend.dtype, len(states), backend.d_model)
-        with torch.set_grad_enabled(states.requires_grad), products:
+        with torch.set_grad_enabled(states.requires_grad), products, all_replaced(backend.fast_unembedding()):
             logits = backend.unembedding(states[None])[0]
         if backend.logit_factor != 1:
             logits = logits * backend.logit_factor

@@ -4,13 +4,13 @@ import platform
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mechfourier.core.errors import warn
@@ -20,6 +20,8 @@ _ZEN_5 = 26  # The processor's family number.
 _SMALLEST_SIDE = 16
 _LEAST_WORK = 2**24
 """Tokens times squared width, for each thread, from which the gain outweighs sending every operation through Python."""
+_THIN_ROWS = 128
+_WIDE_HEAD = 2**23  # Weights. A smaller head is not worth a choice.
 _TOLERANCE = 1e-5
 
 _IS_EXACT: dict[tuple[int, ...], bool] = {}
@@ -44,11 +46,31 @@ def tokens_in(main: Tensor) -> int:
 @cache
 def prefers_onednn() -> bool:
     """Whether oneDNN is the faster here. It goes by the processor and not by a timing, so that runs agree."""
-    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    if not has_both or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and outgrows_mkl(_processor())
+
+
+@cache
+def _processor() -> str:
+    """Its description, where torch has both products to choose from."""
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return ""
     listing = Path("/proc/cpuinfo")
-    return outgrows_mkl(listing.read_text("utf-8") if listing.exists() else platform.processor())
+    return listing.read_text("utf-8") if listing.exists() else platform.processor()
+
+
+def faster_head(head: Any) -> Callable[[Tensor], Tensor] | None:
+    """A `forward` for an unembedding, if there is a faster one. On AMD's processors, MKL is slow for a few rows."""
+    is_plain = type(head) is nn.Linear and "forward" not in vars(head) and head.weight.is_contiguous()
+    if not is_plain or "AuthenticAMD" not in _processor() or head.weight.numel() < _WIDE_HEAD:
+        return None
+    return partial(_unembedded, head) if torch.backends.mkldnn.enabled and current_options().fast else None
+
+
+def _unembedded(head: nn.Linear, x: Tensor) -> Tensor:
+    rows = x.flatten(0, -2)
+    is_plain = not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    logits = _by_onednn(rows, head.weight.T, head.bias) if is_plain and 0 < len(rows) <= _THIN_ROWS else None
+    return nn.Linear.forward(head, x) if logits is None else logits.unflatten(0, x.shape[:-1])
 
 
 def outgrows_mkl(processor: str) -> bool:
@@ -66,7 +88,7 @@ class OneDnnProducts(TorchDispatchMode):
     def __torch_dispatch__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (function is torch.ops.aten.mm.default or function is torch.ops.aten.addmm.default) and not kwargs:
             *bias, left, right = args
-            if (product := _by_onednn(left, right, *bias)) is not None:
+            if len(left) >= _SMALLEST_SIDE and (product := _by_onednn(left, right, *bias)) is not None:
                 return product
         return function(*args, **(kwargs or {}))
 
@@ -78,7 +100,7 @@ def _by_onednn(
     operands = (left, right) if bias is None else (left, right, bias)
     if not all(x.is_cpu and x.dtype == torch.float32 and x.layout == torch.strided for x in operands):
         return None
-    if min(len(left), *right.shape) < _SMALLEST_SIDE or (bias is not None and bias.shape != right.shape[1:]):
+    if min(right.shape) < _SMALLEST_SIDE or (bias is not None and bias.shape != right.shape[1:]):
         return None
     if not (right.is_contiguous() or right.T.is_contiguous()):  # oneDNN would take a kernel a thousand times slower.
         if len(left) < 4 * _SMALLEST_SIDE:

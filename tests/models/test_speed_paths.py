@@ -11,6 +11,8 @@ from mechfourier.engine.samples import Samples
 from mechfourier.engine.shortcuts import padded_batches, plan_for
 from mechfourier.models import forward, products
 from mechfourier.models.backends import backend_of
+from mechfourier.models.backends.base import unwrapped
+from mechfourier.models.layout import Pass
 from tests import tiny
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -225,3 +227,21 @@ def test_a_wide_model_runs_a_short_text_apart_from_a_long_one():
     assert padded_batches(backend, [200, 20, 210], reorder=True) == [[1, 0, 2]]
     backend.d_model = 768
     assert padded_batches(backend, [200, 20, 210], reorder=True) == [[1], [0, 2]]
+
+
+@needs_onednn
+def test_a_few_rows_are_unembedded_on_onednn_whether_or_not_they_are_put_off(monkeypatch):
+    (plain, model), tokens, used = tiny.pair("llama"), torch.arange(5, 17).reshape(2, 6), []
+    backend, by_onednn = backend_of(model), products._by_onednn
+    monkeypatch.setattr(products, "_processor", lambda: "AuthenticAMD")
+    monkeypatch.setattr(products, "_WIDE_HEAD", 0)
+    monkeypatch.setattr(products, "_by_onednn", lambda rows, *more: (used.append(len(rows)), by_onednn(rows, *more))[1])
+    monkeypatch.setattr(forward, "_MOST_LOGITS", 0)
+    inputs = Pass(tokens, scored=torch.ones(2, 6, dtype=torch.bool), shortcuts=True)
+    with torch.no_grad():
+        wanted, lazy = plain(tokens).logits.flatten(0, 1), forward.forward_lazily(backend, inputs)
+        assert isinstance(lazy, forward.LazyLogits)
+        for logits in (lazy[:], forward.forward(backend, inputs)):
+            torch.testing.assert_close(logits, wanted, atol=1e-5, rtol=1e-4)
+    assert used[-2:] == [12, 12]
+    assert "forward" not in vars(unwrapped(backend.unembedding))

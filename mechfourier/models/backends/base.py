@@ -20,6 +20,7 @@ from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.prefixes import Prefixes
 from mechfourier.models.backends.torch_internals import all_replaced, modules_under
 from mechfourier.models.norms import Norm, identify_norm
+from mechfourier.models.products import faster_head
 
 Hook = tuple[Any, Callable[..., Any]]
 """A TransformerLens hook: a name or a filter of names, and a function of (activation, hook)."""
@@ -324,7 +325,13 @@ class Backend(ABC):
 
         If only the `needed` positions are read, the last block's output may be anything at the others.
         """
-        return all_replaced([*self._kernels(), *(() if needed is None else self._narrowed(needed))])
+        narrowed = () if needed is None else self._narrowed(needed)
+        return all_replaced([*self._kernels(), *narrowed, *self.fast_unembedding()])
+
+    def fast_unembedding(self) -> list[StandIn]:
+        head = unwrapped(self.unembedding) if self.head in ("causal", "masked") else None
+        forward = None if head is None else faster_head(head)
+        return [] if forward is None else [StandIn(head, "forward", forward)]
 
     # What the kinds differ in.
 
