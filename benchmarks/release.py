@@ -24,7 +24,7 @@ if "{half}" == "fourier":
     test, validation, train = (own[: max(16, int(share * 512))] for own in (task.test, task.validation, task.train))
     mf.analyse_fourier(mf.load("gpt2-addition"), test, validation=validation, train=train)
 else:
-    mf.analyse_outliers(mf.load("google-bert/bert-base-uncased"), mf.sample_texts()[: max(4, int(share * 24))])
+    mf.analyse_outliers(mf.load("google-bert/bert-base-uncased"), mf.sample_texts()[: max(8, int(share * 24))])
 """
 
 
