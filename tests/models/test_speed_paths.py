@@ -231,8 +231,8 @@ def test_a_wide_model_runs_a_short_text_apart_from_a_long_one():
 
 @needs_onednn
 def test_a_few_rows_are_unembedded_on_onednn_whether_or_not_they_are_put_off(monkeypatch):
-    (plain, model), tokens, used = tiny.pair("llama"), torch.arange(5, 17).reshape(2, 6), []
-    backend, by_onednn = backend_of(model), products._by_onednn
+    plain, tokens, used = tiny.plain("llama")[0], torch.arange(5, 17).reshape(2, 6), []
+    backend, by_onednn = backend_of(tiny.rehooked("llama")), products._by_onednn
     monkeypatch.setattr(products, "_processor", lambda: "AuthenticAMD")
     monkeypatch.setattr(products, "_WIDE_HEAD", 0)
     monkeypatch.setattr(products, "_by_onednn", lambda rows, *more: (used.append(len(rows)), by_onednn(rows, *more))[1])
