@@ -18,6 +18,7 @@ from mechfourier.engine.batch import Batch as Runnable
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.losses import UNLABELLED
 from mechfourier.engine.predictions import Predictions, predictions_of
+from mechfourier.engine.pushes import Push, following
 from mechfourier.engine.samples import SampleBatch
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends import Backend
@@ -130,8 +131,10 @@ class Reader:
         return replace(every.take(wanted.nonzero()[:, 0].tolist()), logits=logits)
 
     def _one_by_one(self, runnable: Runnable, batch: Batch, conditions: Mapping[Any, Condition]) -> Iterator[Batch]:
-        for name, condition in conditions.items():
-            runnable.track(condition)  # Its prefixes run now, outside the graph.
+        follow = following(lambda real: forward(runnable.backend, runnable.track(real).inputs, edits=real))
+        for name, given in conditions.items():
+            runnable.track(given)  # Its prefixes run now, outside the graph.
+            condition = follow(given)
             with nullcontext() if self.gradient_of is None else differentiable(runnable.backend):
                 one_pass = self._in_stretches if self._is_stretched(runnable, condition) else self._one_pass
                 found = one_pass(runnable, replace(batch, condition=name), condition)
@@ -142,6 +145,7 @@ class Reader:
         reads_more = self.logits or self.gradient_of is not None or any(p.site != "pattern" for p in self.points)
         edits = [*active_edits(runnable.backend), *edits_in(condition)]
         can = self.by_query and runnable.plan.trims and not reads_more and all(edit.everywhere for edit in edits)
+        can = can and not any(isinstance(edit, Push) for edit in edits)  # It adds what it kept for the whole pass.
         return can and self.reduce is not None and is_long(runnable.backend, runnable.track(condition).inputs.main)
 
     def _in_stretches(self, runnable: Runnable, batch: Batch, condition: Condition) -> Batch:

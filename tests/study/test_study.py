@@ -177,3 +177,12 @@ def test_several_values_for_each_row_get_a_gradient_each():
 
     alone = [gradient(lambda logits, _: logits[:, 3]), gradient(lambda logits, _: logits[:, 4])]
     torch.testing.assert_close(gradient(lambda logits, _: logits[:, 3:5]), torch.stack(alone, dim=1))
+
+
+@pytest.mark.parametrize("also", [{"sites": ["resid", "pattern"]}, {"gradient_of": "loss"}])
+def test_a_push_follows_the_real_run_beside_a_pattern_or_a_gradient(also):
+    study = mf.Study(tiny.loaded("gpt2"), RAGGED)
+    (real,) = study.bind(mf.remove_directions(torch.eye(tiny.WIDTH)[:8], sites="resid", positions="all"))
+    options = {"under": {"push": study.draws(1).pushes(real)[0]}, "positions": "all"}
+    wanted, found = (study.total(lambda batch: batch["resid", 2].sum(0), **options, **more) for more in ({}, also))
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
