@@ -64,15 +64,14 @@ class Reader:
             examples, tally = torch.tensor([dataset.origin[row] for row in runnable.rows]), Tally()
             for batch in run(runnable, replace(blank, rows=runnable.rows, examples=examples), conditions):
                 form, own = _as_tally(function(self._without_massive(batch) if self.skip_massive else batch))
+                number = names.index(batch.condition)
                 for part in _PARTS:
-                    number = names.index(batch.condition)
                     getattr(tally, part).update({(number, form, key): x for key, x in getattr(own, part).items()})
             return tally
 
         # A pattern reaches into the prefix, so that cannot be shared. A gradient does not, so the prefix's keys and
         # values are kept, as for a second condition, and the backward pass stops short of them.
-        has_patterns = any(point.site == "pattern" for point in self.points)
-        positions = "all" if has_patterns or self.reduce is not None else self.positions
+        positions = "all" if self._has_patterns() or self.reduce is not None else self.positions
         planned = [*conditions.values(), *[()] * (self.gradient_of is not None and positions != "all")]
         with nullcontext() if self.gradient_of is None else torch.inference_mode(False):  # Autograd saves the inputs.
             total = dataset.total(work, label, conditions=planned, positions=positions)
@@ -88,10 +87,12 @@ class Reader:
         if self.gradient_of not in (None, "loss") and "intact" in Measurer(self.gradient_of).asks_for:
             raise InputError("A distance from the intact model has no gradient at it. Give 'loss', or a function.")
 
+    def _has_patterns(self) -> bool:
+        return any(point.site == "pattern" for point in self.points)
+
     def _runs_alone(self) -> bool:
         """Whether each condition needs a pass of its own, with readers that the engine does not have."""
-        has_patterns = any(point.site == "pattern" for point in self.points)
-        return has_patterns or self.gradient_of is not None or self.reduce is not None
+        return self._has_patterns() or self.gradient_of is not None or self.reduce is not None
 
     def _read_points(self) -> tuple[Point, ...]:
         stream = self.dataset.backend.points(["resid"]) if self.skip_massive else ()
@@ -170,7 +171,7 @@ class Reader:
         backend, inputs, points = runnable.backend, runnable.track(condition).inputs, self._read_points()
         states: dict[Point, Tensor] = {}
         probes: dict[Point, Tensor] = {}
-        if backend.modality == "text" and any(point.site == "pattern" for point in points):
+        if backend.modality == "text" and self._has_patterns():
             _check_pattern_fits(backend, inputs.main.shape[1])
 
         def vectors(point: Point, x: Tensor) -> Tensor:
