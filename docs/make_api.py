@@ -42,22 +42,8 @@ SECTIONS = {
     "Results and reports": ["core", "report"],
     "Errors": ["core.errors"],
 }
-# How the engine runs a model's parts, which no analysis needs.
-ENGINE_ONLY = {
-    "product",
-    "fast_unembedding",
-    "tap",
-    "exported",
-    "unembedding",
-    "generators",
-    "checkpoints_gradients",
-    "watched",
-    "run",
-    "prefixes",
-    "fused",
-    "linear_inputs",
-    "linear_layers",
-}
+# The modules behind a model's parts, which no analysis needs.
+ENGINE_ONLY = {"product", "tap", "unembedding"}
 # A study hands you these. You do not build them, and their accessors are told in one line each.
 HANDED = (
     mf.study.Batch,

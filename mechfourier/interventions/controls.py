@@ -15,7 +15,7 @@ from mechfourier.core.errors import check_count
 from mechfourier.core.projection import LowRankMap, random_projection
 from mechfourier.core.verdicts import check_controls
 from mechfourier.engine.pushes import Push
-from mechfourier.models.backends import Backend
+from mechfourier.models.backends import Parts
 
 Controls = Mapping[str, Sequence[Change]]
 """For each kind of control, its draws."""
@@ -124,7 +124,7 @@ class Draws:
         seeds = (self.seed_for("push", edit.points, number) for number in range(self.count))
         return [Push.of(edit, RandomTurn(seed)) for seed in seeds]
 
-    def units(self, parts: Backend, real: Units, *, alike: bool = False) -> list[Units]:
+    def units(self, parts: Parts, real: Units, *, alike: bool = False) -> list[Units]:
         """As many random heads or neurons in each layer. Where one layer has too few, those next to it lend theirs.
 
         Args:

@@ -19,7 +19,7 @@ from mechfourier.data.spelling import Numbers
 from mechfourier.engine.states import mean_states, readable
 from mechfourier.interventions.controls import Controls, Draws
 from mechfourier.interventions.intervention import MODULES, Intervention, OnUnits, data_label, kept_data, unit_axis
-from mechfourier.models.backends import Backend
+from mechfourier.models.backends import Parts, backend_of
 from mechfourier.models.precision import widened
 from mechfourier.models.record import settled, suspended
 
@@ -115,30 +115,30 @@ class OnDirections(Intervention):
             raise InputError("keep_mean= takes the problems or texts to average over, or what Study.mean returned.")
         self._set(keep_mean=dict(keep_mean) if are_means else kept_data("keep_mean", keep_mean))
 
-    def _map(self, backend: Backend) -> LowRankMap | LearntProjection:
+    def _map(self, backend: Parts) -> LowRankMap | LearntProjection:
         raise NotImplementedError
 
-    def _removal(self, backend: Backend) -> LowRankMap | LearntProjection:
+    def _removal(self, backend: Parts) -> LowRankMap | LearntProjection:
         """The projection that removes the directions that it acts on."""
         return self._map(backend)
 
-    def bind(self, backend: Backend) -> Edit:
+    def bind(self, backend: Parts) -> Edit:
         return self._edit_for(backend, self._map(backend))
 
-    def controls(self, backend: Backend, bound: Edit, draws: Draws) -> Controls:
+    def controls(self, backend: Parts, bound: Edit, draws: Draws) -> Controls:
         removals = random_removals(_applied(bound).linear, draws)
         return {
             "directions": [self._remapped(bound, own, "random directions") for own in removals],
             "push": draws.pushes(bound),
         }
 
-    def _edit_for(self, backend: Backend, linear: LowRankMap | LearntProjection, numbers: Numbers = None) -> Edit:
+    def _edit_for(self, backend: Parts, linear: LowRankMap | LearntProjection, numbers: Numbers = None) -> Edit:
         return self._edit(backend, Applied(linear, self._means(backend, numbers)), numbers=numbers)
 
-    def _means(self, backend: Backend, numbers: Numbers) -> dict[Point, Tensor] | None:
+    def _means(self, parts: Parts, numbers: Numbers) -> dict[Point, Tensor] | None:
         if (means := self.keep_mean) is None:
             return None
-        points = self._checked_points(backend)
+        points, backend = self._checked_points(parts), backend_of(parts.model)
         if not isinstance(means, Mapping):
             spelling = settled(backend, numbers) if isinstance(means, Problems) else None
             with suspended(backend):
@@ -183,7 +183,7 @@ class Removal(OnDirections):
         count = len(torch.atleast_2d(self.directions))
         return ", ".join([f"remove {count} directions #{fingerprint(self.directions)}", *self._mean_label()])
 
-    def _map(self, backend: Backend) -> LowRankMap | LearntProjection:
+    def _map(self, backend: Parts) -> LowRankMap | LearntProjection:
         return removal_of(self.directions)
 
 

@@ -31,7 +31,7 @@ from mechfourier.data.problems import Problems
 from mechfourier.data.tokenizing import pad
 from mechfourier.engine.answers import ProblemSet
 from mechfourier.interventions.controls import Controls, Draws
-from mechfourier.models.backends import Backend, backend_of
+from mechfourier.models.backends import Backend, Parts, backend_of
 from mechfourier.models.backends.base import Hook
 from mechfourier.models.calls import CallLayouts
 from mechfourier.models.editing import apply_edit, check_same_shape
@@ -123,7 +123,7 @@ class Intervention:
         function = vars(self)["_function"]
         return f"{getattr(function, '__name__', type(function).__name__)} #{fingerprint(function)}"
 
-    def _points(self, backend: Backend) -> tuple[Point, ...]:
+    def _points(self, backend: Parts) -> tuple[Point, ...]:
         return backend.points(present(backend, self.sites), self.layers)
 
     def bind(self, backend: Backend) -> Change:
@@ -169,7 +169,7 @@ class Intervention:
         layers = None if layers is None else as_indices("layers", layers)
         self._set(sites=sites, layers=layers, positions=as_positions(positions), units=chosen)
 
-    def _checked_points(self, backend: Backend) -> tuple[Point, ...]:
+    def _checked_points(self, backend: Parts) -> tuple[Point, ...]:
         points = self._points(backend)
         for point in points:
             if point.site in NORM_SITES:
@@ -179,7 +179,7 @@ class Intervention:
                 check_below("units", self.units, backend.units(point))
         return points
 
-    def _edit(self, backend: Backend, function: Callable[..., Tensor], **options: Any) -> Edit:
+    def _edit(self, backend: Parts, function: Callable[..., Tensor], **options: Any) -> Edit:
         points, label = self._checked_points(backend), repr(self)
         if self.units is not None:
             function = OnUnits(function, dict.fromkeys(points, self.units), label)
@@ -257,6 +257,6 @@ def _layout_of(backend: Backend, mask: Tensor | None, problems: Problems | None,
     )
 
 
-def present(backend: Backend, sites: tuple[str, ...]) -> tuple[str, ...]:
+def present(backend: Parts, sites: tuple[str, ...]) -> tuple[str, ...]:
     """The usual sites stand for every module, which in a model with attention only is just that."""
     return backend.writers() if sites == MODULES else sites

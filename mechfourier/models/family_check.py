@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from mechfourier.core.errors import InputError
-from mechfourier.models.backends.base import norm_of, weight_of
+from mechfourier.models.backends.parts import norm_of, weight_of
 from mechfourier.models.families import Family
 from mechfourier.models.hooked import find_module
 from mechfourier.models.precision import agree

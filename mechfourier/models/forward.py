@@ -13,7 +13,7 @@ from torch import Tensor
 from mechfourier.core.edit import Condition, Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends import Backend
-from mechfourier.models.backends.base import unwrapped
+from mechfourier.models.backends.parts import unwrapped
 from mechfourier.models.backends.torch_internals import all_replaced, is_diverted
 from mechfourier.models.hooks import attached, intercepted, tapped
 from mechfourier.models.interrupts import interruptibly, orderly_interrupts

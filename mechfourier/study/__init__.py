@@ -6,7 +6,7 @@ from mechfourier.engine.scoring import INTACT, Scores
 from mechfourier.engine.tally import Tally
 from mechfourier.interventions.controls import Draws
 from mechfourier.interventions.intervention import Intervention
-from mechfourier.models.backends import Backend as Parts
+from mechfourier.models.backends import Parts
 from mechfourier.models.readout import Readout
 from mechfourier.models.series import as_series
 from mechfourier.study.batch import Batch

@@ -11,7 +11,7 @@ from mechfourier.engine.samples import Samples
 from mechfourier.engine.shortcuts import padded_batches, plan_for
 from mechfourier.models import forward, products
 from mechfourier.models.backends import backend_of
-from mechfourier.models.backends.base import unwrapped
+from mechfourier.models.backends.parts import unwrapped
 from mechfourier.models.layout import Pass
 from tests import tiny
 

@@ -7,9 +7,10 @@ from mechfourier.models.backends.base import Backend
 from mechfourier.models.backends.bridge import Bridge, NativeBridge
 from mechfourier.models.backends.hooked_transformer import HookedTransformer
 from mechfourier.models.backends.hugging_face import HookedHuggingFace, head_of
+from mechfourier.models.backends.parts import Parts
 from mechfourier.models.hooked import HookedModel
 
-__all__ = ["Backend", "backend_of", "head_of"]
+__all__ = ["Backend", "Parts", "backend_of", "head_of"]
 
 
 def backend_of(model: Any) -> Backend:

@@ -8,11 +8,12 @@ from torch import nn
 
 from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError
-from mechfourier.models.backends.base import Backend, Watched, unwrapped
+from mechfourier.models.backends.base import Backend, Watched
 from mechfourier.models.backends.fusing import StandIn, as_hugging_face, bare, is_watched_inside, split_projections
 from mechfourier.models.backends.hugging_face import AroundHuggingFace
 from mechfourier.models.backends.linear import LinearLayer, ModuleProduct, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
+from mechfourier.models.backends.parts import unwrapped
 from mechfourier.models.backends.torch_internals import modules_under
 from mechfourier.models.norms import Norm
 from mechfourier.models.versions import bridge_fault

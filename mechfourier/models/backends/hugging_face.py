@@ -11,10 +11,11 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from mechfourier.core.edit import Point
-from mechfourier.models.backends.base import HOOK_NAMES, Backend, Watched, unwrapped, weight_of
+from mechfourier.models.backends.base import Backend, Watched
 from mechfourier.models.backends.fusing import StandIn, only_at, tanh_gelu
 from mechfourier.models.backends.linear import LinearLayer, ModuleProduct, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
+from mechfourier.models.backends.parts import HOOK_NAMES, unwrapped, weight_of
 from mechfourier.models.backends.prefixes import Prefixes, TreePrefixes
 from mechfourier.models.backends.torch_internals import all_replaced, is_diverted, is_hooked, modules_under
 from mechfourier.models.families import (

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from mechfourier.models.backends.base import unwrapped
 from mechfourier.models.backends.linear import LinearLayer, ModuleProduct, Product
+from mechfourier.models.backends.parts import unwrapped
 
 
 def module_inputs(model: nn.Module, unembedding: nn.Module | None) -> dict[str, Product]:
