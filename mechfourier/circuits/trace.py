@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
+from itertools import count
 from typing import Any
 
 import pandas as pd
@@ -92,7 +93,7 @@ def trace(
         **found,
         attention=_attention(pairs, table.head(_HEADS_SHOWN)) if over == "heads" else pd.DataFrame(),
         sources=_arguments(sources, pairs),
-        provenance=study.provenance(**facts, spread=float(whole.spreads.mean())),
+        provenance=study.provenance(**facts, digit=_digit(problems, sources), spread=float(whole.spreads.mean())),
         notes=notes,
     )
 
@@ -130,8 +131,17 @@ def _check_told_apart(study: Study, spreads: Tensor) -> None:
         )
 
 
-def _largest(values: Tensor, count: int) -> list[int]:
-    return values.argsort(descending=True, stable=True)[:count].tolist()
+def _digit(problems: Problems, sources: Problems) -> int | None:
+    """The place of the digit that is traced, if that is the same in all the pairs."""
+    if problems.digit is not None or problems.tokens is not None or not (problems.are_numbers and sources.are_numbers):
+        return problems.digit
+    pairs = zip(problems.answers, sources.answers, strict=True)
+    places = {next(n for n in count() if abs(x) // 10 ** (n + 1) == abs(y) // 10 ** (n + 1)) for x, y in pairs}
+    return places.pop() if len(places) == 1 else None
+
+
+def _largest(values: Tensor, number: int) -> list[int]:
+    return values.argsort(descending=True, stable=True)[:number].tolist()
 
 
 def _change(evidence: Evidence, name: Any, rows: Any = slice(None)) -> float:

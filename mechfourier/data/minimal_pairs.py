@@ -2,20 +2,29 @@
 
 import random
 from collections.abc import Iterator, Mapping
+from itertools import product
 
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.data.problems import Problems
 
 Operands = tuple[int, int]
-_DIGITS = {"a units": (0, 1), "b units": (1, 1), "a tens": (0, 10), "b tens": (1, 10)}
-"""Which operand changes, and the value of the place that does."""
+_CHANGES = {
+    "units": ("ab", 1),
+    "a units": ("a", 1),
+    "b units": ("b", 1),
+    "tens": ("ab", 10),
+    "a tens": ("a", 10),
+    "b tens": ("b", 10),
+    "carry": ("ab", 1),
+}
+"""Which operands may change, and the value of the place that does."""
 
 
 def with_sources(
     problems: Problems, answers: Mapping[Operands, int], change: str, seed: int
 ) -> tuple[Problems, Problems]:
     """The problems that have a source among `answers`, and those sources in the same phrasing."""
-    check_choice("change", change, [*_DIGITS, "carry"])
+    check_choice("change", change, _CHANGES)
     templates = vars(problems)["_templates"]
     if not templates or problems.operands is None:
         raise InputError("Pairs are made from a task's templates, and these problems have none. Use mf.make_task.")
@@ -33,17 +42,17 @@ def with_sources(
 
 
 def _neighbours(operands: Operands, change: str) -> Iterator[Operands]:
-    a, b = operands
-    if change == "carry":
-        return ((_with_digit(a, 1, x), _with_digit(b, 1, y)) for x in range(10) for y in range(10))
-    which, place = _DIGITS[change]
-    changed = (_with_digit(operands[which], place, digit) for digit in range(10))
-    return ((a, own) if which else (own, b) for own in changed)
+    which, place = _CHANGES[change]
+    a, b = (
+        [_with_digit(own, place, digit) for digit in range(10)] if name in which else [own]
+        for name, own in zip("ab", operands, strict=True)
+    )
+    return product(a, b)
 
 
 def _follows(ours: int, theirs: int, change: str) -> bool:
     """Whether two answers differ in the one digit that the change should reach, so that no carry comes or goes."""
-    place = 10 if change == "carry" else _DIGITS[change][1]
+    place = 10 if change == "carry" else _CHANGES[change][1]
     is_one_digit = ours != theirs and _with_digit(ours, place, 0) == _with_digit(theirs, place, 0)
     return is_one_digit and _lengths((ours,)) == _lengths((theirs,)) and (change != "carry" or abs(ours - theirs) == 10)
 

@@ -84,8 +84,9 @@ class Task:
         The two answers differ in one digit alone. A problem that has no such source is left out.
 
         Args:
-            change: "a units", "b units", "a tens" or "b tens" changes that one digit, and keeps the carries. "carry"
-                changes both units digits, so that the answer keeps its own and moves by ten.
+            change: "a units", "b units", "a tens" or "b tens" changes that one digit, and keeps the carries. "units"
+                or "tens" may change it in both operands. "carry" changes both units digits, so that the answer keeps
+                its own and moves by ten.
             seed: Fixes which source each problem gets.
         """
         answers = {(a, b): answer for a, b, answer in self.train_facts}

@@ -36,6 +36,15 @@ def test_a_source_differs_in_what_was_asked_and_in_nothing_else(make, change, wa
         assert sources.prompts[row] == template.format(a=theirs[0], b=theirs[1])
 
 
+@pytest.mark.parametrize(("change", "place"), [("units", 0), ("tens", 1)])
+def test_a_place_may_change_in_either_operand_or_in_both(change, place):
+    problems, sources = mf.addition(operands=range(10, 100)).pairs(change)
+    assert {tuple(differing(*own)) for own in zip(problems.answers, sources.answers, strict=True)} == {(place,)}
+    pairs = zip(problems.operands, sources.operands, strict=True)
+    changed = {tuple(tuple(own) for own in map(differing, *pair)) for pair in pairs}
+    assert changed == {((place,), ()), ((), (place,)), ((place,), (place,))}
+
+
 def test_pairs_that_cannot_be_made_are_explained():
     with pytest.raises(mf.InputError, match="no change of 'a tens'"):
         mf.addition(operands=range(10)).pairs("a tens")

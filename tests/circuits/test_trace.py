@@ -90,6 +90,7 @@ def test_a_planted_circuit_is_found_and_given_back_as_a_patch(tmp_path):
     units = problems.at_digit(0), sources.at_digit(0)
     heads, whole = (mf.trace(model, *own, exact=3, controls=0) for own in (units, (problems, sources)))
     assert whole.table["estimate"].tolist() == pytest.approx(heads.table["estimate"].tolist())
+    assert heads.provenance["digit"] == whole.provenance["digit"] == 0
     assert heads.circuit[["layer", "unit"]].values.tolist() == [[1, 0]]  # It carries the waves of the units.
     assert heads.table["recovery"][0] == pytest.approx(1, abs=0.02)
 
