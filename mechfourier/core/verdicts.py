@@ -1,6 +1,7 @@
 """The one rule for verdicts: draws in rounds, q-values over a result's conditions, and the words for both."""
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from mechfourier.core.errors import check_count
 from mechfourier.core.stats import LEVEL, p_value
 
 ROUNDS = (4, 9, 19, 39, 79, 159, 319, 639, 1279)
-"""How many draws a control has after each round. Each halves the smallest p-value."""
+"""The most draws that a control has after each round. Each halves the smallest p-value."""
 FOUND, NOT_FOUND, UNDECIDED, UNTESTED = "found", "not found", "undecided", "untested"
 VERDICT_COLUMNS = ["p_value", "q_value", "verdict"]
 _MOST_NAMED = 6
@@ -76,10 +77,9 @@ def draw_in_rounds(
         if controls and contests:
             draw(list(contests), controls)
         return
-    going = [name for name, contest in contests.items() if contest.clear]
-    for count in ROUNDS:
-        if not going:
-            return
+    going, count = [name for name, contest in contests.items() if contest.clear], 0
+    while going and count < ROUNDS[-1]:
+        count = _next_count(contests, going, count)
         draw(going, count)
         q = dict(zip(contests, _q_values_of(contests.values()), strict=True))
         going = [
@@ -87,6 +87,13 @@ def draw_in_rounds(
             for name in going
             if q[name] > LEVEL and not contests[name].is_matched() and contests[name].fewest_draws() == count
         ]
+
+
+def _next_count(contests: Mapping[Any, Contest], going: list[Any], count: int) -> int:
+    """The end of the next round, or the count before it at which those that are `going` would all be found."""
+    others = [_counted_p(contest) for name, contest in contests.items() if name not in going]
+    counts = range(count + 1, ROUNDS[bisect(ROUNDS, count)])
+    return counts.start + bisect(counts, False, key=lambda n: q_values([1 / (1 + n)] * len(going) + others)[0] <= LEVEL)
 
 
 def q_values(p_values: Sequence[float]) -> list[float]:
@@ -97,8 +104,12 @@ def q_values(p_values: Sequence[float]) -> list[float]:
     return q.round(12).reindex(p.index).tolist()  # Or 3 × (1 / 60) could miss 0.05.
 
 
+def _counted_p(contest: Contest) -> float:
+    return contest.p_value() if contest.clear else 1.0
+
+
 def _q_values_of(contests: Iterable[Contest]) -> list[float]:
-    return q_values([contest.p_value() if contest.clear else 1.0 for contest in contests])
+    return q_values(list(map(_counted_p, contests)))
 
 
 def judged(contests: Mapping[Any, Contest]) -> dict[Hashable, dict[str, Any]]:

@@ -45,6 +45,14 @@ def test_a_verdict_that_the_draws_cannot_reach_is_undecided():
     assert (verdicts[0], contests[0].fewest_draws()) == ("undecided", 1279)
 
 
+@pytest.mark.parametrize(("real", "null", "draws"), [(1, 0, 19), (6, 1, 23), (2, 4, 59), (1, 6, 139)])
+def test_the_last_round_ends_at_the_first_count_that_gives_the_verdict(real, null, draws):
+    effects, rng = [9] * real + [-9] * null, np.random.default_rng(0)
+    verdicts, contests = simulated(effects, rng)
+    assert (verdicts[0], contests[0].fewest_draws()) == ("found", draws)
+    assert simulated(effects, rng, controls=draws - 1)[0][0] == "undecided"
+
+
 @pytest.mark.parametrize("pool", [5, 40, 700])
 def test_more_draws_keep_the_earlier_ones(pool):
     few, many = (Draws(count).subsets("key", range(pool), 1, [0]) for count in (3, 79))
@@ -67,7 +75,7 @@ def test_a_planted_mechanism_among_forty_is_found():
     idle = {n: mf.remove_directions(torch.eye(128)[88 + n], sites="mlp", layers=1) for n in range(39)}
     conditions = idle | {"used": mf.remove_directions(torch.eye(128)[16:32], sites="mlp", layers=1)}
     table = mf.sweep(model, problems[::2], conditions).table
-    assert table.query("verdict == 'found'")[["condition", "draws"]].values.tolist() == [["used", 1279]]
+    assert table.query("verdict == 'found'")[["condition", "draws"]].values.tolist() == [["used", 799]]
     surveyed, tested = mf.Study(model, problems).survey(conditions)
     assert tested.found() == ["used"]
     assert tested.table()["draws"].max() == 19
