@@ -102,6 +102,11 @@ def _mean_cosine_as_draw(saved: Saved) -> pd.DataFrame:
     return saved["table"][["layer"]].assign(draw=0, cosine=saved["table"]["without_random"]).dropna()
 
 
+def _with_what_was_removed(saved: Saved) -> pd.DataFrame:
+    dims = saved["provenance"]["dims"]
+    return saved.get("draws", pd.DataFrame()).assign(removed="together" if len(dims) > 1 else str(dims[0]), layer=nan)
+
+
 def _noted(note: str, when: Callable[[Saved], bool] = bool) -> Callable[[Saved], list[str]]:
     """For a number that was measured otherwise than today's summary says."""
     return lambda saved: [*saved["notes"], note] if when(saved) else saved["notes"]
@@ -168,7 +173,11 @@ CHANGES: dict[str, Change] = {
         new_fields={"tested": pd.DataFrame()},
         rewritten={"tested": _by_hardest_control("tested"), "provenance": _with_tested_controls},
     ),
-    "RemovalTable": Change(retired=["p_dims", "p_push"], rewritten={"table": _judged()}),
+    "RemovalTable": Change(
+        retired=["p_dims", "p_push"],
+        new_columns={"chance": nan},
+        rewritten={"table": _judged(), "draws": _with_what_was_removed},
+    ),
     "PredictionFrequency": Change(rewritten={"means": _by_hardest_control("means", "shift")}),
     "PredictionTags": Change(
         new_fields={"p_values": lambda saved: saved["table"][["removed"]].drop_duplicates()},

@@ -1,8 +1,9 @@
-"""Fine-tuning one classifier on the Trainer: the whole model, or a linear head on its frozen features."""
+"""Fine-tuning one classifier on the Trainer: the whole model, or its output layer on frozen features."""
 
-import copy
+import random
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
-from mechfourier.core.errors import InputError, warn
 from mechfourier.data.labelled import Labelled
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.labels import class_ids
@@ -23,9 +23,11 @@ from mechfourier.models.families import family_of, unknown_family
 from mechfourier.models.hooked import HookedModel
 from mechfourier.outliers.dimensions.zeroing import zero_dims
 from mechfourier.training.recipes import check_counts, check_rates
+from mechfourier.training.task_preparation import class_names
 from mechfourier.training.trainer import ResumingTrainer, trainer_arguments
 
 _KEPT_CHECKPOINTS = 2
+_POOLED_BATCHES = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,7 @@ class FineTuning:
     """How to fine-tune a classifier.
 
     Attributes:
-        head_only: Train only a linear head on the final hidden state of the first position (a decoder's last).
+        head_only: Train only the output layer, on its inputs in the frozen model, which are computed once.
         epochs: The number of passes over the training examples. By default 3, or 30 for a head alone.
         learning_rate: The peak of a linear schedule with 6% warm-up: by default 2e-5, or 3e-3 for a head alone.
         batch_size: Examples in a step, over all processes.
@@ -79,80 +81,6 @@ class FineTuning:
         )
 
 
-def class_names(task: LabelledTask) -> list[str]:
-    """The classes in the order that the model numbers them. A regression has the one output "score"."""
-    labels = {label for split in (task.train, *task.evaluation.values()) for label in split.labels or ()}
-    if len({isinstance(label, str) for label in labels}) > 1:
-        raise InputError(f"Some labels of {task.name} are names and some are numbers. Use one kind in every split.")
-    if any(isinstance(label, float) for label in labels) or "pearson" in task.metrics or "spearman" in task.metrics:
-        return ["score"]
-    spellings = {str(label).casefold(): str(label) for label in sorted(labels)}
-    names = list(task.train.classes or spellings.values())
-    if len(names) < 2:
-        raise InputError(f"Every label of {task.name} is {names[0]!r}, so there is nothing to learn.")
-    return names
-
-
-def numbered(task: LabelledTask) -> LabelledTask:
-    """The task with each label as a place among its classes, so that labels 1 to 5 are not taken for places."""
-    names = class_names(task)
-    if task.train.classes or names == ["score"]:
-        return task
-    places = {name.casefold(): place for place, name in enumerate(names)}
-
-    def renumbered(split: Labelled | Images) -> Labelled | Images:
-        return replace(split, labels=[places[str(label).casefold()] for label in split.labels or ()], classes=names)
-
-    splits = {name: renumbered(split) for name, split in task.evaluation.items()}
-    return replace(task, train=renumbered(task.train), evaluation=splits)
-
-
-def shortened(task: LabelledTask, tokenizer: Any, limit: int) -> tuple[LabelledTask, list[str]]:
-    """The task with its long texts cut where the tokenizer truncates them, and a note if there were any."""
-    if isinstance(task.train, Images):
-        return task, []
-    tokenizer = copy.deepcopy(tokenizer)  # It remembers its last truncation, and would be saved with that.
-    tokenizer.truncation_side = "right"
-    cut = 0
-
-    def within_limit(split: Any) -> Labelled:
-        nonlocal cut
-        columns = [list(column) for column in (split.texts, split.pairs) if column is not None]
-        for row, ids in enumerate(tokenizer(*columns, verbose=False)["input_ids"]):
-            if len(ids) > limit:
-                cut += 1
-                kept = _truncated(tokenizer, [column[row] for column in columns], limit)
-                for column, text in zip(columns, kept, strict=True):
-                    column[row] = text
-        return replace(split, texts=columns[0], pairs=None if split.pairs is None else columns[1])
-
-    splits = {name: within_limit(split) for name, split in task.evaluation.items()}
-    task = replace(task, train=within_limit(task.train), evaluation=splits)
-    if not cut:
-        return task, []
-    return task, [warn(f"{cut:,} texts of {task.name} were shortened to max_tokens={limit}.")]
-
-
-def _truncated(tokenizer: PreTrainedTokenizerBase, texts: list[str], limit: int) -> list[str]:
-    """What the tokenizer keeps of a text, or of a pair, when it truncates to `limit` tokens."""
-    if not tokenizer.is_fast:  # Such as ESM's. It gives no offsets.
-        rows = [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
-        surplus = len(tokenizer.encode(*texts, verbose=False)) - limit
-        *rows, _ = tokenizer.truncate_sequences(*rows, num_tokens_to_remove=surplus)
-        return [tokenizer.decode(row) for row in rows if row is not None]
-    owners = tokenizer(*texts, truncation=True, max_length=limit).sequence_ids()
-    kept = []
-    for index, text in enumerate(texts):
-        spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)["offset_mapping"]
-        count = owners.count(index)
-        if count < len(spans):
-            # The two differ after a space, and where the cut falls between the bytes of one character.
-            end_of_kept, start_of_dropped = spans[count - 1][1], spans[count][0]
-            text = text[: min(end_of_kept, start_of_dropped)]
-        kept.append(text)
-    return kept
-
-
 def new_classifier(name: str, revision: str | None, task: LabelledTask, seed: int) -> PreTrainedModel:
     """A pre-trained body under a fresh head, even if the checkpoint has a head of the right size."""
     is_image, names = isinstance(task.train, Images), class_names(task)
@@ -170,40 +98,74 @@ def new_classifier(name: str, revision: str | None, task: LabelledTask, seed: in
     )
     if family_of(model.config) is None:
         raise unknown_family(model.config)
-    body = set(model.base_model.modules())
-    for layer in model.modules():
-        if isinstance(layer, nn.Linear) and layer not in body:
-            layer.reset_parameters()
+    for layer in _head_layers(model):
+        layer.reset_parameters()
     return model
 
 
 def train_classifier(
-    model: PreTrainedModel, preprocessor: Any, data: Labelled | Images, arguments: TrainingArguments, removed: list[int]
+    model: PreTrainedModel,
+    preprocessor: Any,
+    data: Labelled | Images,
+    arguments: TrainingArguments,
+    removed: list[int],
+    head_only: bool,
 ) -> None:
     """Fine-tune in place, with the dimensions in `removed` held at zero throughout."""
-    labels = class_ids(data.labels or (), data.classes, model.config)
+    labels, lengths = class_ids(data.labels or (), data.classes, model.config), [0] * len(data)
     if isinstance(data, Labelled):
         _agree_on_padding(model, preprocessor)
+        lengths = list(map(len, preprocessor(list(data.texts), data.pairs and list(data.pairs))["input_ids"]))
 
-    def collate(rows: list[int]) -> dict[str, Tensor]:
+    def inputs(rows: list[int]) -> dict[str, Tensor]:
         if isinstance(data, Images):
-            inputs = preprocessor([data.load(row) for row in rows], return_tensors="pt")
-        else:
-            texts = [data.texts[row] for row in rows]
-            pairs = None if data.pairs is None else [data.pairs[row] for row in rows]
-            inputs = preprocessor.pad(preprocessor(texts, pairs), return_tensors="pt")
-        return dict(inputs) | {"labels": labels[rows]}
+            return dict(preprocessor([data.load(row) for row in rows], return_tensors="pt"))
+        pairs = None if data.pairs is None else [data.pairs[row] for row in rows]
+        return dict(preprocessor.pad(preprocessor([data.texts[row] for row in rows], pairs), return_tensors="pt"))
+
+    batch_size = arguments.train_batch_size * arguments.world_size
+    order = training_order(lengths, int(arguments.num_train_epochs), batch_size, arguments.seed)
+    arguments.num_train_epochs, arguments.train_sampling_strategy = 1, "sequential"  # The order holds every epoch.
+
+    def fit(learner: nn.Module, batch: Callable[[list[int]], dict[str, Tensor]]) -> None:
+        ResumingTrainer(
+            model=learner,
+            args=arguments,
+            data_collator=lambda rows: batch(rows) | {"labels": labels[rows]},
+            train_dataset=order,
+            keep_checkpoints=_KEPT_CHECKPOINTS,
+        ).fit()
 
     with ExitStack() as stack:
         if removed:  # A HookedModel's hooks sit on the model's own modules, so they act on the Trainer's passes too.
             stack.enter_context(patched(HookedModel(model, family_of(model.config), None), zero_dims(removed)))  # type: ignore[arg-type]
-        ResumingTrainer(
-            model=model,
-            args=arguments,
-            data_collator=collate,
-            train_dataset=range(len(data)),
-            keep_checkpoints=_KEPT_CHECKPOINTS,
-        ).fit()
+        if not head_only:
+            fit(model, inputs)
+            return
+        output = _head_layers(model)[-1]
+        with output.register_forward_hook(lambda _layer, given, _logits: given[0]):  # The logits are then its inputs.
+            reader = ResumingTrainer(model=model, args=arguments, data_collator=inputs)
+            features = torch.from_numpy(reader.predict(range(len(data))).predictions)
+        fit(_WithLoss(output), lambda rows: {"features": features[rows]})
+
+
+def _head_layers(model: PreTrainedModel) -> list[nn.Linear]:
+    body = set(model.base_model.modules())
+    return [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer not in body]
+
+
+def training_order(lengths: Sequence[int], epochs: int, batch_size: int, seed: int) -> list[int]:
+    """The rows of every epoch, shuffled, but so that a batch's texts are of about one length, to spare padding."""
+    rng, order = random.Random(seed), []
+    rows = [row for _ in range(epochs) for row in rng.sample(range(len(lengths)), len(lengths))]
+    # A pool is a small part of an epoch, so that a row meets other rows in each.
+    pool_size = batch_size * max(1, min(_POOLED_BATCHES, len(lengths) // (4 * batch_size)))
+    for start in range(0, len(rows), pool_size):
+        pool = sorted(rows[start : start + pool_size], key=lengths.__getitem__)
+        batches = [pool[first : first + batch_size] for first in range(0, len(pool), batch_size)]
+        rng.shuffle(batches)
+        order += [row for batch in sorted(batches, key=len, reverse=True) for row in batch]  # A short one comes last.
+    return order
 
 
 def _agree_on_padding(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -214,21 +176,13 @@ def _agree_on_padding(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
     tokenizer.padding_side = "right"  # On the left, a text's positions would depend on the rest of its batch.
 
 
-class LinearHead(nn.Linear):
-    """A linear layer that returns its loss when it is given labels, as the Trainer expects."""
+class _WithLoss(nn.Module):
+    """An output layer that returns its loss, as the Trainer expects."""
 
-    def forward(self, input: Tensor, labels: Tensor | None = None) -> Any:
-        logits = super().forward(input)
-        if labels is None:
-            return logits
-        if self.out_features == 1:
-            return {"loss": mse_loss(logits[:, 0], labels)}
-        return {"loss": cross_entropy(logits, labels)}
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.layer = layer
 
-
-def train_head(features: Tensor, labels: Tensor, outputs: int, arguments: TrainingArguments, seed: int) -> LinearHead:
-    transformers.set_seed(seed)
-    head = LinearHead(features.shape[1], outputs)
-    examples = [{"input": row, "labels": label} for row, label in zip(features, labels, strict=True)]
-    ResumingTrainer(model=head, args=arguments, train_dataset=examples, keep_checkpoints=_KEPT_CHECKPOINTS).fit()
-    return head.cpu().requires_grad_(False)
+    def forward(self, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        logits = self.layer(features)
+        return {"loss": mse_loss(logits[:, 0], labels) if logits.shape[1] == 1 else cross_entropy(logits, labels)}

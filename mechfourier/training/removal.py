@@ -1,35 +1,39 @@
 """Fine-tune, then remove the outliers: the paper's GLUE and CIFAR tables."""
 
 import hashlib
-import math
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
+from itertools import product
+from pathlib import Path
 from reprlib import repr as brief
 from typing import Any
 
 import pandas as pd
 
 from mechfourier.core.edit import Indices, as_indices
-from mechfourier.core.errors import InputError
+from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.files import PathLike
 from mechfourier.core.result import provenance
 from mechfourier.core.verdicts import check_controls
 from mechfourier.data.labelled_tasks import LabelledTask
 from mechfourier.data.media import Images
+from mechfourier.interventions.patching import patched
 from mechfourier.models import hub
 from mechfourier.models.families import context_length
 from mechfourier.models.loading import load
 from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.outliers.dimensions.trials import name_of_all
-from mechfourier.training.classifiers import FineTuning, class_names, numbered, shortened
-from mechfourier.training.removal_table import RemovalTable, over_seeds, runs_table
+from mechfourier.outliers.dimensions.zeroing import zero_dims
+from mechfourier.study import Study
+from mechfourier.training.classifiers import FineTuning, new_classifier, train_classifier
+from mechfourier.training.removal_scores import BEFORE, Rows, Scorer
+from mechfourier.training.removal_table import RemovalTable, over_seeds, runs_table, unlearnt
 from mechfourier.training.runs import Run, digest, file_digest
-from mechfourier.training.task_runs import BEFORE, TaskRuns
-
-_NORMAL_95 = 1.96
+from mechfourier.training.task_preparation import numbered, shortened
 
 
 def finetune_and_remove(
@@ -40,9 +44,9 @@ def finetune_and_remove(
     dims: Indices | None = None,
     seeds: Indices = (0, 1, 2, 3, 4),
     settings: FineTuning | None = None,
-    by_layer: bool = False,
+    by_layer: bool | int = False,
     remove_before: bool = False,
-    controls: int = 19,
+    controls: int | None = None,
     revision: str | None = None,
     tokenizer: str | None = None,
     device: str | None = None,
@@ -60,17 +64,18 @@ def finetune_and_remove(
             first task's inputs.
         seeds: The seeds of the fine-tuning. Each task gets one run for each.
         settings: A `FineTuning` that says how to fine-tune.
-        by_layer: Also remove from one layer at a time.
+        by_layer: Also remove from one layer at a time, and test each removal in its worst layer. A number does so on
+            that many evenly spaced examples of each split.
         remove_before: Also fine-tune with the dimensions removed from the start.
-        controls: How many draws of random dimensions, and of a random push of the same length, the removal of all the
-            dimensions is ranked among, by its loss on 64 examples. They cannot come in rounds, since every run has to
-            score the same ones. To find one effect among m splits takes 20m − 1.
+        controls: How many draws each control gets: as many random dimensions, and a random push of the same length. By
+            default they come in rounds, until the verdict can be given. Each task, split and seed is judged by itself.
         revision: A branch, tag or commit on the hub.
         tokenizer: The name or folder of a tokenizer or image processor, for a model that was saved without its own.
         device: "cpu" keeps the work off the GPU. By default, a GPU is used if there is one.
         force: Discard an earlier run in `out`. Other files there are kept.
     """
     check_controls(controls)
+    check_count("by_layer", int(by_layer), 0)
     name, settings, seeds = str(model), settings or FineTuning(), as_indices("seeds", seeds)
     tasks = [tasks] if isinstance(tasks, LabelledTask) else list(tasks)
     if not seeds or not tasks or len({task.name for task in tasks}) < len(tasks):
@@ -84,8 +89,7 @@ def finetune_and_remove(
             )
     main_input = "pixel_values" if is_image else "input_ids"
     preprocessor = hub.load_preprocessor(tokenizer or name, main_input, revision=None if tokenizer else revision)
-    for task in tasks:
-        class_names(task)  # It refuses labels that cannot be learnt.
+    prepared = [numbered(task) for task in tasks]
 
     options = {"by_layer": by_layer, "remove_before": remove_before}
     facts = {"model": name, "revision": revision, "dims": dims, **options, **asdict(settings)}
@@ -107,47 +111,48 @@ def finetune_and_remove(
     dims = dims or run.step(
         "dims", lambda: _find_dims(load(name, revision=revision, tokenizer=preprocessor, device=device), tasks[0])
     )
-    outcomes, notes = [], []
-    for index, whole in enumerate(tasks):
-        task, cut = shortened(numbered(whole), preprocessor, min(settings.max_tokens, context_length(config)))
+
+    def outcome(folder: Path, task: LabelledTask, seed: int, before: bool) -> dict[str, Rows]:
+        """Fine-tune and score once. With `before`, the dimensions are never there."""
+        plain = new_classifier(name, revision, task, seed if settings.head_seed is None else settings.head_seed)
+        arguments = settings.arguments(folder, seed, device)
+        train_classifier(plain, preprocessor, task.train, arguments, dims if before else [], settings.head_only)
+        trained, found = load(plain, tokenizer=preprocessor, device=arguments.device), defaultdict(list)
+        with patched(trained, zero_dims(dims)) if before else nullcontext():
+            for split, data in task.evaluation.items():
+                scorer = Scorer(Study(trained, data, seed=seed), task.metrics, dims, controls)
+                parts = [scorer.as_trained() if before else scorer.everywhere()]
+                if by_layer and not before:
+                    parts.append(scorer.by_layer(None if by_layer is True else by_layer))
+                for kind, rows in (item for part in parts for item in part.items()):
+                    found[kind] += [{"task": task.name, "split": split, "seed": seed} | row for row in rows]
+        if settings.keep_models and run.state.is_main_process:
+            plain.save_pretrained(folder)
+            preprocessor.save_pretrained(folder)
+        return found
+
+    kept: dict[str, Rows] = {"rows": [], "draws": [], "worst_layers": []}
+    notes = []
+    for index, whole in enumerate(prepared):
+        task, cut = shortened(whole, preprocessor, min(settings.max_tokens, context_length(config)))
         notes += cut
-        job = TaskRuns(run, name, revision, task, preprocessor, settings, dims, by_layer, controls, device, index)
-        for seed in seeds:
-            outcomes.append(run.step(f"{task.name}, seed {seed}", partial(job.outcome, seed, False)))
-            if remove_before:
-                outcomes.append(run.step(f"{task.name}, seed {seed}, {BEFORE}", partial(job.outcome, seed, True)))
-    if controls and any(isinstance(outcome, list) for outcome in outcomes):
-        notes.append("Some runs were finished by version 0.1, which drew no controls. The p-values leave them out.")
-    outcomes = [{"rows": outcome, "draws": []} if isinstance(outcome, list) else outcome for outcome in outcomes]
-    runs = runs_table([row for outcome in outcomes for row in outcome["rows"]])
-    drawn = pd.DataFrame([row for outcome in outcomes for row in outcome["draws"]])
-    table = over_seeds(runs, drawn, tested=name_of_all(dims))
-    made = provenance(
-        **(facts | {"dims": dims}),
-        controls=controls,
-        seeds=seeds,
-        train_examples={task.name: len(task.train) for task in tasks},
+        for seed, before in product(seeds, (False, True) if remove_before else (False,)):
+            step = f"{task.name}, seed {seed}" + f", {BEFORE}" * before
+            folder = run.folder / f"task-{index}-seed-{seed}{'-before' * before}"
+            done = run.step(step, partial(outcome, folder, task, seed, before))
+            run.clear(folder)
+            for kind, rows in ({"rows": done} if isinstance(done, list) else done).items():  # A list is version 0.1's.
+                kept[kind] += rows
+    runs = runs_table(kept["rows"])
+    sizes = {task.name: len(task.train) for task in tasks}
+    return RemovalTable(
+        table=over_seeds(runs),
+        runs=runs,
+        draws=pd.DataFrame([{"removed": name_of_all(dims), "layer": None} | row for row in kept["draws"]]),
+        worst_layers=pd.DataFrame(kept["worst_layers"]),
+        provenance=provenance(**facts | {"dims": dims}, controls=controls, seeds=seeds, train_examples=sizes),
+        notes=notes + unlearnt(runs),
     )
-    return RemovalTable(table=table, runs=runs, draws=drawn, provenance=made, notes=notes + _unlearnt(table, tasks))
-
-
-def _unlearnt(table: pd.DataFrame, tasks: Sequence[LabelledTask]) -> list[str]:
-    """Says where a model has too little to lose for a removal to show anything."""
-    splits, notes = {task.name: task.evaluation for task in tasks}, []
-    for row in table.query("removed == 'none' and metric == 'accuracy'").itertuples():
-        commonest = max(Counter(splits[row.task][row.split].labels).values()) / row.examples
-        if row.score_low <= commonest:
-            notes.append(
-                f"On {row.task} {row.split} the intact model's {row.score:.0%} is not clearly above the "
-                f"{commonest:.0%} of always giving the commonest label, so it has little to lose."
-            )
-    for row in table.query("removed == 'none' and metric in ('matthews', 'pearson')").itertuples():
-        if not row.score > _NORMAL_95 / math.sqrt(row.examples):  # Either has a variance of 1/n by chance.
-            notes.append(
-                f"On {row.task} {row.split} the intact model's correlation of {row.score:.2f} is not clearly above "
-                "0, so it has little to lose."
-            )
-    return notes
 
 
 def task_digest(task: LabelledTask) -> str:

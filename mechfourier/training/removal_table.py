@@ -1,7 +1,7 @@
 """What `finetune_and_remove` returns, and how its runs become one table."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -10,29 +10,28 @@ from plotly.graph_objects import Figure
 from mechfourier.core.errors import InputError
 from mechfourier.core.reading import ANY_OTHER
 from mechfourier.core.result import Result
-from mechfourier.core.stats import proportion_interval
-from mechfourier.core.verdicts import VERDICT_COLUMNS, Contest, judged, untested
-from mechfourier.outliers.dimensions.trials import removal_verdicts
+from mechfourier.core.verdicts import FOUND, UNTESTED, VERDICT_COLUMNS
+from mechfourier.outliers.dimensions.trials import NONE, RANDOM, name_of_all, removal_verdicts, spoken
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
-from mechfourier.training.task_runs import ROW_KEYS
 
-_CHANGES = ["change", "change_low", "change_high", "damage", "damage_low", "damage_high"]
-_ROUNDING = 1e-6
+_KEYS = ["task", "split", "metric", "removed", "layer"]
+_MEANS = [name + end for name in ("score", "change", "damage") for end in ("", "_low", "_high")] + ["chance"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class RemovalTable(Result):
     """The mean `score` and its `spread` (a standard deviation) over seeds, by task, split, metric and `removed`.
 
-    `layer` is empty where the removal is from all layers. `score_low` and `score_high` are, for accuracy, the
-    interval that the split's size allows. `change` is the change in accuracy and `damage` the rise in loss, each with
-    the mean of the seeds' paired intervals. The row for all the dimensions has a `verdict`, as in a `Damage`.
+    `layer` is empty where the removal is from all layers. `change` is the change in the score and `damage` the rise in
+    loss. Each interval is the mean of the seeds' own, and `chance` is the best score of one answer to everything. The
+    `verdict` is that of the seed with the weakest evidence, and `found_in` counts the seeds in which it is "found".
 
     Attributes:
-        runs: The same for each seed.
-        draws: For each seed, the `damage` of all the dimensions ("real") and of every draw of each `control`, on 64
-            evenly spaced examples.
+        runs: The same for each seed, with the columns of a `Sweep`.
+        draws: Every draw of each `control`, after its real removal on the same examples.
+        worst_layers: For each seed, each removal in the layer where it hurts most on one half of the examples, tested
+            on the other half.
     """
 
     title = "Fine-tune, then remove"
@@ -46,20 +45,29 @@ class RemovalTable(Result):
 
     runs: pd.DataFrame
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
+    worst_layers: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def _headline(self) -> pd.DataFrame:
         table = self.table[self.table["layer"].isna()]
         return table.assign(measure=table["task"] + " " + table["split"] + ", " + table["metric"])
 
     def summary(self) -> str:
-        headline, sentences = self._headline(), []
-        firsts = headline[headline["measure"] == headline.groupby("task")["measure"].transform("first")]
-        for measure, rows in firsts.groupby("measure", sort=False):
-            scores = ", ".join(f"{row.removed} {_percent(row.score)}" for row in rows.itertuples())
-            sentences.append(f"{measure}: {scores}.")
-        tested = firsts.dropna(subset="q_value")
-        if len(tested):
-            sentences.append(removal_verdicts(tested, [f"the removal in {task}" for task in tested["task"]]))
+        firsts = self._headline().drop_duplicates(["task", "removed"]).set_index("removed", drop=False)
+        everything, sentences, learnt = name_of_all(self.provenance["dims"]), [], []
+        for task, rows in firsts.groupby("task", sort=False):
+            intact, scores = rows.loc[NONE], rows["score"].map(_percent)
+            if pd.notna(intact["chance"]) and not intact["score_low"] > intact["chance"]:
+                sentences.append(f"{task} was not learnt ({scores[NONE]}), so it says nothing about the removal.")
+                continue
+            random = f", and without {spoken(RANDOM)} {scores[RANDOM]}" if RANDOM in scores else ""
+            sentences.append(
+                f"{task} scores {scores[NONE]} ({intact['metric']}). "
+                f"Without {spoken(everything)} it scores {scores[everything]}{random}."
+            )
+            learnt.append(task)
+        if learnt:
+            tested = firsts[firsts["task"].isin(learnt) & (firsts["removed"] == everything)]
+            sentences.append(removal_verdicts(tested, [f"the removal in {task}" for task in learnt]))
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
@@ -80,10 +88,11 @@ class RemovalTable(Result):
         if self.table["layer"].notna().any():
             figures.append(self.layer_figure())
         if not self.draws.empty:
-            means = _mean_draws(self.draws)
-            means["row"] = means["task"] + " " + means["split"]
-            real, title = means[means["control"] == "real"], "All the dimensions together, beside their controls"
-            figures.append(beside_draws(real, means, "row", "damage", label="rise in loss", title=title))
+            draws = self.draws[self.draws["layer"].isna()]
+            draws = draws[draws["removed"] == name_of_all(self.provenance["dims"])]
+            draws = draws.assign(row=draws["task"] + " " + draws["split"] + ", seed " + draws["seed"].astype(str))
+            real, title = draws[draws["control"] == "real"], "All the dimensions together, beside their controls"
+            figures += [beside_draws(real, draws, "row", "damage", title=title)] if len(real) else []
         return figures
 
     def layer_figure(self) -> Figure:
@@ -107,40 +116,33 @@ def _percent(score: float, spread: float = np.nan) -> str:
 
 
 def runs_table(rows: list[dict]) -> pd.DataFrame:
-    """A run that version 0.1 finished has no paired changes, and keeps those columns empty."""
-    runs = pd.DataFrame(rows, columns=[*ROW_KEYS, "seed", "examples", "score", *_CHANGES])
-    return runs.astype({"layer": "Int64"} | dict.fromkeys(["score", *_CHANGES], float))
+    """A run that an earlier version finished lacks some columns, which stay empty."""
+    runs = pd.DataFrame(rows)
+    runs = runs.reindex(columns=list(dict.fromkeys([*_KEYS, "seed", "examples", *_MEANS, *runs, *VERDICT_COLUMNS])))
+    runs["verdict"] = [UNTESTED if pd.isna(verdict) else verdict for verdict in runs["verdict"]]
+    return runs.astype({"layer": "Int64"} | dict.fromkeys(_MEANS, float))
 
 
-def over_seeds(runs: pd.DataFrame, draws: pd.DataFrame, tested: str) -> pd.DataFrame:
-    """The table of a `RemovalTable`. `tested` names the row that the draws are the controls of."""
-    groups = runs.groupby(ROW_KEYS, sort=False, dropna=False, as_index=False)
+def over_seeds(runs: pd.DataFrame) -> pd.DataFrame:
+    """The table of a `RemovalTable`. A finding has to hold in every seed, which needs no further correction."""
+    groups = runs.groupby(_KEYS, sort=False, dropna=False)
     table = groups.agg(
-        score=("score", "mean"), spread=("score", "std"), seeds=("seed", "nunique"), examples=("examples", "first")
-    )
-    table[["score_low", "score_high"]] = np.nan
-    for row in table[table["metric"] == "accuracy"].itertuples():
-        interval = proportion_interval(round(row.score * row.examples), row.examples)
-        table.loc[row.Index, ["score_low", "score_high"]] = interval
-    # Over the same seeds as the score, or not at all.
-    table[_CHANGES] = groups[_CHANGES].agg(lambda values: values.mean(skipna=False))[_CHANGES]
-    table = table.assign(**untested())
-    if draws.empty:
-        return table
-    is_tested, contests, rows = (table["removed"] == tested) & table["layer"].isna(), {}, dict[Any, pd.Series]()
-    for (task, split), own in _mean_draws(draws).groupby(["task", "split"]):
-        rows[task, split] = is_tested & (table["task"] == task) & (table["split"] == split)
-        damage = {kind: values.tolist() for kind, values in own.groupby("control")["damage"]}
-        low = table["damage_low"][rows[task, split]].iloc[0]
-        contests[task, split] = Contest(damage.pop("real")[0], None if pd.isna(low) else low > 0, _ROUNDING, damage)
-    for name, columns in judged(contests).items():
-        table.loc[rows[name], VERDICT_COLUMNS] = [columns[column] for column in VERDICT_COLUMNS]
-    return table
+        score=("score", "mean"),
+        spread=("score", "std"),
+        seeds=("seed", "nunique"),
+        examples=("examples", "first"),
+        found_in=("verdict", lambda verdicts: (verdicts == FOUND).sum()),
+    ).reset_index()
+    table[_MEANS] = [own[_MEANS].mean(skipna=False) for _, own in groups]  # Over all the seeds, or not at all.
+    weakest = [own["q_value"].fillna(np.inf).idxmax() for _, own in groups]
+    return table.join(runs.loc[weakest, VERDICT_COLUMNS].reset_index(drop=True))
 
 
-def _mean_draws(draws: pd.DataFrame) -> pd.DataFrame:
-    """Each draw's mean over the seeds. A draw that some seed lacks is left out."""
-    means = draws.groupby(["task", "split", "control", "draw"], sort=False, as_index=False).agg(
-        damage=("damage", "mean"), seeds=("seed", "nunique")
-    )
-    return means[means["seeds"] == means.groupby(["task", "split"])["seeds"].transform("max")].drop(columns="seeds")
+def unlearnt(runs: pd.DataFrame) -> list[str]:
+    """Says where a model has too little to lose for a removal to show anything."""
+    return [
+        f"On {row.task} {row.split} with seed {row.seed}, the intact {row.metric} of {_percent(row.score)} is not "
+        f"clearly above the {_percent(row.chance)} of one answer to everything, so it has little to lose."
+        for row in runs[runs["removed"] == NONE].dropna(subset="chance").itertuples()
+        if not row.score_low > row.chance
+    ]

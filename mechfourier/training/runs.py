@@ -78,10 +78,10 @@ class Run:
         return self.record["steps"][name]
 
     def clear(self, folder: Path) -> None:
-        """Delete the checkpoints of a finished part of the job."""
+        """Delete the checkpoints of a finished part of the job, and its folder if that is then empty."""
         self.state.wait_for_everyone()
         if self.state.is_main_process:
-            delete(files_of_part(folder))
+            delete([*(path for each in folder.glob("checkpoint-*") for path in files_of_part(each)), folder])
 
     def _discard(self, sources: Iterable[PathLike]) -> None:
         try:

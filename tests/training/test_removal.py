@@ -3,16 +3,18 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from PIL import Image
-from sklearn.metrics import f1_score
+from scipy import stats
+from sklearn.metrics import f1_score, matthews_corrcoef
 from transformers import AutoModelForSequenceClassification, EsmTokenizer, Trainer
 
 import mechfourier as mf
 from mechfourier.data.labelled_tasks import GLUE
-from mechfourier.training import FineTuning, finetune_and_remove
-from mechfourier.training.classifiers import shortened
-from mechfourier.training.task_runs import _score
+from mechfourier.training import FineTuning, finetune_and_remove, removal
+from mechfourier.training.classifiers import training_order
+from mechfourier.training.removal_table import over_seeds, runs_table
+from mechfourier.training.task_metrics import by_chance, metric_of, resampled
+from mechfourier.training.task_preparation import shortened
 from tests import tiny
 
 QUICK = FineTuning(epochs=1, batch_size=8, max_tokens=48)
@@ -36,24 +38,21 @@ def test_all_eight_glue_tasks_run_with_their_own_metrics(folders, shared, tmp_pa
 
 
 def test_the_table_is_what_the_kept_models_score(folders, tmp_path):
-    task, dims = easy_task(), list(range(0, 64, 2))
+    task, dims = easy_task(), list(range(0, 64, 8))
     settings = FineTuning(epochs=6, batch_size=8, learning_rate=2e-3, keep_models=True)
     found = finetune_and_remove(
-        folders["bert"], task, tmp_path, dims=dims, seeds=[0, 1], settings=settings, remove_before=True
+        folders["bert"], task, tmp_path, dims=dims, seeds=[0, 1], settings=settings, remove_before=True, controls=1
     )
     runs, dev = found.runs.set_index(["seed", "removed", "metric"])["score"], task.evaluation["dev"]
     assert runs[0, "none", "accuracy"] == runs[0, "before fine-tuning", "accuracy"] == 1
     model = mf.load(tmp_path / "task-0-seed-1")
     with mf.patched(model, mf.zero_dims(dims)):
         assert runs[1, "together", "f1"] == pytest.approx(f1_score([0, 1] * 8, mf.evaluate(model, dev).predictions))
-    with mf.patched(model, mf.zero_dims(dims)):
-        loss = mf.evaluate(model, dev).loss
-    real = found.draws.query("control == 'real' and seed == 1")["damage"].item()
-    assert real == pytest.approx(loss - mf.evaluate(model, dev).loss, abs=1e-5)
-    means = found.draws.groupby(["control", "draw"])["damage"].mean()
+    alone = mf.outliers.dim_damage(model, dev, dims, controls=1, seed=1).table
+    own = found.runs.query("seed == 1 and metric == 'accuracy' and removed != 'before fine-tuning'")
+    columns = ["removed", "loss", "damage_low", "control", "control_loss", "p_value", "verdict"]
+    pd.testing.assert_frame_equal(own[columns].reset_index(drop=True), alone[columns], atol=1e-5, check_dtype=False)
     together = found.table.query("removed == 'together' and metric == 'accuracy'").iloc[0]
-    ranks = [(1 + (means[kind] >= means["real", 0]).sum()) / (1 + len(means[kind])) for kind in ("dims", "push")]
-    assert (together["p_value"], len(means["push"])) == (max(ranks), 19)
     assert together["change"] == pytest.approx(together["score"] - found.table["score"][0])
     row = found.table.query("removed == 'random' and metric == 'accuracy'").iloc[0]
     assert (row["score"], row["spread"]) == pytest.approx(
@@ -66,11 +65,71 @@ def test_the_table_is_what_the_kept_models_score(folders, tmp_path):
     assert (base == trained).tolist() == [dim in dims for dim in range(64)]  # Removed throughout, so never trained.
 
 
-def test_f1_is_over_the_same_classes_whatever_a_removal_makes_the_model_guess():
-    truth = torch.tensor([0, 0, 1, 1])  # This split has no example of the third class.
-    scores = [_score("f1", torch.eye(3)[guesses], truth) for guesses in ([0, 0, 0, 1], [0, 0, 2, 1])]
-    assert scores == pytest.approx([(4 / 5 + 2 / 3) / 2, (1 + 2 / 3) / 2])
-    assert _score("f1", torch.eye(2)[[0, 0, 0, 1]], truth) == pytest.approx(2 / 3)
+def test_a_planted_outlier_is_found_in_its_own_layer_and_an_idle_dimension_is_not(folders, tmp_path, monkeypatch):
+    model, _ = tiny.planted_outlier("ForSequenceClassification")
+    texts = [f"{text[:40]} {n}" for n in range(4) for text in tiny.texts(8)]
+    data = mf.data.Labelled(texts, [0] * len(texts), classes=list(model.config.id2label.values()))
+    monkeypatch.setattr(removal, "new_classifier", lambda *_: model.eval())
+    monkeypatch.setattr(removal, "train_classifier", lambda *_: None)
+    task = mf.data.LabelledTask(data, {"dev": data})
+    found = finetune_and_remove(folders["bert"], task, tmp_path, dims=[17, 5], seeds=[0, 1], by_layer=16)
+    whole = found.table[found.table["layer"].isna()].set_index("removed")
+    assert whole["verdict"].tolist() == ["untested", "found", "not found", "found", "untested"]
+    assert whole["found_in"].tolist() == [0, 2, 0, 2, 0]
+    worst = found.worst_layers.query("removed == '17'")
+    assert worst[["layer", "verdict"]].to_numpy().tolist() == [[1, "found"]] * 2
+    assert set(found.table.dropna(subset="layer")["examples"]) == {16}
+    assert found.summary().startswith("custom was not learnt")  # One answer to everything does as well.
+
+
+def test_a_finding_has_to_hold_in_every_seed():
+    cell = {"task": "t", "split": "dev", "metric": "f1", "layer": None, "examples": 9}
+    seeds = {"a": [(0.05, "found"), (0.02, "found")], "b": [(0.02, "found"), (0.5, "not found")]}
+    rows = [
+        cell | {"removed": removed, "seed": seed, "score": seed, "p_value": q, "q_value": q, "verdict": verdict}
+        for removed, own in seeds.items()
+        for seed, (q, verdict) in enumerate(own)
+    ]
+    table = over_seeds(runs_table(rows))[["score", "found_in", "q_value", "verdict"]]
+    assert table.to_numpy().tolist() == [[0.5, 2, 0.05, "found"], [0.5, 1, 0.5, "not found"]]
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_metrics_are_those_of_scikit_learn_and_scipy(classes):
+    rng = np.random.default_rng(0)
+    truth = rng.integers(min(classes, 3), size=300)  # The split may lack a class that a removal makes the model guess.
+    guesses = np.where(rng.random(300) < 0.6, truth, rng.integers(classes, size=300))
+    wanted = {
+        "f1": f1_score(truth, guesses, labels=np.unique(truth), average="binary" if classes == 2 else "macro"),
+        "matthews": matthews_corrcoef(truth, guesses),
+        "pearson": stats.pearsonr(truth, guesses).statistic,
+        "spearman": stats.spearmanr(truth, guesses).statistic,
+    }
+    for name, score in wanted.items():
+        found = resampled(metric_of(name, classes, truth), truth, guesses, truth)
+        assert (found["score"], found["change"]) == pytest.approx((score, score - 1))
+        assert found["score_low"] < score < found["score_high"] < score + 0.12
+    found = resampled(metric_of("accuracy", classes, truth), truth, guesses, guesses)
+    error = stats.sem(truth == guesses)
+    assert found["score_high"] - found["score_low"] == pytest.approx(2 * 1.96 * error, rel=0.1)
+    assert found["change_low"] == found["change_high"] == 0
+    chance = [by_chance(metric_of(name, classes, truth), classes, truth) for name in ("accuracy", "matthews")]
+    assert chance == pytest.approx([np.bincount(truth).max() / 300, 0])
+
+
+def test_a_score_is_not_given_a_metric_of_classes(folders, tmp_path):
+    data = mf.data.Labelled(["a", "b"], [0.5, 1.5])
+    with pytest.raises(mf.InputError, match="has no f1"):
+        finetune_and_remove(folders["bert"], mf.data.LabelledTask(data, {"dev": data}, metrics=("f1",)), tmp_path)
+
+
+def test_every_row_is_trained_on_once_an_epoch_in_batches_of_about_one_length():
+    lengths = np.random.default_rng(0).integers(5, 100, 1003)
+    order = training_order(lengths.tolist(), 3, 8, 0)
+    assert np.bincount(order).tolist() == [3] * 1003
+    padded = lengths[order[:3008]].reshape(-1, 8).max(1)
+    assert padded.mean() < 1.05 * lengths.mean()
+    assert abs(np.corrcoef(padded[:31], range(31))[0, 1]) < 0.6  # The batches of a pool are shuffled.
 
 
 def test_a_killed_job_keeps_its_finished_seeds_and_ends_the_same(folders, tmp_path, interrupt):
@@ -84,7 +143,7 @@ def test_a_killed_job_keeps_its_finished_seeds_and_ends_the_same(folders, tmp_pa
             folders["bert"],
             task,
             tmp_path / name,
-            **{"dims": [3, 9], "seeds": [0, 1], "settings": settings, "by_layer": True} | options,
+            **{"dims": [3, 9], "seeds": [0, 1], "settings": settings, "by_layer": True, "controls": 1} | options,
         )
 
     whole = run("whole")
@@ -200,8 +259,8 @@ def test_a_run_that_version_0_1_began_is_resumed_with_its_finished_seeds(folders
     record["steps"]["easy, seed 0"] = [{key: row[key] for key in keys} | {"score": 0.25} for row in rows]
     (tmp_path / "mechfourier.json").write_text(json.dumps(record))
     alone, both = run(0), run([0, 1])
-    assert alone.summary() == "easy dev, accuracy: none 25.0, 3 25.0, random 25.0."
-    assert "has little to lose" in alone.notes[1]
+    assert alone.table["score"].eq(0.25).all()
+    assert alone.summary().endswith("No controls were drawn.")
     assert both.runs.query("seed == 0")["score"].eq(0.25).all()
-    assert both.draws["seed"].unique().tolist() == [1]
-    assert "p-values leave them out" in both.notes[0]
+    assert both.runs.query("seed == 1 and removed == '3'")["verdict"].ne("untested").all()
+    assert both.table["verdict"].eq("untested").all()
