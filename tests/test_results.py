@@ -61,6 +61,13 @@ def test_no_two_of_our_classes_share_the_name_that_identifies_them_in_a_file():
     assert {kind for kind in descendants(mf.Result) if kind.__module__.startswith("mechfourier.")} == known
 
 
+def test_control_always_names_a_kind_of_draw_and_its_accuracy_is_a_share(results):
+    tables = [own for result in results for own in vars(result).values() if isinstance(own, pd.DataFrame)]
+    kinds = pd.concat(table["control"].dropna() for table in tables if "control" in table)
+    assert {type(kind) for kind in kinds} == {str}
+    assert pd.concat(table["control_accuracy"].dropna() for table in tables if "control_accuracy" in table).max() <= 1
+
+
 def test_every_column_that_is_shown_has_a_sentence(results):
     columns = [(result.title, column) for result in results for column in readable_overview(result).columns]
     assert [(title, column.heading) for title, column in columns if not (column.kind and column.sentence)] == []

@@ -34,6 +34,7 @@ _OURS: Glossary = {
     "modulus": ("label", "Numbers are compared by their remainder after division by this."),
     "outlier": ("verdict", "Whether removal raises the loss past the threshold, and clearly more than by chance."),
     "problems": ("count", "How many problems were scored."),
+    "random": ("label", "Whether the row is of a random dimension or wave, which is measured for comparison."),
     "removed": ("label", "What was removed: none is the intact model, and random is the control."),
 }
 

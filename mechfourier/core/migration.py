@@ -116,6 +116,15 @@ def _with_unmeasured_metric(saved: Saved) -> pd.DataFrame:
     return saved["draws"].assign(metric=nan, metric_change=nan) if "metric" in saved["table"] else saved["draws"]
 
 
+def _marked_random(name: str) -> Callable[[Saved], pd.DataFrame]:
+    return lambda saved: saved[name].rename(columns=_RANDOM)
+
+
+def _with_embedding_p_values(saved: Saved) -> pd.DataFrame:
+    return changed(saved["embeddings"], _RANDOM, {"p_value": nan})
+
+
+_RANDOM = {"control": "random"}
 _BY_LOSS = "In this file the p-values and the verdicts are those of the loss, and not of the metric."
 _WITHOUT_TOKENS = "In this file no reading was set against the prompt's own tokens. Run it again before you cite one."
 _FIRST_LAYER = "In this file the values were removed only where they first appear. Later layers may have restored them."
@@ -140,13 +149,13 @@ CHANGES: dict[str, Change] = {
     ),
     "Ablation": Change(rewritten={"table": _as_evidence("table", "directions")}),
     "CausalMap": Change(
-        columns={"control": "random"},
+        columns=_RANDOM,
         rewritten={
             "table": lambda saved: _as_evidence("table", "directions")(saved).assign(
                 accuracy_change=saved["table"]["accuracy"] - saved["provenance"]["intact_accuracy"]
             ),
             "draws": lambda saved: saved.get("draws", pd.DataFrame()).assign(random=False),
-            "residues": lambda saved: saved["residues"].rename(columns={"control": "random"}),
+            "residues": _marked_random("residues"),
         },
     ),
     "SteeringTest": Change(
@@ -187,11 +196,10 @@ CHANGES: dict[str, Change] = {
     "Anisotropy": Change(
         columns=dict.fromkeys(["without_random_min", "without_random_max"]), new_fields={"draws": _mean_cosine_as_draw}
     ),
-    "PositionProfile": Change(
-        rewritten={
-            "embeddings": lambda saved: saved["embeddings"].assign(p_value=saved["embeddings"].get("p_value", nan))
-        }
-    ),
+    "PositionProfile": Change(columns=_RANDOM, rewritten={"embeddings": _with_embedding_p_values}),
+    "FrequencyCorrelation": Change(columns=_RANDOM),
+    "FrequencyGeometry": Change(columns=_RANDOM),
+    "AttentionCorrelation": Change(columns=_RANDOM, rewritten={"by_layer": _marked_random("by_layer")}),
     "PlaneEffects": Change(
         new_columns={"q_value": nan},
         rewritten={"table": _with_removal_verdicts, "draws": _with_effect("moved"), "notes": _noted(_WITHOUT_TOKENS)},

@@ -20,7 +20,6 @@ __all__ = [
     "histogram",
     "lines",
     "neuron_bars",
-    "pool_controls",
     "series",
 ]
 
@@ -140,10 +139,3 @@ def error_histogram(table: pd.DataFrame, *, title: str, tens: bool = True) -> go
     reach = max(5.0, 1.1 * float(table["error"].abs().quantile(0.98))) if len(counts) else 5.0
     figure.update_xaxes(title="prediction − answer", range=[-reach, reach]).update_yaxes(title="problems")
     return styled(figure.update_layout(barmode="overlay"), title)
-
-
-def pool_controls(table: pd.DataFrame, keys: list[str], value: str) -> pd.DataFrame:
-    """The rows marked `control` as one series, "random", whose error bars span them all."""
-    spread = {value: "mean", f"{value}_low": "min", f"{value}_high": "max"}
-    controls = table[table["control"]].groupby(keys, sort=False)[value].agg(**spread).reset_index()
-    return pd.concat([table[~table["control"]].astype({"dim": str}), controls.assign(dim="random")])

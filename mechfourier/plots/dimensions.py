@@ -36,9 +36,9 @@ def lines_over_draws(
     facet: str | None = None,
     percent: bool = False,
 ) -> go.Figure:
-    """`value` by `layer`: a line for each `dim`, in front of a thin grey one for each that is marked `control`."""
-    table = table.sort_values("control", ascending=False, kind="stable")
-    table = table.assign(line=table["dim"].astype(str), dim=table["dim"].astype(str).mask(table["control"], "random"))
+    """`value` by `layer`: a line for each `dim`, in front of a thin grey one for each that is marked `random`."""
+    table = table.sort_values("random", ascending=False, kind="stable")
+    table = table.assign(line=table["dim"].astype(str), dim=table["dim"].astype(str).mask(table["random"], "random"))
     labels = {value: label or value, "line": "which"}
     figure = chart(
         "line",

@@ -146,7 +146,7 @@ def test_a_planted_cause_gets_the_smallest_p():
 
 def test_choosing_the_strongest_layer_does_not_flatter_the_p_value():
     rng, runs = np.random.default_rng(0), 200
-    table = pd.DataFrame({"dim": np.repeat(range(20), 13)}).assign(control=lambda rows: rows["dim"] > 0)
+    table = pd.DataFrame({"dim": np.repeat(range(20), 13)}).assign(random=lambda rows: rows["dim"] > 0)
     p_values = [strongest(table.assign(r=rng.normal(size=260)), "r")["p_value"].item() for _ in range(runs)]
     assert stats.binomtest(sum(p <= 0.05 for p in p_values), runs, 0.05).pvalue > 0.05
     assert np.mean(p_values) == pytest.approx(0.525, abs=0.05)

@@ -48,7 +48,6 @@ class CausalMap(Result):
     title = "Causal map"
     glossary: ClassVar = {
         "leakage": LEAKAGE,
-        "random": ("label", "Whether the wave is a random other one, which is mapped for comparison."),
         **{f"accuracy_mod_{m}": ("share", f"The share of predictions that are right modulo {m}.") for m in _MODULI},
     }
 

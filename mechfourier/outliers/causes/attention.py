@@ -22,7 +22,7 @@ from mechfourier.study import Batch
 class AttentionCorrelation(Result):
     """`pearson` correlation of a dimension's magnitude after a block with the attention that a token receives in it.
 
-    Rows are by `layer`, `head`, `dim`, and with or without `special_tokens`. Those marked `control` are random. A
+    Rows are by `layer`, `head`, `dim`, and with or without `special_tokens`. Those marked `random` are controls. A
     correlation is empty where the dimension or the attention is constant.
 
     Attributes:
@@ -47,7 +47,7 @@ class AttentionCorrelation(Result):
 
     def figure(self) -> Figure:
         table = self.table.assign(
-            panel=np.where(self.table["control"], "random", self.table["dim"].astype(str)),
+            panel=np.where(self.table["random"], "random", self.table["dim"].astype(str)),
             tokens=np.where(self.table["special_tokens"], "with special ones", "without special ones"),
         )
         table = table.groupby(["tokens", "panel", "layer", "head"], sort=False, as_index=False)["pearson"].mean()

@@ -35,7 +35,7 @@ _MOST_RANKED = 100_000
 class FrequencyCorrelation(Result):
     """`pearson` and `spearman` correlation of a dimension's magnitude with the token's count.
 
-    Rows are by `layer` (-1 is the embedding), `dim`, and with or without `special_tokens`. Those marked `control` are
+    Rows are by `layer` (-1 is the embedding), `dim`, and with or without `special_tokens`. Those marked `random` are
     random dimensions. A correlation is empty where the dimension is constant. Ranks cannot be summed batch by batch, so
     beyond 100,000 tokens `spearman` is of evenly spaced pieces that hold about so many.
 
@@ -65,7 +65,7 @@ class FrequencyCorrelation(Result):
         return strongest(self.table.query("not special_tokens"), "pearson")
 
     def figure(self) -> Figure:
-        table = self.table.melt(["layer", "dim", "control", "special_tokens"], var_name="kind", value_name="r")
+        table = self.table.melt(["layer", "dim", "random", "special_tokens"], var_name="kind", value_name="r")
         tokens = np.where(table["special_tokens"], ", with special tokens", ", without special tokens")
         table["panel"] = table["kind"].str.title() + tokens
         return dimensions.lines_over_draws(table, "r", facet="panel", title=self.title)

@@ -73,7 +73,7 @@ class Anisotropy(Result):
     def figure(self) -> Figure:
         names = {"anisotropy": "all dimensions", "without_dims": "these dimensions left out"}
         real = self.table.rename(columns=names).melt("layer", list(names.values()), "dim", "cosine")
-        table = pd.concat([real.assign(control=False), self.draws.rename(columns={"draw": "dim"}).assign(control=True)])
+        table = pd.concat([real.assign(random=False), self.draws.rename(columns={"draw": "dim"}).assign(random=True)])
         figure = dimensions.lines_over_draws(table, "cosine", label="mean cosine between tokens", title=self.title)
         return figure.update_layout(legend_title_text="")
 

@@ -21,7 +21,7 @@ from mechfourier.study import Batch
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class PositionProfile(Result):
-    """Each dimension's mean `magnitude` by `layer` and `position`. Rows marked `control` are random dimensions.
+    """Each dimension's mean `magnitude` by `layer` and `position`. Rows marked `random` are of random dimensions.
 
     Attributes:
         embeddings: Each dimension's root-mean-square `size` in the position embeddings, that size `over_median`, its
@@ -46,7 +46,7 @@ class PositionProfile(Result):
         found = f"The mean magnitude peaks at {strongest_in_words(best.assign(layer=places), 'magnitude', '.3g')}"
         if self.embeddings.empty:
             return f"{found} The model learns no position embeddings."
-        real = self.embeddings[~self.embeddings["control"]]
+        real = self.embeddings[~self.embeddings["random"]]
         ranks = listed(f"{row.dim} ranks {row.rank}" for row in real.itertuples())
         beyond = listed(real["dim"][[q <= LEVEL for q in q_values(real["p_value"])]]) or "none of them"
         return f"{found} By size in the position embeddings, {ranks}. That is beyond chance for {beyond}."
@@ -55,7 +55,8 @@ class PositionProfile(Result):
         return self.embeddings
 
     def figure(self) -> Figure:
-        table = charts.pool_controls(self.table, ["layer", "position"], "magnitude")
+        table = self.table.assign(dim=self.table["dim"].astype(str).mask(self.table["random"], "random"))
+        table = table.groupby(["dim", "layer", "position"], sort=False, as_index=False)["magnitude"].mean()
         return charts.heatmaps(table, "position", "layer", "magnitude", facet="dim", columns=3, title=self.title)
 
 
@@ -109,7 +110,7 @@ def _sizes(learnt: Float[Tensor, "pos d_model"], dims: list[int]) -> pd.DataFram
     size = pd.Series(learnt.square().mean(0).sqrt().numpy())
     columns = {
         "dim": size.index,
-        "control": ~size.index.isin(dims),
+        "random": ~size.index.isin(dims),
         "size": size,
         "over_median": size / size.median(),
         "rank": size.rank(ascending=False, method="min").astype(int),

@@ -28,7 +28,7 @@ _SMALLEST_GROUP = 5
 
 class FrequencyGeometry(Result):
     """By `layer` and `dim`: its mean on `rare` and on `frequent` tokens, and its `share` of the squared `distance`
-    between the two groups' mean states. Rows marked `control` are random dimensions."""
+    between the two groups' mean states. Rows marked `random` are of random dimensions."""
 
     title = "Rare against frequent tokens"
     glossary: ClassVar = {

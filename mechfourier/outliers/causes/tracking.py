@@ -62,7 +62,7 @@ class Tracking:
     def table(self, axes: dict[str, Any], **values: Any) -> pd.DataFrame:
         """A row for each combination of some axes, of which "dim" is one, and a column for each array with those."""
         table = long_table(axes, **values)
-        table.insert(list(axes).index("dim") + 1, "control", ~table["dim"].isin(self.dims))
+        table.insert(list(axes).index("dim") + 1, "random", ~table["dim"].isin(self.dims))
         return table
 
     def provenance(self, **facts: Any) -> dict[str, Any]:
@@ -83,9 +83,10 @@ def strongest(table: pd.DataFrame, value: str) -> pd.DataFrame:
     dimension that has no value anywhere keeps its first row, and is untested.
     """
     best = table.loc[table[value].abs().fillna(-1).groupby(table["dim"], sort=False).idxmax()]
-    real, chance = best[~best["control"]], best[value][best["control"]].abs().fillna(0)
+    real, chance = best[~best["random"]], best[value][best["random"]].abs().fillna(0)
     verdicts = judged({row: Contest(abs(own), draws={"dims": chance.tolist()}) for row, own in real[value].items()})
-    return real.assign(random_max=chance.max()).join(pd.DataFrame.from_dict(verdicts, "index")[VERDICT_COLUMNS])
+    tests = pd.DataFrame.from_dict(verdicts, "index")[VERDICT_COLUMNS]
+    return real.drop(columns="random").assign(random_max=chance.max()).join(tests)
 
 
 def strongest_in_words(best: pd.DataFrame, value: str, shown: str) -> str:
