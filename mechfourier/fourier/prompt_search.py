@@ -102,7 +102,8 @@ class PromptSearch(Result):
 def find_prompt(model: Any, *, numbers: Numbers = None, seed: int = 0) -> PromptSearch:
     """Find a setting in which a model gets at least 80% of sums right, over at least 30 values of each operand.
 
-    It tries the paper's task first, and then few-shot prompts on ever narrower ranges, and stops at the first success.
+    It tries the paper's task first, and then three few-shot prompts, each on the operands 0–260, 10–99, 10–49, 10–39
+    and 0–29. It stops at the first setting that succeeds on 128 training problems.
 
     Args:
         model: A TransformerLens decoder.

@@ -78,7 +78,8 @@ def find_outliers(
         sigma: The weight rules count a gain or bias as unusual beyond this many standard deviations.
         pooling: For a model of text with no head, "mean", "first" or "last" pools its tokens into embeddings, and
             damage is the change in the similarities between texts. None measures the change of the last hidden state.
-            "auto" pools as sentence-transformers does, if that saved the model.
+            "auto" pools as sentence-transformers does, if that saved the model, but leaves out any dense layer after
+            the pooling. Each text is compared with up to 256 others, and `accuracy` is how often its nearest one stays.
         seed: Fixes the sample, the masks and the controls.
     """
     _check_options(candidates, controls, floor, sample, max_sample)

@@ -20,8 +20,12 @@ class Outliers(Result):
 
     `damage` is the rise in loss without a dimension, measured on some `pieces` of the data for those whose `role` is
     "candidate" or "control". A candidate's `verdict` is "outlier", "not one" or "undecided". `screen` is its squared
-    gradient over the median's. `both_rule` and `either_rule` are the weight rules; `emergent`, `massive` and
-    `rogue_share` follow Dettmers et al., Sun et al., and Timkey and van Schijndel.
+    gradient over the median's. `both_rule` and `either_rule` are the rules of `norm_weights`.
+
+    Three more published criteria read the blocks' outputs. An `emergent` dimension has a magnitude of at least 6 in a
+    quarter of the layers and at 6% of the positions (Dettmers et al. 2022). A `massive` one has a value above 100, and
+    above 1,000 times the median of its sequence and layer (Sun et al. 2024). `rogue_share` is its largest share of the
+    mean cosine between tokens, in the layers where that cosine is at least 0.05 (Timkey and van Schijndel 2021).
 
     Attributes:
         dims: The outliers, most damaging first. It may be empty.
