@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from mechfourier.cli import only
+from tests.test_reference import make_api
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -54,6 +57,15 @@ def test_every_link_leads_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_readme_says_which_question_each_analysis_answers():
+    table = "\n".join(re.findall(r"^\|.*", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE))
+    analyses = [name for name, own in make_api.public().items() if any(map(make_api.is_result, make_api.returned(own)))]
+    assert len(analyses) > 40
+    assert {name for name in analyses if f"`{name.removeprefix('mf.')}`" not in table} <= {"mf.load_result"}
+    for command, names in re.findall(r"`(\w+) --only (\S+)`", table):
+        assert set(names.split(",")) <= set(getattr(only, command.upper()).split(", "))
 
 
 def test_the_api_reference_is_up_to_date():
