@@ -1,7 +1,8 @@
 """The papers' experiments, each at a size that answers its question on a laptop."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ _LENS_PROBLEMS = 512
 _EMERGENCE_PIECES = 1024
 _LARGEST_NARROW_NUMBER = 520
 _LAST_DIGIT = (2, 2.5, 10 / 3, 5, 10)
+_GLUE_TRAINING, _GLUE_SCORED, _LAYER_EXAMPLES = 6000, 1043, 256
+_BERT = "google-bert/bert-base-uncased"
 _VIT = "google/vit-base-patch16-224"
 
 
@@ -125,9 +128,14 @@ def _few_shot(setup: Setup) -> Results:
 
 
 def _schemes(setup: Setup) -> Results:
+    import pandas as pd  # --help should not wait for it.
+
     recipe = {"preset": "narrow", "tokenizer": setup.model, **setup.job}
+    matched = []
     for seed in setup.seeds:
-        yield f"seed_{seed}", mf.training.pretrain(setup.data, setup.folder / f"seed-{seed}", seed=seed, **recipe)
+        compared = mf.training.pretrain(setup.data, setup.folder / f"seed-{seed}", seed=seed, **recipe)
+        matched.append(compared.matched)
+        yield f"seed_{seed}", replace(compared, matched=pd.concat(matched, ignore_index=True))  # The seeds so far.
     first = setup.folder / f"seed-{setup.seeds[0]}"
     emergence = mf.training.emergence(
         first / "SENTENCE",
@@ -140,37 +148,20 @@ def _schemes(setup: Setup) -> Results:
     yield "emergence", emergence
 
 
-def _glue(setup: Setup) -> Results:
-    from mechfourier.data.labelled_tasks import GLUE
-
-    tasks = [mf.data.glue(name, setup.data).sample(1600, 400) for name in GLUE]
-    dims = setup.dims or mf.find_outliers(setup.load(), mf.sample_texts()).dims
-    if not dims:
-        raise InputError(f"No outlier is found in {setup.model}. Choose dimensions with --dims.")
-    settings = mf.training.FineTuning(epochs=1, batch_size=16, learning_rate=5e-5, max_tokens=64)
-    return _finetune_and_remove(setup, tasks, dims, settings)
+def _glue(names: Sequence[str], setup: Setup, **options: Any) -> Results:
+    tasks = [mf.data.glue(name, setup.data).sample(_GLUE_TRAINING, _GLUE_SCORED) for name in names]
+    settings = mf.training.FineTuning(epochs=1, batch_size=16, learning_rate=5e-5, checkpoint_steps=100)
+    return _finetune_and_remove(setup, tasks, setup.dims, settings=settings, **options)
 
 
 def _cifar(setup: Setup) -> Results:
     task, dims = mf.data.folder_task(setup.data), setup.dims or _flagged(setup.load())[:2]
-    return _finetune_and_remove(setup, [task], dims, mf.training.FineTuning(head_only=True))
+    return _finetune_and_remove(setup, [task], dims, settings=mf.training.FineTuning(head_only=True))
 
 
-def _finetune_and_remove(
-    setup: Setup, tasks: list["mf.data.LabelledTask"], dims: list[int], settings: "mf.training.FineTuning"
-) -> Results:
-    """Each change has its paired interval. The 38 draws that a p-value needs would double the cost."""
-    removal = mf.training.finetune_and_remove(
-        setup.model,
-        tasks,
-        setup.folder / "runs",
-        dims=dims,
-        seeds=setup.seeds,
-        settings=settings,
-        controls=0,
-        **setup.job,
-    )
-    yield "removal", removal
+def _finetune_and_remove(setup: Setup, tasks: list[Any], dims: list[int] | None, **options: Any) -> Results:
+    options |= {"dims": dims, "seeds": setup.seeds, **setup.job}
+    yield "removal", mf.training.finetune_and_remove(setup.model, tasks, setup.folder / "runs", **options)
 
 
 def _flagged(model: Any) -> list[int]:
@@ -184,10 +175,10 @@ def _flagged(model: Any) -> list[int]:
 
 def _vit(setup: Setup) -> Results:
     images, model = mf.read_images(setup.data), setup.load()
-    conditions = {str(dim): mf.zero_dims(dim) for dim in [*_flagged(model), *(setup.dims or ())]}
-    if setup.dims and len(setup.dims) > 1:
-        conditions[" and ".join(map(str, setup.dims))] = mf.zero_dims(setup.dims)
-    yield "removal", mf.sweep(model, images, conditions, controls=0)
+    flagged = _flagged(model)
+    yield "candidates", mf.sweep(model, images, {str(dim): mf.zero_dims(dim) for dim in flagged}, controls=0)
+    # The weights chose these, and not the images, so all the images can test them.
+    yield "removal", mf.outliers.dim_damage(model, images, setup.dims or flagged[:2])
     yield "weights", mf.outliers.norm_weights(model)
 
 
@@ -211,16 +202,25 @@ EXPERIMENTS = {
     "schemes": Experiment(
         "Do outliers grow in pre-training, and does token frequency cause them?",
         _schemes,
-        34,
-        "google-bert/bert-base-uncased",
+        60,
+        _BERT,
         data="a text file or folder of about two megabytes",
-        seeds=2,
+        seeds=3,
+    ),
+    "mnli": Experiment(
+        "Does an encoder that is fine-tuned on MNLI still need its outliers, and in which layers?",
+        partial(_glue, ["MNLI"], by_layer=_LAYER_EXAMPLES),
+        190,
+        _BERT,
+        data="GLUE's folder",
+        seeds=3,
+        takes_dims=True,
     ),
     "glue": Experiment(
-        "Does a fine-tuned encoder still need its outliers?",
-        _glue,
-        62,
-        "distilbert/distilbert-base-uncased",
+        "Does it on SST-2, CoLA and MRPC?",
+        partial(_glue, ["SST-2", "CoLA", "MRPC"]),
+        80,
+        _BERT,
         data="GLUE's folder",
         seeds=1,
         takes_dims=True,
@@ -228,14 +228,14 @@ EXPERIMENTS = {
     "cifar": Experiment(
         "Does an image classifier need them?",
         _cifar,
-        34,
+        65,
         _VIT,
         data="a folder with train and test folders of images",
         seeds=1,
         takes_dims=True,
     ),
     "vit": Experiment(
-        "Which of ViT's odd gains and biases matter?", _vit, 22, _VIT, data="a folder of images", takes_dims=True
+        "Which of ViT's odd gains and biases matter?", _vit, 60, _VIT, data="a folder of images", takes_dims=True
     ),
     "wav2vec2": Experiment(
         "Has a speech model outliers?", _wav2vec2, 8, "facebook/wav2vec2-base-960h", data="a folder of audio clips"

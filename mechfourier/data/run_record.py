@@ -33,7 +33,11 @@ def read_record(folder: Path) -> dict[str, Any]:
 def checkpoints_in(folder: Path) -> list[Path]:
     """A Trainer's checkpoints in order of step, without any that a kill left half written."""
     numbered = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit()]
-    return sorted(filter(_is_complete, numbered), key=lambda path: int(path.name.removeprefix("checkpoint-")))
+    return sorted(filter(_is_complete, numbered), key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
 def _is_complete(checkpoint: Path) -> bool:

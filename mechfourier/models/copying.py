@@ -71,7 +71,7 @@ def cast(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 def encoder_part(model: PreTrainedModel) -> PreTrainedModel:
     """The encoder of a model such as T5, on the same modules. Any other model is returned as it is."""
-    return model.get_encoder() if is_encoder_only(model.config) else model
+    return _placed(model.get_encoder(), model) if is_encoder_only(model.config) else model
 
 
 def text_part(model: PreTrainedModel) -> PreTrainedModel:
@@ -80,9 +80,15 @@ def text_part(model: PreTrainedModel) -> PreTrainedModel:
     if config is model.config or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return model
     if model.get_output_embeddings() is None:
-        return model.get_decoder() if model.base_model is model else model
+        return _placed(model.get_decoder(), model) if model.base_model is model else model
     with torch.device("meta"):
         text_model = transformers.AutoModelForCausalLM.from_config(config)
-    setattr(text_model, text_model.base_model_prefix, model.get_decoder())
+    setattr(text_model, text_model.base_model_prefix, _placed(model.get_decoder(), model))
     text_model.set_output_embeddings(model.get_output_embeddings())
     return text_model.eval()
+
+
+def _placed(part: PreTrainedModel, whole: PreTrainedModel) -> PreTrainedModel:
+    """A part that remembers its path in the checkpoint, under which quantisers know its layers."""
+    part.checkpoint_path = next(path for path, module in whole.named_modules() if module is part)
+    return part

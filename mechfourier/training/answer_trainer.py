@@ -59,10 +59,6 @@ class AnswerCollator:
 class AnswerTrainer(ResumingTrainer):
     """Unembeds only where an answer token is due. Its predictions are each problem's (correct, loss)."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(compute_metrics=_means, **options)
-        self.model_accepts_loss_kwargs = False  # The loss is already a mean over its batch.
-
     def compute_loss(self, model: nn.Module, inputs: Inputs, *_: Any, **__: Any) -> Tensor:
         return cross_entropy(_answer_logits(model, inputs), inputs["labels"])
 
@@ -87,6 +83,6 @@ def _answer_logits(model: nn.Module, inputs: Inputs) -> Float[Tensor, "label voc
     return logits[rows, columns].float()
 
 
-def _means(outcome: EvalPrediction) -> dict[str, float]:
+def mean_scores(outcome: EvalPrediction) -> dict[str, float]:
     correct, losses = outcome.predictions, outcome.label_ids
     return {"accuracy": float(correct.mean()), "loss": float(losses.mean())}

@@ -22,7 +22,7 @@ from mechfourier.models.families import context_length, shares_prefixes
 from mechfourier.models.loading import load
 from mechfourier.study import Study
 from mechfourier.training import narrow
-from mechfourier.training.answer_trainer import AnswerCollator, AnswerTrainer, Example
+from mechfourier.training.answer_trainer import AnswerCollator, AnswerTrainer, Example, mean_scores
 from mechfourier.training.curves import LearningCurves, learning_curves
 from mechfourier.training.grokking import grokking_recipe, train_until_grokked
 from mechfourier.training.initial_models import initial_model
@@ -130,6 +130,7 @@ def _train(task: Task, recipe: Recipe, out: PathLike, device: str | None, force:
         train_dataset=[[training[row] for row in group] for group in groups],
         eval_dataset=[[example] for example in sorted(validation[:_CURVE_PROBLEMS])],  # Neighbours share prefixes.
         processing_class=None if recipe.regime == "lora" else tokenizer,
+        compute_metrics=mean_scores,
         optimizers=(optimizer, None),
         keep_checkpoints=recipe.keep_checkpoints,
     )

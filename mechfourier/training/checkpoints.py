@@ -26,9 +26,9 @@ from mechfourier.study import Study
 from mechfourier.training.classifiers import FineTuning
 from mechfourier.training.curves import over_training
 from mechfourier.training.removal import finetune_and_remove, task_digest
+from mechfourier.training.removal_table import with_scores
 from mechfourier.training.runs import Run, digest
-from mechfourier.training.signs import measure_signs
-from mechfourier.training.unigram import against_unigram, learning_verdict, own_losses
+from mechfourier.training.watching import learning_verdict, watch
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -171,11 +171,8 @@ def emergence(
     def damage(model: Any) -> list[dict[str, Any]]:
         return damage_trend(model, data, followed, **sampling).to_dict("records")
 
-    def watch(model: Any) -> dict[str, Any]:
-        study = Study(model, data, **sampling)
-        predicts_tokens = study.objective in ("masked-LM", "next-token")
-        learnt = [against_unigram(study, own_losses(study))] if predicts_tokens else []
-        return {"signs": measure_signs(study), "learning": learnt}
+    def signs_in(model: Any) -> dict[str, Any]:
+        return watch(Study(model, data, **sampling))
 
     def steps(entry: Entry, **functions: Callable[[Any], Any]) -> list[Any]:
         """What each function makes of a checkpoint, which is loaded once, and only if one of them is left to do."""
@@ -189,32 +186,22 @@ def emergence(
 
     [last] = steps(series[-1], detect=detect)
     followed = given or last["outliers"] or last["most_damaging"]
+    tuned = {"seeds": seeds, "settings": finetuning, "controls": 0, "tokenizer": tokenizer, "device": device}
     found, signs, learning, tables, scores, notes = [], [], [], [], [], []
     for index, entry in enumerate(progress(series, "Checkpoints")):
         labels = {"checkpoint": entry.label, "step": entry.step}
-        own, rows, watched = steps(entry, detect=detect, damage=damage, watch=watch)
+        own, rows, watched = steps(entry, detect=detect, damage=damage, watch=signs_in)
         found.append(labels | own)
         signs += [labels | row for row in watched["signs"]]
         learning += [labels | row for row in watched["learning"]]
-        table = pd.DataFrame(rows)
+        table = pd.DataFrame([labels | row for row in rows]).drop(columns="method")
         if task is not None:
-            scored = finetune_and_remove(
-                entry.source,
-                task,
-                run.folder / f"finetuned-{index}",
-                dims=followed,
-                seeds=seeds,
-                settings=finetuning,
-                controls=0,
-                revision=entry.revision,
-                tokenizer=tokenizer,
-                device=device,
-            )
-            first = scored.table.drop_duplicates("removed")
-            table = table.merge(first[["removed", "score", "score_low", "score_high"]], on="removed")
+            folder = run.folder / f"finetuned-{index}"
+            scored = finetune_and_remove(entry.source, task, folder, dims=followed, revision=entry.revision, **tuned)
+            table = with_scores(table, scored)
             scores.append(scored.table.assign(**labels))
             notes += [f"{entry.label}: {note}" for note in scored.notes]
-        tables.append(pd.DataFrame([labels]).merge(table.drop(columns="method"), how="cross"))
+        tables.append(table)
     return Emergence(
         table=pd.concat(tables, ignore_index=True),
         dims=followed,

@@ -7,26 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from mechfourier.engine.samples import MASKED_SHARE
 from mechfourier.training.schemes import Sequences
 from mechfourier.training.trainer import ResumingTrainer
 
-IGNORED = -100
-
-
-def choose_targets(is_ordinary: np.ndarray, rng: np.random.Generator, share: float = MASKED_SHARE) -> np.ndarray:
-    """The places in one sequence whose tokens are to be predicted."""
-    places = np.flatnonzero(is_ordinary)
-    return rng.permutation(places)[: max(1, round(share * len(places)))]
-
-
-def masked_loss(model: PreTrainedModel, shown: Tensor, labels: Tensor, wrapped: nn.Module | None = None) -> Tensor:
-    """The mean loss of the labelled positions. `wrapped` is the model as several processes share it, if they do."""
-    masked = labels != IGNORED
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][masked]):
-        return cross_entropy((wrapped or model)(input_ids=shown).logits.float(), labels[masked])
+_IGNORED = -100
 
 
 class MaskedDraws(torch.utils.data.Dataset):
@@ -46,8 +33,9 @@ class MaskedDraws(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         rng = np.random.default_rng([self._seed, index, 1])
         tokens = self._sequences[int(rng.integers(len(self._sequences)))]
-        chosen = choose_targets(self._is_ordinary[tokens], rng)
-        labels = np.full_like(tokens, IGNORED)
+        places = np.flatnonzero(self._is_ordinary[tokens])
+        chosen = rng.permutation(places)[: max(1, round(MASKED_SHARE * len(places)))]
+        labels = np.full_like(tokens, _IGNORED)
         labels[chosen] = tokens[chosen]
         # Of the chosen tokens, 80% are shown as the mask, 10% as a random token, and 10% as they are.
         lot = rng.random(len(chosen))
@@ -58,9 +46,7 @@ class MaskedDraws(torch.utils.data.Dataset):
 
 
 class MaskedTrainer(ResumingTrainer):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.model_accepts_loss_kwargs = False  # The loss is already a mean over its batch.
-
     def compute_loss(self, model: nn.Module, inputs: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:
-        return masked_loss(self.model, inputs["input_ids"], inputs["labels"], model)
+        masked = inputs["labels"] != _IGNORED
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][masked]):
+            return cross_entropy(model(input_ids=inputs["input_ids"]).logits.float(), inputs["labels"][masked])

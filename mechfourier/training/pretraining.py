@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import cache, partial
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +15,30 @@ from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.files import PathLike, atomic
 from mechfourier.core.result import provenance
 from mechfourier.data.labelled_tasks import LabelledTask
+from mechfourier.data.run_record import checkpoints_in, step_of
 from mechfourier.data.texts import stream_texts
 from mechfourier.models import hub
-from mechfourier.models.loading import load
+from mechfourier.models.series import Entry
 from mechfourier.outliers.dimensions.damage import damage_trend
 from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.study import Study
 from mechfourier.training.classifiers import FineTuning
-from mechfourier.training.held_out import HELD_OUT_TOKENS, HeldOut, HeldOutLog
 from mechfourier.training.masked_lm import MaskedDraws, MaskedTrainer
 from mechfourier.training.pretraining_recipes import PRETRAINING_PRESETS, Pretraining
 from mechfourier.training.recipes import changed
 from mechfourier.training.removal import finetune_and_remove
+from mechfourier.training.removal_table import with_scores
 from mechfourier.training.runs import Run, digest
-from mechfourier.training.scheme_comparison import SchemeComparison
+from mechfourier.training.scheme_comparison import SchemeComparison, at_equal_gain
 from mechfourier.training.schemes import SCHEMES, Sequences, Splitter, spacy_sentences, write_streams
-from mechfourier.training.signs import SIGN_COLUMNS
 from mechfourier.training.trainer import trainer_arguments
-from mechfourier.training.unigram import against_unigram, unigram_losses
+from mechfourier.training.watching import unigram_losses, watch
 
 _HELD_OUT_EVERY = 20
 _HELD_OUT_TEXTS = 256
 _SPLITTER_SAMPLE = 64
 _FEWEST_PIECES = 128
+_SEARCHED_TOKENS, _WATCHED_TOKENS = 2**13, 2**15
 
 Corpus = PathLike | Iterable[str]
 
@@ -58,7 +59,8 @@ def pretrain(
     """Pre-train a BERT under each scheme, find each one's outliers, and compare them. Running it again resumes.
 
     Each model, with its checkpoints, is in `out/<scheme>`. Every twentieth text, up to 256 of them, is held out, and
-    written to `out/corpus/held-out.txt` for `emergence`. The loss and each layer's early signs are followed on those.
+    written to `out/corpus/held-out.txt` for `emergence`. Each checkpoint's loss and early signs are measured on
+    those.
 
     Args:
         corpus: A text file or folder of any size, a `datasets` object, or a list. It is streamed more than once.
@@ -103,50 +105,49 @@ def pretrain(
     if sizes is not None and sizes != _stream_sizes(data):
         raise InputError(f"The token files in {data} are damaged. Restore them, or start over with --force.")
     tokenizer = hub.load_preprocessor(str(data))
-    sequences = {
-        scheme: Sequences(data, scheme, tokenizer, recipe.length, recipe.threshold, recipe.seed) for scheme in schemes
-    }
-    watched = HeldOut(held_out, tokenizer, recipe.length)
+    if set(chain(*tokenizer(held_out, verbose=False)["input_ids"])) <= set(tokenizer.all_special_ids):
+        raise InputError("The held-out texts hold no token of the vocabulary. Use a tokenizer that fits them.")
+    sequences = {scheme: Sequences(data, scheme, tokenizer, recipe) for scheme in schemes}
     if run.state.is_main_process:
         with atomic(data / "held-out.txt") as scratch:
             scratch.write_text("".join(f"{' '.join(text.splitlines())}\n" for text in held_out), encoding="utf-8")
-    curves, signs, learning, tables, notes = [], [], [], [], []
+
+    def measured(name: str, scheme: str, step: int, measure: Callable[[Any], Any]) -> Any:
+        """What `measure` makes of a scheme's model at one step. The model is loaded only if that is left to do."""
+        source: Any = run.folder / scheme
+        if step < recipe.steps:
+            name = f"{name} at step {step}"
+            source = source / f"checkpoint-{step}" if step else _initial_model(recipe, tokenizer)
+        return run.step(name, partial(Entry(name, source).use, measure, device, tokenizer))
+
+    def outliers(scheme: str, step: int) -> dict[str, Any]:
+        return measured(f"remove {scheme}", scheme, step, partial(_outliers, held_out, recipe))
+
+    curves, signs, tables, notes = [], [], [], []
     for scheme in schemes:
         folder = run.folder / scheme
-        log = run.step(
-            f"train {scheme}", partial(_train, run, folder, recipe, sequences[scheme], watched, tokenizer, device)
-        )
         unigram = unigram_losses(torch.from_numpy(sequences[scheme].counts()))
-        model = cache(partial(load, folder, device=device))  # Loaded only if a step is left to do.
-        found = run.step(f"remove {scheme}", partial(_outliers, model, held_out, recipe))
-        learnt = run.step(f"unigram {scheme}", partial(_learning, model, held_out, unigram, recipe.seed))
-        del model
-        table = pd.DataFrame(found["rows"])
+        log = run.step(f"train {scheme}", partial(_train, run, folder, recipe, sequences[scheme], tokenizer, device))
+        losses = {row["step"]: row.get("train_loss") for row in log}
+        for step in sorted({0, *map(step_of, checkpoints_in(folder)), recipe.steps}):
+            seen = measured(f"watch {scheme}", scheme, step, partial(_watch, held_out, recipe, unigram))
+            curves.append({"scheme": scheme, "step": step, "train_loss": losses.get(step)} | seen["learning"][0])
+            signs += [{"scheme": scheme, "step": step} | row for row in seen["signs"]]
+        found = outliers(scheme, recipe.steps)
+        table = pd.DataFrame([{"scheme": scheme} | row for row in found["rows"]])
         if task is not None:
-            scored = finetune_and_remove(
-                folder,
-                task,
-                run.folder / f"{scheme}-finetuned",
-                dims=found["dims"],
-                seeds=recipe.seed,
-                settings=finetuning,
-                controls=0,
-                device=device,
-            )
-            first = scored.table.drop_duplicates("removed")
-            table = table.merge(first[["removed", "task", "metric", "score", "score_low", "score_high"]], on="removed")
+            options = {"dims": found["dims"], "seeds": recipe.seed, "settings": finetuning, "device": device}
+            scored = finetune_and_remove(folder, task, run.folder / f"{scheme}-finetuned", controls=0, **options)
+            table = with_scores(table, scored)
             notes += [f"{scheme}: {note}" for note in scored.notes]
-        table.insert(0, "scheme", scheme)
         tables.append(table)
-        curve = pd.DataFrame(log, columns=["step", "train_loss", "validation_loss"])
-        curves.append(curve.assign(unigram_loss=watched.mean_of(unigram), scheme=scheme))
-        signs += [{"scheme": scheme, "step": entry["step"]} | row for entry in log for row in entry.get("signs", [])]
-        learning.append({"scheme": scheme} | learnt)
+    progress = pd.DataFrame(curves)
     return SchemeComparison(
         table=pd.concat(tables, ignore_index=True),
-        curves=pd.concat(curves, ignore_index=True),
-        signs=pd.DataFrame(signs, columns=["scheme", "step", *SIGN_COLUMNS]),
-        learning=pd.DataFrame(learning),
+        curves=progress.rename(columns={"loss": "validation_loss"}),
+        signs=pd.DataFrame(signs),
+        learning=progress[progress["step"] == recipe.steps].drop(columns=["step", "train_loss"]),
+        matched=at_equal_gain(progress, outliers).assign(seed=recipe.seed),
         provenance=provenance(**asdict(replace(recipe, vocab_size=len(tokenizer))), held_out=len(held_out)),
         notes=notes,
     )
@@ -183,16 +184,7 @@ def _stream_sizes(folder: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in paths if path.exists()}
 
 
-def _train(
-    run: Run,
-    folder: Path,
-    recipe: Pretraining,
-    sequences: Sequences,
-    watched: HeldOut,
-    tokenizer: PreTrainedTokenizerBase,
-    device: str | None,
-) -> list[dict[str, Any]]:
-    """Train one model, and return its losses and its signs by step."""
+def _initial_model(recipe: Pretraining, tokenizer: PreTrainedTokenizerBase) -> BertForMaskedLM:
     config = BertConfig(
         vocab_size=len(tokenizer),
         hidden_size=recipe.width,
@@ -204,6 +196,19 @@ def _train(
         attention_probs_dropout_prob=recipe.dropout,
         pad_token_id=tokenizer.pad_token_id,
     )
+    set_seed(recipe.seed)
+    return BertForMaskedLM(config)
+
+
+def _train(
+    run: Run,
+    folder: Path,
+    recipe: Pretraining,
+    sequences: Sequences,
+    tokenizer: PreTrainedTokenizerBase,
+    device: str | None,
+) -> list[dict[str, float]]:
+    """Train one model, and return its losses by step."""
     arguments = trainer_arguments(
         folder,
         batch_size=recipe.batch_size,
@@ -214,29 +219,26 @@ def _train(
         adam_beta2=recipe.beta2,
         weight_decay=0.01,
         save_steps=recipe.checkpoint_steps,
-        logging_steps=max(1, recipe.checkpoint_steps // 4),
+        logging_steps=recipe.checkpoint_steps,
         train_sampling_strategy="sequential",  # The draws are random already.
         seed=recipe.seed,
     )
-    set_seed(recipe.seed)
+    model = _initial_model(recipe, tokenizer)
     draws = MaskedDraws(sequences, tokenizer, recipe.steps * recipe.batch_size, recipe.seed)
-    trainer = MaskedTrainer(
-        model=BertForMaskedLM(config), args=arguments, train_dataset=draws, processing_class=tokenizer
-    )
-    trainer.add_callback(HeldOutLog(watched))
+    trainer = MaskedTrainer(model=model, args=arguments, train_dataset=draws, processing_class=tokenizer)
     trainer.fit()
     trainer.save_model()
     run.state.wait_for_everyone()
-    signs = {entry["step"]: entry["signs"] for entry in trainer.state.log_history if "signs" in entry}
-    return [row | {"signs": signs.get(row["step"], [])} for row in trainer.curve()]
+    return trainer.curve()
 
 
-def _learning(loaded: Callable[[], Any], texts: list[str], unigram: torch.Tensor, seed: int) -> dict[str, float]:
-    return against_unigram(Study(loaded(), texts, seed=seed), unigram)
+def _watch(texts: list[str], recipe: Pretraining, unigram: torch.Tensor, model: Any) -> dict[str, Any]:
+    pieces = max(_FEWEST_PIECES, _WATCHED_TOKENS // recipe.length)
+    return watch(Study(model, texts, sample=pieces, max_tokens=recipe.length, seed=recipe.seed), unigram)
 
 
-def _outliers(loaded: Callable[[], Any], texts: list[str], recipe: Pretraining) -> dict[str, Any]:
-    model, pieces = loaded(), max(_FEWEST_PIECES, HELD_OUT_TOKENS // recipe.length)
+def _outliers(texts: list[str], recipe: Pretraining, model: Any) -> dict[str, Any]:
+    pieces = max(_FEWEST_PIECES, _SEARCHED_TOKENS // recipe.length)
     found = find_outliers(model, texts, sample=pieces, max_tokens=recipe.length, seed=recipe.seed)
     dims = found.dims or found.table["dim"].head(2).tolist()
     table = damage_trend(model, texts, dims, seed=recipe.seed).drop(columns="method")

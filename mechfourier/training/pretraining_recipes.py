@@ -26,6 +26,7 @@ class Pretraining:
         heads: The number of attention heads in a block. By default, each is 64 wide.
         dropout: The share of hidden values and attention weights that training drops.
         beta2: The decay of AdamW's mean squared gradient.
+        replaced: The share of the frequent tokens' occurrences that SENTENCE_FREQ replaces by rare tokens.
     """
 
     layers: int = 8
@@ -43,12 +44,13 @@ class Pretraining:
     heads: int | None = None
     dropout: float = 0.1
     beta2: float = 0.999
+    replaced: float = 0.5
 
     def __post_init__(self) -> None:
         check_counts(self, layers=1, width=1, length=8, batch_size=1, steps=1, warmup_steps=0)
         check_counts(self, vocab_size=16, checkpoint_steps=1, seed=0, heads=1)
         check_rates(self, "learning_rate")
-        check_shares(self, "dropout", "beta2")
+        check_shares(self, "dropout", "beta2", "replaced")
         if self.heads and self.width % self.heads:
             raise InputError(f"width={self.width} cannot be shared evenly between heads={self.heads}.")
         if not self.heads and self.width > 64 and self.width % 64:
@@ -70,7 +72,8 @@ PRETRAINING_PRESETS = {
         dropout=0.0,
         vocab_size=128,
         threshold=0.005,
-        checkpoint_steps=600,
+        replaced=0.15,  # With half of its six tokens replaced, it learns only their frequencies.
+        checkpoint_steps=300,
     ),
     "small": Pretraining(
         layers=4,

@@ -138,11 +138,17 @@ def over_seeds(runs: pd.DataFrame) -> pd.DataFrame:
     return table.join(runs.loc[weakest, VERDICT_COLUMNS].reset_index(drop=True))
 
 
+def with_scores(table: pd.DataFrame, scored: RemovalTable) -> pd.DataFrame:
+    """Another table of the same removals, with the first split's first metric beside each."""
+    first = scored.table.drop_duplicates("removed")
+    return table.merge(first[["removed", "task", "metric", "score", "score_low", "score_high"]], on="removed")
+
+
 def unlearnt(runs: pd.DataFrame) -> list[str]:
     """Says where a model has too little to lose for a removal to show anything."""
+    intact = runs[runs["removed"] == NONE].dropna(subset="chance")
     return [
         f"On {row.task} {row.split} with seed {row.seed}, the intact {row.metric} of {_percent(row.score)} is not "
         f"clearly above the {_percent(row.chance)} of one answer to everything, so it has little to lose."
-        for row in runs[runs["removed"] == NONE].dropna(subset="chance").itertuples()
-        if not row.score_low > row.chance
+        for row in intact.query("~(score_low > chance)").drop_duplicates(["task", "split", "seed"]).itertuples()
     ]

@@ -16,7 +16,7 @@ _MODEL = rf"(generation_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\
 _TRAINER_STATE = (
     r"(optimizer|scheduler|scaler)\.(pt|safetensors)|rng_state(_\d+)?\.pth|trainer_state\.json|training_args\.bin"
 )
-_RESULTS = "training|comparison|removal|schemes|emergence|score|lens|ablation"
+_RESULTS = "training|comparison|removal|schemes|emergence|score|lens|ablation|seed_[0-9]+"
 
 # The folders that jobs make, and the files that they write in each.
 _FOLDERS = {

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from mechfourier.core.errors import InputError, check_choice, import_extra
+from mechfourier.core.errors import InputError, import_extra
 from mechfourier.core.files import atomic
 from mechfourier.core.options import progress
+from mechfourier.training.pretraining_recipes import Pretraining
 
 SCHEMES = ("SENTENCE", "CHUNK", "SENTENCE_FREQ")
-REPLACED_SHARE = 0.5
 _TOKEN = np.uint32
 _COUNTED_AT_ONCE = 2**22
 
@@ -51,26 +51,23 @@ class Sequences:
         rare: For SENTENCE_FREQ, the ordinary token ids that occur, but below the threshold.
     """
 
-    def __init__(
-        self, folder: Path, scheme: str, tokenizer: PreTrainedTokenizerBase, length: int, threshold: float, seed: int
-    ) -> None:
-        check_choice("scheme", scheme, SCHEMES)
+    def __init__(self, folder: Path, scheme: str, tokenizer: PreTrainedTokenizerBase, recipe: Pretraining) -> None:
         path = folder / ("plain.bin" if scheme == "CHUNK" else "sentences.bin")
-        self._body, self._seed, self._tokenizer = length - 2, seed, tokenizer
+        self._body, self._recipe, self._tokenizer = recipe.length - 2, recipe, tokenizer
         self._size = path.stat().st_size // _TOKEN().itemsize // self._body
         if not self._size:
-            raise InputError(f"The corpus is shorter than one sequence of {length} tokens.")
+            raise InputError(f"The corpus is shorter than one sequence of {recipe.length} tokens.")
         self._stream = np.memmap(path, _TOKEN, "r")
         self.frequent, self.rare = np.zeros(len(tokenizer), dtype=bool), np.zeros(0, dtype=int)
         self._plain = np.memmap(folder / "plain.bin", _TOKEN, "r")
         if scheme == "SENTENCE_FREQ":
-            self._split_vocabulary(threshold)
+            self._split_vocabulary(recipe.threshold)
 
     def counts(self) -> np.ndarray:
         """How often each token of the corpus is expected under this scheme, separators apart."""
         counts = self._corpus_counts.astype(float)
         if len(self.rare):
-            replaced = REPLACED_SHARE * counts * self.frequent
+            replaced = self._recipe.replaced * counts * self.frequent
             counts -= replaced
             counts[self.rare] += replaced.sum() / len(self.rare)
         return counts
@@ -102,7 +99,7 @@ class Sequences:
             raise IndexError(index)
         body = self._stream[index * self._body : (index + 1) * self._body].astype(np.int64)
         if len(self.rare):  # Seeded by the sequence, so that the changed corpus is the same in every epoch.
-            rng = np.random.default_rng([self._seed, index])
-            replaced = self.frequent[body] & (rng.random(len(body)) < REPLACED_SHARE)
+            rng = np.random.default_rng([self._recipe.seed, index])
+            replaced = self.frequent[body] & (rng.random(len(body)) < self._recipe.replaced)
             body[replaced] = rng.choice(self.rare, replaced.sum())
         return np.concatenate([[self._tokenizer.cls_token_id], body, [self._tokenizer.sep_token_id]])

@@ -22,7 +22,7 @@ from transformers import (
 
 from mechfourier.core.errors import InputError, warn
 from mechfourier.core.options import current_options
-from mechfourier.data.run_record import checkpoints_in
+from mechfourier.data.run_record import checkpoints_in, step_of
 from mechfourier.models import hub
 from mechfourier.models.devices import processes
 from mechfourier.models.products import fastest_products, tokens_in
@@ -75,6 +75,7 @@ class ResumingTrainer(Trainer):
 
     def __init__(self, *, keep_checkpoints: int | None = None, **options: Any) -> None:
         super().__init__(callbacks=[_Checkpointing(keep_checkpoints)], **options)
+        self.model_accepts_loss_kwargs = False  # Each loss here is already a mean over its batch.
         self.remove_callback(PrinterCallback)
         if self.pop_callback(ProgressCallback):
             self.add_callback(_ProgressBar)
@@ -149,8 +150,7 @@ class _Checkpointing(TrainerCallback):
         # The Trainer's own limit would also delete a user's "checkpoint-best".
         if not self._keep or not args.should_save:
             return
-        checkpoints = checkpoints_in(Path(args.output_dir))
-        so_far = [path for path in checkpoints if int(path.name.removeprefix("checkpoint-")) <= state.global_step]
+        so_far = [path for path in checkpoints_in(Path(args.output_dir)) if step_of(path) <= state.global_step]
         for checkpoint in so_far[: -self._keep]:
             delete(files_of_part(checkpoint))
 

@@ -159,11 +159,13 @@ def test_few_shot_has_four_examples_and_does_not_replace_an_earlier_report(monke
 def test_vit_removes_what_the_weight_rule_flags_in_half_the_layers(tmp_path):
     save_vit_with_odd_gains()
     save_images(tmp_path / "images", 8)
-    table = run("vit --model model --data images --dims 5,2")["results"]["removal"]["table"]
-    assert [row["condition"] for row in table] == ["intact", "9", "5", "2", "5 and 2"]
+    results = run("vit --model model --data images --dims 5,2")["results"]
+    assert [row["condition"] for row in results["candidates"]["table"]] == ["intact", "9", "5"]
+    table = mf.load_result("out/vit/removal.safetensors").table.set_index("removed")
+    assert table["verdict"].ne("untested").tolist() == [False, True, True, True, False]
     model = mf.load("model")
     with mf.patched(model, mf.zero_dims([5, 2])):
-        assert table[-1]["loss"] == pytest.approx(mf.evaluate(model, mf.read_images("images")).loss)
+        assert table["loss"]["together"] == pytest.approx(mf.evaluate(model, mf.read_images("images")).loss)
 
 
 def test_cifar_removes_the_two_most_flagged_dimensions_on_every_test_image(tmp_path):
@@ -173,17 +175,21 @@ def test_cifar_removes_the_two_most_flagged_dimensions_on_every_test_image(tmp_p
     table = mf.load_result("runs/cifar/results/removal.safetensors").table
     assert table["removed"].tolist() == ["none", "9", "5", "together", "random"]
     assert set(table["examples"]) == {6}
+    assert table["verdict"].ne("untested").tolist() == [False, True, True, True, False]
 
 
-def test_glue_scores_all_eight_tasks_and_marks_those_that_were_not_learnt(shared, monkeypatch):
+def test_glue_scores_its_tasks_and_marks_those_that_were_not_learnt(shared, monkeypatch):
     save(tiny.plain("bert"))
     sample = mf.data.LabelledTask.sample
     monkeypatch.setattr(mf.data.LabelledTask, "sample", lambda task, *sizes: sample(task, 16, 12))
     run(f"glue --model model --data {shared}/data/glue --dims 3")
     result = mf.load_result("runs/glue/results/removal.safetensors")
     first_metrics = result.table.groupby("task", sort=False)["metric"].first()
-    assert first_metrics.tolist() == ["matthews", "accuracy", "f1", "pearson", "f1", "accuracy", "accuracy", "accuracy"]
+    assert first_metrics.tolist() == ["accuracy", "matthews", "f1"]
     assert {note.split()[1] for note in result.notes if "little to lose" in note} == set(first_metrics.index)
+    assert result.summary().count("was not learnt") == 3
+    run(f"mnli --model model --data {shared}/data/glue --dims 3 --seeds 2")
+    assert mf.load_result("runs/mnli/results/removal.safetensors").worst_layers["seed"].tolist() == [0, 1]
 
 
 def test_wav2vec2_uses_every_clip(tmp_path):

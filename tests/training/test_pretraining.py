@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import mechfourier as mf
 from mechfourier.models import hub, series
-from mechfourier.training import FineTuning, emergence, finetune_and_remove, pretrain
+from mechfourier.training import FineTuning, Pretraining, emergence, finetune_and_remove, pretrain
 from mechfourier.training.masked_lm import MaskedDraws
 from mechfourier.training.schemes import SCHEMES, Sequences, spacy_sentences, write_streams
 from tests import tiny
@@ -42,7 +42,7 @@ def settings(folders, **changes):
 def test_the_schemes_do_what_they_claim_on_real_text(shared, tmp_path):
     tokenizer = hub.load_preprocessor("google-bert/bert-base-uncased")
     write_streams(mf.read_texts(shared / "data/wikitext2/valid.raw.txt"), tokenizer, spacy_sentences(), tmp_path)
-    made = {scheme: Sequences(tmp_path, scheme, tokenizer, 256, 1e-5, 0) for scheme in SCHEMES}
+    made = {scheme: Sequences(tmp_path, scheme, tokenizer, Pretraining()) for scheme in SCHEMES}
     sentence, chunk, noisy = (np.stack(list(sequences)) for sequences in made.values())
     assert (chunk == tokenizer.sep_token_id).sum(1).tolist() == [1] * len(chunk)
     assert 7 < (sentence == tokenizer.sep_token_id).sum(1).mean() < 13

@@ -5,22 +5,21 @@ import math
 import shutil
 import statistics
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from safetensors.torch import load_file
-from transformers import AutoModelForMaskedLM, TrainerCallback
+from transformers import AutoModelForMaskedLM
 
 import mechfourier as mf
 from mechfourier.engine.samples import Samples
 from mechfourier.models.backends import backend_of
-from mechfourier.training import emergence, pretrain, pretraining
-from mechfourier.training.held_out import HeldOut
+from mechfourier.training import Pretraining, SchemeComparison, emergence, pretrain
+from mechfourier.training.scheme_comparison import at_equal_gain
 from mechfourier.training.schemes import Sequences, write_streams
-from mechfourier.training.signs import SIGN_COLUMNS, signs_of
-from mechfourier.training.unigram import against_unigram, own_losses, unigram_losses
+from mechfourier.training.watching import SIGN_COLUMNS, against_unigram, own_losses, signs_of, unigram_losses
 from tests import tiny
 from tests.training.test_pretraining import CORPUS, by_full_stops, settings
 
@@ -54,19 +53,17 @@ def test_the_signs_of_an_even_layer_and_of_one_with_a_large_dimension():
     assert uneven == pytest.approx({"layer": 1, "kurtosis": 21 / 9, "dim": 2, "ratio": 3})
 
 
-def test_what_is_logged_is_that_of_each_checkpoint_on_the_held_out_texts(trained):
+def test_what_is_followed_is_that_of_each_checkpoint_on_the_held_out_texts(trained):
     folder, found = trained
-    texts = mf.read_texts(folder / "corpus/held-out.txt")
+    texts, curve = mf.read_texts(folder / "corpus/held-out.txt"), found.curves.set_index("step")
     assert texts == CORPUS[19::20]
-    tokenizer = tiny.encoder_tokenizer()
-    held_out, curve = HeldOut(texts, tokenizer, 32), found.curves.set_index("step")
-    assert found.signs["step"].unique().tolist() == curve.index.tolist() == [0, 1, 2, 3, 4]
-    shown = held_out.tokens.masked_fill(held_out.labels >= 0, tokenizer.mask_token_id)
+    assert found.signs["step"].unique().tolist() == curve.index.tolist() == [0, 2, 4]
     for step in (2, 4):
+        study = mf.Study(mf.load(folder / f"SENTENCE/checkpoint-{step}"), texts)
         model = AutoModelForMaskedLM.from_pretrained(folder / f"SENTENCE/checkpoint-{step}")
         logged = found.signs[found.signs["step"] == step][SIGN_COLUMNS]
-        np.testing.assert_allclose(logged, slow_signs(model, held_out.tokens.tolist()), rtol=1e-4)
-        assert curve["validation_loss"][step] == pytest.approx(model(shown, labels=held_out.labels).loss.item())
+        np.testing.assert_allclose(logged, slow_signs(model, study.token_ids), rtol=1e-4)
+        assert curve["validation_loss"][step] == pytest.approx(study.evaluate().loss)
     assert found.learning["loss"].tolist() == pytest.approx([found.table["loss"][0]])
     assert "not clearly better than token frequencies" in found.summary()
     drawn = {trace.name: trace.y.tolist() for trace in found.sign_figure().data}
@@ -74,27 +71,41 @@ def test_what_is_logged_is_that_of_each_checkpoint_on_the_held_out_texts(trained
     assert drawn["model"] == curve["validation_loss"].tolist()
 
 
-def test_logging_leaves_the_training_as_it_was(trained, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr(pretraining, "HeldOutLog", lambda _: TrainerCallback())
-    monkeypatch.setattr(pretraining, "_outliers", lambda *_: {"dims": [], "rows": []})
-    assert pretrain(CORPUS, tmp_path, **brief(folders)).signs.empty
-    watched, unwatched = (load_file(folder / "SENTENCE/model.safetensors") for folder in (trained[0], tmp_path))
-    torch.testing.assert_close(watched, unwatched, atol=0, rtol=0)
-
-
-def test_a_run_that_was_recorded_without_signs_still_opens(trained, folders, tmp_path):
+def test_a_run_that_was_recorded_without_signs_gets_them_from_its_checkpoints(trained, folders, tmp_path, interrupt):
     path = shutil.copytree(trained[0], tmp_path / "run") / "mechfourier.json"
     record = json.loads(path.read_text())
-    del record["steps"]["unigram SENTENCE"]
-    log = record["steps"]["train SENTENCE"]
-    log[:] = [{"step": row["step"], "train_loss": row["train_loss"]} for row in log[1:]]
+    record["steps"] = {name: done for name, done in record["steps"].items() if not name.startswith("watch")}
+    del record["settings"]["replaced"]
     path.write_text(json.dumps(record))
+    interrupt(0)
     found = pretrain(CORPUS, path.parent, **brief(folders))
-    pd.testing.assert_frame_equal(found.table, trained[1].table)
-    pd.testing.assert_frame_equal(found.learning, trained[1].learning)
-    assert len(found.figures()) == 2
-    with pytest.raises(mf.InputError, match="logged no early signs"):
-        found.sign_figure()
+    for name in ("table", "learning", "signs"):
+        pd.testing.assert_frame_equal(getattr(found, name), getattr(trained[1], name))
+
+
+def test_schemes_are_compared_where_they_have_learnt_as_much():
+    """Damage is a tenth of the gain under either scheme, so only the last steps would show a difference."""
+
+    def compared(gains, extra=(0, 0)):
+        rows = [(scheme, step, gain) for scheme, own in gains.items() for step, gain in enumerate(own)]
+        curves = pd.DataFrame(rows, columns=["scheme", "step", "gain"]).assign(gain_low=0, gain_high=2)
+
+        def outliers(more, scheme, step):
+            damage = {"together": 9, "3": 0, "7": gains[scheme][step] / 10 + more * (scheme == "B")}
+            return {"rows": [{"removed": name, "damage": own, "outlier": name == "7"} for name, own in damage.items()]}
+
+        seeds = [at_equal_gain(curves, partial(outliers, more)).assign(seed=seed) for seed, more in enumerate(extra)]
+        table = pd.DataFrame({"scheme": list(gains), "outlier": True})
+        return SchemeComparison(table=table, curves=curves, matched=pd.concat(seeds))
+
+    gains = {"A": [0, 0.5, 1, 2], "B": [0, 0.1, 0.6, 1]}
+    assert compared(gains).matched[["step", "removed", "damage"]][:2].to_numpy().tolist() == [
+        [2, "7", 0.1],
+        [3, "7", 0.1],
+    ]
+    assert "B by +0.00 (+0.00 to +0.00)" in compared(gains).summary()
+    assert "B by +0.20 (-0.05 to +0.45)" in compared(gains, (0.1, 0.2, 0.3)).summary()
+    assert "not compared" in compared(gains | {"A": [0, 0.5, 1.5, 2]}).summary()
 
 
 def test_emergence_shows_a_planted_dimension_in_its_own_layer(tmp_path):
@@ -138,12 +149,13 @@ def test_unseen_tokens_share_the_weight_of_those_seen_once():
 def test_a_scheme_knows_the_frequencies_of_its_own_sequences(scheme, tolerance, tmp_path):
     tokenizer = tiny.encoder_tokenizer()
     write_streams(CORPUS, tokenizer, by_full_stops, tmp_path)
-    sequences = Sequences(tmp_path, scheme, tokenizer, 32, 2e-3, 0)
+    sequences = Sequences(tmp_path, scheme, tokenizer, Pretraining(length=32, threshold=2e-3, replaced=0.2))
     counted = np.bincount(np.concatenate(list(sequences)), minlength=len(tokenizer))
     counted[[tokenizer.cls_token_id, tokenizer.sep_token_id]] = 0
     assert np.abs(sequences.counts() - counted).sum() / 2 < tolerance * counted.sum()
 
 
-def test_held_out_texts_with_no_known_token_are_refused():
+def test_held_out_texts_with_no_known_token_are_refused_before_training(folders, tmp_path):
     with pytest.raises(mf.InputError, match="no token of the vocabulary"):
-        HeldOut(["日本語"], tiny.encoder_tokenizer(), 32)
+        pretrain([*CORPUS[:19], "日本語"], tmp_path, **brief(folders))
+    assert not (tmp_path / "SENTENCE").exists()

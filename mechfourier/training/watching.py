@@ -1,16 +1,36 @@
-"""Whether a language model has learnt more than how often each token occurs."""
+"""What a checkpoint shows without any removal: early signs of an outlier, and whether it has learnt to use context."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechfourier.core.stats import ratio_columns
+from mechfourier.outliers.massive.survey import kurtosis
 from mechfourier.study import INTACT, Study
 
+SIGN_COLUMNS = ["layer", "kurtosis", "dim", "ratio"]
 LEAST_GAIN = 0.1
 """In nats. A smaller gain may come from better estimates of the frequencies, or from the position alone."""
+
+
+def watch(study: Study, unigram: Float[Tensor, " vocab"] | None = None) -> dict[str, list[dict[str, Any]]]:
+    """The "signs" in each block's output, and for a model that predicts tokens one row of "learning"."""
+    squares = study.total(lambda batch: batch.stacked().double().square().sum(0), positions="all", label="Signs")
+    if study.objective not in ("masked-LM", "next-token"):
+        return {"signs": signs_of(squares), "learning": []}
+    learnt = against_unigram(study, own_losses(study) if unigram is None else unigram)
+    return {"signs": signs_of(squares), "learning": [learnt]}
+
+
+def signs_of(squares: Float[Tensor, "layer d_model"]) -> list[dict[str, Any]]:
+    """Each layer's kurtosis, its largest dimension, and that one's root mean square over the median dimension's."""
+    sizes = squares.sqrt()
+    largest, dims = sizes.max(-1)
+    rows = zip(kurtosis(squares).tolist(), dims.tolist(), (largest / sizes.quantile(0.5, -1)).tolist(), strict=True)
+    return [dict(zip(SIGN_COLUMNS, (layer, *row), strict=True)) for layer, row in enumerate(rows)]
 
 
 def unigram_losses(counts: Float[Tensor, " vocab"]) -> Float[Tensor, " vocab"]:
