@@ -61,7 +61,7 @@ class Overlap(Result):
             removal_sentences("them", without),
         ]
         if found := [name for name, verdict in verdicts.items() if verdict == FOUND]:
-            return " ".join([*sentences, f"Their effect on {listed(found)} is more than the controls can explain."])
+            return " ".join([*sentences, f"Their effect on {listed(found)} beats the controls."])
         return " ".join([*sentences, verdict_sentences({"these dimensions": without.verdict})])
 
     def overview(self) -> pd.DataFrame:

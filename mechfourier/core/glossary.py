@@ -27,7 +27,7 @@ _OURS: Glossary = {
     "control_accuracy": ("share", "The mean accuracy of that control's draws."),
     "control_loss": ("number", "The mean loss of that control's draws."),
     "draws": ("count", "How many draws that control got."),
-    "verdict": ("label", "Found needs q ≤ 0.05, and a paired interval that excludes zero."),
+    "verdict": ("label", "Whether it beats its controls. Found needs a q-value of 0.05 or less."),
     "damage": ("change", "The rise in loss over the intact model, in nats, on the same data."),
     "frequency": ("label", "How many times the wave repeats round the circle of residues."),
     "loss": ("number", "The mean cross-entropy, in nats. Lower is better."),

@@ -147,11 +147,11 @@ def verdict_sentences(verdicts: Mapping[str, str], *, beats: str = "the controls
         return "No controls were drawn."
     sentences = []
     if found := named[FOUND]:
-        sentences.append(f"The effect of {listed(found)} is more than {beats} can explain.")
+        sentences.append(f"The effect of {listed(found)} beats {beats}.")
     if failed := named[NOT_FOUND]:
-        sentences.append(f"No effect beyond {beats} is shown for {listed(failed)}.")
+        sentences.append(f"The effect of {listed(failed)} is not shown to beat {beats}.")
     if undecided := named[UNDECIDED]:
-        sentences.append(f"There are too few draws or examples to decide on {listed(undecided)}.")
+        sentences.append(f"A verdict on {listed(undecided)} needs more draws or examples.")
     return " ".join(sentences)
 
 

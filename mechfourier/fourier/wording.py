@@ -16,4 +16,4 @@ def removal_sentences(removed: str, row: pd.Series) -> str:
     if not row["draws"]:
         return f"Without {removed} the model {outcome}."
     control = f"it gets {row['control_accuracy']:.1%}" if is_changed else f"the loss is {row['control_loss']:.2g}"
-    return f"Without {removed} the model {outcome}. With {control_name(row['control'])} instead {control}."
+    return f"Without {removed} the model {outcome}. With {control_name(row['control'])}, {control}."

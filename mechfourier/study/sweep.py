@@ -144,4 +144,4 @@ def _effect_sentence(intact: pd.Series, row: pd.Series, measure: str) -> str:
     sentence = f"Under “{row['_name']}”, {subject} goes from {shown(before)} to {shown(row[measure])}."
     if math.isnan(control := row.get(f"control_{measure}", math.nan)):
         return sentence
-    return f"{sentence} With {control_name(row['control'])} instead it is {shown(control)}."
+    return f"{sentence} With {control_name(row['control'])}, it goes to {shown(control)}."

@@ -31,7 +31,7 @@ def test_the_sum_is_used_and_the_planted_difference_is_only_readable(report):
     used = effects.table.iloc[1]
     assert (effects.used_from, used.moved, used.p_value, used.removal_p_value) == (1, 1, 0.05, 0.05)
     assert used.control_moved < 0.05
-    assert "the decoy (a - b) are readable from layer 1, and not used" in effects.summary()
+    assert "the decoy (a - b) are readable from layer 1. Turning them moves at most 0.0%" in effects.summary()
 
 
 def test_the_tens_digit_has_its_own_story(report):

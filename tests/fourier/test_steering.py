@@ -66,7 +66,7 @@ def test_a_layer_that_does_not_hold_the_waves_is_said_to_fail():
     model, problems = copier(*PERIODS)
     found = fourier.steering_test(model, problems[:12], shifts=1, periods=PERIODS, layers=0)
     assert (found.table["moved"].item(), found.table["offline"].item(), found.table["p_value"].item()) == (0, 1, 1)
-    assert "No effect beyond the controls is shown for shift +1" in found.summary()
+    assert "shift +1 is not shown to beat the controls" in found.summary()
 
 
 def test_on_a_circle_the_targets_wrap_around():

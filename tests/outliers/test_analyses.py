@@ -137,7 +137,7 @@ def test_a_planted_cause_gets_the_smallest_p():
     for analysis in (outliers.frequency_correlation, outliers.frequency_geometry):
         found = analysis(model, texts, 9, counted)
         assert found.overview()["p_value"].iloc[0] == 0.05
-        assert "dimension 9 is more than chance can explain" in found.summary()
+        assert "dimension 9 beats chance" in found.summary()
         beside_another = analysis(model, texts, [9, 3], counted).overview()
         assert beside_another[["p_value", "verdict"]].iloc[0].tolist() == [0.025, "found"]
     assert outliers.anisotropy(model, texts, 9).p_value == 0.05
@@ -199,7 +199,7 @@ def test_what_does_not_vary_has_no_correlation(whole):
             outliers.attention_correlation(model, texts, 3),
         ]
     for found in results:
-        assert "nothing for 3, since nothing varies" in found.summary()
+        assert "undefined for dimension 3, which never varies" in found.summary()
         assert found.overview()["p_value"].isna().all()
 
 

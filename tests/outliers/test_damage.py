@@ -29,14 +29,14 @@ def test_a_small_dimension_that_is_relied_on_gets_the_smallest_p_against_both_co
     found = outliers.dim_damage(planted(0.25, read_by=50), SHORT, 17)
     assert found.table.loc[1, ["removed", "p_value", "verdict"]].tolist() == ["17", 0.05, "found"]
     assert found.draws["control"].value_counts().to_dict() == {"dims": 19, "push": 19, "real": 1}
-    assert "removing 17 is more than random dimensions and pushes can explain" in found.summary()
+    assert "removing 17 beats random dimensions and pushes" in found.summary()
 
 
 def test_a_dimension_that_is_only_large_beats_random_dimensions_but_not_the_push():
     found = outliers.dim_damage(planted(30, read_by=0), SHORT, 17)
     assert found.table.loc[1, ["control", "p_value", "verdict"]].tolist() == ["push", 1, "not found"]
     assert found.draws.query("control == 'dims'")["damage"].max() < found.table["damage"][1]
-    assert "No effect beyond random dimensions and pushes is shown for removing 17" in found.summary()
+    assert "removing 17 is not shown to beat random dimensions and pushes" in found.summary()
     assert [len(trace.x) for trace in found.figure().data] == [4, 4, 2]  # The first round decides.
 
 

@@ -181,7 +181,7 @@ def test_a_planted_cause_gets_the_smallest_p_value_and_an_unused_one_does_not():
     counts = result.draws.groupby(["condition", "control"]).size()
     assert counts["periods"].to_dict() == {"components": 39, "directions": 39, "push": 39, "real": 1}
     assert "unused" not in counts
-    assert "No effect beyond the controls is shown for unused." in result.summary()
+    assert "The effect of unused is not shown to beat the controls." in result.summary()
 
 
 def test_the_real_condition_is_ranked_on_the_same_examples_as_its_draws():

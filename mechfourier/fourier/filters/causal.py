@@ -58,11 +58,11 @@ class CausalMap(Result):
         real = self._named(self.table[~self.table["random"]]).sort_values("damage", ascending=False)
         everywhere, tested = real[real["site"] == "all"], real[(real["site"] != "all") & (real["verdict"] != UNTESTED)]
         worst = everywhere.iloc[0]
-        sentences = [removal_sentences(f"{worst.wave} in any layer", worst)]
+        sentences = [removal_sentences(f"{worst.wave} in every layer", worst)]
         sentences.append(verdict_sentences(dict(zip(everywhere["wave"], everywhere["verdict"], strict=True))))
         for row in tested.itertuples():
             sentences.append(
-                f"In one module, removing {row.condition} costs most, and leaves {row.accuracy:.1%} right."
+                f"Among single modules, removing {row.condition} costs most, and leaves {row.accuracy:.1%} right."
             )
             sentences.append(verdict_sentences({"that removal": row.verdict}))
         return " ".join(sentences)

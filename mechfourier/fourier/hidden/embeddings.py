@@ -28,7 +28,7 @@ class EmbeddingSpectrum(Spectra):
     glossary: ClassVar = {"site": ("label", "The matrix: the input embedding or the unembedding.")}
 
     def summary(self) -> str:
-        return f"Over {self.cycle} numbers. {self._peak_sentence()}"
+        return f"The spectrum runs over {self.cycle} numbers. {self._peak_sentence()}"
 
     def overview(self) -> pd.DataFrame:
         return self._shown(self.peaks().drop_duplicates(["model", "component"]).sort_values("model", kind="stable"))
@@ -59,10 +59,11 @@ class EmbeddingClusters(Result):
     agreement: pd.DataFrame
 
     def summary(self) -> str:
-        scores = ", ".join(
-            f"{row.grouping} {row.adjusted_mutual_information:.2f}" for row in self.agreement.itertuples()
+        scores = self.agreement.set_index("grouping")["adjusted_mutual_information"]
+        return (
+            f"The clusters agree best with the numbers' {scores.idxmax()}, at {scores.max():z.2f}. Chance gives 0, and "
+            "a perfect match 1."
         )
-        return f"The clusters' agreement (0 by chance, at most 1) with {scores}."
 
     def overview(self) -> pd.DataFrame:
         return self.agreement

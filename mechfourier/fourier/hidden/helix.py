@@ -27,7 +27,7 @@ from mechfourier.plots import charts
 from mechfourier.study import INTACT, Draws, Study, Tally, Trial
 
 _LEADING_COMPONENTS = 100
-_FINDINGS = {FOUND: "beats", NOT_FOUND: "is no finding, since it does not beat each of these:"}
+_FINDINGS = {FOUND: "beats", NOT_FOUND: "is no finding: it does not beat all of"}
 _RIVALS = "a fit from the number's own tokens, random periods, and the numbers in a scrambled order"
 
 
@@ -59,10 +59,11 @@ class HelixFit(Result):
     def summary(self) -> str:
         best = self.overview()
         recovered = best.set_index("fit")["recovered"]
-        fits = ", ".join(f"{name} {share:.0%}" for name, share in recovered.items())
-        sentences = [f"In layer {best['layer'].iloc[0]}, where the helix does best, patching recovers: {fits}."]
-        if recovered["helix"] <= recovered["PCA"]:
-            sentences.append("The helix does no better than a PCA of its size.")
+        sentences = [
+            f"In layer {best['layer'].iloc[0]}, patching in the helix recovers {recovered['helix']:z.0%} of a number's "
+            f"effect, against {recovered['PCA']:z.0%} for a PCA of its size and {recovered['true state']:z.0%} for "
+            "the true state."
+        ]
         if self.verdict != UNTESTED:
             finding = _FINDINGS.get(self.verdict, "may beat")
             sentences.append(f"On fresh numbers, the helix in layer {self.provenance['layer']} {finding} {_RIVALS}.")

@@ -34,7 +34,7 @@ class OperandSpectrum(Spectra):
     keys = ("site", "layer")
 
     def summary(self) -> str:
-        opening = f"Over {self.cycle} values in {self.provenance['template']!r}."
+        opening = f"The operand of {self.provenance['template']!r} takes {self.cycle} values."
         if not (periods := self.provenance.get("from_tokens")):
             return f"{opening} {self._peak_sentence()}"
         found = self._peak_sentence() if len(self.peaks()) else "No wave is shown to be the model's own work."

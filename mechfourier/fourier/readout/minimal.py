@@ -76,8 +76,8 @@ class MinimalPeriods(Result):
         by = "frequency" if self.provenance.get("circular") else "period"
         verdicts = {"keeping only these": last.verdict, "removing them": last.excluded_verdict}
         return (
-            f"With only {by} {listed(waves, _MOST_NAMED)} in its logits the model gets {last.accuracy:.1%} right, "
-            f"against {self.full_accuracy:.1%} with all waves and {last.excluded_accuracy:.1%} with all but these. "
+            f"With only {by} {listed(waves, _MOST_NAMED)} in its logits, the model gets {last.accuracy:.1%} right. "
+            f"With all waves it gets {self.full_accuracy:.1%}, and without these {last.excluded_accuracy:.1%}. "
             f"{verdict_sentences(verdicts, beats='as many random waves')}"
         )
 

@@ -48,7 +48,7 @@ class PeriodNeurons(Result):
     def summary(self) -> str:
         share = self.provenance["held_out_share"]
         return (
-            f"The top {len(self.overview())} of {len(self.table):,} neurons give {share:.0%} "
+            f"The top {len(self.overview())} of {len(self.table):,} neurons give {share:z.0%} "
             f"of what {self._wave()} adds to the answer through the MLPs. {silencing_sentences(self.removal)}"
         )
 

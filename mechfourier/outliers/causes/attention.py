@@ -39,7 +39,7 @@ class AttentionCorrelation(Result):
 
     def summary(self) -> str:
         found = strongest_in_words(self.overview(), "pearson", "+.2f")
-        return f"With special tokens, the correlation of size with the attention of all heads peaks at {found}"
+        return f"With special tokens, the correlation of size with the attention of all heads {found}"
 
     def overview(self) -> pd.DataFrame:
         """Each dimension in the layer where its correlation is strongest, beside the random ones in theirs."""

@@ -61,7 +61,7 @@ class AttentionMaps(Result):
         )
         if self.draws.empty:
             return opening
-        means = control_means(self.draws, "strongest_bar", ".0%")
+        means = control_means(self.draws, "strongest_bar", "It gets", ".0%")
         tested = pd.DataFrame(judged({"without": _contest(self.draws)}).values())
         return f"{opening} {means}{removal_verdicts(tested, ['removing them'])}"
 

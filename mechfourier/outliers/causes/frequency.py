@@ -56,7 +56,7 @@ class FrequencyCorrelation(Result):
     def summary(self) -> str:
         found = strongest_in_words(self.overview(), "pearson", "+.2f")
         return (
-            f"Without special tokens, the correlation of size with frequency peaks at {found} "
+            f"Without special tokens, the correlation of size with frequency {found} "
             f"{self.coverage:.1%} of the tokens have a count."
         )
 

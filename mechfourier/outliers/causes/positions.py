@@ -41,9 +41,7 @@ class PositionProfile(Result):
     embeddings: pd.DataFrame
 
     def summary(self) -> str:
-        best = strongest(self.table, "magnitude")
-        places = best["layer"].astype(str) + " at position " + best["position"].astype(str)
-        found = f"The mean magnitude peaks at {strongest_in_words(best.assign(layer=places), 'magnitude', '.3g')}"
+        found = f"The mean magnitude {strongest_in_words(strongest(self.table, 'magnitude'), 'magnitude', '.3g')}"
         if self.embeddings.empty:
             return f"{found} The model learns no position embeddings."
         real = self.embeddings[~self.embeddings["random"]]

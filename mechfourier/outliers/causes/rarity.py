@@ -42,7 +42,7 @@ class FrequencyGeometry(Result):
 
     def summary(self) -> str:
         found = strongest_in_words(self.overview(), "share", ".1%")
-        return f"One dimension's share of the squared distance between rare and frequent tokens peaks at {found}"
+        return f"The share of the squared distance between rare and frequent tokens {found}"
 
     def overview(self) -> pd.DataFrame:
         """Each dimension in the layer where its share is largest, beside the random ones in theirs."""

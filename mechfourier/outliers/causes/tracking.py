@@ -90,11 +90,11 @@ def strongest(table: pd.DataFrame, value: str) -> pd.DataFrame:
 
 
 def strongest_in_words(best: pd.DataFrame, value: str, shown: str) -> str:
-    """What `strongest` gave, to follow "... peaks at", and the verdicts. `shown` is the format of a value."""
+    """What `strongest` gave, to follow the name of the value, and the verdicts. `shown` is the value's format."""
     values = listed(
-        f"nothing for {row['dim']}, since nothing varies"
+        f"is undefined for dimension {row['dim']}, which never varies"
         if pd.isna(row[value])
-        else f"{row[value]:{shown}} for {row['dim']} in layer {row['layer']}"
+        else f"reaches {row[value]:{shown}} for dimension {row['dim']} ({_place(row)})"
         for row in best.to_dict("records")
     )
     if best["random_max"].isna().all():
@@ -104,3 +104,8 @@ def strongest_in_words(best: pd.DataFrame, value: str, shown: str) -> str:
         return reach
     verdicts = {f"dimension {dim}": verdict for dim, verdict in zip(best["dim"], best["verdict"], strict=True)}
     return f"{reach} {verdict_sentences(verdicts, beats='chance')}"
+
+
+def _place(row: dict[Any, Any]) -> str:
+    layer = "the embedding" if row["layer"] < 0 else f"layer {row['layer']}"
+    return f"{layer}, position {row['position']}" if "position" in row else layer

@@ -50,13 +50,13 @@ class Damage(Sweep):
         """The losses under the last method, what the controls of all the dimensions give, and the verdicts."""
         intact, method = self.table["loss"].iloc[0], self.table["method"].iloc[-1]
         rows = self.table[self.table["method"] == method].query(f"removed != '{RANDOM}'")
-        rises = listed(f"{row.damage:+.3g} for {spoken(row.removed)}" for row in rows.itertuples())
+        losses = listed(f"{row.loss:.3g} for {spoken(row.removed)}" for row in rows.itertuples())
         draws = self.draws
         if len(draws):
             draws = draws[(draws["method"] == method) & (draws["removed"] == name_of_all(self.provenance["dims"]))]
         return (
-            f"The {self.provenance['objective']} loss is {intact:.3g} intact. {_VERBS[method]} changes it by {rises}. "
-            f"{control_means(draws, 'damage', '+.2g')}{removal_verdicts(rows)}"
+            f"{_VERBS[method]} takes the {self.provenance['objective']} loss from {intact:.3g} to {losses}. "
+            f"{control_means(draws, 'damage', 'The loss changes by', '+.2g')}{removal_verdicts(rows)}"
         )
 
 

@@ -76,7 +76,7 @@ class Outliers(Result):
             named = ", ".join(f"{row.dim} ({row.damage_low:+.2g} to {row.damage_high:+.2g})" for row in rows)
             sentences.append(f"Undecided: {named}.")
         if not others.empty:
-            sentences.append(f"The worst of the {len(others)} other candidates adds {others['damage'].max():.2g}.")
+            sentences.append(f"The {len(others)} harmless candidates add at most {others['damage'].max():.2g}.")
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:

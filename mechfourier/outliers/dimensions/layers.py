@@ -8,7 +8,7 @@ from plotly.graph_objects import Figure
 
 from mechfourier.core.edit import Indices, Sites
 from mechfourier.core.result import Result, provenance
-from mechfourier.core.verdicts import check_controls, listed
+from mechfourier.core.verdicts import check_controls
 from mechfourier.outliers.dimensions.damage import Damage
 from mechfourier.outliers.dimensions.trials import NONE, RANDOM, Removals, removal_verdicts, spoken
 from mechfourier.outliers.dimensions.yardstick import FEWEST_EXAMPLES, Yardstick
@@ -42,8 +42,11 @@ class LayerDamage(Result):
 
     def summary(self) -> str:
         rows = self.overview().query(f"removed != '{RANDOM}'")
-        rises = listed(f"{row.damage:+.2g} for {spoken(row.removed)} in layer {row.layer}" for row in rows.itertuples())
-        opening = f"In one layer alone, a removal changes the loss most by {rises}."
+        opening = " ".join(
+            f"Removing {spoken(row.removed)} costs most in layer {row.layer}, where the loss changes by "
+            f"{row.damage:+.2g}."
+            for row in rows.itertuples()
+        )
         if self.tested.empty:
             return f"{opening} No controls were drawn."
         return f"{opening} Half the data chose the layers, and the rest scored them. {removal_verdicts(rows)}"

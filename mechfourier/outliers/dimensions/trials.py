@@ -62,9 +62,9 @@ def removal_verdicts(rows: pd.DataFrame, names: Iterable[str] | None = None) -> 
     return verdict_sentences(dict(zip(names, rows["verdict"], strict=True)), beats="random dimensions and pushes")
 
 
-def control_means(draws: pd.DataFrame, column: str, shown: str) -> str:
+def control_means(draws: pd.DataFrame, column: str, opening: str, shown: str) -> str:
     """What the two controls of one removal give on average, as a sentence, or nothing if none was drawn."""
     if draws.empty:
         return ""
     means = draws[draws["control"] != "real"].groupby("control", sort=False)[column].mean()
-    return f"It is {listed(f'{mean:{shown}} with {control_name(kind)}' for kind, mean in means.items())} instead. "
+    return f"{opening} {listed(f'{mean:{shown}} with {control_name(kind)}' for kind, mean in means.items())}. "

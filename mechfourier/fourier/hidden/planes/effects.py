@@ -101,7 +101,7 @@ def _finding(own: pd.DataFrame) -> str:
         return f"{reading}, and no shift could test them"
     if moving.empty:
         most = own["moved"].max()
-        return f"{reading}, and not used: turning them moves at most {most:.0%} of the predictions by the shift"
+        return f"{reading}. Turning them moves at most {most:.1%} of the predictions by the shift"
     first = moving.iloc[0]
     effect = f"Turning them moves {first.moved:.0%} of the predictions by the shift in layer {first.layer}"
     if len(before := own[own["layer"] < first.layer]):

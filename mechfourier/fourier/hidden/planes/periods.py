@@ -53,20 +53,21 @@ class PeriodEffects(Result):
 
     def summary(self) -> str:
         best, names = self.overview(), wave_names(self.table)
-        used = best[best["followed"] >= USED]
-        starts = listed(f"{names[row.period]} (from layer {row.layer})" for row in used.itertuples())
-        sentences = [f"When one plane is turned alone, the logits follow it at least halfway for {starts or 'none'}."]
-        if len(unused := best[~(best["followed"] >= USED)]):
-            rest = listed(f"{names[row.period]} (at most {row.followed:.0%})" for row in unused.itertuples())
-            sentences.append(f"They do not for {rest}.")
+        sentences, is_used = [], best["followed"] >= USED
+        for layer, own in best[is_used].groupby("layer"):
+            sentences.append(f"From layer {layer}, the logits follow a turn of {listed(own['period'].map(names))}.")
+        if len(unused := best[~is_used]):
+            rest = listed(unused["period"].map(names))
+            sentences.append(f"The logits follow at most {unused['followed'].max():.0%} of a turn of {rest}.")
         verdicts = {f"{names[row.period]} in layer {row.layer}": row.verdict for row in self.table.itertuples()}
         sentences.append(verdict_sentences(verdicts, beats="random pushes"))
-        alone = self.table.groupby("period")["moved_alone"].max().dropna()
-        if len(alone):
-            plural = PLURALS[axis_name(self.table)]
-            finding = "act apart" if (alone >= _APART).all() else "do not all act apart"
-            shares = listed(f"{share:.0%} for {names[period]}" for period, share in alone.items())
-            sentences.append(f"The {plural} {finding}: one remainder moves and the others stay in at most {shares}.")
+        if len(alone := self.table.groupby("period")["moved_alone"].max().dropna()):
+            finding = "act apart" if alone.min() >= _APART else "do not all act apart"
+            sentences.append(
+                f"The {PLURALS[axis_name(self.table)]} {finding}. Turning {names[alone.idxmin()]} should move the "
+                f"answer's remainder for that wave and keep the others, and it does so in {alone.min():.0%} of the "
+                "problems."
+            )
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:

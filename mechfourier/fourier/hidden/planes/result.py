@@ -168,7 +168,7 @@ class Planes(Result):
             kind = plural if best["readable"].sum() > 1 else wave
             sentences = [f"The waves of {self._subject} are readable at {kind} {'; '.join(read)}."]
             order = " and a scrambled order" if best["p_value"].notna().any() else ". No scrambled order was drawn"
-            sentences.append(f"They reach an R² of {most:.2f}, beyond the prompt's own tokens{order}.")
+            sentences.append(f"The best reaches an R² of {most:.2f}, beyond the prompt's own tokens{order}.")
         for reason, own in failures(best, "r2", self.provenance):
             sentences.append(f"{(wave if len(own) == 1 else plural).capitalize()} {named(own[wave])} {reason}.")
         if self.decoy is not None and len(also := self.decoy.overview().query("readable")):
