@@ -4,7 +4,23 @@ from mechfourier.interventions.directions import OnDirections
 from mechfourier.interventions.intervention import MODULES
 from mechfourier.interventions.patch_from import patch_from
 from mechfourier.interventions.patching import patched
+from mechfourier.interventions.quantization.export import export
+from mechfourier.interventions.quantization.formats import Format, as_format
 from mechfourier.interventions.quantization.quantized import quantized
+from mechfourier.interventions.quantization.rewiring import remembering
 from mechfourier.interventions.weights import zero_weights
+from mechfourier.models.backends.storage import model_type
 
-__all__ = ["MODULES", "OnDirections", "patch_from", "patched", "quantized", "zero_weights"]
+__all__ = [
+    "MODULES",
+    "Format",
+    "OnDirections",
+    "as_format",
+    "export",
+    "model_type",
+    "patch_from",
+    "patched",
+    "quantized",
+    "remembering",
+    "zero_weights",
+]

@@ -51,7 +51,7 @@ def test_planted_outliers_are_found_spared_and_beat_random_layers(found):
     assert found.p_value == 0.05
     assert (found.draws["control"] == "as many random layers").sum() == 19
     removed = found.repairs.set_index("repair")["removed"]
-    assert min(removed[["spare the chosen layers", "smooth=True", "keep_channels=8", "inputs=None"]]) > 0.9
+    assert min(removed[["spare the chosen layers", "keep_channels=8", "inputs=None"]]) > 0.9
     assert found.summary().startswith("Keep 2 of the 21 linear layers in full precision")
     assert len(found.figures()) == 3
 

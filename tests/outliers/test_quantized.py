@@ -17,7 +17,8 @@ from transformers.pytorch_utils import Conv1D
 
 import mechfourier as mf
 from mechfourier.engine import check
-from mechfourier.interventions.quantization.rounding import Rounder, Scheme, hartley, rounded
+from mechfourier.interventions.quantization.formats import rounded
+from mechfourier.interventions.quantization.rounding import Rounder, hartley
 from mechfourier.models.backends import backend_of
 from mechfourier.models.record import suspended
 from tests import tiny
@@ -50,31 +51,36 @@ def inputs_seen(plain, tokenizer):
 
 
 @torch.no_grad()
-def slow_quantiser(plain, tokenizer, bits=8, inputs="token", smooth=False, rotate=False, keep_channels=0, keep=()):
+def slow_quantiser(
+    plain, tokenizer, bits=8, inputs="token", input_bits=None, smooth=False, rotate=False, keep_channels=0, keep=()
+):
     """A copy of the model whose layers multiply integers, with a dense matrix for the rotation."""
-    plain, top = copy.deepcopy(plain), 2 ** (bits - 1) - 1
+    plain, top, input_top = copy.deepcopy(plain), 2 ** (bits - 1) - 1, 2 ** ((input_bits or 8) - 1) - 1
     seen = inputs_seen(plain, tokenizer)
 
-    def replace(module):
+    def replace(name, module):
         weight, ranges = matrix(module), seen[module].abs().amax(0)
         is_kept = ranges > ranges.sort(descending=True).values[keep_channels]
-        width = int((~is_kept).sum())
-        divisors = (ranges / weight.abs().amax(0)).sqrt()[~is_kept] if smooth else torch.ones(width)
+        width, divisors = len(ranges), 1
+        if smooth and not name.endswith(("c_proj", "o_proj", "out_proj", "fc_out", "down_proj", "output.dense")):
+            together = [matrix(other) for other in seen if seen[other].equal(seen[module])]
+            divisors = (ranges / torch.cat(together).abs().amax(0)).sqrt()
         turn = torch.eye(width, dtype=weight.dtype)
         if rotate:
             angles = 2 * torch.pi * torch.outer(*[torch.arange(width).double()] * 2) / width
             signs = torch.randint(2, [width, 1], generator=torch.Generator().manual_seed(0)) * 2 - 1
             turn = (signs * (angles.cos() + angles.sin()) / width**0.5).to(weight.dtype)
-        rest = (weight[:, ~is_kept] * divisors) @ turn
+        rest = (weight * ~is_kept * divisors) @ turn
         weight_step = rest.abs().amax(1) / top
         integers = (rest / weight_step[:, None]).round()
-        limit = (seen[module][:, ~is_kept] / divisors @ turn).abs().max()
+        limit = (seen[module] * ~is_kept / divisors @ turn).abs().max()
 
         def forward(whole):
-            x, step = whole[..., ~is_kept] / divisors @ turn, 1
+            x, step = whole * ~is_kept / divisors @ turn, 1
             if inputs is not None:
-                step = (limit if inputs == "tensor" else x.abs().amax(-1, keepdim=True)) / top
-                x = (x / step).round().clamp(-top, top)
+                step = (limit if inputs == "tensor" else x.abs().amax(-1, keepdim=True)) / input_top
+                x = (x / step).round().clamp(-input_top, input_top)
+            x = x @ turn.T * ~is_kept @ turn if keep_channels else x  # A rotation leaks noise into the kept channels.
             output = x @ integers.T * step * weight_step + whole[..., is_kept] @ weight[:, is_kept].T
             return output if module.bias is None else output + module.bias
 
@@ -82,7 +88,7 @@ def slow_quantiser(plain, tokenizer, bits=8, inputs="token", smooth=False, rotat
 
     for name, module in block_linears(plain).items():
         if name not in keep:
-            replace(module)
+            replace(name, module)
     return plain
 
 
@@ -111,7 +117,7 @@ def test_every_layer_of_every_family_is_rounded_under_its_hugging_face_name(fami
     plain, model = tiny.pair(family)
     names = list(block_linears(plain))
     assert sorted(layer.name for layer in backend_of(model).linear_layers()) == sorted(names)
-    options = {"bits": 5, "inputs": "tensor", "keep": names[::5]}
+    options = {"bits": 5, "inputs": "tensor", "input_bits": 5, "keep": names[::5]}
     ours = logits(model, mf.quantized(calibration=CALIBRATION, **options))
     assert_rounds_alike(ours, logits(slow_quantiser(plain, model.tokenizer, **options)), logits(plain))
 
@@ -121,7 +127,8 @@ def test_every_layer_of_every_family_is_rounded_under_its_hugging_face_name(fami
     [
         {},
         {"bits": 3, "inputs": None},
-        {"bits": 4, "inputs": "tensor"},
+        {"bits": 4},
+        {"bits": 4, "inputs": "tensor", "input_bits": 4},
         {"bits": 4, "inputs": None, "rotate": True},
         {"bits": 5, "keep_channels": 3},
         {"bits": 5, "inputs": "tensor", "smooth": True},
@@ -133,6 +140,26 @@ def test_each_scheme_is_the_slow_quantisers(options):
     plain, model = in_double_precision("gpt2")
     ours = logits(model, mf.quantized(calibration=CALIBRATION, **options))
     assert_rounds_alike(ours, logits(slow_quantiser(plain, model.tokenizer, **options)), logits(plain))
+
+
+@pytest.mark.parametrize("family", ["llama", "gptj", "bert"])
+def test_smoothing_gives_the_layers_that_read_a_norm_one_scale_and_the_rest_none(family):
+    plain, model = in_double_precision(family)
+    options = {"bits": 4, "input_bits": 4, "smooth": True, "keep": [n for n in block_linears(plain) if "1.mlp" in n]}
+    ours = logits(model, mf.quantized(calibration=CALIBRATION, **options))
+    assert_rounds_alike(ours, logits(slow_quantiser(plain, model.tokenizer, **options)), logits(plain))
+
+
+def test_named_channels_stay_exact_and_set_no_scale():
+    plain, tokenizer = tiny.plain("llama")
+    weight = plain.model.layers[1].mlp.down_proj.weight.data
+    weight[:, 5] *= 50
+    ours = mf.quantized(format={"1.mlp.down_proj": "Q4_0"}, keep_channels={"down_proj": [5]})
+    ours, intact, column = logits(mf.load(plain, tokenizer=tokenizer), ours), logits(plain), weight[:, 5].clone()
+    weight[:, 5] = 0
+    weight[:] = mf.interventions.as_format("Q4_0").weights(weight)
+    weight[:, 5] = column
+    assert_rounds_alike(ours, logits(plain), intact)
 
 
 class TorchInt8(nn.Module):
@@ -165,10 +192,8 @@ def test_one_layer_and_one_model_agree_with_torchs_own_int8():
     for name, module in block_linears(real).items():
         real.set_submodule(name, TorchInt8(module, seen[module]))
 
-    name, x = "model.layers.1.mlp.down_proj", seen[module]
-    rounder = Rounder(Scheme.of(8, "tensor", None), input_limit=x.abs().max())
-    layer = plain.get_submodule(name)
-    ours = rounder.inputs(x) @ rounder.weights(layer.weight).T
+    x, layer = seen[module], plain.get_submodule("model.layers.1.mlp.down_proj")
+    ours = rounded(x, x.abs().max(), bits=8) @ rounded(layer.weight, bits=8).T
     assert_rounds_alike(ours, TorchInt8(layer, x)(x), layer(x))
     ours = logits(model, mf.quantized(inputs="tensor", calibration=CALIBRATION))
     assert_rounds_alike(ours, logits(real), logits(plain))
@@ -178,12 +203,12 @@ def test_one_layer_and_one_model_agree_with_torchs_own_int8():
 def test_rounding_gives_the_nearest_point_of_a_symmetric_grid(bits):
     x = torch.randn(4, 5000, generator=torch.Generator().manual_seed(bits), dtype=torch.float64)
     x[0] = 0
-    steps, result = x.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1), rounded(x, bits)
+    steps, result = x.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1), rounded(x, bits=bits)
     assert ((result - x).abs() <= steps / 2 + 1e-12).all()
     assert all(len(row.unique()) <= 2**bits - 1 for row in result)
-    torch.testing.assert_close(rounded(result, bits), result)
-    torch.testing.assert_close(rounded(-x, bits), -result)
-    assert rounded(x, bits, torch.tensor(0.5)).abs().max() == pytest.approx(0.5)
+    torch.testing.assert_close(rounded(result, bits=bits), result)
+    torch.testing.assert_close(rounded(-x, bits=bits), -result)
+    assert rounded(x, torch.tensor(0.5), bits=bits).abs().max() == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize("width", [1, 7, 96])
@@ -235,7 +260,7 @@ def test_blocks_nest_in_order_and_suspension_reaches_them_all():
     coarse, fine = mf.quantized(bits=3, inputs=None), mf.quantized(bits=6, inputs=None)
     twice, _ = tiny.plain("llama")
     for module in block_linears(twice).values():
-        module.weight.data = rounded(rounded(module.weight.data, 6), 3)
+        module.weight.data = rounded(rounded(module.weight.data, bits=6), bits=3)
     intact, once = logits(model), logits(model, fine)
     with mf.patched(model, fine):
         assert_rounds_alike(logits(model, coarse), logits(twice), logits(tiny.loaded("llama"), fine, fine))
@@ -318,7 +343,7 @@ def test_a_block_rounds_each_weight_once_and_again_only_if_it_changes(family, mo
     plain, tokenizer = tiny.plain(family)
     model, calls, coarse = mf.load(plain, tokenizer=tokenizer), [], mf.quantized(bits=3, inputs=None)
     layers = backend_of(model).linear_layers()
-    monkeypatch.setattr(Rounder, "weights", lambda *args, usual=Rounder.weights: calls.append(1) or usual(*args))
+    monkeypatch.setattr(Rounder, "weights", lambda *a, usual=Rounder.weights, **k: calls.append(1) or usual(*a, **k))
     with mf.patched(model, coarse), torch.no_grad():
         model.generate(TOKENS[:1], max_new_tokens=4, stop_at_eos=False, verbose=False)
         before, count = model(TOKENS), sum(len(layer.products) for layer in layers)
@@ -334,7 +359,7 @@ def test_without_room_no_rounded_weight_is_held(monkeypatch):
     model, made = tiny.loaded("llama"), []
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
 
-    def noted(rounder, weight, usual=Rounder.weights):
+    def noted(rounder, weight, product, usual=Rounder.weights):
         made.append(weakref.ref(result := usual(rounder, weight)))
         return result
 

@@ -4,20 +4,24 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from mechfourier.core.edit import check_below
 from mechfourier.core.errors import InputError
 from mechfourier.engine.batch import Batch
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.states import massive_in
 from mechfourier.engine.tally import Tally
-from mechfourier.interventions.quantization.layers import never_ran
+from mechfourier.interventions.quantization.layers import by_layer, never_ran
 from mechfourier.interventions.quantization.rounding import Rounder, Scheme, smoothing_divisors
+from mechfourier.models.backends import Backend
 from mechfourier.models.backends.linear import LinearLayer, Multiply, Product
 from mechfourier.models.forward import forward, read
 from mechfourier.models.precision import widened
+from mechfourier.models.reference import Reference
 
 Maxima = dict[str, Tensor]
 """For each name, the largest magnitude in each input channel."""
@@ -77,22 +81,33 @@ def layer_maxima(dataset: Dataset, layers: Sequence[LinearLayer], view: View | N
     maxima = input_maxima(dataset, products, "Calibrating", head=False, view=view)
     for layer in layers:
         if layer.name not in maxima:
-            raise never_ran(layer)
+            raise never_ran(layer.name)
     return maxima
 
 
 def fitted(
-    scheme: Scheme, layers: Sequence[LinearLayer], maxima: Maxima, dataset: Dataset | None
+    backend: Backend, scheme: Scheme, plain: Sequence[Rounder], maxima: Maxima, dataset: Dataset | None
 ) -> dict[str, Rounder]:
-    """A rounder for each layer.
+    """The rounders of some of the blocks' layers, with all that a scheme adds to their formats.
 
     Args:
+        backend: The bare model.
         scheme: How to round.
-        layers: The layers to round.
+        plain: A rounder for each layer, with only its format.
         maxima: Their inputs' maxima. It may be empty if the scheme needs no calibration.
         dataset: The data that gave the maxima. It is run again to find the range of rotated inputs.
     """
-    rounders = {layer.name: _unscaled(scheme, layer, maxima) for layer in layers}
+    layers, rounders = [own.layer for own in plain], {}
+    kept, readers = _kept_channels(scheme, layers, maxima), {} if scheme.smooth is None else norm_readers(backend)
+    for rounder in plain:
+        name, divisors, signs = rounder.layer.name, None, None
+        if scheme.smooth is not None and name in readers:
+            weights = [widened(own.abs().amax(0)).cpu() for layer in readers[name] for own in layer.weights()]
+            divisors = smoothing_divisors(maxima[name], torch.stack(weights).amax(0), scheme.smooth)
+        if scheme.rotate:
+            generator = torch.Generator().manual_seed(int(scheme.seed))
+            signs = torch.randint(2, [rounder.layer.width], generator=generator) * 2.0 - 1
+        rounders[name] = replace(rounder, kept=kept.get(name), divisors=divisors, signs=signs)
     if scheme.inputs != "tensor":
         return rounders
     if not scheme.rotate:
@@ -104,24 +119,48 @@ def fitted(
     return {name: replace(rounder, input_limit=ranges[name].max()) for name, rounder in rounders.items()}
 
 
-def _unscaled(scheme: Scheme, layer: LinearLayer, maxima: Maxima) -> Rounder:
-    """A rounder with everything but the limit of its input."""
-    width = layer.width
-    if scheme.keep_channels >= width:
-        raise InputError(
-            f"keep_channels={scheme.keep_channels} leaves nothing to round in {layer.name}, which has {width} inputs. "
-            "Keep fewer, or name the layer in keep=."
-        )
-    rounder = Rounder(scheme)
-    if scheme.keep_channels:
-        narrowest = maxima[layer.name].argsort(stable=True)[: -scheme.keep_channels]
-        rounder = replace(rounder, channels=narrowest.sort().values)
-    if scheme.smooth is not None:
-        weights = torch.stack([widened(weight.abs().amax(0)).cpu() for weight in layer.weights()]).amax(0)
-        divisors = smoothing_divisors(maxima[layer.name], weights, scheme.smooth)
-        rounder = replace(rounder, divisors=rounder.before_rounding(divisors))
-    if scheme.rotate:
-        generator = torch.Generator().manual_seed(int(scheme.seed))
-        signs = torch.randint(2, [width - scheme.keep_channels], generator=generator) * 2.0 - 1
-        rounder = replace(rounder, signs=signs)
-    return rounder
+def _kept_channels(scheme: Scheme, layers: Sequence[LinearLayer], maxima: Maxima) -> dict[str, Tensor]:
+    chosen: Mapping[str, Sequence[int]] = {}
+    if isinstance(scheme.keep_channels, Mapping):
+        chosen = by_layer("keep_channels", scheme.keep_channels, layers)
+    elif count := scheme.keep_channels:
+        chosen = {name: own.argsort(stable=True)[-count:].tolist() for name, own in maxima.items()}
+    masks = {}
+    for layer in layers:
+        if channels := chosen.get(layer.name):
+            check_below("keep_channels", channels, layer.width)
+            masks[layer.name] = torch.isin(torch.arange(layer.width), torch.tensor(channels))
+            if masks[layer.name].all():
+                raise InputError(
+                    f"keep_channels= leaves nothing to round in {layer.name}, which has {layer.width} inputs. "
+                    "Keep fewer, or name the layer in keep=."
+                )
+    return masks
+
+
+@torch.no_grad()
+def norm_readers(backend: Backend) -> dict[str, list[LinearLayer]]:
+    """For each layer whose input is a norm's output, all the layers that read that one. A trial pass shows which."""
+    by_output: dict[tuple[float, ...], list[LinearLayer]] = {}
+
+    def readers_of(x: Tensor, *, is_norm: bool = False) -> list[LinearLayer]:
+        last_values = tuple(x.flatten()[-backend.d_model :].to(backend.dtype).tolist())
+        return by_output.setdefault(last_values, []) if is_norm else by_output.get(last_values, [])
+
+    def note_output(_module: Any, _args: Any, output: Tensor) -> None:
+        readers_of(output, is_norm=True)
+
+    def note_input(layer: LinearLayer, x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
+        readers_of(x).append(layer)
+        return multiply(x, weight)
+
+    with ExitStack() as stack:
+        for norm in (module for module in backend.modules if "Norm" in type(module).__name__):
+            stack.enter_context(norm.register_forward_hook(note_output))
+        for layer in (layer for layer in backend.linear_layers() if layer.products):
+            stack.enter_context(layer.products[0].through(partial(note_input, layer), first=True))
+        if backend.modality == "text":
+            backend.run(torch.tensor([[backend.vocab_size // 2, backend.vocab_size // 3]]), {})
+        else:
+            Reference.of(backend.model.original_model)
+    return {layer.name: readers for readers in by_output.values() for layer in readers}

@@ -1,15 +1,16 @@
 """Choosing linear layers by name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from reprlib import repr as brief
+from typing import TypeVar
 
-from mechfourier.core.edit import Indices, as_list
+from mechfourier.core.edit import as_list
 from mechfourier.core.errors import InputError
-from mechfourier.models.backends import Backend
 from mechfourier.models.backends.linear import LinearLayer
 
 Names = str | Iterable[str]
+Value = TypeVar("Value")
 _LONGEST_NAME = 500
 
 
@@ -24,45 +25,35 @@ def as_names(option: str, given: Names) -> tuple[str, ...]:
     return tuple(sorted(set(map(str, names))))
 
 
-def chosen_layers(
-    backend: Backend, *, keep: Sequence[str] = (), only: Sequence[str] | None = None, layers: Indices | None = None
-) -> list[LinearLayer]:
-    """The linear layers to round. Raises if a name matches none, or if one of them is out of reach."""
-    backend.require_unfolded("Simulating quantisation")
-    every, blocks = backend.linear_layers(), backend.layers(layers)
-    # An ignore list usually names the head too, which is in full precision anyway.
-    outside = backend.linear_inputs().keys() - {name for layer in every for name in (layer.name, *layer.input_names)}
-    kept = _named("keep", [name for name in keep if name not in {*outside, "lm_head"}], every)
-    wanted = {layer.name for layer in every} if only is None else _named("only", only, every)
-    chosen = [layer for layer in every if layer.name in wanted - kept and layer.layer in blocks]
-    if unreachable := [layer.name for layer in chosen if not layer.products]:
+def named(option: str, pattern: str, layers: Sequence[LinearLayer]) -> list[str]:
+    """The layers whose name holds a pattern as whole parts, so that "layers.1" does not match "layers.11"."""
+    matches = [layer.name for layer in layers if f".{pattern}." in f".{layer.name}." or pattern in layer.input_names]
+    if not matches:
+        nearest = get_close_matches(pattern, [layer.name for layer in layers], n=3, cutoff=0)
+        raise InputError(
+            f"{option}= holds {pattern!r}, which names no layer of this model that can be rounded. "
+            f"The nearest names are {', '.join(nearest)}."
+        )
+    return matches
+
+
+def by_layer(option: str, values: Mapping[str, Value], layers: Sequence[LinearLayer]) -> dict[str, Value]:
+    """Each named layer's value. Of several patterns, the one that matches fewest layers wins, and then the last."""
+    matches = [(named(option, pattern, layers), value) for pattern, value in values.items()]
+    return {name: value for names, value in sorted(matches, key=lambda own: -len(own[0])) for name in names}
+
+
+def require_reach(layers: Sequence[LinearLayer]) -> None:
+    if unreachable := [layer.name for layer in layers if not layer.products]:
         ends = sorted({".".join(name.split(".")[-2:]) for name in unreachable})
         raise InputError(
             f"{unreachable[0]} holds weights that are no plain linear layer, so they cannot be rounded. "
             f"To round the rest and leave these in full precision, add {brief(ends)} to keep=."
         )
-    return chosen
 
 
-def never_ran(layer: LinearLayer) -> InputError:
+def never_ran(name: str) -> InputError:
     return InputError(
-        f"The model computed layer {layer.layer} without calling {layer.name}, so it cannot be rounded. "
+        f"The model ran without calling {name}, so that cannot be rounded. "
         "Turn off use_attn_result, use_attn_in and use_split_qkv_input if they are on, or name it in keep=."
     )
-
-
-def _named(option: str, patterns: Sequence[str], layers: Sequence[LinearLayer]) -> set[str]:
-    """The layers whose name holds a pattern as whole parts, so that "layers.1" does not match "layers.11"."""
-    found: set[str] = set()
-    for pattern in patterns:
-        matches = {
-            layer.name for layer in layers if f".{pattern}." in f".{layer.name}." or pattern in layer.input_names
-        }
-        if not matches:
-            nearest = get_close_matches(pattern, [layer.name for layer in layers], n=3, cutoff=0)
-            raise InputError(
-                f"{option}= holds {pattern!r}, which names no linear layer in this model's blocks. "
-                f"The nearest names are {', '.join(nearest)}."
-            )
-        found |= matches
-    return found

@@ -1,14 +1,19 @@
-"""The arithmetic of simulated quantisation. Nothing here knows of a model."""
+"""What is done around a format's rounding: smoothing, rotating and keeping channels. Nothing here knows of a model."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from reprlib import repr as brief
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechfourier.core.errors import InputError, check_choice, check_count
+from mechfourier.core.fingerprint import abridged
+from mechfourier.interventions.quantization.formats import Format, rounded
+from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.precision import widened
 
 MAX_BITS = 32
@@ -17,61 +22,72 @@ _MOST_CHANNELS = 1 << 20
 _SMALLEST_RANGE = 1e-5  # Smoothing would divide by zero in a channel that calibration never saw used.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Scheme:
     """How layers are rounded. The fields are the arguments of `mf.quantized`, with `smooth` as a strength or None."""
 
-    bits: int
-    inputs: str | None
-    input_bits: int
+    format: Format | Mapping[str, Format | None]
+    inputs: str | None = "token"
+    input_bits: int | None = None
     smooth: float | None = None
     rotate: bool = False
-    keep_channels: int = 0
+    keep_channels: int | Mapping[str, tuple[int, ...]] = 0
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_count("bits", self.bits, 2, MAX_BITS)
-        check_count("input_bits", self.input_bits, 2, MAX_BITS)
         check_choice("inputs", self.inputs, ("tensor", "token", None))
         check_choice("rotate", self.rotate, (False, True))
-        check_count("keep_channels", self.keep_channels, 0, _MOST_CHANNELS)
+        check_count("keep_channels", self.widest_kept, 0, _MOST_CHANNELS)
         check_count("seed", self.seed, 0, 2**63 - 1)
         if self.smooth is not None and not (isinstance(self.smooth, Real) and 0 <= self.smooth <= 1):
             raise InputError(f"smooth={brief(self.smooth)} must be True, False, or a strength from 0 to 1.")
+        if self.input_bits is not None:
+            check_count("input_bits", self.input_bits, 2, MAX_BITS)
+            if self.inputs is None:
+                raise InputError(
+                    "inputs=None rounds the weights alone, so input_bits= would do nothing. Leave one out."
+                )
+        if self.inputs == "tensor" and self._formats and not self._rounds_inputs:
+            raise InputError(f"{self._formats[0].name} leaves the inputs alone, so inputs='tensor' would do nothing.")
 
-    @classmethod
-    def of(cls, bits: int, inputs: str | None, input_bits: int | None) -> "Scheme":
-        """Plain rounding, from a user's arguments."""
-        if inputs is None and input_bits is not None:
-            raise InputError("inputs=None rounds the weights alone, so input_bits= would do nothing. Leave one out.")
-        return cls(bits=bits, inputs=inputs, input_bits=bits if input_bits is None else input_bits)
+    def applied_to(self, format: Format) -> Format:
+        """A format with its inputs rounded as this scheme asks."""
+        if self.input_bits is not None:
+            return replace(format, inputs=partial(rounded, bits=self.input_bits))
+        return replace(format, inputs=None) if self.inputs is None else format
+
+    @property
+    def widest_kept(self) -> int:
+        return 0 if isinstance(self.keep_channels, Mapping) else self.keep_channels
 
     @property
     def needs_calibration(self) -> bool:
-        return self.inputs == "tensor" or self.smooth is not None or self.keep_channels > 0
+        return self.inputs == "tensor" or self.smooth is not None or self.widest_kept > 0
+
+    @property
+    def _formats(self) -> list[Format]:
+        return [self.format] if isinstance(self.format, Format) else list(filter(None, self.format.values()))
+
+    @property
+    def _rounds_inputs(self) -> bool:
+        return any(self.applied_to(format).inputs for format in self._formats)
 
     def __str__(self) -> str:
-        parts = [f"{self.bits}-bit weights"]
-        if self.inputs is not None:
-            parts[0] += f" and {self.input_bits}-bit inputs (one scale per {self.inputs})"
+        if isinstance(self.format, Format):
+            parts = [f"{self.format.name} weights"]
+        else:
+            parts = [abridged(tuple(f"{name}={own and own.name}" for name, own in self.format.items()))]
+        if self._rounds_inputs:
+            bits = self.input_bits or max(8, *(own.value_bits for own in self._formats if own.inputs))
+            parts[0] += f" and {bits}-bit inputs (one scale per {self.inputs})"
         if self.keep_channels:
-            parts.append(f"{self.keep_channels} channels kept")
+            kept = abridged(tuple(self.keep_channels.items())) if isinstance(self.keep_channels, Mapping) else None
+            parts.append(f"{kept or self.keep_channels} channels kept")
         if self.smooth is not None:
             parts.append(f"smoothed by {float(self.smooth)}")
         if self.rotate:
             parts.append(f"rotated with seed {self.seed}")
         return ", ".join(parts)
-
-
-def rounded(x: Float[Tensor, "*row width"], bits: int, limit: Tensor | None = None) -> Float[Tensor, "*row width"]:
-    """The nearest of the evenly spaced values from `-limit` to `limit`: 255 of them for 8 bits.
-
-    Without a limit, each row has its own largest magnitude as one.
-    """
-    top = 2 ** (bits - 1) - 1
-    limit = x.abs().amax(-1, keepdim=True) if limit is None else limit.to(x)
-    step = (limit / top).clamp(min=torch.finfo(x.dtype).tiny)
-    return (x / step).round_().clamp_(-top, top).mul_(step)
 
 
 def hartley(x: Float[Tensor, "*row width"]) -> Float[Tensor, "*row width"]:
@@ -99,40 +115,44 @@ class Rounder:
     another rounder can follow.
 
     Attributes:
-        channels: The input channels to round. None is all of them.
-        divisors: What smoothing divides each of those by.
+        kept: The input channels that stay exact. They are zero while the rest are rounded, and so set no scale.
+        divisors: What smoothing divides each channel by.
         signs: What each is multiplied by before the rotation, which makes that a random one.
         input_limit: The largest input that can be represented. None gives each token its own.
     """
 
-    scheme: Scheme
-    channels: Int[Tensor, " channel"] | None = None
+    format: Format
+    layer: LinearLayer
+    kept: Bool[Tensor, " channel"] | None = None
     divisors: Float[Tensor, " channel"] | None = None
     signs: Float[Tensor, " channel"] | None = None
     input_limit: Float[Tensor, ""] | None = None
 
     def inputs(self, x: Tensor) -> Tensor:
-        if self.scheme.inputs is None:
-            return widened(x)
-        return self._round(widened(x), self.scheme.input_bits, self.input_limit, is_input=True)
+        if self.format.inputs is None:
+            return widened(x) if x.is_floating_point() else x  # An embedding is given token ids.
+        return self._round(partial(self.format.inputs, limit=self.input_limit), x, is_input=True)
 
-    def weights(self, weight: Tensor) -> Tensor:
-        return self._round(widened(weight), self.scheme.bits, None, is_input=False)
+    def weights(self, weight: Tensor, product: Product | None = None) -> Tensor:
+        """Where `product` computes a part of a fused layer, its weights are rounded as a part of that whole matrix."""
+        products = self.layer.products
+        if self.format.by_row or len(products) == 1 or product is None:
+            return self._round(self.format.weights, weight, is_input=False)
+        parts = [weight if own is product else own.weight().to(weight) for own in products]
+        return self.weights(torch.cat(parts)).split([len(part) for part in parts])[products.index(product)].clone()
 
     def before_rounding(self, x: Tensor, *, is_input: bool = True) -> Tensor:
         """The values that are put on the grid."""
-        if self.channels is not None:
-            x = x.index_select(-1, self.channels.to(x.device))
+        if self.kept is not None:
+            x = x.masked_fill(self.kept.to(x.device), 0)
         if self.divisors is not None:
-            x = x / self.divisors.to(x) if is_input else x * self.divisors.to(x)
-        if self.signs is not None:
-            x = hartley(x * self.signs.to(x))
-        return x
+            x = widened(x) / self.divisors.to(x.device) if is_input else widened(x) * self.divisors.to(x.device)
+        return x if self.signs is None else hartley(widened(x) * self.signs.to(x.device))
 
-    def _round(self, whole: Tensor, bits: int, limit: Tensor | None, *, is_input: bool) -> Tensor:
-        x = rounded(self.before_rounding(whole, is_input=is_input), bits, limit)
+    def _round(self, function: Callable[[Tensor], Tensor], whole: Tensor, *, is_input: bool) -> Tensor:
+        x = function(self.before_rounding(whole, is_input=is_input))
         if self.signs is not None:
             x = hartley(x) * self.signs.to(x)
         if self.divisors is not None:
             x = x * self.divisors.to(x) if is_input else x / self.divisors.to(x)
-        return x if self.channels is None else whole.index_copy(-1, self.channels.to(x.device), x)
+        return x if self.kept is None else torch.where(self.kept.to(x.device), whole, x)

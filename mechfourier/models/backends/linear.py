@@ -21,6 +21,8 @@ Multiply = Callable[[Tensor, Tensor], Tensor]
 Detour = Callable[[Tensor, Tensor, Multiply], Tensor]
 """Is given a product's inputs and weights, and returns its output. It may multiply others in their place."""
 
+_FUSED = ("q_proj k_proj v_proj", "query key value", "q_lin k_lin v_lin", "q k v", "q_a_proj kv_a_proj_with_mqa")
+_FUSED += ("gate_proj up_proj", "w1 w3", "wi_0 wi_1", "in_proj_qkv in_proj_z", "in_proj_b in_proj_a")
 _DETOURS: WeakKeyDictionary[nn.Module, list[Detour]] = WeakKeyDictionary()
 
 
@@ -63,10 +65,12 @@ class Product(ABC):
                 return as_usual()
             return linear(new_x, new_weight, None if bias is None else bias.to(new_x.dtype)).to(weight.dtype)
 
-        onward: Multiply = multiply
+        return self._by_detours(x, weight, multiply)
+
+    def _by_detours(self, x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
         for detour in reversed(_DETOURS[self.module]):
-            onward = partial(_take, detour, onward)
-        return onward(x, weight)
+            multiply = partial(_take, detour, multiply)
+        return multiply(x, weight)
 
 
 def _take(detour: Detour, onward: Multiply, x: Tensor, weight: Tensor) -> Tensor:
@@ -89,20 +93,43 @@ class ModuleProduct(Product):
         # Under a device_map, accelerate's own forward brings the weights, and then calls the one that it replaced.
         name = "_old_forward" if "_old_forward" in vars(self.module) else "forward"
         usual = getattr(self.module, name)
+        return replaced(self.module, name, lambda x: self._forward(usual, x))
 
-        def forward(x: Tensor) -> Tensor:
-            return self._compute(x, self._matrix(), self.module.bias, partial(usual, x))
+    def _forward(self, usual: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return self._compute(x, self._matrix(), self.module.bias, partial(usual, x))
 
-        return replaced(self.module, name, forward)
+
+class Lookup(ModuleProduct):
+    """That of an embedding, whose inputs are token ids. The module does the work, since some scale what they find."""
+
+    def __init__(self, module: nn.Module, attribute: str) -> None:
+        super().__init__(module)
+        self._attribute = attribute
+
+    def _matrix(self) -> Tensor:
+        return getattr(self.module, self._attribute)
+
+    def _forward(self, usual: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        def look_up(ids: Tensor, table: Tensor) -> Tensor:
+            with replaced(self.module, self._attribute, table):
+                return usual(ids).to(weight.dtype)
+
+        return self._by_detours(x, weight := self._matrix(), look_up)
+
+
+def fused_name(name: str) -> str:
+    """A name that is shared by the layers that a runtime such as vLLM joins into one matrix."""
+    parent, _, last = name.rpartition(".")
+    return next((f"{parent}.{own.replace(' ', '+')}" for own in _FUSED if last in own.split()), name)
 
 
 @dataclass(frozen=True)
 class LinearLayer:
-    """A weight matrix in one of the blocks.
+    """A weight matrix of a model.
 
     Attributes:
-        name: Its module's name in the Hugging Face model, if there is or was one.
-        layer: Its block.
+        name: Its module's name in the Hugging Face checkpoint, if there is or was one.
+        layer: Its block: -1 for the embeddings, and one more than the last for the head.
         products: What computes it: several with one input where TransformerLens has split a fused layer, and none
             where the model multiplies by the weights in a way of its own, as a mixture of experts does.
         input_names: What `linear_inputs` calls its input. The first is that of a product that runs.
@@ -117,6 +144,16 @@ class LinearLayer:
     def width(self) -> int:
         """How many channels its input has."""
         return self.products[0].weight().shape[1]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of its whole matrix, as `(out, in)`."""
+        return sum(map(len, self.weights())), self.width
+
+    @property
+    def fused(self) -> str:
+        """A name that it shares with the layers that vLLM would join it to."""
+        return fused_name(self.name)
 
     def weights(self) -> list[Tensor]:
         return [product.weight() for product in self.products]

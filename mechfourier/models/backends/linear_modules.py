@@ -14,7 +14,7 @@ def module_inputs(model: nn.Module, unembedding: nn.Module | None) -> dict[str, 
     """Every linear module, by its path with a Bridge's wrappers left out."""
     return {
         name.replace("._original_component", ""): ModuleProduct(module, unembeds=module is unwrapped(unembedding))
-        for name, module in model.named_modules()
+        for name, module in model.named_modules(prefix=vars(model).get("checkpoint_path", ""))
         if isinstance(module, nn.Linear | Conv1D)
     }
 
@@ -22,10 +22,10 @@ def module_inputs(model: nn.Module, unembedding: nn.Module | None) -> dict[str, 
 def module_layers(model: nn.Module, blocks: Sequence[nn.Module]) -> list[LinearLayer]:
     """The blocks' weight matrices, by the names that they had before a Bridge wrapped them."""
     input_names = {product.module: name for name, product in module_inputs(model, None).items()}
-    paths = {module: name for name, _, module in _walk(model, "")}
+    paths = paths_of(model)
     layers = []
     for index, block in enumerate(blocks):
-        modules = list(_walk(block, paths[unwrapped(block)]))
+        modules = list(walk(block, paths[unwrapped(block)]))
         split = {fused: parts for _, wrapper, _ in modules for fused, parts in _split_copies(wrapper).items()}
         for name, _, module in modules:
             if _only_multiplies(module):
@@ -37,12 +37,20 @@ def module_layers(model: nn.Module, blocks: Sequence[nn.Module]) -> list[LinearL
     return layers
 
 
-def _walk(wrapper: nn.Module, name: str) -> Iterator[tuple[str, nn.Module, nn.Module]]:
-    """The model's own tree of modules: each one's name, what stands in its place, and the module itself."""
+def paths_of(model: nn.Module) -> dict[nn.Module, str]:
+    return {module: name for name, _, module in walk(model, "")}
+
+
+def walk(wrapper: nn.Module, name: str) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+    """The model's own tree of modules: each one's name, what stands in its place, and the module itself.
+
+    A part that was taken out of a checkpoint, as T5's encoder is, keeps the name that it had there.
+    """
     module = unwrapped(wrapper)
+    name = vars(module).get("checkpoint_path", name)
     yield name, wrapper, module
     for step, child in module.named_children():
-        yield from _walk(child, f"{name}.{step}" if name else step)
+        yield from walk(child, f"{name}.{step}" if name else step)
 
 
 def _split_copies(wrapper: Any) -> dict[nn.Module, list[nn.Module]]:

@@ -52,6 +52,12 @@ _HUGGING_FACE_NAMES = {
         "model.layers", "self_attn", "qkv_proj", "o_proj", "mlp.gate_up_proj", "mlp.gate_up_proj", "mlp.down_proj"
     ),
 }
+_OUTER_NAMES = {
+    **dict.fromkeys(("GPT2LMHeadModel", "GPTJForCausalLM", "GPTNeoForCausalLM"), ("transformer.wte", "lm_head")),
+    "BloomForCausalLM": ("transformer.word_embeddings", "lm_head"),
+    "GPTNeoXForCausalLM": ("gpt_neox.embed_in", "embed_out"),
+    "OPTForCausalLM": ("model.decoder.embed_tokens", "lm_head"),
+}
 
 
 class _Between(Product):
@@ -159,6 +165,13 @@ def hugging_face_name(model: Any, role: str, layer: int) -> str | None:
     """A linear layer's name in the Hugging Face model that it was copied from, if that is known."""
     names = _HUGGING_FACE_NAMES.get(model.cfg.original_architecture)
     return None if names is None else names[role].format(layer)
+
+
+def outer_names(model: Any) -> tuple[str, str]:
+    """The names of its embeddings and its head."""
+    if (architecture := model.cfg.original_architecture) not in _HUGGING_FACE_NAMES:
+        return "embed", "unembed"
+    return _OUTER_NAMES.get(architecture, ("model.embed_tokens", "lm_head"))
 
 
 def parameter_layers(model: Any) -> list[LinearLayer]:
