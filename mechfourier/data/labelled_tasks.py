@@ -67,23 +67,19 @@ class LabelledTask:
         return replace(self, train=some(self.train, train), evaluation=splits)
 
 
-@dataclass(frozen=True)
-class _Glue:
-    columns: tuple[str, ...]
-    """The label's header in GLUE's own files, then the texts'."""
-    metrics: tuple[str, ...] = ("accuracy",)
-
-
 GLUE = {
-    "CoLA": _Glue((), ("matthews",)),
-    "SST-2": _Glue(("label", "sentence")),
-    "MRPC": _Glue(("Quality", "#1 String", "#2 String"), ("f1", "accuracy")),
-    "STS-B": _Glue(("score", "sentence1", "sentence2"), ("pearson", "spearman")),
-    "QQP": _Glue(("is_duplicate", "question1", "question2"), ("f1", "accuracy")),
-    "MNLI": _Glue(("gold_label", "sentence1", "sentence2")),
-    "QNLI": _Glue(("label", "question", "sentence")),
-    "RTE": _Glue(("label", "sentence1", "sentence2")),
+    "CoLA": (),
+    "SST-2": ("label", "sentence"),
+    "MRPC": ("Quality", "#1 String", "#2 String"),
+    "STS-B": ("score", "sentence1", "sentence2"),
+    "QQP": ("is_duplicate", "question1", "question2"),
+    "MNLI": ("gold_label", "sentence1", "sentence2"),
+    "QNLI": ("label", "question", "sentence"),
+    "RTE": ("label", "sentence1", "sentence2"),
 }
+"""The label's header in each task's own files, then the texts'."""
+_F1 = ("f1", "accuracy")
+_GLUE_METRICS = {"CoLA": ("matthews",), "MRPC": _F1, "QQP": _F1, "STS-B": ("pearson", "spearman")}
 
 
 def _hub_name(task: str) -> str:
@@ -115,13 +111,13 @@ def glue(task: str, source: PathLike | Mapping[str, Any] | None = None, *, encod
         splits = {path.stem: _read_glue(path, name, encoding) for path in [folder / "train.tsv", *paths]}
     else:
         splits = {key: as_data(source[key], "text") for key in source if key.startswith(("train", "validation"))}
-    return LabelledTask(splits.pop("train", None), splits, name, GLUE[name].metrics)
+    return LabelledTask(splits.pop("train", None), splits, name, _GLUE_METRICS.get(name, ("accuracy",)))
 
 
 def _read_glue(path: Path, task: str, encoding: str | None) -> Labelled:
     if task == "CoLA":
         return _read_cola(path, encoding)
-    wanted = {role: (header,) for role, header in zip(("label", "text", "pair"), GLUE[task].columns, strict=False)}
+    wanted = {role: (header,) for role, header in zip(("label", "text", "pair"), GLUE[task], strict=False)}
     return labelled_from(read_table(path, wanted, encoding=encoding))
 
 

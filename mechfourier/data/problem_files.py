@@ -7,7 +7,8 @@ import pandas as pd
 from mechfourier.core.errors import InputError, warn
 from mechfourier.core.files import PathLike
 from mechfourier.data.labels import is_meant_for_numbers
-from mechfourier.data.problems import MAX_ANSWER, Problems
+from mechfourier.data.problem_checks import MAX_ANSWER
+from mechfourier.data.problems import Problems
 from mechfourier.data.tables import Column, Table, read_table
 
 

@@ -1,10 +1,8 @@
 """Prompts with their answers."""
 
 import copy
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
 from reprlib import repr as brief
 from typing import Any, Literal
 
@@ -14,12 +12,12 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechfourier.core.errors import InputError, check_choice, check_count, warn
-from mechfourier.data.operands import in_prompt, in_template, span_in
+from mechfourier.data.operands import in_prompt, in_template
+from mechfourier.data.problem_checks import as_answer, as_column, as_pair, checked_answers, named_spans
 from mechfourier.data.spelling import Numbers
 from mechfourier.data.token_rows import as_ids
 from mechfourier.data.tokenizing import Answer, pad, tokenize_for
 
-MAX_ANSWER = 2**53  # Tables hold predictions as floats, which are exact up to here.
 _COLUMNS = ("prompts", "answers", "origins", "tokens", "operands", "_templates", "_spans")
 
 
@@ -92,8 +90,8 @@ class Problems:
         if any(isinstance(given, str) or not isinstance(given, Iterable) for given in (prompts, answers)):
             raise InputError("Problems takes a list of prompts and a list of answers, even for one problem.")
         prompts = list(prompts)
-        answers = _checked_answers(list(answers), are_ids=tokens is not None)
-        pairs = None if operands is None else [_pair(pair, row) for row, pair in enumerate(operands)]
+        answers = checked_answers(list(answers), are_ids=tokens is not None)
+        pairs = None if operands is None else [as_pair(pair, row) for row, pair in enumerate(operands)]
         for name, column in (("answers", answers), ("pairs of operands", pairs), ("rows of tokens", tokens)):
             if column is not None and len(column) != len(prompts):
                 raise InputError(f"There are {len(prompts)} prompts but {len(column)} {name}. Give one for each.")
@@ -103,7 +101,7 @@ class Problems:
         vars(self).update(
             prompts=prompts,
             answers=answers,
-            examples=tuple((question, _answer(answer, row)) for row, (question, answer) in enumerate(examples)),
+            examples=tuple((question, as_answer(answer, row)) for row, (question, answer) in enumerate(examples)),
             chat_reply=chat_reply,
             chat_options=dict(chat_options or {}),
             origins=list(origins),
@@ -111,7 +109,7 @@ class Problems:
             digit=digit,
             tokens=tokens,
             _templates=None,
-            _spans=_named_spans(spans, prompts if tokens is None else tokens) if spans else None,
+            _spans=named_spans(spans, prompts if tokens is None else tokens) if spans else None,
             _operand_positions=None,
         )
 
@@ -142,16 +140,16 @@ class Problems:
             operand_positions: Where `a` and `b` stand in every row, such as `(0, 1)`.
             spans: Names for parts of the rows, each with a `(start, stop)` for every row.
         """
-        rows = [as_ids(ids, f"Row {row} of tokens") for row, ids in enumerate(_listed("tokens", tokens))]
+        rows = [as_ids(ids, f"Row {row} of tokens") for row, ids in enumerate(as_column("tokens", tokens))]
         operands = None
         if operand_positions is not None:
-            first, second = _pair(operand_positions, 0)
+            first, second = as_pair(operand_positions, 0)
             if not all(0 <= place < len(ids) for place in (first, second) for ids in rows):
                 raise InputError(f"operand_positions={operand_positions} must lie inside every row of tokens.")
             operands, operand_positions = [(ids[first], ids[second]) for ids in rows], (first, second)
         problems = cls(
             [" ".join(map(str, ids)) for ids in rows],
-            _listed("answers", answers),
+            as_column("answers", answers),
             tokens=rows,
             operands=operands,
             spans=spans,
@@ -318,58 +316,3 @@ def _padding_id(model: Any) -> int:
     """The tokenizer's padding token, unless it was added without resizing the model."""
     token = getattr(model.tokenizer, "pad_token_id", None) or 0
     return token if token < model.cfg.d_vocab else 0
-
-
-def _checked_answers(given: list[Any], *, are_ids: bool) -> list[Answer]:
-    if are_ids:
-        rows = [as_ids(ids if np.ndim(ids) else [ids], f"Row {row} of answers") for row, ids in enumerate(given)]
-        return [ids[0] for ids in rows] if all(len(ids) == 1 for ids in rows) else list(map(tuple, rows))
-    answers = [_answer(answer, row) for row, answer in enumerate(given)]
-    for row, answer in enumerate(answers):
-        if type(answer) is not type(answers[0]):
-            raise InputError(
-                f"Problem {row} has the answer {brief(answer)}, and problem 0 has {brief(answers[0])}. "
-                "Give them all as whole numbers, or all as text."
-            )
-    return answers
-
-
-def _answer(given: Any, row: int) -> Answer:
-    if isinstance(given, str) and given:
-        return str(given)
-    try:
-        return _whole("answer", given, row)
-    except InputError as error:
-        raise InputError(f"{error} Give any other as text, such as ' 2.5'.") from None
-
-
-def _named_spans(spans: Mapping[str, Iterable[Any]], prompts: Sequence[Any]) -> list[dict[str, range]]:
-    by_row: list[dict[str, range]] = [{} for _ in prompts]
-    for name, given in spans.items():
-        if not isinstance(name, str) or name in ("last", "all"):
-            raise InputError(f"A span cannot be called {name!r}. Name it with a word other than 'last' and 'all'.")
-        if len(own := _listed(f"spans[{name!r}]", given)) != len(prompts):
-            raise InputError(f"There are {len(prompts)} prompts but {len(own)} spans {name!r}. Give one for each.")
-        for row, (prompt, span) in enumerate(zip(prompts, own, strict=True)):
-            by_row[row][name] = span_in(prompt, span, where=f"The span {name!r} of problem {row}")
-    return by_row
-
-
-def _whole(name: str, given: Any, row: int) -> int:
-    value = given.item() if hasattr(given, "item") and math.prod(given.shape) == 1 else given
-    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or abs(value) > MAX_ANSWER:  # type: ignore[operator]
-        raise InputError(f"Problem {row} has the {name} {brief(given)}. An {name} must be a whole number up to 2**53.")
-    return int(value)  # type: ignore[call-overload]
-
-
-def _pair(pair: Any, row: int) -> tuple[int, int]:
-    if not hasattr(pair, "__len__") or len(pair) != 2:
-        raise InputError(f"Problem {row} has the operands {brief(pair)}. Give a pair (a, b) for each problem.")
-    return _whole("operand", pair[0], row), _whole("operand", pair[1], row)
-
-
-def _listed(name: str, values: Any) -> list[Any]:
-    values = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(values, str) or not isinstance(values, Iterable):
-        raise InputError(f"{name}= takes one entry for each problem, not {brief(values)}.")
-    return list(values)

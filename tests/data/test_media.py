@@ -118,3 +118,8 @@ def test_transcripts_in_a_named_encoding(tmp_path):
 def test_integer_samples_are_as_loud_as_in_their_file():
     clip = mf.data.Audio([(np.full(200, 16384, dtype=np.int16), 1000)])
     assert clip.load(0, 1000).tolist() == [0.5] * 200
+
+
+def test_samples_of_eight_bits_are_centred_and_scaled_like_any_others():
+    samples = np.tile(np.array([0, 128, 192, 128], np.uint8), 500)
+    assert mf.data.Audio([(samples, 8000)]).load(0, 8000)[:4].tolist() == [-1, 0, 0.5, 0]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from mechfourier.core.errors import InputError
-from mechfourier.data.tables.headers import HEADER_WITHIN, Wanted, names_all, under_header
+from mechfourier.data.tables.headers import HEADER_WITHIN, Wanted, missing_columns, under_header
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # For a single column, whose texts may hold any of the above.
@@ -23,7 +23,7 @@ def delimited_frame(name: str, text: str, required: Wanted) -> tuple[pd.DataFram
     lines = io.StringIO(text, newline="").readlines()
     for place, line in enumerate(lines[: HEADER_WITHIN + 1]):
         splits = {delimiter: _split(line, delimiter) for delimiter in _NO_DELIMITER + _DELIMITERS}
-        if fitting := [delimiter for delimiter, cells in splits.items() if names_all(cells, required)]:
+        if fitting := [delimiter for delimiter, cells in splits.items() if not missing_columns(cells, required)]:
             delimiter = max(fitting, key=lambda delimiter: len(splits[delimiter]))
             rows = [_split(title, delimiter) for title in lines[:place]] + _rows(name, lines[place:], delimiter, place)
             break

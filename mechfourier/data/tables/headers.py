@@ -12,6 +12,7 @@ from mechfourier.data.tables.columns import is_blank
 
 HEADER_WITHIN = 50
 """How many rows may stand above a header."""
+_REMARKS = ("# ", "sep=")
 
 Rows = Sequence[Sequence[object]]
 
@@ -34,44 +35,35 @@ def match_columns(headers: Iterable[object], wanted: Wanted) -> dict[str, list[i
     return found
 
 
-def names_all(row: Iterable[object], required: Wanted) -> bool:
-    return len(match_columns(row, required)) == len(required)
-
-
 def missing_columns(row: Iterable[object], required: Wanted) -> str:
-    """The usual names of the required columns that this row does not name, for a message."""
+    """The usual names of the required columns that this row does not name. It is empty if the row names all."""
     found = match_columns(row, required)
     return " and ".join(brief(names[0]) for role, names in required.items() if role not in found)
 
 
 def header_place(rows: Rows, required: Wanted) -> int | None:
-    return next((place for place, row in enumerate(rows[: HEADER_WITHIN + 1]) if names_all(row, required)), None)
+    above = enumerate(rows[: HEADER_WITHIN + 1])
+    return next((place for place, row in above if not missing_columns(row, required)), None)
 
 
 def under_header(name: str, rows: Rows, required: Wanted, remedy: str) -> pd.DataFrame:
     """The table under the first row that names the required columns. `remedy` is for a cell beyond the last header."""
     place = header_place(rows, required)
     if place is None:
-        number, first = next(((number, row) for number, row in enumerate(rows, 1) if _width(row)), (1, []))
-        missing = missing_columns(first, required)
-        raise InputError(f"{name} has no column {missing}. Its row {number} reads {brief(list(first))}.")
-    _check_is_header(name, rows[: place + 2], place, required)
+        raise _no_header(name, rows, next((place for place, row in enumerate(rows) if _width(row)), 0), required)
+    if len(required) == 1:
+        _check_is_header(name, rows[: place + 2], place, required)
     width = _width(rows[place])
-    headers, kept = rows[place][:width], {}
-    for number, cells in enumerate(rows[place + 1 :], place + 2):
+    for number, cells in enumerate(rows[place:], place + 1):
         if (filled := _width(cells)) > width:
             raise InputError(f"{name}, row {number}, has {filled} cells under {width} headers. {remedy}")
-        if not _is_repeated(cells[:width], headers):
-            kept[number] = [*cells[:width], *[""] * (width - len(cells))]
-    return pd.DataFrame(list(kept.values()), index=list(kept), columns=headers, dtype=object)
-
-
-def _is_repeated(cells: Sequence[object], headers: Sequence[object]) -> bool:
-    """Files that were joined end to end repeat their header. But in a single column, "text" may well be a text."""
-    first = str(cells[0]) if cells else ""
-    if len(headers) == 1 and not first.startswith(BYTE_ORDER_MARK):
-        return False
-    return [first.removeprefix(BYTE_ORDER_MARK), *cells[1:]] == headers
+    padded = [[*cells, *[""] * width][:width] for cells in rows[place + 1 :]]
+    headers, numbers = list(rows[place][:width]), range(place + 2, len(rows) + 1)
+    table = pd.DataFrame(padded, numbers, range(width), dtype=object)
+    # Files that were joined end to end repeat their header. But in a single column, "text" may well be a text.
+    starts = [f"{BYTE_ORDER_MARK}{headers[0]}", *headers[: width > 1]]
+    is_repeated = table[0].isin(starts) & (table.iloc[:, 1:] == headers[1:]).all(axis=1)
+    return table[~is_repeated].set_axis(headers, axis=1)
 
 
 def _width(cells: Sequence[object]) -> int:
@@ -79,29 +71,28 @@ def _width(cells: Sequence[object]) -> int:
     return next((width for width in range(len(cells), 0, -1) if not is_blank(cells[width - 1])), 0)
 
 
+def _no_header(name: str, rows: Rows, place: int, required: Wanted, remedy: str = "") -> InputError:
+    row = list(rows[place]) if rows else []
+    return InputError(
+        f"{name} has no column {missing_columns(row, required)}. Its row {place + 1} reads {brief(row)}.{remedy}"
+    )
+
+
 def _check_is_header(name: str, rows: Rows, place: int, required: Wanted) -> None:
     """Refuse the row at this place if it may be data that happens to hold a word such as "text".
 
-    It is the header if it names several columns, or if the rows above it are narrower, as titles are. It is
-    taken with a warning if a blank row sets it apart, or if it heads a single column under one other row.
+    It is the header if the rows above it are remarks, or narrower, as titles are. It is taken with a warning if a blank
+    row sets it apart, or if it heads a single column under one other row.
     """
     widths = [sum(not is_blank(cell) for cell in row) for row in rows]
-    as_wide = [above for above in range(place) if widths[above] >= widths[place] and not _is_remark(rows[above])]
-    if len(required) > 1 or not as_wide:
+    as_wide = [at for at in range(place) if widths[at] >= widths[place] and not str(rows[at][0]).startswith(_REMARKS)]
+    if not as_wide:
         return
-    first = as_wide[0]
-    is_set_apart = widths[place - 1] == 0 and any(widths[place + 1 : place + 2])
-    is_one_column_under_a_title = widths[place] == 1 and len(as_wide) == 1
-    if not is_set_apart and not is_one_column_under_a_title:
-        raise InputError(
-            f"{name} has no column {missing_columns(rows[first], required)}. Its row {first + 1} reads "
-            f"{brief(list(rows[first]))}. Rename a column or, if row {place + 1} is the header, delete the rows above."
-        )
+    is_set_apart = widths[place - 1] == 0 and any(widths[place + 1 :])
+    if not is_set_apart and not widths[place] == len(as_wide) == 1:
+        remedy = f" Rename a column or, if row {place + 1} is the header, delete the rows above."
+        raise _no_header(name, rows, as_wide[0], required, remedy)
     warn(f"Row {place + 1} of {name} is taken for its header, and the rows above it are left out.")
-
-
-def _is_remark(row: Sequence[object]) -> bool:
-    return str(row[0]).startswith(("# ", "sep="))
 
 
 def _canonical(header: object) -> str:

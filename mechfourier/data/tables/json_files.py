@@ -1,17 +1,14 @@
 """Tables in JSON and JSON Lines. These skip pandas's reader, which would turn "007" into 7 and 1 into 1.0."""
 
 import json
-from collections.abc import Callable
 
 import pandas as pd
 
 from mechfourier.core.errors import InputError
-from mechfourier.data.tables.headers import Wanted, names_all
-
-PairsHook = Callable[[list[tuple[str, object]]], object]
+from mechfourier.data.tables.headers import Wanted, missing_columns
 
 
-def json_values(name: str, text: str, object_hook: PairsHook | None = None) -> dict[int, object]:
+def json_values(name: str, text: str, object_hook: type | None = None) -> dict[int, object]:
     """The one value of a JSON file, or those of a JSON Lines file, by the line on which each starts."""
     decoder = json.JSONDecoder(object_pairs_hook=object_hook)
     lines_before = 0
@@ -28,12 +25,8 @@ def json_values(name: str, text: str, object_hook: PairsHook | None = None) -> d
         return values
     except json.JSONDecodeError as error:
         raise InputError(f"{name}, line {lines_before + error.lineno}, is not valid JSON: {error.msg}.") from error
-    except RecursionError:
-        raise InputError(f"{name} is JSON that is nested too deeply to be a table. Flatten it.") from None
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(f"{name} holds a number with thousands of digits. Remove it.") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{name} is nested too deeply, or holds a number with thousands of digits.") from error
 
 
 def json_frame(name: str, text: str, required: Wanted, *, by_line: bool) -> pd.DataFrame:
@@ -41,24 +34,17 @@ def json_frame(name: str, text: str, required: Wanted, *, by_line: bool) -> pd.D
     rows = json_values(name, text)
     if len(rows) == 1:
         (content,) = rows.values()
-        if not (by_line and _is_row(content, required)):
+        entries = content.items() if by_line and isinstance(content, dict) else ()
+        if missing_columns([key for key, value in entries if not isinstance(value, list | dict)], required):
             rows = dict(enumerate(_rows_in(name, content), 1))
     records = [row if isinstance(row, dict) else {"text": row} for row in rows.values()]
     return pd.DataFrame(records, index=list(rows), dtype=object)
 
 
-def _is_row(content: object, required: Wanted) -> bool:
-    if not isinstance(content, dict):
-        return False
-    return names_all([key for key, value in content.items() if not isinstance(value, list | dict)], required)
-
-
 def _rows_in(name: str, content: object) -> list[object]:
     """Rows from a list, from an object that wraps one, or from an object of columns."""
-    if isinstance(content, list):
-        return content
     if not isinstance(content, dict):
-        return [content]
+        return content if isinstance(content, list) else [content]
     wrapped = [value for value in content.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(wrapped) == 1:
         return wrapped[0]

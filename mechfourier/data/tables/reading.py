@@ -1,6 +1,8 @@
 """From a file or a DataFrame to the columns that are wanted. Each format gives a DataFrame, indexed by row number."""
 
 import zipfile
+from collections.abc import Callable
+from typing import Any, BinaryIO
 
 import pandas as pd
 
@@ -41,7 +43,8 @@ def read_table(
     if isinstance(source, pd.DataFrame):
         name, frame = "The DataFrame", _with_named_index(source)
     elif (suffix := format_of(existing(source))) == ".parquet":
-        frame = _parquet_frame(source)
+        frame = _with_named_index(_by_pandas(source, "Parquet", pd.read_parquet))
+        frame.index = pd.RangeIndex(1, len(frame) + 1)
     elif suffix == ".xlsx":
         frame, is_exact = _workbook_frame(source, required), False
     elif not (text := read_text(source, encoding, newline="" if of_tokens else None)).strip():
@@ -51,7 +54,7 @@ def read_table(
     else:
         (frame, delimiter), is_exact = delimited_frame(name, text, required), False
 
-    frame = frame.loc[[not all(map(is_blank, cells)) for cells in frame.itertuples(index=False, name=None)]]
+    frame = frame[~frame.map(is_blank).all(axis=1).to_numpy(bool)]
     if frame.empty:
         raise InputError(f"{name} has no rows of data.")
     if missing := missing_columns(frame.columns, required):
@@ -78,18 +81,9 @@ def _with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.reset_index(named).set_axis(frame.index) if named else frame
 
 
-def _parquet_frame(path: PathLike) -> pd.DataFrame:
-    with open_bytes(path) as file:
-        try:
-            frame = pd.read_parquet(file)
-        except (ValueError, OSError, NotImplementedError) as error:
-            raise _unreadable(path, "Parquet", error) from error
-    return _with_named_index(frame).set_axis(range(1, len(frame) + 1))
-
-
 def _workbook_frame(path: PathLike, required: Wanted) -> pd.DataFrame:
     """The one sheet that has the required columns."""
-    sheets = {title: sheet.to_numpy().tolist() for title, sheet in _sheets(path).items()}
+    sheets = {title: own.to_numpy().tolist() for title, own in _by_pandas(path, "an Excel workbook", _sheets).items()}
     fitting = [title for title, rows in sheets.items() if header_place(rows, required) is not None]
     if len(fitting) > 1:
         raise InputError(
@@ -99,15 +93,15 @@ def _workbook_frame(path: PathLike, required: Wanted) -> pd.DataFrame:
     return under_header(str(path), rows, required, "Give that column a header.")
 
 
-def _sheets(path: PathLike) -> dict[str, pd.DataFrame]:
+def _sheets(file: BinaryIO) -> dict[str, pd.DataFrame]:
+    if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > decoding.MAX_FILE_BYTES:
+        raise ValueError("it is too large once unpacked: the limit is 1 GiB")
+    return pd.read_excel(file, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+
+
+def _by_pandas(path: PathLike, kind: str, read: Callable[[BinaryIO], Any]) -> Any:
     with open_bytes(path) as file:
         try:
-            if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) <= decoding.MAX_FILE_BYTES:
-                return pd.read_excel(file, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-        except (zipfile.BadZipFile, KeyError, ValueError, TypeError, SyntaxError) as error:
-            raise _unreadable(path, "an Excel workbook", error) from error
-    raise InputError(f"{path} is too large once unpacked: the limit is 1 GiB. Take a sample of it.")
-
-
-def _unreadable(path: PathLike, kind: str, error: Exception) -> InputError:
-    return InputError(f"{path} cannot be read as {kind}: {brief(str(error))}. Save it again, or as CSV.")
+            return read(file)
+        except (zipfile.BadZipFile, ValueError, OSError, KeyError, TypeError, SyntaxError, RuntimeError) as error:
+            raise InputError(f"{path} cannot be read as {kind}: {brief(str(error))}. Save it as CSV.") from error
