@@ -97,11 +97,12 @@ def finetune_and_remove(
     for task in tasks:
         inputs[f"the metrics or split names of {task.name}"] = digest([list(task.metrics), list(task.evaluation)])
         inputs[f"the images of {task.name}"] = _images_digest(task)
+    # As version 0.1 recorded them, so that its runs resume: "controls" counts the random sets in the row "random".
+    drawing = {"controls": 1, "draws": 19 if controls is None else controls, "in_rounds": controls is None}
     run = Run(
         out,
-        # A record counts the random sets in the row "random" as "controls".
-        facts | {"controls": 1, "draws": controls, "tasks": {task.name: task_digest(task) for task in tasks}},
-        defaults={"draws": controls},
+        facts | drawing | {"tasks": {task.name: task_digest(task) for task in tasks}},
+        defaults=drawing,
         inputs=inputs,
         models=[name],
         tokenizer=tokenizer,

@@ -253,7 +253,8 @@ def test_a_run_that_version_0_1_began_is_resumed_with_its_finished_seeds(folders
 
     run(0)
     record = json.loads((tmp_path / "mechfourier.json").read_text())
-    del record["settings"]["draws"], record["inputs"]
+    del record["settings"]["in_rounds"], record["inputs"]
+    assert record["settings"]["draws"] == 19
     keys = ["task", "split", "metric", "removed", "layer", "seed", "examples"]
     rows = record["steps"]["easy, seed 0"]["rows"]
     record["steps"]["easy, seed 0"] = [{key: row[key] for key in keys} | {"score": 0.25} for row in rows]
