@@ -54,7 +54,8 @@ class LazyLogits:
     def __getitem__(self, rows: slice) -> Float[Tensor, "row token"]:
         backend, states = self.backend, self.states[rows]
         products = fastest_products(backend.device, backend.dtype, len(states), backend.d_model)
-        with torch.set_grad_enabled(states.requires_grad), products, all_replaced(backend.fast_unembedding()):
+        head = all_replaced(backend.fast_linears([unwrapped(backend.unembedding)]))
+        with torch.set_grad_enabled(states.requires_grad), products, head:
             logits = backend.unembedding(states[None])[0]
         if backend.logit_factor != 1:
             logits = logits * backend.logit_factor

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -12,6 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.pytorch_utils import Conv1D
 
 from mechfourier.core.errors import warn
 from mechfourier.core.options import current_options
@@ -20,8 +22,10 @@ _ZEN_5 = 26  # The processor's family number.
 _SMALLEST_SIDE = 16
 _LEAST_WORK = 2**24
 """Tokens times squared width, for each thread, from which the gain outweighs sending every operation through Python."""
-_THIN_ROWS = 128
-_WIDE_HEAD = 2**23  # Weights. A smaller head is not worth a choice.
+_THIN = range(2, 25)  # Rows.
+_LARGE_LAYER, _WIDE_HEAD = 2**19, 2**23  # Weights. Smaller ones are not worth a choice.
+ALIGNMENT = 32
+"""Bytes. A weight that is mapped from a file may start anywhere, and products of a few rows are then much slower."""
 _TOLERANCE = 1e-5
 
 _IS_EXACT: dict[tuple[int, ...], bool] = {}
@@ -58,19 +62,27 @@ def _processor() -> str:
     return listing.read_text("utf-8") if listing.exists() else platform.processor()
 
 
-def faster_head(head: Any) -> Callable[[Tensor], Tensor] | None:
-    """A `forward` for an unembedding, if there is a faster one. On AMD's processors, MKL is slow for a few rows."""
-    is_plain = type(head) is nn.Linear and "forward" not in vars(head) and head.weight.is_contiguous()
-    if not is_plain or "AuthenticAMD" not in _processor() or head.weight.numel() < _WIDE_HEAD:
+def faster_linear(layer: Any, *, is_head: bool = False) -> Callable[[Tensor], Tensor] | None:
+    """A `forward` for a linear layer, if there is a faster one.
+
+    On AMD's processors MKL is slow for a matrix as wide as a vocabulary, and shares a few rows badly between threads.
+    """
+    if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer) or "AuthenticAMD" not in _processor():
         return None
-    return partial(_unembedded, head) if torch.backends.mkldnn.enabled and current_options().fast else None
+    size, is_aligned = layer.weight.numel(), layer.weight.data_ptr() % ALIGNMENT == 0
+    gains = size >= _WIDE_HEAD if is_head else size >= _LARGE_LAYER and is_aligned and torch.get_num_threads() > 1
+    if not (gains and torch.backends.mkldnn.enabled and current_options().fast):
+        return None
+    return partial(_linear, layer, range(1, sys.maxsize) if is_head else _THIN)
 
 
-def _unembedded(head: nn.Linear, x: Tensor) -> Tensor:
-    rows = x.flatten(0, -2)
+def _linear(layer: Any, faster_for: range, x: Tensor) -> Tensor:
     is_plain = not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-    logits = _by_onednn(rows, head.weight.T, head.bias) if is_plain and 0 < len(rows) <= _THIN_ROWS else None
-    return nn.Linear.forward(head, x) if logits is None else logits.unflatten(0, x.shape[:-1])
+    if is_plain and x.numel() // x.shape[-1] in faster_for:
+        matrix = layer.weight if type(layer) is Conv1D else layer.weight.T
+        if (product := _by_onednn(x.reshape(-1, x.shape[-1]), matrix, layer.bias)) is not None:
+            return product.unflatten(0, x.shape[:-1])
+    return type(layer).forward(layer, x)
 
 
 def outgrows_mkl(processor: str) -> bool:

@@ -230,7 +230,7 @@ def test_a_wide_model_runs_a_short_text_apart_from_a_long_one():
 
 
 @needs_onednn
-def test_a_few_rows_are_unembedded_on_onednn_whether_or_not_they_are_put_off(monkeypatch):
+def test_rows_are_unembedded_on_onednn_whether_or_not_they_are_put_off(monkeypatch):
     plain, tokens, used = tiny.plain("llama")[0], torch.arange(5, 17).reshape(2, 6), []
     backend, by_onednn = backend_of(tiny.rehooked("llama")), products._by_onednn
     monkeypatch.setattr(products, "_processor", lambda: "AuthenticAMD")
@@ -245,3 +245,18 @@ def test_a_few_rows_are_unembedded_on_onednn_whether_or_not_they_are_put_off(mon
             torch.testing.assert_close(logits, wanted, atol=1e-5, rtol=1e-4)
     assert used[-2:] == [12, 12]
     assert "forward" not in vars(unwrapped(backend.unembedding))
+
+
+@needs_onednn
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_only_a_few_rows_on_several_threads_take_the_blocks_to_onednn(monkeypatch, family):
+    plain, model = tiny.pair(family)
+    monkeypatch.setattr(products, "_processor", lambda: "AuthenticAMD")
+    monkeypatch.setattr(products, "_LARGE_LAYER", 0)
+    for threads, text, is_used in ((2, "a cat", True), (1, "a cat", False), (2, "a cat " * 14, False)):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        with Operations() as run:
+            ours = read_last(model, [text])
+        assert (len(run.shapes("_linear_pointwise")) >= 4) is is_used
+        torch.testing.assert_close(ours, last_states(plain, model, [text]), atol=1e-4, rtol=1e-4)
+    assert not any("forward" in vars(module) for module in backend_of(model).modules if type(module) is torch.nn.Linear)

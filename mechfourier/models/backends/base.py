@@ -15,7 +15,7 @@ from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.parts import Parts, unwrapped
 from mechfourier.models.backends.prefixes import Prefixes
 from mechfourier.models.backends.torch_internals import all_replaced
-from mechfourier.models.products import faster_head
+from mechfourier.models.products import faster_linear
 
 Hook = tuple[Any, Callable[..., Any]]
 """A TransformerLens hook: a name or a filter of names, and a function of (activation, hook)."""
@@ -86,12 +86,13 @@ class Backend(Parts):
         If only the `needed` positions are read, the last block's output may be anything at the others.
         """
         narrowed = () if needed is None else self._narrowed(needed)
-        return all_replaced([*self._kernels(), *narrowed, *self.fast_unembedding()])
+        return all_replaced([*self._kernels(), *self.fast_linears(self.modules), *narrowed])
 
-    def fast_unembedding(self) -> list[StandIn]:
+    def fast_linears(self, modules: Iterable[nn.Module]) -> list[StandIn]:
+        """The faster products of those of these modules that have one."""
         head = unwrapped(self.unembedding) if self.head in ("causal", "masked") else None
-        forward = None if head is None else faster_head(head)
-        return [] if forward is None else [StandIn(head, "forward", forward)]
+        faster = ((module, faster_linear(module, is_head=module is head)) for module in modules)
+        return [StandIn(module, "forward", forward) for module, forward in faster if forward is not None]
 
     def _kernels(self) -> Iterable[StandIn]:
         return ()

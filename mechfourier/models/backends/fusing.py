@@ -12,6 +12,7 @@ from transformer_lens.hook_points import HookPoint
 
 from mechfourier.models.backends.torch_internals import is_hooked
 from mechfourier.models.families import Family
+from mechfourier.models.products import faster_linear
 
 tanh_gelu = partial(gelu, approximate="tanh")
 """One kernel, where GPT-2 spells it out in eight operations."""
@@ -69,7 +70,7 @@ def split_projections(attention: Any, family: Family, n_heads: int) -> Iterator[
 
 def only_at(linear: nn.Module, needed: Bool[Tensor, "batch pos"]) -> StandIn:
     """Have a linear layer multiply only the vectors at these positions, in each copy of the batch."""
-    return StandIn(linear, "forward", partial(_at_some, linear.forward, needed.flatten()))
+    return StandIn(linear, "forward", partial(_at_some, faster_linear(linear) or linear.forward, needed.flatten()))
 
 
 def _at_some(usual: Callable[[Tensor], Tensor], needed: Tensor, x: Tensor) -> Tensor:
