@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import Condition, Point, Positions, Rewiring
+from mechfourier.core.edit import Change, Condition, Point, Positions, Rewiring, edits_in
 from mechfourier.core.options import current_options
 from mechfourier.engine.check import Check, ShortcutError
-from mechfourier.engine.pushes import following
+from mechfourier.engine.pushes import Moves, following, noting_moves
+from mechfourier.engine.reuse import keep, recalled
 from mechfourier.engine.shortcuts import Plan, token_budget
 from mechfourier.engine.stacking import Entry, Recording, Stack, entry_of, recording
 from mechfourier.models.backends import Backend
@@ -54,11 +55,13 @@ class Track:
     Attributes:
         tokens: How many positions one copy of it takes.
         packing: How its rows share their prefixes, or nothing if each is whole.
+        key: What later runs can find it under, if they can.
     """
 
     inputs: Pass
     tokens: int
     packing: str = ""
+    key: Hashable = None
     recorded: Recording = field(default_factory=dict)
 
 
@@ -96,6 +99,11 @@ class Batch(ABC):
         self.check: Check | None = None
         self.intact: Tensor | LazyLogits | None = None
         self.known = Known(lambda position: [dataset.indices_of(position, row) for row in rows])
+
+    @property
+    def key(self) -> Hashable:
+        """The same for two batches that hold the same, or None if nothing of this one is to be reused."""
+        return None
 
     @abstractmethod
     def last_row(self) -> "Batch":
@@ -135,13 +143,12 @@ class Batch(ABC):
     ) -> Iterator[tuple[Name, Reading]]:
         intact = [name for name, condition in conditions.items() if not condition]
         changed = {name: condition for name, condition in conditions.items() if condition}
+        track.recorded = track.recorded or recalled(self.backend, track.key) or {}
         entries = self._entries(track, changed, wanted, recording_is_free=bool(intact))
         if intact or any(entry.layer > len(track.recorded) for entry in entries.values()):
-            with recording(self.backend, track.recorded) if self.plan.resumes else nullcontext():
-                (reading,) = self._run_stack(track, {None: ()}, [Entry()], wanted, is_recorded=self.plan.resumes)
-            self._hold_to_plain(_Shortcuts(track.packing), (), wanted, reading)
+            reading = self._run_intact(track, wanted)
             yield from ((name, reading) for name in intact)
-        follow = following(lambda real: self._run_stack(track, {None: real}, [Entry()], wanted))
+        follow = following(partial(self.moves_under, track))
         for names in self._groups(track, changed, entries):
             stacked = {name: follow(changed[name]) for name in names}
             readings = self._run_stack(track, stacked, [entries[name] for name in names], wanted)
@@ -150,6 +157,28 @@ class Batch(ABC):
                     shortcuts = _Shortcuts(track.packing, stacked=copy > 0, late=entries[name].layer > 0)
                     self._hold_to_plain(shortcuts, changed[name], wanted, reading)
             yield from zip(names, readings, strict=True)
+
+    def _run_intact(self, track: Track, wanted: _Wanted) -> Reading:
+        """It is recorded for the conditions that join late, and it joins late itself once that is done."""
+        backend, entry = self.backend, Entry()
+        if self.plan.resumes and len(track.recorded) == backend.n_layers:
+            (reading,) = self._run_stack(track, {None: ()}, [entry := entry_of(backend, (), wanted.points)], wanted)
+        else:
+            with recording(backend, track.recorded) if self.plan.resumes else nullcontext():
+                (reading,) = self._run_stack(track, {None: ()}, [entry], wanted, narrows=not self.plan.resumes)
+            keep(backend, track.key, track.recorded, len(track.recorded) * backend.d_model * track.tokens)
+        self._hold_to_plain(_Shortcuts(track.packing, late=entry.layer > 0), (), wanted, reading)
+        return reading
+
+    def moves_under(self, track: Track, real: tuple[Change, ...]) -> Moves:
+        """What a condition adds at each point that it edits. Its run ends at the last of those."""
+        key = track.key and (track.key, real)
+        if (moves := recalled(self.backend, key)) is None:
+            noting, moves = noting_moves(real)
+            points = list({point for edit in edits_in(real) for point in edit.points})
+            self._run_stack(track, {None: noting}, [Entry()], _Wanted(points, False), narrows=False)
+            keep(self.backend, key, moves, sum(x.numel() for x in moves.values()))
+        return moves
 
     def _hold_to_plain(self, shortcuts: _Shortcuts, condition: Condition, wanted: _Wanted, reading: Reading) -> None:
         if self.check is None or not any(shortcuts) or not self.check.is_due(shortcuts, condition):
@@ -196,7 +225,7 @@ class Batch(ABC):
         entries: list[Entry],
         wanted: _Wanted,
         *,
-        is_recorded: bool = False,
+        narrows: bool = True,
     ) -> list[Reading]:
         backend, one, copies = self.backend, track.inputs, len(conditions)
         stack = Stack(backend, one, list(conditions.values()), entries, track.recorded)
@@ -204,7 +233,7 @@ class Batch(ABC):
         layout: Layout | None = None
         places = torch.empty(0)
 
-        def keep(point: Point, x: Tensor) -> None:
+        def hold(point: Point, x: Tensor) -> None:
             nonlocal layout, places
             if layout is None:
                 layout = one.layout_for(x)
@@ -213,9 +242,9 @@ class Batch(ABC):
 
         if isinstance(wanted.logits, Tensor) and one.scored is not None:
             one = replace(one, scored=one.scored.masked_scatter(one.scored, wanted.logits))
-        readers = {point: partial(keep, point) for point in wanted.points}
+        readers = {point: partial(hold, point) for point in wanted.points}
         options: dict[str, Any] = {"edits": stack.changes()}
-        if not is_recorded:  # A later run may want other positions of the recording.
+        if narrows:  # What is kept of a pass may later be wanted at other positions.
             options["needed"] = self._needed(one, conditions.values(), wanted)
         outputs: Sequence[Tensor | LazyLogits] = [torch.empty(0)] * copies
         try:

@@ -16,6 +16,7 @@ from mechfourier.data.spelling import Spelling
 from mechfourier.engine.batch import Batch, Name
 from mechfourier.engine.check import Check, ShortcutError
 from mechfourier.engine.processes import failing_together, from_every_process, is_shared, my_batches, require_same_work
+from mechfourier.engine.reuse import forget
 from mechfourier.engine.shortcuts import PLAIN, Plan, plan_for
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends import Backend
@@ -160,6 +161,7 @@ class Dataset(ABC, Generic[OwnBatch]):
                     except (RuntimeError, MemoryError) as error:
                         if not is_out_of_memory(error) or (len(rows) == 1 and not plan.stacks):
                             raise
+                        forget()
                         most = most if plan.stacks else len(rows) // 2
                         plan = replace(plan, stacks=False)
                     else:

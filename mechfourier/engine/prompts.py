@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Self
 
@@ -16,6 +16,7 @@ from mechfourier.data.prefix_tree import even_runs, new_tokens
 from mechfourier.data.tokenizing import pad
 from mechfourier.engine.batch import Batch, Track
 from mechfourier.engine.dataset import Dataset
+from mechfourier.engine.reuse import keep, recalled
 from mechfourier.engine.shortcuts import PLAIN, Plan, padded_batches, token_budget
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.prefixes import Packing, Prefixes, Rows, tree_size
@@ -143,6 +144,15 @@ class PromptBatch(Batch):
             longer._shared = _SharedStarts(self.dataset, self.rows, PLAIN)
         return longer
 
+    @property
+    def key(self) -> Hashable:
+        if not self.plan.trims:
+            return None
+        prompts, named = self.dataset, self.plan.own_positions - {"all"}
+        places = frozenset((own, row, *prompts.indices_of(own, row)) for own in named for row in self.rows)
+        examples = [prompts.origin[row] for row in self.rows]
+        return *zip(examples, map(tuple, self._tokens), map(tuple, self.after), strict=True), places, self._is_followed
+
     def last_row(self) -> "PromptBatch":
         alone = self.dataset.batch(self.rows[-1:], PLAIN, self.positions)
         return alone.followed_by(self.after[-1:]) if self._is_followed else alone
@@ -153,18 +163,18 @@ class PromptBatch(Batch):
             return self._kept("whole", self._whole)
         # Keys and values are worth keeping only if another pass will use them.
         reused = self.plan.several or self._is_followed
-        if self.plan.changes_prefixes(condition) or not (reused or self._shared.is_open):
+        if self.plan.changes_prefixes(condition) or not (reused or "opened" in vars(self._shared)):
             if prefixes.packs:
                 return self._kept("together", partial(self._packed, prefixes.together))
             if self.plan.changes_prefixes(condition):
                 return self._kept("whole", self._whole)
-        self._shared.open()
-        return self._kept("tails", partial(self._packed, prefixes.continued))
+        return self._kept("tails", partial(self._packed, self._shared.opened.continued))
 
     def _kept(self, name: str, make: Callable[[], Pass]) -> Track:
         if name not in self._tracks:
             inputs = make()
-            self._tracks[name] = Track(inputs, inputs.main.numel(), packing="" if name == "whole" else name)
+            key = self.key and (self.key, name, None if name == "whole" else self._shared.key)
+            self._tracks[name] = Track(inputs, inputs.main.numel(), "" if name == "whole" else name, key)
         return self._tracks[name]
 
     def _whole(self) -> Pass:
@@ -198,28 +208,37 @@ class _SharedStarts:
 
     def __init__(self, prompts: Prompts, rows: list[int], plan: Plan) -> None:
         self._prompts, self._rows, self._plan = prompts, rows, plan
-        self.is_open = False
 
     @cached_property
     def lengths(self) -> list[int]:
         return [self._prompts.shared_length(self._plan, row) for row in self._rows]
 
     @cached_property
+    def key(self) -> tuple[tuple[tuple[int, ...], ...], int, int, bool]:
+        """All that decides how they are packed: the arguments of `Prefixes`."""
+        whole = [self._prompts.rows[row] for row in self._rows]
+        starts = tuple(tuple(prompt[:length]) for prompt, length in zip(whole, self.lengths, strict=True))
+        tail_length = math.ceil((sum(map(len, whole)) - sum(self.lengths)) / len(whole))
+        return starts, tail_length, token_budget(self._prompts.backend), self._plan.several
+
+    @cached_property
     def prefixes(self) -> Prefixes | None:
         if self._plan.prefixes is None or min(self.lengths) == 0:
             return None
-        whole = [self._prompts.rows[row] for row in self._rows]
-        starts = [prompt[:length] for prompt, length in zip(whole, self.lengths, strict=True)]
-        tail_length = math.ceil((sum(map(len, whole)) - sum(self.lengths)) / len(whole))
-        backend = self._prompts.backend
-        return self._plan.prefixes(backend.model, starts, tail_length, token_budget(backend), reused=self._plan.several)
+        starts, tail_length, budget, reused = self.key
+        return self._plan.prefixes(self._prompts.backend.model, starts, tail_length, budget, reused=reused)
 
-    def open(self) -> None:
-        """Run each prefix until the last layer has its keys and values."""
-        backend = self._prompts.backend
-        if self.prefixes is not None and not self.is_open:
-            for packing in self.prefixes.openings(backend.dtype, backend.device):
-                layout = Layout(packing.index, packing.index + 1, torch.full_like(packing.index, SHARED))
-                inputs = Pass(packing.tokens, packing.options, layout, shortcuts=True)
-                read(backend, inputs, {Point("attn", backend.n_layers - 1): lambda _: None})
-            self.is_open = True
+    @cached_property
+    def opened(self) -> Prefixes:
+        """The prefixes, each run until the last layer has its keys and values."""
+        backend, tokens = self._prompts.backend, 0
+        if (prefixes := recalled(backend, self.key)) is not None:
+            return prefixes
+        assert self.prefixes is not None
+        for packing in self.prefixes.openings(backend.dtype, backend.device):
+            layout = Layout(packing.index, packing.index + 1, torch.full_like(packing.index, SHARED))
+            inputs = Pass(packing.tokens, packing.options, layout, shortcuts=True)
+            read(backend, inputs, {Point("attn", backend.n_layers - 1): lambda _: None})
+            tokens += packing.tokens.numel()
+        keep(backend, self.key, self.prefixes, 2 * backend.n_layers * backend.d_model * tokens)
+        return self.prefixes

@@ -34,20 +34,21 @@ class Push(Edit):
         return replace(cls(**vars(real), real=real, turn=turn), function=pushed, label="a random push")
 
 
-def following(run: Callable[[Condition], object]) -> Callable[[Condition], Condition]:
-    """A function that makes a condition's pushes follow the real run. `run` runs any condition on the same pass."""
+def noting_moves(real: Condition) -> tuple[Condition, Moves]:
+    """A condition that does the same, and the moves that it notes as it runs."""
+    moves: Moves = {}
 
-    @lru_cache(maxsize=1)  # The draws of one condition come one after another.
-    def moves_under(real: tuple[Change, ...]) -> Moves:
-        moves: Moves = {}
+    def noted(edit: Edit, x: Tensor, point: Point, *more: Any) -> Tensor:
+        new = _changed(edit, x, point, *more)
+        moves[edit, point] = new - widened(x)
+        return new
 
-        def noted(edit: Edit, x: Tensor, point: Point, *more: Any) -> Tensor:
-            new = _changed(edit, x, point, *more)
-            moves[edit, point] = new - widened(x)
-            return new
+    return [replace(own, function=partial(noted, own)) if isinstance(own, Edit) else own for own in real], moves
 
-        run([replace(own, function=partial(noted, own)) if isinstance(own, Edit) else own for own in real])
-        return moves
+
+def following(find_moves: Callable[[tuple[Change, ...]], Moves]) -> Callable[[Condition], Condition]:
+    """A function that makes a condition's pushes follow the real run, whose moves are found on the same pass."""
+    moves_under = lru_cache(maxsize=1)(find_moves)  # The draws of one condition come one after another.
 
     def follow(condition: Condition) -> Condition:
         if sum(len(own.points) for own in condition if isinstance(own, Push)) < 2:

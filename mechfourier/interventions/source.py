@@ -20,6 +20,7 @@ from mechfourier.engine.answers import ProblemSet
 from mechfourier.engine.check import Check
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.prompts import PromptBatch, Prompts
+from mechfourier.engine.reuse import MOST_VALUES, keep, recalled
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.scoring import INTACT, score
 from mechfourier.engine.shortcuts import PLAIN, plan_for
@@ -41,6 +42,10 @@ class _States:
     rows: Int[Tensor, " vector"]
     owners: Owners
     _found: WeakKeyDictionary[Owners, dict[Any, Any]] = field(default_factory=WeakKeyDictionary)
+
+    @property
+    def size(self) -> int:
+        return sum(x.numel() for x in self.vectors.values())
 
     def for_target(self, point: Point, rows: Tensor, owners: Owners, positions: Positions) -> tuple[Tensor, Tensor]:
         """The vector for each of a target's, and whether there is one: a token that is generated later has none."""
@@ -151,10 +156,23 @@ class Source:
             theirs.check = Check(self._backend)
             if isinstance(theirs, PromptBatch):
                 theirs = theirs.followed_by(batch.after if isinstance(batch, PromptBatch) else [()] * len(rows))
-            reading = theirs.run(points=[*points.union(have.vectors if have else ())], logits=False)
+            paired[self._key] = self._read(theirs, points.union(have.vectors if have else ()))
+
+    def _read(self, theirs: PromptBatch | SampleBatch, points: set[Point]) -> _States:
+        """A source that is asked again for other layers is read in all of them, since a search will go on asking."""
+        backend, key = self._backend, theirs.key and (theirs.key, self._key)
+        if (earlier := recalled(backend, key)) is not None:
+            if points <= (states := earlier[0]).vectors.keys():
+                return states
+            if 4 * backend.n_layers * states.size <= MOST_VALUES * len(states.vectors):
+                sites = {point.site for point in (*points, *states.vectors)}
+                points |= {point for point in backend.points(sites) if backend.hook_name(point)}
+        reading = theirs.run(points=list(points), logits=False)
         assert reading.layout is not None
         owners = reading.layout.owners(self._positions)
-        paired[self._key] = _States(reading.states, owners.rows, owners)
+        states = _States(reading.states, owners.rows, owners)
+        keep(backend, key, (states, self._given), states.size)  # Holding the data keeps its id taken.
+        return states
 
     @cached_property
     def _data(self) -> Any:

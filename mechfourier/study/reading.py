@@ -132,7 +132,7 @@ class Reader:
         return replace(every.take(wanted.nonzero()[:, 0].tolist()), logits=logits)
 
     def _one_by_one(self, runnable: Runnable, batch: Batch, conditions: Mapping[Any, Condition]) -> Iterator[Batch]:
-        follow = following(lambda real: forward(runnable.backend, runnable.track(real).inputs, edits=real))
+        follow = following(lambda real: runnable.moves_under(runnable.track(real), real))
         for name, given in conditions.items():
             runnable.track(given)  # Its prefixes run now, outside the graph.
             condition = follow(given)

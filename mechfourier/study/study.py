@@ -15,6 +15,7 @@ from mechfourier.core.stats import evenly_spaced
 from mechfourier.core.verdicts import check_controls
 from mechfourier.data.spelling import Numbers, Spelling
 from mechfourier.engine.answers import competence_notes, spelling_notes
+from mechfourier.engine.reuse import reusing
 from mechfourier.engine.scoring import INTACT
 from mechfourier.engine.states import Activations, mean_states
 from mechfourier.engine.views import pictures_of
@@ -179,6 +180,13 @@ class Study:
     def bare(self) -> AbstractContextManager[None]:
         """Within this `with` block, no intervention and no hook acts on the model."""
         return suspended(self.parts)
+
+    def reusing(self) -> AbstractContextManager[None]:
+        """Within this `with` block, sweeps of the same problems share their prefixes, intact pass and patches' sources.
+
+        At most 1 GB is kept. Change no weight of the model meanwhile.
+        """
+        return reusing()
 
     def bind(self, condition: Any) -> list[Change]:
         """A condition as the changes that it makes to this model. They can stand wherever a condition can.

@@ -1,6 +1,7 @@
 """Scoring conditions, and then drawing their controls in rounds."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from mechfourier.core.verdicts import UNDECIDED, Contest, check_controls, draw_i
 from mechfourier.engine.answers import ProblemSet
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.losses import UNLABELLED
+from mechfourier.engine.reuse import reusing
 from mechfourier.engine.scoring import INTACT, Scores, notes_on, score
 from mechfourier.interventions.controls import Draws
 from mechfourier.interventions.patch_from import patch_from
@@ -74,7 +76,13 @@ class Weighing:
         self._contests: dict[Any, Contest] = {}
 
     def run(self) -> Evidence:
-        self._score_real()
+        # Each round meets the same batches, and if the draws take every row, so do the real conditions.
+        with reusing() if self._tested and self._is_whole else nullcontext():
+            self._score_real()
+            with reusing():
+                return self._evidence()
+
+    def _evidence(self) -> Evidence:
         scores = {name: self._derived(name, self._scores[name], self._scores[INTACT]) for name in self._trials}
         baselines = {name: self._against(name, self._asked.baseline) for name in self._trials}
         for name, trial in list(self._trials.items())[1:]:
