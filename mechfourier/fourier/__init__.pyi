@@ -1,5 +1,7 @@
 # The public names. __init__.py imports each from here on first use.
 
+from .accounts.experiment import neuron_accounts as neuron_accounts
+from .accounts.result import NeuronAccounts as NeuronAccounts
 from .filters.ablation import Ablation as Ablation
 from .filters.ablation import ablate as ablate
 from .filters.bands import high_pass as high_pass

@@ -1,0 +1,1 @@
+"""What a circuit's neurons compute, and whether waves or lookup tables account for them."""

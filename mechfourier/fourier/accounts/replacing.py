@@ -1,0 +1,98 @@
+"""The contest by intervention: the neurons are replaced by each account's fit, with as many terms."""
+
+from collections.abc import Mapping
+from itertools import product
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mechfourier.core.edit import Edit, Owners, Point
+from mechfourier.core.stats import rate_columns, ratio_columns
+from mechfourier.core.verdicts import judged, untested
+from mechfourier.fourier.accounts.fits import Values, best_terms, fit
+from mechfourier.fourier.accounts.terms import Terms
+from mechfourier.study import INTACT, Draws, Evidence, Study, Trial
+
+_TERMS = (1, 2, 4, 8, 16)
+_ENOUGH = 0.8  # The accounts are compared at the fewest terms with which one of them keeps this share.
+_MEANS = "waves", 0  # No terms leave the constant.
+
+
+def contest(
+    accounts: dict[str, Terms], neurons: pd.DataFrame, values: Values, choosing: Study, testing: Study, controls: int
+) -> tuple[dict[str, Any], list[str]]:
+    """The tables `kept`, `layers` and `test` of the result, and the notes on them."""
+    chosen = {name: best_terms(terms, values, _TERMS[-1]) for name, terms in accounts.items()}
+
+    def replaced(name: str, size: int, layer: int | None = None, shuffle: torch.Generator | None = None) -> Edit:
+        known = values if shuffle is None else values[torch.randperm(accounts[name].fitted, generator=shuffle)]
+        own = neurons if layer is None else neurons[neurons["layer"] == layer]
+        return _replacement(own, fit(accounts[name], chosen[name][own.index, :size], known[:, own.index]))
+
+    def shuffles(draws: Draws) -> dict[str, list[Edit]]:
+        return {"shuffled operands": draws.each("shuffle", lambda own: replaced(*leader, shuffle=own))}
+
+    sizes, layers = list(product(accounts, _TERMS)), sorted(set(neurons["layer"]))
+    edits: dict[Any, Any] = {own: replaced(*own) for own in [_MEANS, *sizes]}
+    surveyed = _weighed(choosing, edits, 0)
+    keeps = {own: _kept(surveyed, own)["keeps"] for own in sizes}
+    size = min((own[1] for own in sizes if keeps[own] >= _ENOUGH), default=_TERMS[-1])
+    leader, rival = sorted(product(accounts, [size]), key=keeps.__getitem__, reverse=True)
+
+    generator = torch.Generator().manual_seed(testing.seed)
+    edits |= {(own, "shuffled"): replaced(*own, shuffle=generator) for own in sizes}
+    edits |= {(own, layer): replaced(*own, layer) for own, layer in product([_MEANS, leader, rival], layers)}
+    tested = _weighed(testing, edits | {leader: Trial(edits[leader], shuffles)}, controls)
+    kept = pd.DataFrame(sizes, columns=["account", "terms"]).join(pd.DataFrame(_kept(tested, own) for own in sizes))
+    kept["parameters"] = len(neurons) * (1 + 3 * kept["terms"])
+    kept["shuffled"] = [_kept(tested, (own, "shuffled"))["keeps"] for own in sizes]
+    alone = [
+        {"layer": layer, "account": name, **_kept(tested, ((name, size), layer), (_MEANS, layer))}
+        for layer, name in product(layers, accounts)
+    ]
+    test = {"account": leader[0], "terms": size, "pairs": len(testing), **_kept(tested, leader)}
+    test |= ratio_columns("lead", _gain(tested, leader, rival), _gain(tested, INTACT, _MEANS))
+    test |= {"means_accuracy": float(tested.scores[_MEANS].hits.mean())} | judged(tested.contests).get(
+        leader, untested()
+    )
+    return {"kept": kept, "layers": pd.DataFrame(alone), "test": pd.DataFrame([test])}, tested.notes
+
+
+def _replacement(neurons: pd.DataFrame, values: Values) -> Edit:
+    """Gives these neurons, in each problem, its row of `values`."""
+    layers, units = torch.tensor(neurons.to_numpy()).T
+
+    def put(x: Tensor, point: Point, owners: Owners) -> Tensor:
+        here = layers == point.layer
+        return x.index_copy(-1, units[here].to(x.device), values[owners.examples.cpu()][:, here].to(x))
+
+    points = tuple(Point("neuron", layer) for layer in layers.unique().tolist())
+    return Edit(points, put, "last", "neurons at their fits", examples=len(values))
+
+
+def _log_odds(logits: Tensor, targets: Tensor) -> Tensor:
+    """Of the right token. Unlike its loss, this does not level off while the answer is still right."""
+    right = targets.to(logits.device)[:, None]
+    return logits.gather(1, right)[:, 0] - logits.scatter(1, right, -torch.inf).logsumexp(1)
+
+
+def _weighed(study: Study, edits: Mapping[Any, Edit | Trial], controls: int) -> Evidence:
+    trials = {name: own if isinstance(own, Trial) else Trial(own, controls=False) for name, own in edits.items()}
+    options: dict[str, Any] = {"controls": controls, "control_examples": None, "label": "Replacing neurons"}
+    return study.weigh(trials, metric=_log_odds, direction="rise", baseline=_MEANS, **options)
+
+
+def _gain(evidence: Evidence, name: Any, over: Any) -> Tensor:
+    return evidence.scores[name]["metric"] - evidence.scores[over]["metric"]
+
+
+def _kept(evidence: Evidence, name: Any, means: Any = _MEANS) -> dict[str, float]:
+    """The log odds `at_stake` with the means, and the share that a condition `keeps`, if any clearly are."""
+    lost = _gain(evidence, INTACT, means)
+    stake = ratio_columns("at_stake", lost)
+    keeps = ratio_columns(
+        "keeps", _gain(evidence, name, means), lost if stake["at_stake_low"] > 0 else lost * torch.nan
+    )
+    return keeps | rate_columns("accuracy", evidence.scores[name].hits) | {"at_stake": stake["at_stake"]}
