@@ -210,7 +210,8 @@ def _frames(samples: ArrayLike) -> np.ndarray:
     if given.dtype in (np.int16, np.int32):  # As scipy reads a WAV file.
         frames /= -float(np.iinfo(given.dtype).min)
     elif given.dtype == np.uint8:  # At 8 bits, silence is 128.
-        frames = frames / 128 - 1
+        frames /= 128
+        frames -= 1
     channels_first = frames.ndim == 2 and len(frames) < frames.shape[1]
     return frames.T if channels_first else frames
 

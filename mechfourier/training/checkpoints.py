@@ -186,7 +186,7 @@ def emergence(
 
     [last] = steps(series[-1], detect=detect)
     followed = given or last["outliers"] or last["most_damaging"]
-    tuned = {"seeds": seeds, "settings": finetuning, "controls": 0, "tokenizer": tokenizer, "device": device}
+    tuned = partial(finetune_and_remove, dims=followed, seeds=seeds, settings=finetuning, controls=0, device=device)
     found, signs, learning, tables, scores, notes = [], [], [], [], [], []
     for index, entry in enumerate(progress(series, "Checkpoints")):
         labels = {"checkpoint": entry.label, "step": entry.step}
@@ -197,7 +197,7 @@ def emergence(
         table = pd.DataFrame([labels | row for row in rows]).drop(columns="method")
         if task is not None:
             folder = run.folder / f"finetuned-{index}"
-            scored = finetune_and_remove(entry.source, task, folder, dims=followed, revision=entry.revision, **tuned)
+            scored = tuned(entry.source, task, folder, revision=entry.revision, tokenizer=tokenizer)
             table = with_scores(table, scored)
             scores.append(scored.table.assign(**labels))
             notes += [f"{entry.label}: {note}" for note in scored.notes]

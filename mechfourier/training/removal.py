@@ -118,7 +118,7 @@ def finetune_and_remove(
         plain = new_classifier(name, revision, task, seed if settings.head_seed is None else settings.head_seed)
         arguments = settings.arguments(folder, seed, device)
         train_classifier(plain, preprocessor, task.train, arguments, dims if before else [], settings.head_only)
-        trained, found = load(plain, tokenizer=preprocessor, device=arguments.device), defaultdict(list)
+        trained, found = load(plain, tokenizer=preprocessor, device=arguments.device), defaultdict[str, Rows](list)
         with patched(trained, zero_dims(dims)) if before else nullcontext():
             for split, data in task.evaluation.items():
                 scorer = Scorer(Study(trained, data, seed=seed), task.metrics, dims, controls)

@@ -10,7 +10,7 @@ from plotly.graph_objects import Figure
 from mechfourier.core.errors import InputError
 from mechfourier.core.reading import ANY_OTHER
 from mechfourier.core.result import Result
-from mechfourier.core.verdicts import FOUND, UNTESTED, VERDICT_COLUMNS
+from mechfourier.core.verdicts import FOUND, UNTESTED, VERDICT_COLUMNS, listed
 from mechfourier.outliers.dimensions.trials import NONE, RANDOM, name_of_all, removal_verdicts, spoken
 from mechfourier.plots import charts
 from mechfourier.plots.evidence import beside_draws
@@ -40,6 +40,7 @@ class RemovalTable(Result):
         "none": ("label", "The score of the intact model."),
         "together": ("label", "The score without all the dimensions."),
         "random": ("label", "The score without as many random dimensions."),
+        "found": ("label", "The removals that beat both their controls in every seed."),
         ANY_OTHER: ("label", "The score with this removed."),
     }
 
@@ -68,6 +69,11 @@ class RemovalTable(Result):
         if learnt:
             tested = firsts[firsts["task"].isin(learnt) & (firsts["removed"] == everything)]
             sentences.append(removal_verdicts(tested, [f"the removal in {task}" for task in learnt]))
+        if len(self.worst_layers):
+            worst = self.worst_layers[self.worst_layers["verdict"] == FOUND].groupby("removed", sort=False)["layer"]
+            layers = {name: sorted(set(map(int, own))) for name, own in worst}
+            where = listed(f"{spoken(name)} in layer {' or '.join(map(str, own))}" for name, own in layers.items())
+            sentences.append(f"In one layer alone, some run beats its controls for {where or 'no removal'}.")
         return " ".join(sentences)
 
     def overview(self) -> pd.DataFrame:
@@ -75,6 +81,8 @@ class RemovalTable(Result):
         table = self._headline()
         cells = [_percent(row.score, row.spread) for row in table.itertuples()]
         wide = table.assign(cell=cells).pivot_table("cell", "measure", "removed", aggfunc="first", sort=False)
+        found = table[table["verdict"] == FOUND].groupby("measure")["removed"].agg(", ".join)
+        wide["found"] = [found.get(measure, "") for measure in wide.index]
         return wide.rename_axis(columns=None).reset_index()
 
     def figure(self) -> Figure:
