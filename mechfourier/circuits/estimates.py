@@ -52,7 +52,8 @@ def _of_few(pairs: Pairs, points: tuple[Point, ...]) -> Estimates:
         items = {(position, point): own.by_row(own[point]) for position, own in parts.items() for point in points}
         return Tally(rows=gaps(batch), items=items)
 
-    theirs = pairs.sources.study.total(on_sources, **where, label="Reading the sources")
+    with pairs.sources.study.bare():  # As a patch reads them.
+        theirs = pairs.sources.study.total(on_sources, **where, label="Reading the sources")
 
     def on_problems(batch: Batch) -> Tally:
         changes = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -36,14 +37,14 @@ class Pairs:
     """Each prompt goes on with the tokens that both answers start with, so that its next token tells them apart.
 
     Attributes:
-        theirs: Each source's answer token.
-        ours: Each problem's own.
+        tokens: The tokens whose logits make each pair's gap.
+        weights: What each of those logits counts for.
     """
 
     problems: Side
     sources: Side
-    theirs: Int[Tensor, " pair"]
-    ours: Int[Tensor, " pair"]
+    tokens: Int[Tensor, "pair token"]
+    weights: Float[Tensor, "pair token"]
 
     def __len__(self) -> int:
         return len(self.problems.study)
@@ -57,9 +58,11 @@ class Pairs:
         return replace(self, problems=problems, sources=sources)
 
     def gap(self, logits: Tensor, _targets: Tensor, rows: Tensor) -> Float[Tensor, " row"]:
-        """The logit of the source's answer, less that of the problem's own."""
-        each = range(len(rows))
-        return logits[each, self.theirs[rows]] - logits[each, self.ours[rows]]
+        """The logit of the source's answer less that of the problem's own, or one wave's part in that."""
+        return (logits.gather(1, self.tokens[rows].to(logits.device)) * self.weights[rows].to(logits)).sum(1)
+
+    def follows(self, logits: Tensor, _targets: Tensor, rows: Tensor) -> Bool[Tensor, " row"]:
+        return logits.argmax(-1).cpu() == torch.tensor(self.sources.study.data.answers)[rows]
 
 
 def span_name(position: Position) -> str:
@@ -67,7 +70,9 @@ def span_name(position: Position) -> str:
     return str(position) if position in ("last", "all") else f"at {position}"
 
 
-def lined_up(model: Any, problems: Any, sources: Any, positions: Any, numbers: Numbers, seed: int) -> Pairs:
+def lined_up(
+    model: Any, problems: Any, sources: Any, positions: Any, numbers: Numbers, seed: int, period: float | None = None
+) -> Pairs:
     if not isinstance(problems, Problems) or not isinstance(sources, Problems):
         raise InputError("A trace takes two mf.Problems: the problems, and for each a source with another answer.")
     if len(problems) != len(sources) or not len(problems):
@@ -88,7 +93,26 @@ def lined_up(model: Any, problems: Any, sources: Any, positions: Any, numbers: N
         named = {span_name(position): own for position, own in spans.items() if position not in ("last", "all")}
         sides.append(Side(Study(model, Problems.from_tokens(rows, tokens[-1], spans=named), seed=seed), spans))
     _check_sizes(sides[0].spans, sides[1].spans)
-    return Pairs(sides[0], sides[1], torch.tensor(tokens[1]), torch.tensor(tokens[0]))
+    both = torch.tensor(tokens).T
+    if period is None:
+        return Pairs(sides[0], sides[1], both, torch.tensor([-1.0, 1.0]).expand(both.shape))
+    ids = torch.tensor(studies[0].numbers.token_ids)
+    return Pairs(sides[0], sides[1], ids.expand(len(both), -1), _wave_weights(both, ids, period))
+
+
+def _wave_weights(answers: Int[Tensor, "pair 2"], ids: Int[Tensor, " n"], period: Any) -> Float[Tensor, "pair n"]:
+    """Fit one wave to the numbers' logits, and take its height at the source's answer less that at the problem's."""
+    if not isinstance(period, Real) or not 2 <= period <= len(ids):
+        raise InputError(f"period={period!r} must be a number from 2 to {len(ids)}, the size of the number space.")
+    if not torch.isin(answers, ids).all():
+        raise InputError("period= needs answers whose first differing tokens are all in the number space.")
+    angles = 2 * torch.pi * torch.arange(len(ids), dtype=torch.float64) / float(period)
+    waves = torch.stack([angles.cos(), angles.sin()], dim=1)
+    waves -= waves.mean(0)
+    ours, theirs = waves[(answers.T[..., None] == ids).int().argmax(-1)]
+    if torch.allclose(ours, theirs):
+        raise InputError(f"The wave of period {period:g} is the same at both answers of every pair. Give other pairs.")
+    return ((theirs - ours) @ torch.linalg.pinv(waves, rtol=1e-7)).float()
 
 
 def _shared_length(ours: Sequence[int], theirs: Sequence[int], row: int) -> int:

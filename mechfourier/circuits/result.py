@@ -69,7 +69,8 @@ class Trace(Result):
         top = self.table.dropna(subset=measure).head(_NAMED)
         effects = [f"{name} ({value:.0%})" for name, value in zip(self._names(top), top[measure], strict=True)]
         how = "Patched one at a time" if measure == "recovery" else "By estimate"
-        opening = f"{how}, the {self.provenance['over']} that move the answer most towards or from the source's are"
+        moved = f"the wave of period {period:g}" if (period := self.provenance.get("period")) else "the answer"
+        opening = f"{how}, the {self.provenance['over']} that move {moved} most towards or from the source's are"
         return " ".join([f"{opening} {listed(effects)}.", *self._circuit_sentences()])
 
     def overview(self) -> pd.DataFrame:

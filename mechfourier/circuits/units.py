@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from mechfourier.circuits.pairs import Position
+from mechfourier.circuits.pairs import Pairs, Position, span_name
 from mechfourier.core.edit import Indices, Point
 from mechfourier.core.errors import check_choice
 from mechfourier.data import Problems
@@ -14,6 +14,7 @@ from mechfourier.interventions import patch_from
 from mechfourier.study import Draws, Intervention, Parts
 
 SITES = {"heads": "head", "neurons": "neuron", "layers": None}
+UNIT = ["layer", "unit", "position"]
 _FEWEST_SETS = 20  # The real set, and the 19 draws that one verdict needs.
 
 
@@ -38,7 +39,7 @@ def patches(
 ) -> list[Intervention]:
     """The interventions that give some rows of the table their sources' values."""
     grouped: dict[tuple[str, int, Position], list[int]] = {}
-    for layer, unit, position in units[["layer", "unit", "position"]].itertuples(index=False):
+    for layer, unit, position in units[UNIT].itertuples(index=False):
         grouped.setdefault((SITES[over] or unit, layer, position), []).append(unit)
     return [
         patch_from(sources, sites=site, layers=layer, positions=name_of(position), units=own if SITES[over] else None)
@@ -46,8 +47,13 @@ def patches(
     ]
 
 
+def patches_in(pairs: Pairs, over: str, units: pd.DataFrame) -> list[Intervention]:
+    return patches(units, over, pairs.sources.study.data, span_name)
+
+
 def random_sets(table: pd.DataFrame, chosen: pd.DataFrame, draws: Draws) -> list[pd.DataFrame]:
     """As many random units at the same positions: of the same layers, or of all where those have too few."""
+    chosen = table.reset_index().merge(chosen[UNIT]).set_index("index")
     for keys in (["layer", "position"], "position"):
         pools, real = (own.groupby(keys, sort=False).groups for own in (table, chosen))
         groups = [(list(pools[key]), len(own), list(own)) for key, own in real.items()]

@@ -1,9 +1,12 @@
 """`mf.trace` against hooks on plain Hugging Face models, one pair at a time; on a planted circuit; and on nulls."""
 
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformer_lens.patching import get_act_patch_attn_head_out_all_pos
 
 import mechfourier as mf
 from mechfourier.circuits.search import recovery_by_size, smallest_enough
@@ -79,6 +82,30 @@ def test_estimates_and_recoveries_equal_hooks_written_by_hand(make, family, over
         assert row.Index >= 4 or row.recovery == pytest.approx(recovery, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [partial(tiny.loaded, "llama"), partial(tiny.folded, "llama"), tiny.toy],
+    ids=["loaded", "folded", "built"],
+)
+def test_recoveries_equal_transformer_lens_own_patches(make):
+    """Each pair is given to TransformerLens alone, so it sees no padding. The Llama has grouped queries."""
+    model = make(n_ctx=9, d_vocab=90, d_vocab_out=90) if make is tiny.toy else make()
+    problems, sources = ragged_pairs(lambda tokens: SimpleNamespace(logits=model(tokens)), count=3)
+    table = mf.trace(model, problems, sources, positions="all", exact=12, circuit=False).table.dropna()
+    gains, spread = 0, 0
+    for ours, theirs, own, other in zip(
+        problems.tokens, sources.tokens, problems.answers, sources.answers, strict=True
+    ):
+        gap = partial(lambda logits, own, other: logits[0, -1, other] - logits[0, -1, own], own=own, other=other)
+        with torch.no_grad():
+            (logits, cache), tokens = model.run_with_cache(torch.tensor([theirs])), torch.tensor([ours])
+            gains += get_act_patch_attn_head_out_all_pos(model, tokens, cache, gap) - (before := gap(model(tokens)))
+        spread += gap(logits) - before
+    assert len(table) == gains.numel()
+    wanted = (gains / spread)[table["layer"].tolist(), table["unit"].tolist()]
+    assert table["recovery"].tolist() == pytest.approx(wanted.tolist(), abs=1e-4)
+
+
 def sums(shift):
     """Sums whose sources have the same tens digit, so that the answers differ in their second digit."""
     pairs = [(a + shift, b) for a in range(10, 40, 10) for b in range(10, 50) if b % 10 < 6][::3]
@@ -108,6 +135,24 @@ def test_a_planted_circuit_is_found_and_given_back_as_a_patch(tmp_path):
             assert mf.evaluate(model, units[0]).predictions == units[1].targets
     assert [len(own.figures()) for own in (opened, found)] == [3, 2]
     assert opened.attention.groupby(["layer", "unit"])["attention"].sum().tolist() == pytest.approx([1] * 6)
+
+
+def test_the_traces_of_all_the_periods_add_up_to_that_of_the_gap():
+    model, pairs = planted_adder.digit_adder(), (sums(0), sums(3))
+
+    def gains(period):
+        found = mf.trace(model, *pairs, over="neurons", layers=2, period=period, exact=0, circuit=False)
+        return found.table.set_index("unit")["estimate"].sort_index() * found.provenance["spread"]
+
+    by_period = {period: gains(period) for period in planted_adder.PERIODS}
+    assert sum(by_period.values()).tolist() == pytest.approx(gains(None).tolist(), abs=1e-3)
+    for place, own in enumerate(by_period.values()):  # Each wave's cosine and sine have a neuron for either sign.
+        assert own[own.index % 10 // 2 == place][:4].sum() == pytest.approx(own.sum(), rel=0.02)
+    found = mf.trace(model, *pairs, over="neurons", period=5, controls=0)
+    assert set(found.circuit["unit"]) <= {6, 7, 16, 17}
+    assert "the wave of period 5" in found.summary()
+    with pytest.raises(mf.InputError, match="the same at both answers"):
+        mf.trace(model, sums(0), sums(2), period=2)
 
 
 def test_one_head_of_four_cannot_beat_its_controls():
@@ -141,6 +186,8 @@ def test_the_search_finds_the_smallest_size_that_is_enough(needed):
         (mf.Problems(["2 + 1 ="], [3]), {}, "answers are the same"),
         (mf.Problems(["1 + 3 makes ="], [4]), {"positions": "all"}, "cannot be lined up"),
         (mf.Problems(["1 + 3 ="], [4]), {"positions": [[1]]}, "spans="),
+        (mf.Problems(["1 + 3 ="], [4]), {"period": 1}, "must be a number from 2"),
+        (mf.Problems(["1 + 3 ="], [4]), {"period": 2, "numbers": 4}, "number space"),
         (mf.Problems(["1 + 3 ="], [4]), {"over": "head"}, "Choose from 'heads'"),
     ],
 )
