@@ -1,59 +1,38 @@
-"""Ranking SmolLM2-135M's 210 linear layers by what int8 costs in each, against one run for each layer."""
+"""A 5-bit recipe for SmolLM2-135M's 210 linear layers, against one run for each layer and format."""
 
 import time
-from functools import partial
 
+import gguf
 import torch
 import transformers
 
 import mechfourier as mf
-from mechfourier.outliers.quantization.damage import CANDIDATES, rank_layers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+FORMATS = ("Q4_0", "Q5_0", "Q8_0")
 TEXTS, TOKENS = 8, 64
-GOAL = 10
+GOAL = 20
 
 
-def ours(model, texts, calibration):
-    """The ranking as `quantization_damage` makes it, without the search and the repairs that follow."""
-    ranges = mf.outliers.channel_ranges(model, calibration)
-    rounding = partial(mf.quantized, inputs="tensor", calibration=ranges)
-    table = rank_layers(mf.Study(model, texts), rounding, ranges, CANDIDATES)
-    return table.set_index("module")["damage"].dropna().to_dict()
+def ours(model, choosing, held_out):
+    """The whole call, with its held-out scores and its rivals, but without its random controls."""
+    return mf.outliers.quantization_damage(model, choosing, held_out=held_out, formats=FORMATS, mean_bits=5, controls=0)
 
 
-def int8(x, limit):
-    step = limit / 127
-    return (x / step).round().clamp(-127, 127) * step
+def one_run_for_each(plain, tokens, pairs):
+    """Hugging Face and gguf alone: the KL divergence with one layer in one format."""
 
+    def logs():
+        return plain(tokens, use_cache=False).logits[:, :-1].log_softmax(-1)
 
-def one_run_for_each(plain, tokens, calibration):
-    """Hugging Face alone."""
-    layers = {
-        name: module
-        for name, module in plain.named_modules()
-        if isinstance(module, torch.nn.Linear) and module is not plain.lm_head
-    }
-    limits = {}
-    hooks = [
-        layer.register_forward_pre_hook(lambda module, args: limits.update({module: args[0].abs().max()}))
-        for layer in layers.values()
-    ]
-    plain.model(calibration)
-    for hook in hooks:
-        hook.remove()
-
-    def loss():
-        return plain(tokens, labels=tokens, use_cache=False).loss.item()
-
-    intact, damage = loss(), {}
-    for name, layer in layers.items():
+    intact, damage = logs(), {}
+    for name, format in pairs:
+        layer, kind = plain.get_submodule(name), gguf.GGMLQuantizationType[format]
         weight = layer.weight.data
-        layer.weight.data = int8(weight, weight.abs().amax(1, keepdim=True))
-        with layer.register_forward_pre_hook(lambda module, args: int8(args[0], limits[module])):
-            damage[name] = loss() - intact
+        layer.weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
+        damage[name, format] = torch.nn.functional.kl_div(logs(), intact, log_target=True, reduction="sum").item()
         layer.weight.data = weight
-    return damage
+    return {pair: total / intact.shape[:2].numel() for pair, total in damage.items()}
 
 
 def cpu_seconds(function, *arguments):
@@ -61,30 +40,28 @@ def cpu_seconds(function, *arguments):
     return time.process_time() - start, result
 
 
-def worst_three(damage):
-    return sorted(damage, key=damage.get, reverse=True)[:3]
-
-
 def rows(share):
     model = mf.load(MODEL, device="cpu", prepend_bos=False)
     plain = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     stream = torch.tensor(model.tokenizer.encode(" ".join(mf.sample_texts()), add_special_tokens=False))
-    pieces = stream.unfold(0, TOKENS, TOKENS)
-    count = max(1, round(share * TEXTS))
-    tokens, calibration = pieces[:count], pieces[-count:]
-    texts = [model.tokenizer.batch_decode(ids) for ids in (tokens, calibration)]
+    pieces, count = stream.unfold(0, TOKENS, TOKENS), max(4, round(share * TEXTS))
+    texts = [model.tokenizer.batch_decode(ids) for ids in (pieces[:count], pieces[-count:])]
 
     our_seconds, found = cpu_seconds(ours, model, *texts)
-    peer_seconds, wanted = cpu_seconds(one_run_for_each, plain, tokens, calibration)
-    if set(worst_three(found)) != set(worst_three(wanted)):
-        raise SystemExit(f"Our worst three layers are {worst_three(found)}, but the peer's are {worst_three(wanted)}.")
+    # Every run of the peer's costs the same, so it does those of the three costliest layers, and its time is scaled.
+    worst = found.overview().set_index("module")["damage"][:3]
+    pairs = [(name, format) for name in worst.index for format in FORMATS]
+    seconds, wanted = cpu_seconds(one_run_for_each, plain, pieces[:count], pairs)
+    if (difference := max(abs(own / wanted[name, "Q4_0"] - 1) for name, own in worst.items())) > 0.01:
+        raise SystemExit(f"Our layers' KL divergences differ from the peer's by up to {difference:.1%}.")
+    runs = len(found.table) * len(FORMATS)
+    peer_seconds = seconds * (runs + 1) / (len(pairs) + 1)
     yield {
-        "work": f"ranking {len(wanted)} linear layers, {count} texts",
-        "peer": "one run for each",
+        "work": f"a recipe for {len(found.table)} linear layers, {count} texts",
+        "peer": f"{runs} runs, scaled from {len(pairs)}",
         "ours_cpu_s": our_seconds,
         "peer_cpu_s": peer_seconds,
         "ratio": peer_seconds / our_seconds,
         "goal": GOAL,
-        "worst_three": ", ".join(name.removeprefix("model.layers.") for name in worst_three(found)),
-        "difference": max(abs(damage - wanted[name]) for name, damage in found.items()),
+        "difference": difference,
     }

@@ -1,5 +1,6 @@
 """The commands that examine a model."""
 
+import json
 import operator
 import random
 from functools import reduce
@@ -22,6 +23,7 @@ from mechfourier.cli.shared import (
     delivering,
     destination,
     dimensions,
+    is_main_process,
     listed,
 )
 from mechfourier.cli.tasks import Arithmetic, splits_of
@@ -137,13 +139,18 @@ def outliers(
     ] = None,
     dims: Dims = None,
     only: OutliersOnly = None,
+    formats: Annotated[
+        str | None, typer.Option("--formats", "--format", help="Those to choose from, such as Q4_0,Q8_0 or FP8.")
+    ] = None,
+    mean_bits: Annotated[float | None, typer.Option(help="The recipe's size. Alone, it is for llama.cpp.")] = None,
+    budget: Annotated[float | None, typer.Option(help="In place of a size, the KL divergence to accept.")] = None,
     sample: Annotated[int, typer.Option(min=1, help="Pieces of the data to use.")] = 32,
     max_tokens: Annotated[int, typer.Option(help="Split texts into pieces of this length.")] = 64,
     dtype: Dtype = None,
     out: Out = None,
     device_map: DeviceMap = None,
 ) -> None:
-    """Find a model's outlier dimensions, massive activations and super weights, and what breaks in int8."""
+    """Find a model's outlier dimensions, massive activations and super weights, and a recipe to quantise it by."""
     from mechfourier.data.sources import as_data
     from mechfourier.models.backends import backend_of
     from mechfourier.outliers.dimensions.zeroing import checked_dims
@@ -151,6 +158,7 @@ def outliers(
 
     target, chosen = destination(out, "outliers", common.force), dimensions(dims)
     options: dict[str, Any] = {"only": listed(only), "dims": chosen, "sample": sample, "max_tokens": max_tokens}
+    options |= {"formats": listed(formats), "mean_bits": mean_bits, "budget": budget}
     # Only the model can tell whether the bundled texts will serve as data.
     plan(has_data=True, has_counts=bool(counts or corpus), **options)
     check_exists(data, corpus)
@@ -166,6 +174,19 @@ def outliers(
     with delivering(target, common.as_json, by_name=only is not None) as output:
         counted = reduce(operator.add, tables) if tables else None
         output.add(mf.analyse_outliers(loaded, examples, counts=counted, seed=common.seed, **options))
+    damage: Any = output.report.get("quantization")
+    if damage is not None and damage.advised and not common.as_json and is_main_process():
+        print(f"\n{damage.advice()} {_to_paste(damage, target)}")
+
+
+def _to_paste(damage: Any, out: Path) -> str:
+    try:
+        tool, made = damage.provenance["tool"], damage.export()
+    except mf.InputError as error:
+        return f"It cannot be exported. {error}"
+    if tool == "torchao" and (saved := out / "quantization.safetensors").exists():  # Its configuration is an object.
+        made = f"quantize_(model, mf.load_result({str(saved)!r}).export(), filter_fn=None)"
+    return f"For {tool}:\n\n{json.dumps(made) if isinstance(made, dict) else made}"
 
 
 def report(

@@ -125,6 +125,13 @@ def _with_embedding_p_values(saved: Saved) -> pd.DataFrame:
 
 
 _RANDOM = {"control": "random"}
+
+
+def _without_advice(saved: Saved) -> dict[str, Any]:
+    withheld = "this file was judged by the loss, which can hide damage, so run it again"
+    return saved["provenance"] | {"measure": "rise in loss", "withheld": withheld}
+
+
 _BY_LOSS = "In this file the p-values and the verdicts are those of the loss, and not of the metric."
 _WITHOUT_TOKENS = "In this file no reading was set against the prompt's own tokens. Run it again before you cite one."
 _FIRST_LAYER = "In this file the values were removed only where they first appear. Later layers may have restored them."
@@ -191,6 +198,15 @@ CHANGES: dict[str, Change] = {
     "PredictionTags": Change(
         new_fields={"p_values": lambda saved: saved["table"][["removed"]].drop_duplicates()},
         rewritten={"p_values": _by_hardest_control("p_values")},
+    ),
+    "QuantizationDamage": Change(
+        retired=["steps", "loss"],
+        new_columns={"format": lambda table: np.where(table["spared"], "full precision", "rounded"), "role": ""},
+        new_fields={"recipe": {}, "advised": "", "channels": {}, "cause": pd.DataFrame()},
+        rewritten={
+            "repairs": lambda saved: saved["repairs"].assign(mean_bits=nan, agreement=nan),
+            "provenance": _without_advice,
+        },
     ),
     "AttentionMaps": Change(fields={"p_values": None}),
     "Anisotropy": Change(

@@ -8,6 +8,7 @@ from mechfourier.interventions.quantization.export import export
 from mechfourier.interventions.quantization.formats import Format, as_format
 from mechfourier.interventions.quantization.quantized import quantized
 from mechfourier.interventions.quantization.rewiring import remembering
+from mechfourier.interventions.quantization.screen import screen
 from mechfourier.interventions.weights import zero_weights
 from mechfourier.models.backends.storage import model_type
 
@@ -22,5 +23,6 @@ __all__ = [
     "patched",
     "quantized",
     "remembering",
+    "screen",
     "zero_weights",
 ]

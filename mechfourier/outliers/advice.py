@@ -12,7 +12,7 @@ from mechfourier.outliers.massive.activations import ZERO, MassiveActivations
 from mechfourier.outliers.massive.patches import HighNormPatches
 from mechfourier.outliers.massive.sinks import AttentionSinks
 from mechfourier.outliers.massive.weights import SuperWeights
-from mechfourier.outliers.quantization.result import SPARED, QuantizationDamage
+from mechfourier.outliers.quantization.result import QuantizationDamage
 
 _MANY_SINKS = 0.25
 
@@ -56,19 +56,7 @@ def _dimensions(dims: list[int]) -> str:
 
 
 def _quantization(result: QuantizationDamage) -> _Line:
-    repairs = result.repairs.set_index("repair")
-    damage = repairs["damage"].iloc[0]
-    finding = f"With {result.provenance['scheme']}, the held-out loss changes by {damage:+.3g}."
-    if damage <= result.budget:
-        doubt = "" if repairs["damage_high"].iloc[0] <= result.budget else ", but only more data would make that sure"
-        return _Line(f"{finding} That is within the budget of {result.budget:.2g}{doubt}.")
-    if result.spared:
-        finding += f" Sparing these removes {repairs.loc[SPARED, 'removed']:.0%} of that: {', '.join(result.spared)}."
-    if result.spared and repairs.loc[SPARED, "damage"] <= result.budget:
-        count = f"{len(result.spared)} of the {len(result.table)} linear layers"
-        return _Line(finding, f"In int8, keep {count} in full precision, starting with {result.spared[0]}.")
-    advice = result.summary().partition(". ")[0]  # A summary of damage opens with the repair to make.
-    return _Line(finding, f"Plain int8 raises the loss by {damage:.2g}. {advice}.")
+    return _Line(result.summary(), result.advice() if result.advised else "")
 
 
 def _super_weights(result: SuperWeights) -> _Line:

@@ -1,4 +1,4 @@
-"""Where in a model rounding does its damage, and what sparing layers gives back."""
+"""Where in a model rounding does its damage."""
 
 import numpy as np
 import pandas as pd
@@ -34,7 +34,7 @@ def layer_map(table: pd.DataFrame) -> go.Figure:
         y=spared["place"],
         mode="markers",
         marker=ring,
-        name="spared",
+        name="given more bits",
         showlegend=True,
         hoverinfo="skip",
     )
@@ -43,16 +43,6 @@ def layer_map(table: pd.DataFrame) -> go.Figure:
     figure.update_layout(legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
     height = min(180 + 36 * table["place"].nunique(), 1600)
     return styled(figure, "Each linear layer's share of the damage, as one backward pass estimates it", height)
-
-
-def sparing_steps(steps: pd.DataFrame) -> go.Figure:
-    """The `damage` that is left as each `module` is added to those in full precision."""
-    names = ["none spared", *(f"+ {literal(name)}" for name in steps["module"][1:])]
-    figure = go.Figure()
-    figure.add_bar(x=steps["damage"], y=names, orientation="h", hovertemplate="%{x:.3g}<extra></extra>")
-    figure.update_xaxes(title_text="rise in loss, on the data that chose the layers")
-    figure.update_yaxes(type="category", autorange="reversed")
-    return styled(figure, "The damage that is left as layers are spared", min(180 + 24 * len(steps), 1600))
 
 
 def _within_block(name: str, layer: int) -> str:

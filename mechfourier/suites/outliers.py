@@ -20,7 +20,10 @@ from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.record import model_facts
 from mechfourier.outliers.advice import outlier_verdict
 from mechfourier.outliers.dimensions.zeroing import checked_dims
+from mechfourier.outliers.quantization.damage import SAMPLE, formats_for
+from mechfourier.outliers.quantization.ladder import Ladder
 from mechfourier.report import Report
+from mechfourier.study import Study
 from mechfourier.suites import runner
 from mechfourier.suites.runner import Analysis
 
@@ -48,6 +51,7 @@ class Inputs:
     sample: int
     max_tokens: int
     seed: int
+    goal: dict[str, Any]
 
     @property
     def model(self) -> Any:
@@ -58,7 +62,7 @@ class Inputs:
         sampling = {"sample": self.sample, "seed": self.seed}
         if self.backend.modality == "text":
             sampling["max_tokens"] = self.max_tokens
-        return analysis(self.model, self.data, *arguments, **sampling, **options)
+        return analysis(self.model, self.data, *arguments, **sampling | options)
 
     @cached_property
     def found(self) -> outliers.Outliers:
@@ -146,9 +150,15 @@ def _damage(given: Inputs) -> outliers.Damage:
     return replace(zero, table=table, examples=examples)
 
 
+def _experts(backend: Backend) -> list[str]:
+    return [layer.name for layer in backend.linear_layers() if not layer.products]
+
+
 def _quantization(given: Inputs) -> outliers.QuantizationDamage:
-    experts = [layer.name for layer in given.backend.linear_layers() if not layer.products]
-    result = given.on_sample(outliers.quantization_damage, keep=experts)
+    """By itself it does not wait for the search for outliers. It may use more of the data than the others do."""
+    dims = given.dims() if given.given_dims or ("found" in vars(given) and given.found.dims) else None
+    experts, sample = _experts(given.backend), SAMPLE if given.sample == _SAMPLE else given.sample
+    result = given.on_sample(outliers.quantization_damage, **given.goal, keep=experts, dims=dims, sample=sample)
     if not experts:
         return result
     note = f"{len(experts)} modules, such as {experts[-1]}, are no plain linear layers and were not rounded."
@@ -174,7 +184,7 @@ ANALYSES: dict[str, Analysis[Inputs]] = {
     "sinks": _of_sample(outliers.attention_sinks, _patterns),
     "super_weights": _of_sample(outliers.super_weights, _unfolded, _neurons),
     "patches": _analysis(_patches, ["sample"], _images),
-    "quantization": _analysis(_quantization, _ON_SAMPLE, _unfolded, _linear_layers),
+    "quantization": _analysis(_quantization, (*_ON_DIMS, "goal"), _unfolded, _linear_layers),
     "massive_dims": _analysis(_massive_dims, (*_ON_SAMPLE, "counts"), _norms),
     "weights": _analysis(lambda s: outliers.norm_weights(s.model), (), _norms),
     "damage": _analysis(_damage, _ON_DIMS, _norms),
@@ -193,11 +203,20 @@ _WITHOUT_DATA = ("outliers", "weights")
 
 
 def plan(
-    only: Iterable[str] | None, *, has_data: bool, has_counts: bool, dims: Indices | None, sample: int, max_tokens: int
+    only: Iterable[str] | None,
+    *,
+    has_data: bool,
+    has_counts: bool,
+    dims: Indices | None,
+    sample: int,
+    max_tokens: int,
+    **goal: Any,
 ) -> list[str]:
     """The analyses to run, after every check that needs no model."""
     names = runner.choose(ANALYSES, only)
+    formats_for(**goal)
     options = {
+        "goal": (any(own is not None for own in goal.values()), "A format, a size or a budget"),
         "dims": (dims is not None, "dims= (--dims)"),
         "counts": (has_counts, "counts= (--counts, --corpus)"),
         "sample": (sample != _SAMPLE, "sample= (--sample)"),
@@ -225,11 +244,14 @@ def analyse_outliers(
     dims: Indices | None = None,
     counts: Counts | None = None,
     only: Iterable[str] | None = None,
+    formats: Any = None,
+    mean_bits: float | None = None,
+    budget: float | None = None,
     sample: int = _SAMPLE,
     max_tokens: int = _MAX_TOKENS,
     seed: int = 0,
 ) -> Report:
-    """A model's outliers: which values, written by which weights, feeding which sinks, costing what in int8.
+    """A model's outliers: which values, written by which weights, feeding which sinks, costing what when rounded.
 
     A whole report on data opens with a "verdict", which says what to do about them.
     Any of `dims`, `counts`, `sample` and `max_tokens` is refused if it would reach none of the chosen analyses.
@@ -242,12 +264,18 @@ def analyse_outliers(
         counts: How often each token occurs, from `mf.count_tokens` or `mf.read_counts`. By default, the tokens of all
             of `data` are counted.
         only: Run just these analyses, by their names in the report.
+        formats: Those of `quantization_damage`. By default, int8 weights and inputs.
+        mean_bits: The size of its recipe.
+        budget: In place of a size, the damage that you accept of it.
         sample: Use this many pieces of the data, drawn at random.
         max_tokens: Texts are split into pieces of at most this length.
         seed: Fixes the sample, the masks and the controls.
     """
     has_data, has_counts = data is not None, counts is not None
-    names = plan(only, has_data=has_data, has_counts=has_counts, dims=dims, sample=sample, max_tokens=max_tokens)
+    goal = {"formats": formats, "mean_bits": mean_bits, "budget": budget}
+    names = plan(
+        only, has_data=has_data, has_counts=has_counts, dims=dims, sample=sample, max_tokens=max_tokens, **goal
+    )
     check_count("seed", seed, 0)
     backend = backend_of(model)
     if backend.modality != "text" and (has_counts or max_tokens != _MAX_TOKENS):
@@ -257,7 +285,9 @@ def analyse_outliers(
     given_dims = None if dims is None else checked_dims(backend, dims)
     if has_data:
         data = as_data(data, backend.modality)
-    given = Inputs(backend, data, given_dims, counts, sample, max_tokens, seed)
+    if any(own is not None for own in goal.values()):  # So that a goal out of reach costs no other analysis.
+        Ladder.of(Study(model), formats_for(**goal), mean_bits, _experts(backend))
+    given = Inputs(backend, data, given_dims, counts, sample, max_tokens, seed, goal)
     title = f"Outliers in {backend.name}"
     if only is not None or data is None:
         return runner.run(title, {name: ANALYSES[name] for name in names}, given, by_name=True)

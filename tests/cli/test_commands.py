@@ -10,6 +10,7 @@ import pytest
 import mechfourier as mf
 from mechfourier.cli.main import main
 from tests import tiny
+from tests.outliers.test_quantization_damage import written_by
 
 
 @pytest.fixture
@@ -73,6 +74,18 @@ def test_outliers_says_none_and_why_it_stops_there(run, tmp_path):
     assert next(iter(json.loads((tmp_path / "out/outliers/summary.json").read_text())["results"])) == "verdict"
     assert "none is above 100" in run("outliers tiny-bert --only massive")[1]
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["outliers", "outliers-2"]
+
+
+def test_outliers_ends_with_the_command_that_makes_its_recipe_unless_it_gives_no_advice(run, tmp_path):
+    plain, tokenizer = tiny.plain("llama", tie_word_embeddings=False)
+    (tmp_path / "own.txt").write_text("\n".join(written_by(plain, tokenizer, 16)))
+    for part in (plain, tokenizer):
+        part.save_pretrained(tmp_path / "llama")
+    line = "outliers llama --only quantization --format Q4_0,Q8_0 --mean-bits"
+    code, out, _ = run(f"{line} 7 --data own.txt --out result")
+    assert (code, out.splitlines()[-1]) == (0, mf.load_result("result/quantization.safetensors").export("llama.cpp"))
+    assert "llama-quantize" not in run(f"{line} 4.5 --data texts.txt --sample 2")[1]
+    assert "too few" in run("outliers llama --mean-bits 4")[2]
 
 
 def test_outliers_reads_its_files_in_the_encoding_given(run, tmp_path):
@@ -140,6 +153,9 @@ def test_bad_input_is_one_line_and_exit_code_2(run, line, message):
         ("outliers . --data missing.txt", "no file or folder"),
         ("outliers . --data texts.txt --corpus missing.txt", "no file or folder"),
         ("outliers . --data texts.txt --dims ,", "whole numbers"),
+        ("outliers . --format Q4_K", "Choose from"),
+        ("outliers . --mean-bits 5 --budget 0.1", "not both"),
+        ("outliers . --format int8 --only massive", "would have no effect"),
         ("outliers . --encoding cp1251", "none is given"),
         ("outliers . --out folder.html --force", "Cannot write"),
     ],

@@ -18,7 +18,6 @@ from mechfourier.interventions.quantization.formats import LLAMA_CPP, Format, as
 from mechfourier.interventions.quantization.layers import Names, as_names, by_layer, named, require_reach
 from mechfourier.interventions.quantization.rewiring import rounding
 from mechfourier.interventions.quantization.rounding import MAX_BITS, USUAL_SMOOTHING, Rounder, Scheme
-from mechfourier.interventions.quantization.screen import screen
 from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.backends.linear import LinearLayer
 from mechfourier.models.backends.storage import model_type, outer_layers
@@ -94,17 +93,6 @@ class Quantized(Intervention):
             raise InputError("llama.cpp stores tied embeddings and head as one matrix. Give them one format.")
         sizes = {layer.name: math.prod(layer.shape) for layer in formats}
         return export(tool, recipe, model_type=model_type(backend), sizes=sizes)
-
-    def screen(self, study: Any) -> dict[str, float]:
-        """How much each layer's rounding matters, from one backward pass.
-
-        That is the dot product of its rounding error with the loss's gradient, squared and summed over the tokens.
-
-        Args:
-            study: An `mf.Study` of texts, images or audio.
-        """
-        rounders = self._rounders(study.parts)
-        return screen(study._rows.samples(), [own.layer for own in rounders.values()], rounders)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"An intervention is frozen, so {name!r} cannot be set. Call mf.quantized again.")

@@ -1,78 +1,103 @@
 """Which layers' rounding matters, from one backward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from mechfourier.core.errors import InputError
-from mechfourier.engine.losses import UNLABELLED, measure, units
+from mechfourier.engine.losses import units
 from mechfourier.engine.samples import SampleBatch, Samples
 from mechfourier.engine.tally import Tally
-from mechfourier.interventions.quantization.rounding import Rounder
-from mechfourier.models.backends.linear import LinearLayer, Multiply
+from mechfourier.interventions.quantization.layers import never_ran
+from mechfourier.interventions.quantization.quantized import Quantized
+from mechfourier.models.backends.linear import Multiply
 from mechfourier.models.forward import LazyLogits, forward_lazily
 from mechfourier.models.gradients import differentiable
+from mechfourier.models.precision import widened
 
 
-def screen(samples: Samples, layers: Sequence[LinearLayer], rounders: Mapping[str, Rounder]) -> dict[str, float]:
-    """For each layer: the dot product of its rounding error with the loss's gradient, squared and summed over tokens.
+def screen(study: Any, roundings: Mapping[str, Quantized]) -> pd.DataFrame:
+    """How much each layer's rounding matters, with a row for each layer and a column for each rounding.
 
-    The products have either sign, so their plain sum can cancel in the very layers that do most harm.
+    A score is the dot product of the layer's rounding error with a gradient, squared and summed over the tokens. The
+    gradient is that of the loss on the model's own samples, so small scores are in proportion to the KL divergence.
+
+    Args:
+        study: An `mf.Study` of texts, images or audio.
+        roundings: Results of `mf.quantized`, by name, that all round the same layers of the blocks.
     """
+    samples = study._rows.samples()
+    rounders = {key: own._rounders(study.parts) for key, own in roundings.items()}
+    layers = [rounder.layer for rounder in next(iter(rounders.values())).values()]
 
     def work(batch: SampleBatch) -> Tally:
-        gates: dict[str, Tensor] = {}
+        calls: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
+        gates: dict[tuple[str, int], Tensor] = {}
 
-        def add_gated_error(name: str, x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
-            """Adds the error times a zero for each token, whose gradient is then the product that is wanted."""
-            output = multiply(x, weight)
-            with torch.no_grad():
-                error = multiply(rounders[name].inputs(x), rounders[name].weights(weight)) - output
-            if name not in gates:
-                gates[name] = torch.zeros_like(output[..., :1], requires_grad=True)
-            return output + gates[name] * error
+        def watch(key: tuple[str, int], x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
+            """Adds zeros, whose gradient is the output's."""
+            output, calls[key] = multiply(x, weight), (x.detach(), weight)
+            gates[key] = output.new_zeros(()).expand_as(output).requires_grad_()
+            return output + gates[key]
 
         with ExitStack() as stack, differentiable(samples.backend):
             for layer in layers:
-                for product in layer.products:
-                    stack.enter_context(product.through(partial(add_gated_error, layer.name)))
-            loss = _summed_loss(samples, batch, forward_lazily(samples.backend, batch.inputs))
-            products = torch.autograd.grad(loss, list(gates.values()), materialize_grads=True)
-        return Tally(sums={name: own.float().square().sum() for name, own in zip(gates, products, strict=True)})
+                for place, product in enumerate(layer.products):
+                    stack.enter_context(product.through(partial(watch, (layer.name, place))))
+            loss = _sampled_loss(samples, batch, forward_lazily(samples.backend, batch.inputs))
+            gradients = torch.autograd.grad(loss, list(gates.values()), materialize_grads=True)
+        by_token: dict[str, Tensor] = {}
+        for ((name, place), (x, weight)), gradient in zip(calls.items(), gradients, strict=True):
+            exact, products = linear(widened(x), widened(weight)), []
+            for rounder in (own[name] for own in rounders.values()):
+                rounded = linear(rounder.inputs(x), rounder.weights(weight, rounder.layer.products[place]))
+                products.append(((rounded - exact) * gradient).sum(-1).flatten())
+            by_token[name] = torch.stack(products) + by_token.get(name, 0)  # A fused layer's parts add up.
+        return Tally(sums={name: own.square().sum(1) for name, own in by_token.items()})
 
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch.no_grad():
         sums = samples.total(work, "Screening layers").sums
-    if not all(value.isfinite() for value in sums.values()):
+    if missed := [layer.name for layer in layers if layer.name not in sums]:
+        raise never_ran(missed[0])
+    if not all(value.isfinite().all() for value in sums.values()):
         raise InputError(
             f"The gradients of {samples.backend.name} overflow. Load it with dtype='float32' or 'bfloat16'."
         )
-    return {layer.name: float(sums[layer.name]) for layer in layers}
+    return pd.DataFrame([sums[own.name].tolist() for own in layers], [own.name for own in layers], list(roundings))
 
 
-def _summed_loss(samples: Samples, batch: SampleBatch, output: Tensor | LazyLogits) -> Tensor:
-    """The loss, or where that is a distance from the intact model and so has no gradient, a random stand-in.
+def _sampled_loss(samples: Samples, batch: SampleBatch, output: Tensor | LazyLogits) -> Tensor:
+    """A random loss, the expected square of whose change is in proportion to the distance from the intact model."""
+    if samples.objective in ("next-token", "masked-LM"):
+        assert batch.inputs.scored is not None
+        quantiles = _drawn(torch.rand, samples, batch, batch.inputs.scored.nonzero()[:, 0], 1)
 
-    The expected square of the stand-in's change is proportional to that distance, for small changes.
-    """
+        def loss_of(part: SampleBatch) -> Tensor:
+            logs = widened(output[part.units]).log_softmax(-1)
+            totals = logs.detach().exp().cumsum(-1)
+            labels = torch.searchsorted(totals, quantiles[part.units].to(totals) * totals[:, -1:])
+            return logs.gather(1, labels).sum()
 
-    def loss_of(part: SampleBatch) -> Tensor:
-        return measure(samples, part, output[part.units], None)["loss"].sum()
-
-    if samples.objective not in UNLABELLED:
         # The backward pass computes each part's logits again, so that only one part's are ever held.
         return torch.stack([checkpoint(loss_of, part, use_reentrant=False) for part in batch.parts()]).sum()
     output, owners = units(output[:], batch)
-    # Seeded row by row, so that the batches make no difference.
-    sizes = owners.cpu().bincount(minlength=len(batch.rows)).tolist()
-    generators = [torch.Generator().manual_seed(samples.seed + row) for row in batch.rows]
-    draws = [torch.randn(size, output.shape[1], generator=own) for size, own in zip(sizes, generators, strict=True)]
-    noise = torch.cat(draws).to(output)
-    if samples.objective == "divergence":
+    noise = _drawn(torch.randn, samples, batch, owners, output.shape[1]).to(output)
+    if samples.objective not in ("distance", "regression"):  # A sure classifier would only ever sample its top class.
         return (noise * output.detach().softmax(-1).sqrt() * output.log_softmax(-1)).sum()
     if samples.backend.head == "none":
         noise = noise / output.detach().norm(dim=-1, keepdim=True).clamp(min=1e-6)
     return (noise * output).sum()
+
+
+def _drawn(draw: Callable[..., Tensor], samples: Samples, batch: SampleBatch, owners: Tensor, width: int) -> Tensor:
+    """Random values for each unit. They are seeded row by row, so that the batches make no difference."""
+    sizes = owners.cpu().bincount(minlength=len(batch.rows)).tolist()
+    generators = [torch.Generator().manual_seed(samples.seed + row) for row in batch.rows]
+    return torch.cat([draw(size, width, generator=own) for size, own in zip(sizes, generators, strict=True)])

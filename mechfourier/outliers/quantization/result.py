@@ -1,140 +1,165 @@
-"""What `quantization_damage` returns, and its verdict."""
+"""What `quantization_damage` returns."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
-from mechfourier.core.verdicts import UNTESTED, verdict_sentences
+from mechfourier.core.verdicts import FOUND, UNTESTED, listed
+from mechfourier.interventions import export
 from mechfourier.plots.evidence import beside_draws
-from mechfourier.plots.quantization import layer_map, sparing_steps
+from mechfourier.plots.quantization import layer_map
 
-UNREPAIRED = "no repair"
-SPARED = "spare the chosen layers"
-MOST_UNEVEN = "spare as many of the most uneven"
-RANDOM_LAYERS = "as many random layers"
-_WEIGHTS_ALONE = "inputs=None"
+MIX, RULE, RANDOM_RECIPES = "the recipe", "rule of thumb", "random recipes of that size"
+PER_TOKEN, SMOOTHED, WEIGHTS_ALONE = "inputs='token'", "smooth=True", "inputs=None"
+_REMEDIES = {
+    PER_TOKEN: "Give each token's input its own scale",
+    SMOOTHED: "Smooth the inputs first, as SmoothQuant does",
+    WEIGHTS_ALONE: "Round the weights alone",
+}
 _SHOWN_LAYERS = 10
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class QuantizationDamage(Result):
-    """One row for each linear `module`: its `unevenness`, its share of the `screen`, and whether it is `spared`.
+    """One row for each linear `module`: its `format` in the recipe, its share of the `screen`, and its `unevenness`.
 
-    The top layers also have their `damage`, the rise in loss with that layer alone rounded, and its `share` of the rise
-    with all of them rounded. These come from the data that the layers were chosen on.
+    The top layers also have their `damage` with that layer alone in the smallest format, its `share` of that with all
+    of them, and their `role`. These come from the data that chose the recipe. `provenance["measure"]` says what damage
+    is: for a language model or a classifier, the KL divergence from the full model.
 
     Attributes:
-        spared: The layers to keep in full precision, in the order chosen, by their Hugging Face module names. Pass it
-            as `keep=` to `mf.quantized`, or as a quantiser's ignore list.
-        repairs: On held-out data, each `repair` with its `loss`, its `damage` and the share of that `removed`. The
-            first row is no repair.
-        steps: The search: the `loss` and `damage` as each `module` joins the list, on the data that chose it.
-        draws: The held-out loss when as many random layers are spared, after that of the list on the same examples.
-        loss: The held-out loss in full precision.
-        budget: The held-out damage that counts as repaired.
-        p_value: How often as many random layers do as well as the list. NaN if there is no list.
-        verdict: Whether the list beats them: "found", "not found", "undecided" or "untested".
+        recipe: For each layer, by the checkpoint's own name, its format or None for full precision. It is the one that
+            is advised, or else the one that the search found. Pass it as `format=` to `mf.quantized`.
+        spared: The layers that it gives more than the smallest format, the costliest first.
+        advised: The repair that is advised. It is empty if the data supports none.
+        repairs: On held-out data, each `repair` with its `mean_bits`, its `damage` and its `agreement` with the full
+            model. The first row is the smallest format throughout.
+        draws: The held-out damage of random recipes of the same size, after that of the recipe on the same examples.
+        budget: The held-out damage that counts as repaired. NaN if a size was asked for.
+        p_value: How often a random recipe does as well. NaN if the search raised no layer.
+        verdict: Whether the recipe beats them: "found", "not found", "undecided" or "untested".
+        channels: For each layer with a role, the input channels through which it plays that.
+        cause: The held-out damage of the smallest format, and of the same with only those channels exact, beside the
+            `control_damage` with as many random ones exact. It is empty if no layer has a role.
     """
 
     title = "Quantisation damage"
     glossary: ClassVar = {
-        "module": ("label", "The linear layer, by its Hugging Face name."),
-        "damage": ("change", "The rise in loss with this layer alone rounded. Only the top layers are measured."),
-        "share": ("share", "That rise over the rise with every layer rounded. The shares need not add up to one."),
+        "module": ("label", "The linear layer, by the checkpoint's own name."),
+        "format": ("label", "Its format in the recipe."),
+        "damage": ("number", "The damage with this layer alone in the smallest format, measured as the summary says."),
+        "share": ("share", "That over the damage with every layer in it. The shares need not add up to one."),
         "screen": ("share", "The layer's part of the damage, as one backward pass estimates it."),
         "unevenness": ("ratio", "Its widest input channel over the median one."),
-        "spared": ("verdict", "Whether it is on the list of layers to keep in full precision."),
+        "role": ("label", "What it does to a dimension that holds a massive value, or to an outlier dimension."),
     }
 
+    recipe: dict[str, str | None]
     spared: list[str]
+    advised: str
     repairs: pd.DataFrame
-    steps: pd.DataFrame
     draws: pd.DataFrame
-    loss: float
     budget: float
     p_value: float
     verdict: str = UNTESTED
+    channels: dict[str, list[int]]
+    cause: pd.DataFrame
 
     def summary(self) -> str:
-        unrepaired = self.repairs.iloc[0]
-        cost = (
-            f"With {self.provenance['scheme']}, the held-out loss goes from {self.loss:.4g} to "
-            f"{unrepaired['loss']:.4g}, a change of {_with_interval(unrepaired)}."
-        )
-        if unrepaired["damage"] <= self.budget:
-            if unrepaired["damage_high"] <= self.budget:
-                return f"No repair is needed. {cost} That is within the budget of {self.budget:.2g}."
-            return (
-                f"No repair seems needed. {cost} That is within the budget of {self.budget:.2g}, "
-                "but it would take more data to be sure."
-            )
-        if unrepaired["damage_low"] <= 0:
-            return f"It would take more data to tell whether a repair is needed. {cost}"
-        sentences = [self._advice(), cost]
-        if self.spared:
-            sentences.append(self._about_the_list())
-        other, worst = self._best_without_sparing(), self.overview().iloc[0]
-        sentences.append(
-            f"Of the repairs that spare no layer, {other['repair']} leaves least: {_with_interval(other)}."
-        )
-        sentences.append(f"The layer that costs most by itself is {worst['module']} ({worst['damage']:+.2g}).")
-        return " ".join(sentences)
+        return " ".join(filter(None, [self.advice(), self.finding(), self._explanation()]))
+
+    def advice(self) -> str:
+        """What to do, in one sentence, or why the data does not say."""
+        if not self.advised:
+            return f"No advice: {self.provenance['withheld']}."
+        counts, bits = self.table["format"].value_counts(), self._repair(self.advised)["mean_bits"]
+        if self.advised in _REMEDIES:
+            return f"{_REMEDIES[self.advised]} ({self.advised}), and leave every layer in {counts.index[0]}."
+        if len(counts) > 1:
+            shares = listed(f"{count} in {name}" for name, count in counts.items())
+            return f"Of the {len(self.table)} linear layers, put {shares}, for {bits:.2f} bits a weight."
+        is_needless = self.advised == self.repairs["repair"][0] and pd.notna(self.budget)
+        return f"{'No repair is needed: put' if is_needless else 'Put'} every linear layer in {counts.index[0]}."
+
+    def finding(self) -> str:
+        """The held-out damage of what is advised, and of what it was set against."""
+        measure, plain = self.provenance["measure"], self.repairs.iloc[0]
+        row = self._repair(self.advised) if self.advised else plain
+        setting = "With that" if self.advised else f"With {self.provenance['scheme']}"
+        text = f"{setting}, the held-out {measure} is {_with_interval(row)}"
+        if self.advised and pd.notna(self.budget):
+            text += f", within the budget of {self.budget:.2g}"
+        if pd.notna(row["agreement"]):
+            text += f", and {1 - row['agreement']:.1%} of the {self.provenance['agreeing']} change"
+        rivals = [] if row["repair"] == plain["repair"] else [f"{plain['repair']} gives {plain['damage']:.2g}"]
+        if self.advised == MIX:
+            if len(rules := self.repairs["damage"][self.repairs["repair"].str.startswith(RULE)]):
+                rivals.append(f"the best {RULE} {rules.min():.2g}")
+            if len(drawn := self.draws["damage"][self.draws["control"] != "real"]):
+                doubt = "" if self.verdict == FOUND else ", which it is not shown to beat"
+                rivals.append(f"{RANDOM_RECIPES} {drawn.mean():.2g}{doubt}")
+        return f"{text}; {listed(rivals)}." if rivals else f"{text}."
+
+    def export(self, tool: str | None = None) -> Any:
+        """What a quantiser needs to make the recipe.
+
+        Args:
+            tool: "llama.cpp" gives a `llama-quantize` command, "compressed-tensors" a dictionary of `config_groups` and
+                `ignore`, and "torchao" an `FqnToConfig`. By default, the tool whose formats these are.
+        """
+        if not self.recipe or self.provenance["tool"] is None:
+            raise InputError("This result is of a rounding that no tool makes. Name formats=, and run it again.")
+        if options := self.provenance["options"]:
+            raise InputError(f"An export holds the layers' formats only, but this recipe was scored with {options}.")
+        sizes = dict(zip(self.table["module"], self.table["weights"], strict=True))
+        recipe = dict.fromkeys(self.provenance["keep"]) | self.recipe
+        return export(tool or self.provenance["tool"], recipe, model_type=self.provenance["model_type"], sizes=sizes)
 
     def overview(self) -> pd.DataFrame:
-        """The ten layers that do most damage, and any others that are spared."""
-        table = self.table.sort_values("damage", ascending=False, kind="stable", ignore_index=True)
-        shown = table[(table.index < _SHOWN_LAYERS) | table["spared"]]
-        return shown[["module", "damage", "damage_low", "damage_high", "share", "screen", "unevenness", "spared"]]
+        """The ten layers that do most damage."""
+        table = self.table.sort_values(["damage", "screen"], ascending=False, ignore_index=True)[:_SHOWN_LAYERS]
+        return table[
+            ["module", "format", "damage", "damage_low", "damage_high", "share", "screen", "unevenness", "role"]
+        ]
 
     def figure(self) -> Figure:
-        title = f"What each repair leaves, with {self.provenance['scheme']}"
-        figure = beside_draws(self.repairs, self.draws, "repair", "damage", label="rise in held-out loss", title=title)
-        return figure.add_vline(self.budget, line={"dash": "dot", "width": 1}, annotation_text="budget")
+        names = {
+            repair: repair if pd.isna(bits) else f"{repair}, {bits:.3g} bits"
+            for repair, bits in zip(self.repairs["repair"], self.repairs["mean_bits"], strict=True)
+        }
+        repairs, draws = (table.replace({"repair": names}) for table in (self.repairs, self.draws))
+        title, label = f"What each repair of {self.provenance['scheme']} leaves", self.provenance["measure"]
+        figure = beside_draws(repairs, draws, "repair", "damage", label=f"held-out {label}", title=title)
+        if pd.notna(self.budget):
+            figure.add_vline(self.budget, line={"dash": "dot", "width": 1}, annotation_text="budget")
+        return figure
 
     def figures(self) -> list[Figure]:
-        """The repairs, where in the model the damage lies, and the search if there was one."""
-        figures = [self.figure(), layer_map(self.table)]
-        if self.spared:
-            figures.append(sparing_steps(self.steps))
-        return figures
+        """The repairs, and where in the model the damage lies."""
+        return [self.figure(), layer_map(self.table)]
 
     def _repair(self, name: str) -> pd.Series:
         return self.repairs[self.repairs["repair"] == name].iloc[0]
 
-    def _best_without_sparing(self) -> pd.Series:
-        others = self.repairs[~self.repairs["repair"].isin([UNREPAIRED, SPARED, MOST_UNEVEN, _WEIGHTS_ALONE])]
-        return others.nsmallest(1, "damage").iloc[0]
-
-    def _advice(self) -> str:
-        """The repair that meets the budget and asks least of a quantiser."""
-        if self.spared and self._repair(SPARED)["damage"] <= self.budget:
-            weights = self.table["weights"][self.table["spared"]].sum() / self.table["weights"].sum()
-            return (
-                f"Keep {len(self.spared)} of the {len(self.table)} linear layers in full precision: "
-                f"those in .spared, which hold {weights:.1%} of their weights."
-            )
-        within = self.repairs["repair"][self.repairs["damage"] <= self.budget].tolist()
-        if (other := self._best_without_sparing()["repair"]) in within:
-            return f"Quantise as {other} does in mf.quantized, which meets the budget where the chosen list does not."
-        if MOST_UNEVEN in within:
-            return f"Keep the {len(self.spared)} most uneven of the {len(self.table)} linear layers in full precision."
-        if _WEIGHTS_ALONE in within:
-            return "No one repair meets the budget: round the weights alone, combine repairs, or raise max_spared=."
-        return "No one repair meets the budget: use more bits, combine repairs, or raise max_spared=."
-
-    def _about_the_list(self) -> str:
-        chosen, uneven = self._repair(SPARED), self._repair(MOST_UNEVEN)
+    def _explanation(self) -> str:
+        if self.cause.empty or self.cause["verdict"][1] != FOUND:
+            return ""
+        roles = [role.split(" ", 1) for role in self.table.sort_values("damage", ascending=False)["role"] if role]
+        verbs, dims = (dict.fromkeys(words) for words in zip(*roles, strict=True))
+        acts = listed(verb.removesuffix("s" * (len(roles) > 1)) for verb in verbs).replace(" and ", " or ")
+        left = pd.Series([self.cause["damage"][1], self.cause["control_damage"][1]]) / self.cause["damage"][0]
         return (
-            f"Sparing the {len(self.spared)} chosen removes {chosen['removed']:.0%} of that, and leaves "
-            f"{_with_interval(chosen)} against a budget of {self.budget:.2g}. As many of the most uneven remove "
-            f"{uneven['removed']:.0%}. {verdict_sentences({'sparing the chosen': self.verdict}, beats=RANDOM_LAYERS)}"
+            f"Of the costliest layers, {len(roles)} {acts} {listed(dims)}: keeping exact only the input channels that "
+            f"do so ({sum(map(len, self.channels.values()))}) removes {1 - left[0]:.0%} of the damage, against "
+            f"{round(100 - 100 * left[1])}% for random ones."
         )
 
 
 def _with_interval(row: pd.Series) -> str:
     if pd.isna(row["damage_low"]):
-        return f"{row['damage']:+.3g}"
-    return f"{row['damage']:+.3g} ({row['damage_low']:+.2g} to {row['damage_high']:+.2g})"
+        return f"{row['damage']:.2g}"
+    return f"{row['damage']:.2g} ({row['damage_low']:.2g} to {row['damage_high']:.2g})"
