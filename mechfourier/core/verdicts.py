@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from mechfourier.core.errors import check_count
 from mechfourier.core.stats import LEVEL, p_value
@@ -98,10 +97,11 @@ def _next_count(contests: Mapping[Any, Contest], going: list[Any], count: int) -
 
 def q_values(p_values: Sequence[float]) -> list[float]:
     """Benjamini and Hochberg's. A NaN is a condition that was not tested, and does not count."""
-    p = pd.Series(p_values, dtype=float)
-    largest_first = p.dropna().sort_values(ascending=False)
-    q = (largest_first * len(largest_first) / np.arange(len(largest_first), 0, -1)).cummin()
-    return q.round(12).reindex(p.index).tolist()  # Or 3 × (1 / 60) could miss 0.05.
+    p = np.array(p_values, dtype=float)
+    largest_first = np.argsort(p)[: np.isfinite(p).sum()][::-1]
+    ranks = np.arange(len(largest_first), 0, -1)
+    p[largest_first] = np.minimum.accumulate(p[largest_first] * len(ranks) / ranks)
+    return p.round(12).tolist()  # Or 3 × (1 / 60) could miss 0.05.
 
 
 def _counted_p(contest: Contest) -> float:

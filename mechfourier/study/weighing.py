@@ -70,6 +70,7 @@ class Weighing:
         # The scores of the real conditions on every row; and of those and the draws on the subset, by their changes.
         self._scores: dict[Any, Scores] = {}
         self._beside: dict[tuple[int, ...], Scores] = {}
+        self._measured: dict[tuple[Any, tuple[int, ...]], Scores] = {}
         self._planned: Controls = {}
         self._drawn: Controls = {}
         self._aims: dict[Any, Aim] = {}
@@ -209,7 +210,9 @@ class Weighing:
         return self._derived(name, self._scores[other], self._scores[INTACT])
 
     def _on_subset(self, name: Any, changes: Condition) -> Scores:
-        return self._derived(name, self._beside[identity(changes)], self._beside[()])
+        if (key := (name, identity(changes))) not in self._measured:
+            self._measured[key] = self._derived(name, self._beside[key[1]], self._beside[()])
+        return self._measured[key]
 
     def _derived(self, name: Any, scores: Scores, intact: Scores) -> Scores:
         values = dict(self._asked.derive(name, scores, intact)) if self._asked.derive else {}

@@ -260,3 +260,17 @@ def test_only_a_few_rows_on_several_threads_take_the_blocks_to_onednn(monkeypatc
         assert (len(run.shapes("_linear_pointwise")) >= 4) is is_used
         torch.testing.assert_close(ours, last_states(plain, model, [text]), atol=1e-4, rtol=1e-4)
     assert not any("forward" in vars(module) for module in backend_of(model).modules if type(module) is torch.nn.Linear)
+
+
+def test_a_split_projection_is_one_product_until_one_of_its_parts_is_replaced():
+    plain, tokenizer = tiny.plain("gpt2")
+    model, texts = mf.load(copy.deepcopy(plain), tokenizer=tokenizer), tiny.texts(2)
+    if not hasattr(attention := model.blocks[1].attn, "qkv"):
+        pytest.skip("only a Bridge splits it")
+    for fused in (3, 2):
+        with Operations() as run:
+            ours = read_last(model, texts)
+        with mf.options(fast=False):
+            torch.testing.assert_close(ours, read_last(model, texts), atol=1e-4, rtol=1e-4)
+        assert [shape[-1] for shape in run.shapes("addmm")].count(3 * tiny.WIDTH) == fused
+        unwrapped(attention.v).weight = torch.nn.Parameter(5 * unwrapped(attention.v).weight.detach())

@@ -15,7 +15,7 @@ __all__ = ["Backend", "Parts", "backend_of", "head_of"]
 
 def backend_of(model: Any) -> Backend:
     """The backend for a TransformerLens model. It is cheap to build, and describes the model as it was then."""
-    if not (hasattr(model, "hook_dict") and hasattr(model, "blocks")):
+    if not (hasattr(model, "run_with_hooks") and hasattr(model, "blocks")):
         raise InputError(f"Expected a TransformerLens model, but got {type(model).__name__}. Use mf.load(...).")
     if isinstance(model, HookedModel):
         return HookedHuggingFace(model)

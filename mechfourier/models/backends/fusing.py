@@ -9,6 +9,7 @@ from jaxtyping import Bool
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 from transformer_lens.hook_points import HookPoint
+from transformers.pytorch_utils import Conv1D
 
 from mechfourier.models.backends.torch_internals import is_hooked
 from mechfourier.models.families import Family
@@ -64,8 +65,20 @@ def split_projections(attention: Any, family: Family, n_heads: int) -> Iterator[
     def joined(x: Tensor) -> Tensor:
         return torch.cat([part(x).reshape(*x.shape[:2], groups, -1) for part in parts], dim=-1).flatten(2)
 
-    for path, value in ((family.qkv[0], joined), (family.attn_proj, bare(attention.o))):
+    whole = bare(attention.qkv) if "qkv" in attention._modules else None
+    projection = whole if _are_views(parts, whole) else joined
+    for path, value in ((family.qkv[0], projection), (family.attn_proj, bare(attention.o))):
         yield StandIn(attention.original_component, path.rpartition(".")[2], value)
+
+
+def _are_views(parts: list[Any], whole: Any) -> bool:
+    """Whether some layers are still just the columns of a fused one, so that one product gives what they all do."""
+    if type(whole) is not Conv1D or any(type(part) is not nn.Linear or part.bias is None for part in parts):
+        return False
+    if any(is_hooked(layer) or "forward" in vars(layer) for layer in (whole, *parts)):
+        return False
+    columns = zip(parts, whole.weight.chunk(len(parts), 1), whole.bias.chunk(len(parts)), strict=True)
+    return all(part.weight.is_set_to(weight.T) and part.bias.is_set_to(bias) for part, weight, bias in columns)
 
 
 def only_at(linear: nn.Module, needed: Bool[Tensor, "batch pos"]) -> StandIn:
