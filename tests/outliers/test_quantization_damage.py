@@ -17,6 +17,7 @@ import mechfourier as mf
 from mechfourier.data import Labelled
 from mechfourier.interventions import screen
 from mechfourier.outliers import quantization_damage
+from mechfourier.outliers.quantization import measures
 from mechfourier.outliers.quantization.recipes import Menu
 from tests import tiny
 from tests.outliers.test_quantized import CALIBRATION, block_linears, tiny_images
@@ -216,11 +217,19 @@ def test_a_classifier_is_judged_by_its_flipped_predictions():
     assert "of the predictions change" in found.summary()
 
 
-def test_a_layer_that_reads_an_outlier_dimension_is_named():
+def test_a_layer_that_reads_an_outlier_dimension_is_named(monkeypatch):
+    monkeypatch.setitem(measures._MEASURES, "masked-LM", measures.Measure("KL divergence", floor=0))
     plain, tokenizer = tiny.planted_outlier("ForMaskedLM", dim=17, layer=1)
-    plain.cls.predictions.transform.LayerNorm.weight.data *= 20  # So that the damage is above the floor.
+    plain.bert.encoder.layer[2].attention.self.value.weight.data *= 4
     reader = "bert.encoder.layer.2.attention.self.value"
-    options = {"bits": 2, "dims": 17, "keep": ["output", "intermediate"], "max_spared": 0, "controls": 0}
+    options = {
+        "bits": 2,
+        "input_bits": 2,
+        "dims": 17,
+        "keep": ["output", "intermediate"],
+        "max_spared": 0,
+        "controls": 0,
+    }
     found = quantization_damage(mf.load(plain, tokenizer=tokenizer), tiny.texts(), **options)
     assert found.table.set_index("module")["role"][reader] == "reads outlier dimension 17"
     assert found.channels[reader] == [17]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from mechfourier.core.stats import interval_columns, rate_interval, ratio_columns, ratio_interval
+from mechfourier.core.stats import interval_columns, rate_interval, ratio_interval
 from mechfourier.core.verdicts import judged, untested
 from mechfourier.outliers.quantization.ladder import Ladder
 from mechfourier.outliers.quantization.measures import Judge
@@ -92,7 +92,8 @@ class Comparison:
     def _row(self, name: str, scores: Scores) -> dict[str, float]:
         size = {"mean_bits": self.ladder.menu.mean_bits(self.repairs[name].recipe)}
         agreement = interval_columns("agreement", *rate_interval(scores.hits, scores.trials))
-        return size | ratio_columns("damage", scores.loss, scores.count) | agreement
+        damage, low, high = ratio_interval(scores.loss, scores.count)
+        return size | interval_columns("damage", damage, max(low, min(float(scores.loss.min()), 0)), high) | agreement
 
     def _doubt(self, study: Study, intact: Scores) -> Decision | None:
         """Why these scores support no advice at all, if so."""
