@@ -1,11 +1,11 @@
 """Remembering what was computed from a model's weights, for as long as they stay the same."""
 
-import hashlib
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from cachetools import LRUCache, cached
 from torch import Tensor
+from xxhash import xxh3_128_digest
 
 Value = TypeVar("Value")
 
@@ -16,4 +16,4 @@ def by_content(function: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def _key(tensor: Tensor, *others: Hashable) -> Hashable:
-    return hashlib.sha256(tensor.contiguous().numpy().data).digest(), tensor.shape, tensor.dtype, others
+    return xxh3_128_digest(tensor.contiguous().numpy().data), tensor.shape, tensor.dtype, others

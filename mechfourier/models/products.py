@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from mechfourier.core.errors import warn
 from mechfourier.core.options import current_options
 
+LINEARS = (nn.Linear, Conv1D)
 _ZEN_5 = 26  # The processor's family number.
 _SMALLEST_SIDE = 16
 _LEAST_WORK = 2**24
@@ -63,11 +64,11 @@ def _processor() -> str:
 
 
 def faster_linear(layer: Any, *, is_head: bool = False) -> Callable[[Tensor], Tensor] | None:
-    """A `forward` for a linear layer, if there is a faster one.
+    """A `forward` for one of the `LINEARS`, if there is a faster one.
 
     On AMD's processors MKL is slow for a matrix as wide as a vocabulary, and shares a few rows badly between threads.
     """
-    if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer) or "AuthenticAMD" not in _processor():
+    if "forward" in vars(layer) or "AuthenticAMD" not in _processor():
         return None
     size, is_aligned = layer.weight.numel(), layer.weight.data_ptr() % ALIGNMENT == 0
     gains = size >= _WIDE_HEAD if is_head else size >= _LARGE_LAYER and is_aligned and torch.get_num_threads() > 1

@@ -15,7 +15,7 @@ from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.parts import Parts, unwrapped
 from mechfourier.models.backends.prefixes import Prefixes
 from mechfourier.models.backends.torch_internals import all_replaced
-from mechfourier.models.products import faster_linear
+from mechfourier.models.products import LINEARS, faster_linear
 
 Hook = tuple[Any, Callable[..., Any]]
 """A TransformerLens hook: a name or a filter of names, and a function of (activation, hook)."""
@@ -91,7 +91,9 @@ class Backend(Parts):
     def fast_linears(self, modules: Iterable[nn.Module]) -> list[StandIn]:
         """The faster products of those of these modules that have one."""
         head = unwrapped(self.unembedding) if self.head in ("causal", "masked") else None
-        faster = ((module, faster_linear(module, is_head=module is head)) for module in modules)
+        faster = (
+            (module, faster_linear(module, is_head=module is head)) for module in modules if type(module) in LINEARS
+        )
         return [StandIn(module, "forward", forward) for module, forward in faster if forward is not None]
 
     def _kernels(self) -> Iterable[StandIn]:

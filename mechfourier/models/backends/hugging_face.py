@@ -8,7 +8,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 from mechfourier.core.edit import Point
 from mechfourier.models.backends.base import Backend, Watched
@@ -28,6 +27,7 @@ from mechfourier.models.families import (
     unknown_family,
 )
 from mechfourier.models.hooked import find_module
+from mechfourier.models.products import LINEARS
 
 _HEADS = {
     "CausalLM": "causal",
@@ -182,7 +182,7 @@ class AroundHuggingFace(Backend):
         block = unwrapped(self.blocks[-1])
         mixing = set(modules_under(find_module(block, self.family.attention)))
         mixing.discard(unwrapped(find_module(block, self.family.attn_proj)))
-        linears = [own for own in modules_under(block) if type(own) in (nn.Linear, Conv1D) and own not in mixing]
+        linears = [own for own in modules_under(block) if type(own) in LINEARS and own not in mixing]
         return () if any(map(is_diverted, linears)) else [only_at(linear, needed) for linear in linears]
 
     def _hook_names(self, site: str) -> tuple[str, ...]:
