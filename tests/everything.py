@@ -46,6 +46,7 @@ def one_of_each(folder):
             mf.fourier.period_effects(adder, planes, fresh, controls=2),
             mf.fourier.plane_writers(adder, planes, task.validation[:16].at_digit(0), fresh, controls=2),
             mf.fourier.lens_agreement(adder, planes),
+            mf.fourier.neuron_accounts(adder, task, sample=400, controls=2),
             mf.fourier.find_prompt(planted_adder.memoriser()),
             mf.fourier.fit_helix(tiny.loaded("gpt2"), values=range(20)),
             mf.sweep(model, problems[:6], {HOSTILE: mf.remove_periods(5), "other": mf.zero_dims(3)}, controls=2),

@@ -81,8 +81,8 @@ def _drawn(given: Any, sample: int, seed: int) -> Problems:
     if not isinstance(problems, Problems) or not problems.operands or torch.tensor(problems.operands).abs().max() > 999:
         raise InputError("This needs a task, or problems with operands=, whose operands have three digits at most.")
     drawn = problems[random.Random(seed).sample(range(len(problems)), min(sample, len(problems)))]
-    if (count := len(set(drawn.operands or ()))) < _FEWEST_PAIRS:
-        raise InputError(f"The sample has {count} different pairs of operands, and the fits need {_FEWEST_PAIRS}.")
+    if (count := len(set(map(frozenset, drawn.operands or ())))) < _FEWEST_PAIRS:
+        raise InputError(f"The sample has {count} unordered pairs of operands, and the fits need {_FEWEST_PAIRS}.")
     return drawn
 
 

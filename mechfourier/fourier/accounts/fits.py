@@ -47,10 +47,11 @@ def named(accounts: dict[str, Terms], values: Values, generator: torch.Generator
     winners = torch.where(scores >= _AS_WELL * scores.amax(0), scores - size, -torch.inf).argmax(0)
     predicted, unseen = fits[winners, count:, range(len(winners))].T, values[count:]
     orders = [torch.arange(len(unseen)), *(torch.randperm(len(unseen), generator=generator) for _ in range(_SHUFFLES))]
-    explained = torch.stack([_explained(predicted[order], unseen) for order in orders])
-    p_values = (explained >= explained[0] - 1e-6).double().mean(0).tolist()
+    deviations = unseen - unseen.mean(0)
+    agreements = torch.stack([(predicted[order] * deviations).sum(0) for order in orders])
+    p_values = (agreements >= agreements[0]).double().mean(0).tolist()
     table = pd.DataFrame([labels[own][row] for row, own in enumerate(winners)], columns=["kind", "of", "form"])
-    table = table.assign(explained=explained[0].tolist(), p_value=p_values, q_value=q_values(p_values))
+    table = table.assign(explained=_explained(predicted, unseen).tolist(), p_value=p_values, q_value=q_values(p_values))
     is_named = (table["explained"] >= _LEAST_EXPLAINED) & (table["q_value"] <= LEVEL)
     table.loc[~is_named, ["kind", "of", "form"]] = "none", "", ""
     return table
@@ -61,7 +62,10 @@ def _forms(terms: Terms, values: Values) -> Iterator[tuple[list[Label], int, Val
     single, tables = [], dict[Label, list[int]]()
     for place in terms.columns.any(0).any(1).nonzero()[:, 0].tolist():
         kind, of, form = terms.labels[place]
-        (tables.setdefault((kind, of, form), []) if kind in ("residues", "table") else single).append(place)
+        if kind in ("wave", "range", "carry"):
+            single.append(place)
+        elif kind in ("residues", "table"):
+            tables.setdefault((kind, of, form), []).append(place)
         if of in ("a", "b") and form.endswith("digit"):  # A function of a's digit plus one of b's needs no pairs.
             tables.setdefault((kind, "a and b", form), []).append(place)
     alone = Terms([terms.labels[place] for place in single], terms.columns[:, single], terms.fitted)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mechfourier.core.edit import Edit, Owners, Point
-from mechfourier.core.stats import rate_columns, ratio_columns
+from mechfourier.core.stats import rate_columns, ratio_columns, ratio_interval
 from mechfourier.core.verdicts import judged, untested
 from mechfourier.fourier.accounts.fits import Values, best_terms, fit
 from mechfourier.fourier.accounts.terms import Terms
@@ -17,6 +17,7 @@ from mechfourier.study import INTACT, Draws, Evidence, Study, Trial
 
 _TERMS = (1, 2, 4, 8, 16)
 _ENOUGH = 0.8  # The accounts are compared at the fewest terms with which one of them keeps this share.
+_ROUNDING = 1e-3
 _MEANS = "waves", 0  # No terms leave the constant.
 
 
@@ -53,7 +54,7 @@ def contest(
         for layer, name in product(layers, accounts)
     ]
     test = {"account": leader[0], "terms": size, "pairs": len(testing), **_kept(tested, leader)}
-    test |= ratio_columns("lead", _gain(tested, leader, rival), _gain(tested, INTACT, _MEANS))
+    test |= _share("lead", tested, leader, rival, _MEANS)
     test |= {"means_accuracy": float(tested.scores[_MEANS].hits.mean())} | judged(tested.contests).get(
         leader, untested()
     )
@@ -84,15 +85,14 @@ def _weighed(study: Study, edits: Mapping[Any, Edit | Trial], controls: int) -> 
     return study.weigh(trials, metric=_log_odds, direction="rise", baseline=_MEANS, **options)
 
 
-def _gain(evidence: Evidence, name: Any, over: Any) -> Tensor:
-    return evidence.scores[name]["metric"] - evidence.scores[over]["metric"]
+def _share(column: str, evidence: Evidence, name: Any, over: Any, means: Any) -> dict[str, float]:
+    """One condition's gain over another, as a share of the log odds `at_stake` with the means, if any clearly are."""
+    odds = {own: scores["metric"] for own, scores in evidence.scores.items()}
+    lost = odds[INTACT] - odds[means]
+    stake, low, _ = ratio_interval(lost, torch.ones_like(lost))
+    whole = lost if low > _ROUNDING else lost * torch.nan
+    return ratio_columns(column, odds[name] - odds[over], whole) | {"at_stake": stake}
 
 
 def _kept(evidence: Evidence, name: Any, means: Any = _MEANS) -> dict[str, float]:
-    """The log odds `at_stake` with the means, and the share that a condition `keeps`, if any clearly are."""
-    lost = _gain(evidence, INTACT, means)
-    stake = ratio_columns("at_stake", lost)
-    keeps = ratio_columns(
-        "keeps", _gain(evidence, name, means), lost if stake["at_stake_low"] > 0 else lost * torch.nan
-    )
-    return keeps | rate_columns("accuracy", evidence.scores[name].hits) | {"at_stake": stake["at_stake"]}
+    return _share("keeps", evidence, name, means, means) | rate_columns("accuracy", evidence.scores[name].hits)

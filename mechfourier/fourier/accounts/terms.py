@@ -1,7 +1,7 @@
 """The functions of two operands that the accounts are made of. Three numbers give each one.
 
 A wave has a period, a phase and a height. An entry of a table has a height, and holds for one remainder of a modulus,
-for one pair of digits, between two bounds, or where there is a carry.
+for a run of digits such as 8 to 1, for one pair of digits, between two bounds, or where there is a carry.
 """
 
 import math
@@ -42,12 +42,16 @@ def accounts_of(operands: Int[Tensor, "row 2"], fitted: int) -> dict[str, Terms]
     for of, values in {"a": a, "b": b, "a + b": a + b, "a − b": a - b}.items():
         span = int(values.max() - values.min()) + 1
         cycle = _CYCLE * math.ceil(4 * span / _CYCLE)  # No wave is then far out of step with the nearest one.
-        periods = [cycle / count for count in range(1, cycle // 2 + (of != "a − b"))]  # Its parity is that of a + b.
+        # Periods nearer to 2 would pass for it. The parity of a − b is that of a + b.
+        periods = [cycle / count for count in range(1, (cycle - cycle // span) // 2)] + [2.0] * (of != "a − b")
         columns = Waves(tuple(periods), whole=False)(values.double()).float()[:, None].split(2, dim=2)
         waves |= {("wave", of, f"period {period:.5g}"): own for period, own in zip(periods, columns, strict=True)}
         for name, size in _PLACES.items():
             tables["residues", of, f"{name} digit"] = one_hot(values // size % 10)
-        tables |= {("residues", of, f"mod {own}"): one_hot(values % own) for own in _MODULI if 2 * own <= span}
+            past = (values[:, None] // size - torch.arange(10)) % 10
+            tables["run", of, name] = torch.cat([past < length for length in range(2, 6)], dim=1)
+        # With fewer repeats, a modulus would explain much of any function of the quantity.
+        tables |= {("residues", of, f"mod {own}"): one_hot(values % own) for own in _MODULI if 4 * own <= span}
         step = next(step for step in (1, 2, 5, 10, 20, 50) if span <= step * _MOST_BOUNDS)
         bounds = torch.combinations(step * torch.arange(values.min() // step, values.max() // step + 2))
         inside = ((bounds[:, 0] <= values[:, None]) & (values[:, None] < bounds[:, 1])).split(1, dim=1)
