@@ -93,7 +93,7 @@ def _neurons_of(circuit: Any, top: int | None) -> tuple[pd.DataFrame, int | None
         raise InputError("circuit= takes an mf.trace over neurons at 'last', or with a task the name of its pairs.")
     if top is not None:
         check_count("top", top, 1, len(circuit.table))
-    elif circuit.circuit.empty or circuit.test["verdict"][0] == NOT_FOUND:
+    elif circuit.circuit.empty or NOT_FOUND in list(circuit.test.get("verdict", ())):
         raise InputError("The trace found no circuit. To read its top neurons all the same, give top=.")
     units = circuit.circuit if top is None else circuit.table.head(top)
     return pd.DataFrame({"layer": list(units["layer"]), "neuron": list(units["unit"])}), facts.get("digit")

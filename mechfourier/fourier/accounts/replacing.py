@@ -27,10 +27,10 @@ def contest(
     """The tables `kept`, `layers` and `test` of the result, and the notes on them."""
     chosen = {name: best_terms(terms, values, _TERMS[-1]) for name, terms in accounts.items()}
 
-    def replaced(name: str, size: int, layer: int | None = None, shuffle: torch.Generator | None = None) -> Edit:
+    def replaced(name: str, size: int, *, layer: int | None = None, shuffle: torch.Generator | None = None) -> Edit:
         known = values if shuffle is None else values[torch.randperm(accounts[name].fitted, generator=shuffle)]
         own = neurons if layer is None else neurons[neurons["layer"] == layer]
-        return _replacement(own, fit(accounts[name], chosen[name][own.index, :size], known[:, own.index]))
+        return replacement(own, fit(accounts[name], chosen[name][own.index, :size], known[:, own.index]))
 
     def shuffles(draws: Draws) -> dict[str, list[Edit]]:
         return {"shuffled operands": draws.each("shuffle", lambda own: replaced(*leader, shuffle=own))}
@@ -44,7 +44,7 @@ def contest(
 
     generator = torch.Generator().manual_seed(testing.seed)
     edits |= {(own, "shuffled"): replaced(*own, shuffle=generator) for own in sizes}
-    edits |= {(own, layer): replaced(*own, layer) for own, layer in product([_MEANS, leader, rival], layers)}
+    edits |= {(own, layer): replaced(*own, layer=layer) for own, layer in product([_MEANS, leader, rival], layers)}
     tested = _weighed(testing, edits | {leader: Trial(edits[leader], shuffles)}, controls)
     kept = pd.DataFrame(sizes, columns=["account", "terms"]).join(pd.DataFrame(_kept(tested, own) for own in sizes))
     kept["parameters"] = len(neurons) * (1 + 3 * kept["terms"])
@@ -61,7 +61,7 @@ def contest(
     return {"kept": kept, "layers": pd.DataFrame(alone), "test": pd.DataFrame([test])}, tested.notes
 
 
-def _replacement(neurons: pd.DataFrame, values: Values) -> Edit:
+def replacement(neurons: pd.DataFrame, values: Values) -> Edit:
     """Gives these neurons, in each problem, its row of `values`."""
     layers, units = torch.tensor(neurons.to_numpy()).T
 
@@ -70,7 +70,7 @@ def _replacement(neurons: pd.DataFrame, values: Values) -> Edit:
         return x.index_copy(-1, units[here].to(x.device), values[owners.examples.cpu()][:, here].to(x))
 
     points = tuple(Point("neuron", layer) for layer in layers.unique().tolist())
-    return Edit(points, put, "last", "neurons at their fits", examples=len(values))
+    return Edit(points, put, "last", "neurons at given values", examples=len(values))
 
 
 def _log_odds(logits: Tensor, targets: Tensor) -> Tensor:

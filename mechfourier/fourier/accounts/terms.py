@@ -34,7 +34,8 @@ class Terms:
 def accounts_of(operands: Int[Tensor, "row 2"], fitted: int) -> dict[str, Terms]:
     """The terms of "waves" and of "tables"."""
     a, b = operands.T
-    waves, tables = {}, {}
+    waves: dict[Label, Tensor] = {}
+    tables: dict[Label, Tensor] = {}
     for name, size in _PLACES.items():
         tables["carry", "a + b", f"from the {name}"] = (a % (10 * size) + b % (10 * size) >= 10 * size)[:, None]
         tables["carry", "a − b", f"from the {name}"] = (a % (10 * size) < b % (10 * size))[:, None]
