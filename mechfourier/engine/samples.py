@@ -183,6 +183,15 @@ class Samples(Dataset[SampleBatch]):
         other.pieces = self._cutter.twins(data, self.pieces) if self.pieces else []
         return other
 
+    def cut_to_openings(self, max_tokens: int) -> None:
+        """Keep the start of each piece, with the token that closes an encoder's input."""
+        self.max_tokens = self.max_tokens and min(self.max_tokens, max_tokens)
+        for row, piece in enumerate(self.pieces):
+            ids = piece.ids[:max_tokens].copy()
+            if self.backend.head != "causal" and int(piece.ids[-1]) in self.special:
+                ids[-1] = piece.ids[-1]
+            self.pieces[row] = replace(piece, ids=ids)
+
     def facts(self) -> dict[str, Any]:
         facts = super().facts() | {"pieces_used": len(self), "seed": self.seed}
         if self.max_tokens is not None:

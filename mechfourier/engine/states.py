@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mechfourier.core.edit import OUTSIDE_BLOCKS, Owners, Point, Positions
@@ -98,14 +98,20 @@ def mean_states(dataset: Dataset, points: Sequence[Point], positions: Positions 
     return {point: sums[point] / sums["count"] for point in points}
 
 
+def massive_among(
+    backend: Backend, states: Mapping[Point, Tensor], rows: Int[Tensor, " vector"]
+) -> Bool[Tensor, " vector"]:
+    """Which vectors hold a massive value in any layer. `states` has the residual at every token of these `rows`."""
+    stream = torch.stack([states[point].cpu() for point in backend.points(["resid"])])
+    return torch.cat([massive_tokens(text) for text in stream.split(rows.bincount().tolist(), dim=1)])
+
+
 def massive_in(batch: Batch, points: Sequence[Point] = ()) -> tuple[Reading, Bool[Tensor, "batch pos"]]:
     """The reading of a batch at all its positions, and which of those hold a massive value in any layer."""
-    stream = batch.backend.points(["resid"])
-    reading = batch.run(points=[*points, *stream], logits=False)
+    reading = batch.run(points=[*points, *batch.backend.points(["resid"])], logits=False)
     assert reading.layout is not None
-    real = reading.layout.select("all")
-    texts = torch.stack([reading.states[point].cpu() for point in stream]).split(real.sum(1).tolist(), dim=1)
-    return reading, real.masked_scatter(real, torch.cat([massive_tokens(text) for text in texts]))
+    real, rows = reading.layout.select("all"), reading.layout.owners("all").rows
+    return reading, real.masked_scatter(real, massive_among(batch.backend, reading.states, rows))
 
 
 def read_activations(

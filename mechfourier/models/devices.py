@@ -33,6 +33,12 @@ def free_memory(device: torch.device) -> int:
     return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
 
 
+def check_room(device: torch.device, values: int, what: str, remedy: str) -> None:
+    """Refuse work that would hold more fp32 values than fit."""
+    if (needed := values * torch.float32.itemsize) > (free := free_memory(device)):
+        raise InputError(f"{what} would take about {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free. {remedy}")
+
+
 def every_device() -> list[torch.device]:
     """Each accelerator, or else the CPU."""
     if (first := default_device()).type == "cpu":

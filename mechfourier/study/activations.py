@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from mechfourier.core.edit import Point, Positions, listed_positions
 from mechfourier.core.errors import InputError, warn
 from mechfourier.core.result import provenance
 from mechfourier.data.problems import Problems
 from mechfourier.engine.answers import ProblemSet
+from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.samples import Samples
 from mechfourier.engine.states import Activations, read_activations
+from mechfourier.models.devices import check_room
 from mechfourier.study.rows import Rows
 
 
@@ -23,6 +27,7 @@ def activations_of(rows: Rows, points: Sequence[Point], where: Positions, skip_m
         dataset = dataset.as_written()
     if isinstance(dataset, Samples) and where != "all" and dataset.is_split:
         dataset = _pieces_that_hold(dataset, where)
+    _check_fits(dataset, points, where)
     found = read_activations(dataset, points, where, skip_massive)
     if skip_massive and found.index.empty:
         raise InputError(
@@ -32,6 +37,14 @@ def activations_of(rows: Rows, points: Sequence[Point], where: Positions, skip_m
     if skip_massive and (lost := len(set(dataset.origin)) - found.index["example"].nunique()):
         warn(f"{lost:,} examples have only massive tokens there, and so no rows. See `index['example']`.")
     return replace(found, provenance=provenance(**found.provenance, skip_massive=skip_massive))
+
+
+def _check_fits(dataset: Dataset, points: Sequence[Point], where: Positions) -> None:
+    backend, tokens = dataset.backend, dataset.token_rows() or ()
+    vectors = sum(map(len, tokens)) if tokens and where == "all" else len(dataset) * len(listed_positions(where))
+    width = sum(backend.units(point) if point.site == "neuron" else backend.d_model for point in points)
+    remedy = "Read fewer layers= or positions=, or sum what you need with Study.total."
+    check_room(torch.device("cpu"), vectors * width, f"The activations of {vectors:,} tokens", remedy)
 
 
 def _pieces_that_hold(texts: Samples, where: Positions) -> Samples:

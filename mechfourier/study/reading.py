@@ -13,17 +13,16 @@ from torch.utils.checkpoint import checkpoint
 
 from mechfourier.core.edit import Condition, Edit, Point, Positions, edits_in
 from mechfourier.core.errors import InputError
-from mechfourier.core.massive import massive_tokens
 from mechfourier.engine.batch import Batch as Runnable
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.losses import UNLABELLED
 from mechfourier.engine.predictions import Predictions, predictions_of
 from mechfourier.engine.pushes import Push, following
 from mechfourier.engine.samples import SampleBatch
+from mechfourier.engine.states import massive_among
 from mechfourier.engine.tally import Tally
-from mechfourier.models.backends import Backend
 from mechfourier.models.backends.stretches import in_stretches, is_long
-from mechfourier.models.devices import free_memory
+from mechfourier.models.devices import check_room
 from mechfourier.models.forward import LazyLogits, NotFiniteError, forward, forward_lazily, pick, read
 from mechfourier.models.gradients import differentiable
 from mechfourier.models.layout import Layout
@@ -107,8 +106,7 @@ class Reader:
         return getattr(self.dataset, "special", torch.tensor(backend.tokenizer.all_special_ids, dtype=torch.long))
 
     def _without_massive(self, batch: Batch) -> Batch:
-        texts = batch.by_row(batch.stacked("resid"))
-        kept = batch.where(~torch.cat([massive_tokens(own.transpose(0, 1)) for own in texts]))
+        kept = batch.where(~massive_among(self.dataset.backend, batch, batch.owners))
         return replace(kept, _states={point: kept[point] for point in self.points})
 
     def _placed(self, batch: Batch, layout: Layout) -> Batch:
@@ -172,7 +170,9 @@ class Reader:
         states: dict[Point, Tensor] = {}
         probes: dict[Point, Tensor] = {}
         if backend.modality == "text" and self._has_patterns():
-            _check_pattern_fits(backend, inputs.main.shape[1])
+            length = inputs.main.shape[1]
+            needed, what = _PATTERN_COPIES * backend.n_heads * length**2, f"One layer's attention on {length:,} tokens"
+            check_room(backend.device, needed, what, "Give a smaller max_tokens=.")
 
         def vectors(point: Point, x: Tensor) -> Tensor:
             nonlocal batch
@@ -225,15 +225,6 @@ class Reader:
         if self.dataset.objective == "regression":
             return (seen.logits[:, 0] - seen.targets).square().sum()
         return cross_entropy(seen.logits, seen.targets, reduction="sum")
-
-
-def _check_pattern_fits(backend: Backend, length: int) -> None:
-    needed = _PATTERN_COPIES * backend.n_heads * length**2 * torch.float32.itemsize
-    if needed > (free := free_memory(backend.device)):
-        raise InputError(
-            f"One layer's attention on {length:,} tokens takes about {needed / 1e9:.0f} GB to read, and "
-            f"{free / 1e9:.0f} GB are free. Give a smaller max_tokens=."
-        )
 
 
 def _finite(gradient: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from mechfourier.engine.answers import ProblemSet
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.samples import Samples
 from mechfourier.engine.scoring import dataset_for
-from mechfourier.engine.views import cut_to_openings
 from mechfourier.models.backends import Backend
 from mechfourier.models.record import circle_for, settled, writing_numbers
 
@@ -65,18 +64,15 @@ class Rows:
             raise InputError("Every row of validation= is in the test data too. Give other data, or leave it out.")
         return others if len(fresh) == len(theirs) else others.take(fresh)
 
-    def unscored(self) -> "Rows":
-        if self.chosen is not None and self.is_scored:
+    def unscored(self, opening: int | None) -> "Rows":
+        if self.chosen is not None and (self.is_scored or opening is not None):
             raise InputError("Without scores texts are cut differently, so call this before you take rows or split.")
-        return replace(self, is_scored=False)
-
-    def openings(self, max_tokens: int) -> "Rows":
-        check_count("max_tokens", max_tokens, 4)
-        if self.chosen is not None:
-            raise InputError("Openings are cut from whole texts, so call this before you take rows or split.")
+        if opening is None:
+            return replace(self, is_scored=False)
+        check_count("opening", opening, 4)
         uncut = self._context() if self.backend.modality == "text" else None
         part = replace(self, max_tokens=uncut, is_scored=False, datasets={})
-        cut_to_openings(part.samples(), max_tokens)
+        part.samples().cut_to_openings(opening)
         return part
 
     def asked_numbers(self) -> Numbers:

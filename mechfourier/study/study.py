@@ -18,7 +18,6 @@ from mechfourier.engine.answers import competence_notes, spelling_notes
 from mechfourier.engine.reuse import reusing
 from mechfourier.engine.scoring import INTACT
 from mechfourier.engine.states import Activations, mean_states
-from mechfourier.engine.views import pictures_of
 from mechfourier.interventions.controls import Draws
 from mechfourier.interventions.patching import steps_in
 from mechfourier.interventions.quantization.calibration import input_maxima
@@ -100,6 +99,13 @@ class Study:
         if (rows := self._rows.dataset().token_rows()) is None:
             raise InputError(f"{self.parts.name} takes {self.parts.modality}, which has no tokens.")
         return rows
+
+    @property
+    def pixel_values(self) -> Tensor:
+        """Each row's image as the model is given it, `[image, channel, height, width]`."""
+        if self.parts.modality != "image":
+            raise InputError(f"{self.parts.name} takes {self.parts.modality}, which has no pixels.")
+        return self._rows.samples().media(self.examples)
 
     @property
     def prompts(self) -> list[str]:
@@ -197,23 +203,14 @@ class Study:
         with self._rows.in_their_numbers():
             return Binder(self.parts).bind(condition)
 
-    def pictures(self) -> Tensor:
-        """Its images as the model sees them, cropped and resized, as bytes `[image, height, width, 3]`."""
-        if self.parts.modality != "image":
-            raise InputError(f"{self.parts.name} takes {self.parts.modality}, which has no pictures.")
-        return pictures_of(self._rows.samples())
-
-    def unscored(self) -> "Study":
-        """The study of the same data, only to be read: labels are ignored, and the pieces of a text do not overlap."""
-        return self._of(self._rows.unscored())
-
-    def openings(self, max_tokens: int) -> "Study":
-        """The unscored study of the start of each text. One that is longer than the model's context has several.
+    def unscored(self, *, opening: int | None = None) -> "Study":
+        """The study of the same data, only to be read: labels are ignored, and the pieces of a text do not overlap.
 
         Args:
-            max_tokens: How many tokens to keep of each, special ones included. Images and clips stay whole.
+            opening: Keep only this many tokens from the start of each text, special ones included. A text that is
+                longer than the model's context has several starts.
         """
-        return self._of(self._rows.openings(max_tokens))
+        return self._of(self._rows.unscored(opening))
 
     # Holding data out.
 

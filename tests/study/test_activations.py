@@ -8,6 +8,7 @@ from PIL import Image
 
 import mechfourier as mf
 from mechfourier.data.labelled import Labelled
+from mechfourier.models import devices
 from tests import tiny
 
 HOOKS = {
@@ -137,3 +138,14 @@ def test_a_key_or_data_of_the_wrong_kind_is_shown_the_right_one():
             found[key]
     with pytest.raises(mf.InputError, match="must be a list of token ids"):
         mf.activations(model, torch.tensor([[1.5, 2, 3]]))
+
+
+def test_activations_that_cannot_fit_are_refused_before_the_model_runs(monkeypatch):
+    model, texts = tiny.loaded("gpt2"), tiny.texts(4)
+    size = sum(x.nbytes for x in mf.activations(model, texts, positions="all").values())
+    monkeypatch.setattr(devices, "free_memory", lambda _: size)
+    mf.activations(model, texts, positions="all")
+    monkeypatch.setattr(devices, "free_memory", lambda _: size - 1)
+    monkeypatch.setattr(type(model), "forward", None)
+    with pytest.raises(mf.InputError, match="Read fewer layers="):
+        mf.activations(model, texts, positions="all")

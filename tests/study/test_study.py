@@ -162,7 +162,7 @@ def test_a_part_knows_its_rows_in_the_whole_study():
 
 
 def test_a_pattern_that_cannot_fit_is_refused_before_it_is_computed(monkeypatch):
-    monkeypatch.setattr("mechfourier.study.reading.free_memory", lambda _device: 100_000)
+    monkeypatch.setattr("mechfourier.models.devices.free_memory", lambda _device: 100_000)
     with pytest.raises(mf.InputError, match="smaller max_tokens="):
         mf.Study(tiny.loaded("bert"), tiny.texts(12)).total(len, sites="pattern")
     assert mf.Study(tiny.loaded("bert"), tiny.texts(12), max_tokens=16).total(len, sites="pattern") > 0

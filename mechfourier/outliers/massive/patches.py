@@ -90,7 +90,7 @@ def high_norm_patches(
     check_at_least("ratio", ratio, 1)
     if layer is not None:
         (layer,) = parts.layers([layer])
-    grid = [side // parts.config.patch_size for side in study.take([0]).pictures().shape[1:3]]
+    grid = [side // parts.config.patch_size for side in study.take([0]).pixel_values.shape[2:]]
 
     def patch_norms(batch: Batch) -> Tally:
         norms = batch.stacked().norm(dim=-1).unflatten(0, (len(batch.rows), -1)).transpose(1, 2)
@@ -112,7 +112,17 @@ def high_norm_patches(
             ratio=largest.amax(0),
         ),
         examples=examples[shown].tolist(),
-        pictures=study.take(shown).pictures(),
+        pictures=_pictures(study.take(shown).pixel_values, model.processor),
         ratios=ratios[shown, layer],
         provenance=study.provenance(ratio=ratio),
     )
+
+
+def _pictures(given: Float[Tensor, "image 3 height width"], processor: Any) -> UInt8[Tensor, "image height width 3"]:
+    """The model's input with its normalisation undone, so that patches lie where they are drawn."""
+    pixels = given.permute(0, 2, 3, 1)
+    if processor.do_normalize:
+        pixels = pixels * torch.tensor(processor.image_std) + torch.tensor(processor.image_mean)
+    if processor.do_rescale:
+        pixels = pixels / processor.rescale_factor
+    return pixels.round().clamp(0, 255).to(torch.uint8)

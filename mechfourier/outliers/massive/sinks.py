@@ -116,7 +116,8 @@ def attention_sinks(
     if not 0 < threshold < 1:
         raise InputError(f"threshold={threshold!r} is a share of a head's attention, so it lies between 0 and 1.")
     check_count("max_tokens", max_tokens, _SHORTEST)
-    study, notes = _long_enough(Study(model, data, sample=sample, seed=seed).openings(max_tokens))
+    check_count("max_tokens", max_tokens, 4)
+    study, notes = _long_enough(Study(model, data, sample=sample, seed=seed).unscored(opening=max_tokens))
     found, conditions = survey(study, rule), dict[str, Any]({INTACT: []})
     if found.dims():
         conditions[_WITHOUT] = MassiveEdit(limits_throughout(study, found, rule)[0])
