@@ -18,7 +18,7 @@ import mechfourier as mf
 from mechfourier.interventions import as_format, export, remembering
 from mechfourier.interventions.quantization import formats
 from tests import tiny
-from tests.outliers.test_quantized import TEXTS, TOKENS, assert_rounds_alike, block_linears, logits, matrix
+from tests.outliers.test_quantized import TEXTS, TOKENS, assert_rounds_alike, block_linears, logits, matrix, openings
 
 GAUSSIAN = torch.randn(256, 1024, generator=torch.Generator().manual_seed(0))
 MANY_TOKENS = torch.randint(5, 60, (16, 32), generator=torch.Generator().manual_seed(0))
@@ -182,6 +182,21 @@ def test_a_missing_library_names_the_extra(name, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match="'formats' extra"):
         mf.quantized(format=name)
+
+
+@pytest.mark.real
+@torch.no_grad()
+def test_smollm2_has_the_divergences_that_plain_hugging_face_gives(shared):
+    def four_bits(rows):
+        return formats.rounded(rows.unflatten(1, (-1, 32)), bits=4).flatten(1)
+
+    model = mf.load("HuggingFaceTB/SmolLM2-135M", device="cpu", prepend_bos=False)
+    tokens = model.to_tokens(openings(model, shared, "test", 16))
+    intact = model(tokens)
+    cases = [({"format": "Q4_0"}, 16, 0.305), ({"cache": {"keys": four_bits}}, 8, 0.077)]
+    for options, count, wanted in [*cases, ({"cache": {"values": four_bits}}, 8, 0.009)]:
+        with mf.patched(model, mf.quantized(**options)):
+            assert divergence(intact[:count], model(tokens[:count])) == pytest.approx(wanted, rel=0.06)
 
 
 # Exports.

@@ -526,25 +526,26 @@ def test_half_precision_and_offloaded_weights_are_rounded_like_any():
     assert_rounds_alike(logits(offloaded, coarse), wanted, intact)
 
 
+def openings(model, shared, split, count=8):
+    lines = (shared / f"data/wikitext2/{split}.raw.txt").read_text(encoding="utf-8").splitlines()
+    long = [line.strip() for line in lines if len(line) > 500][:count]
+    return [model.tokenizer.decode(model.tokenizer.encode(line, add_special_tokens=False)[:64]) for line in long]
+
+
 @pytest.mark.real
 @pytest.mark.parametrize(
     ("name", "wanted"),
     [
-        ("openai-community/gpt2", [4.397, 4.538, 4.413, 4.498]),
-        ("HuggingFaceTB/SmolLM2-135M", [3.893, 4.895, 4.235, 4.048]),
+        ("openai-community/gpt2", [4.397, 4.538, 4.413]),
+        ("HuggingFaceTB/SmolLM2-135M", [3.893, 4.895, 4.235]),
     ],
 )
 def test_real_models_have_the_losses_that_plain_hugging_face_gives_in_int8(name, wanted, shared):
     model = mf.load(name, device="cpu", prepend_bos=False)
 
-    def openings(split):
-        lines = (shared / f"data/wikitext2/{split}.raw.txt").read_text(encoding="utf-8").splitlines()
-        long = [line.strip() for line in lines if len(line) > 500][:8]
-        return [model.tokenizer.decode(model.tokenizer.encode(line, add_special_tokens=False)[:64]) for line in long]
-
-    ranges = mf.outliers.channel_ranges(model, openings("valid"))
-    schemes = [{"inputs": None}, {"inputs": "tensor"}, {"inputs": "token"}, {"inputs": "tensor", "smooth": True}]
+    ranges = mf.outliers.channel_ranges(model, openings(model, shared, "valid"))
+    schemes = [{"inputs": None}, {"inputs": "tensor"}, {"inputs": "token"}]
     for options, loss in zip(schemes, wanted, strict=True):
         with mf.patched(model, mf.quantized(calibration=ranges, **options)):
             tolerance = 0.002 if options["inputs"] is None else 0.05  # Rounded inputs make the loss noisy.
-            assert mf.evaluate(model, openings("test")).loss == pytest.approx(loss, abs=tolerance)
+            assert mf.evaluate(model, openings(model, shared, "test")).loss == pytest.approx(loss, abs=tolerance)

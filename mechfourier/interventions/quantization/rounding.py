@@ -76,7 +76,8 @@ class Scheme:
         if isinstance(self.format, Format):
             parts = [f"{self.format.name} weights"]
         else:
-            parts = [abridged(tuple(f"{name}={own and own.name}" for name, own in self.format.items()))]
+            pairs = tuple(f"{name}={own and own.name}" for name, own in self.format.items())
+            parts = [abridged(pairs) if pairs else "exact blocks"]
         if self._rounds_inputs:
             bits = self.input_bits or max(8, *(own.value_bits for own in self._formats if own.inputs))
             parts[0] += f" and {bits}-bit inputs (one scale per {self.inputs})"
