@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import pickle
 import re
 import shlex
@@ -15,8 +16,9 @@ from compressed_tensors import quantization as ct
 from torchao.quantization import quantize_
 
 import mechfourier as mf
-from mechfourier.interventions import as_format, export, remembering
+from mechfourier.interventions import as_format, export, model_type, remembering
 from mechfourier.interventions.quantization import formats
+from mechfourier.models.backends import backend_of
 from tests import tiny
 from tests.outliers.test_quantized import TEXTS, TOKENS, assert_rounds_alike, block_linears, logits, matrix, openings
 
@@ -202,6 +204,15 @@ def test_smollm2_has_the_divergences_that_plain_hugging_face_gives(shared):
 # Exports.
 
 
+def exported(tool, rounding, model):
+    """As a result of `quantization_damage` exports its recipe."""
+    parts = backend_of(model)
+    recipe = dict.fromkeys(layer.name for layer in parts.linear_layers())
+    recipe |= {layer.name: format.name for layer, format in rounding._formats(parts).items()}
+    sizes = {layer.name: math.prod(layer.shape) for layer in rounding.linear_layers(model)}
+    return export(tool, recipe, model_type=model_type(parts), sizes=sizes)
+
+
 def with_torchao(plain, config):
     quantize_(plain, config, filter_fn=None)
 
@@ -230,7 +241,7 @@ def wide():
 @torch.no_grad()
 def assert_the_tool_agrees(tool, rounding, plain, model, tokens=MANY_TOKENS):
     real, intact = copy.deepcopy(plain), plain(tokens).logits
-    TOOLS[tool](real, rounding.export(tool, model))
+    TOOLS[tool](real, exported(tool, rounding, model))
     with mf.patched(model, rounding):
         ours = divergence(intact, model(tokens))
     assert ours > 0
@@ -259,11 +270,11 @@ def test_the_real_tool_makes_a_mixed_recipe_with_our_divergence(tool, wide):
 @pytest.mark.parametrize("tool", TOOLS)
 def test_the_plain_grid_is_exported_as_w8a8(tool):
     model = tiny.loaded("llama")
-    assert mf.quantized().export(tool, model) == mf.quantized(format="W8A8").export(tool, model)
+    assert exported(tool, mf.quantized(), model) == exported(tool, mf.quantized(format="W8A8"), model)
 
 
 def test_the_ignore_list_holds_the_head_and_the_spared_layers():
-    config = mf.quantized(format="FP8", keep="2.mlp.down_proj").export("compressed-tensors", tiny.loaded("llama"))
+    config = exported("compressed-tensors", mf.quantized(format="FP8", keep="2.mlp.down_proj"), tiny.loaded("llama"))
     assert config["ignore"] == ["lm_head", "model.layers.2.mlp.down_proj"]
 
 
@@ -285,9 +296,9 @@ def test_exports_use_the_names_of_the_whole_checkpoint(build, start, tensor):
     plain, tokenizer = build()
     model, wanted = mf.load(plain, tokenizer=tokenizer), [n for n in block_linears(plain) if n.startswith(start)]
     rounding = mf.quantized(format="W8A8")
-    assert rounding.export("compressed-tensors", model)["config_groups"]["group_0"]["targets"] == wanted
-    assert list(rounding.export("torchao", model).fqn_to_config) == wanted
-    assert f"'^{tensor}" in mf.quantized(format="Q4_0").export("llama.cpp", model)
+    assert exported("compressed-tensors", rounding, model)["config_groups"]["group_0"]["targets"] == wanted
+    assert list(exported("torchao", rounding, model).fqn_to_config) == wanted
+    assert f"'^{tensor}" in exported("llama.cpp", mf.quantized(format="Q4_0"), model)
 
 
 def type_of(tensor, command):
@@ -301,15 +312,15 @@ def type_of(tensor, command):
 def test_the_llama_cpp_command_gives_each_tensor_its_type():
     plain, tokenizer = tiny.plain("llama", num_hidden_layers=12)
     recipe = {"layers": "Q4_0", "layers.1.mlp.down_proj": "Q8_0", "layers.1.self_attn.q_proj": None, "o_proj": "Q5_0"}
-    command = mf.quantized(format=recipe, head="Q5_1").export("llama.cpp", mf.load(plain, tokenizer=tokenizer))
+    command = exported("llama.cpp", mf.quantized(format=recipe), mf.load(plain, tokenizer=tokenizer))
     wanted = {"blk.1.ffn_down": "q8_0", "blk.11.ffn_down": "q4_0", "blk.1.attn_q": "f16", "blk.1.attn_k": "q4_0"}
-    wanted |= {"blk.3.attn_output": "q5_0", "output": "q5_1", "token_embd": "q8_0"}
+    wanted |= {"blk.3.attn_output": "q5_0", "output": "q8_0", "token_embd": "q8_0"}
     assert {name: type_of(f"{name}.weight", command) for name in wanted} == wanted
 
 
 @pytest.mark.parametrize("family", [*tiny.DECODERS, "phi3", "bert", "roberta", "distilbert"])
 def test_gguf_has_a_name_for_every_layer(family):
-    command = mf.quantized(format="Q4_0").export("llama.cpp", tiny.loaded(family))
+    command = exported("llama.cpp", mf.quantized(format="Q4_0"), tiny.loaded(family))
     assert type_of("blk.2.ffn_down.weight", command) == type_of("blk.0.attn_output.weight", command) == "q4_0"
 
 
@@ -322,17 +333,15 @@ def test_gguf_has_a_name_for_every_layer(family):
         ("llama", {"format": "MXFP4"}, "compressed-tensors", "cannot make MXFP4, only .*MXFP4A16"),
         ("llama", {"format": coarse}, "llama.cpp", "cannot make coarse"),
         ("llama", {"bits": 4}, "torchao", "cannot make int4"),
-        ("llama", {"rotate": True}, "torchao", "formats only"),
-        ("llama", {"format": "FP8", "embeddings": True}, "torchao", "llama.cpp only"),
         ("llama", {"format": {}}, "torchao", "nothing to export"),
         ("llama", {}, "vllm", "not known"),
         ("gpt2", {"format": "W8A8"}, "compressed-tensors", "Conv1D"),
-        ("gpt2", {"head": "Q4_0"}, "llama.cpp", "tied"),
+        ("gpt2", {"head": "Q4_0"}, "llama.cpp", "knows no layer lm_head in the blocks"),
     ],
 )
 def test_what_a_tool_would_get_wrong_is_refused(family, options, tool, message):
     with pytest.raises(mf.InputError, match=message):
-        mf.quantized(**options).export(tool, tiny.loaded(family))
+        exported(tool, mf.quantized(**options), tiny.loaded(family))
 
 
 def test_an_architecture_that_llama_cpp_lacks_is_refused():

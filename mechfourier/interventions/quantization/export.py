@@ -64,12 +64,11 @@ def _for_llama_cpp(recipe: Recipe, model_type: str) -> str:
     blocks: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for layer, name in recipe.items():
         path = layer.replace("language_model.", "")  # The converter drops this, and for some models the first part.
-        if (tensor := tensors.get_name(path) or tensors.get_name(path.partition(".")[2])) is None:
-            if name is None:
-                continue
-            raise InputError(f"gguf has no name for {layer} in the architecture {model_type!r}.")
-        start, block, end = re.split(r"((?<=blk\.)\d+|$)", f"{tensor}.weight", maxsplit=1)
-        blocks[start, end, name or "f16"].append(block)
+        tensor = tensors.get_name(path) or tensors.get_name(path.partition(".")[2])
+        if found := re.fullmatch(r"(.*blk\.)(\d+)(.*)", f"{tensor}.weight"):
+            blocks[found[1], found[3], name or "f16"].append(found[2])
+        elif name:
+            raise InputError(f"gguf knows no layer {layer} in the blocks of the architecture {model_type!r}.")
     words = ["llama-quantize"]
     for (start, end, name), numbers in blocks.items():
         choice = numbers[0] if len(numbers) == 1 else f"({'|'.join(numbers)})"

@@ -17,6 +17,7 @@ from mechfourier.core.fingerprint import fingerprint
 from mechfourier.models.precision import widened
 
 LLAMA_CPP, COMPRESSED_TENSORS, TORCHAO = "llama.cpp", "compressed-tensors", "torchao"
+MAX_BITS = 32
 NF4_GROUP = 64
 library = partial(import_extra, extra="formats")
 
@@ -49,13 +50,10 @@ class Format:
         """The bits that it stores for each weight of a matrix `(out, in)`, scales included."""
         return self.value_bits + self.scale_bits / (self.group or shape[1])
 
-    def fits(self, shape: tuple[int, int]) -> bool:
-        """Whether a matrix `(out, in)` falls into whole groups."""
-        return self.group is None or shape[1] % self.group == 0
-
     def require_fit(self, width: int, owner: str) -> None:
-        if not self.fits((1, width)):
-            size = math.gcd(self.group or 1, width)
+        """Refuse a width that does not fall into whole groups, as the format's own tool does."""
+        if self.group is not None and width % self.group:
+            size = math.gcd(self.group, width)
             other = f"{self.name.split('_G')[0]}_G{size}" if _GROUPED.fullmatch(self.name) and size > 1 else None
             raise InputError(
                 f"{self.name} rounds groups of {self.group}, which do not divide the {width} channels of {owner}. "
@@ -171,7 +169,7 @@ def as_format(given: Any) -> Format:
         label = f"{getattr(given, '__name__', type(given).__name__)} #{fingerprint(given)}"
         return Format(label, partial(_by_function, given), value_bits=getattr(given, "bits", math.nan), by_row=False)
     name = given.upper() if isinstance(given, str) else ""
-    if re.fullmatch("INT([2-9]|[12][0-9]|3[0-2])", name):
+    if name in (f"INT{bits}" for bits in range(2, MAX_BITS + 1)):
         return integers(int(name[3:]))
     if name in _GGUF:
         library("gguf")

@@ -1,68 +1,44 @@
 """`mf.quantized`."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from mechfourier.core.edit import Indices, Rewiring, as_indices, as_list
+from mechfourier.core.edit import Indices, Positions, Rewiring, as_indices, as_list
 from mechfourier.core.errors import InputError, check_choice, check_count
-from mechfourier.core.fingerprint import abridged, fingerprint
-from mechfourier.engine.dataset import Dataset
-from mechfourier.engine.scoring import dataset_for
+from mechfourier.core.fingerprint import abridged
 from mechfourier.interventions.controls import Controls, Draws
 from mechfourier.interventions.intervention import Intervention
-from mechfourier.interventions.quantization.calibration import Maxima, fitted, layer_maxima
-from mechfourier.interventions.quantization.export import export
-from mechfourier.interventions.quantization.formats import LLAMA_CPP, Format, as_format, integers
+from mechfourier.interventions.quantization.calibration import Scheme, identity_of
+from mechfourier.interventions.quantization.formats import MAX_BITS, Format, as_format, integers
 from mechfourier.interventions.quantization.layers import Names, as_names, by_layer, named, require_reach
 from mechfourier.interventions.quantization.rewiring import rounding
-from mechfourier.interventions.quantization.rounding import MAX_BITS, USUAL_SMOOTHING, Rounder, Scheme
+from mechfourier.interventions.quantization.rounding import Rounder
 from mechfourier.models.backends import Backend, backend_of
 from mechfourier.models.backends.linear import LinearLayer
-from mechfourier.models.backends.storage import model_type, outer_layers
+from mechfourier.models.backends.storage import outer_layers
 from mechfourier.models.interrupts import interruptibly
 from mechfourier.models.record import suspended
 
+_USUAL_SMOOTHING = 0.5
 _CACHED = ("keys", "values")
 
 
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Quantized(Intervention):
-    """What `mf.quantized` returns."""
+    """What `mf.quantized` returns. `others` has the formats of the "embeddings", "head", "keys" and "values"."""
 
+    format: Format | dict[str, Format | None]
+    others: dict[str, Format]
     scheme: Scheme
+    calibration: Any
+    calibration_id: str | None
     keep: tuple[str, ...]
     only: tuple[str, ...] | None
-    _others: dict[str, Format]
-    """The formats of those that are rounded of the "embeddings", the "head", the "keys" and the "values"."""
-    _calibration: Any
-    _calibration_id: str
-
-    def __init__(
-        self,
-        scheme: Scheme,
-        others: dict[str, Format],
-        calibration: Any,
-        keep: Names,
-        only: Names | None,
-        layers: Indices | None,
-    ) -> None:
-        self._set(
-            sites=(), positions="all", units=None, layers=None if layers is None else as_indices("layers", layers)
-        )
-        self._set(scheme=scheme, keep=as_names("keep", keep), only=None if only is None else as_names("only", only))
-        if self.only == ():
-            raise InputError("only= is empty. Leave it out to round every linear layer in the blocks.")
-        if not scheme.needs_calibration:
-            calibration = None
-        elif calibration is None:
-            raise InputError(
-                "inputs='tensor', smooth= and keep_channels= need the inputs' ranges. "
-                "Pass calibration=, some data like that which you will score, but not the same."
-            )
-        if isinstance(calibration, list | Iterator):  # The user may change the one, and the other runs out.
-            calibration = as_list("calibration", calibration)
-        self._set(_others=others, _calibration=calibration, _calibration_id=_identity_of(calibration))
+    layers: tuple[int, ...] | None
+    sites: tuple[str, ...] = ()
+    positions: Positions = "all"
+    units: None = None
 
     def linear_layers(self, model: Any) -> list[LinearLayer]:
         """The layers that it rounds, each with its `name`, its block as `layer`, and its matrix's `shape`.
@@ -72,122 +48,55 @@ class Quantized(Intervention):
         """
         return list(self._formats(backend_of(model)))
 
-    def export(self, tool: str, model: Any) -> Any:
-        """What a quantiser needs to make the same for real.
-
-        Args:
-            tool: "llama.cpp" gives a `llama-quantize` command, "compressed-tensors" a dictionary of `config_groups`
-                and `ignore`, and "torchao" an `FqnToConfig`.
-            model: A TransformerLens model.
-        """
-        if self.scheme != Scheme(format=self.scheme.format, seed=self.scheme.seed) or self._cache:
-            raise InputError("An export holds the layers' formats only. Leave out cache= and the options for inputs.")
-        backend = backend_of(model)
-        formats, outer = self._formats(backend), list(outer_layers(backend).values())
-        recipe: dict[str, str | None] = dict.fromkeys(layer.name for layer in backend.linear_layers())
-        recipe |= {layer.name: format.name for layer, format in formats.items()}
-        if tool != LLAMA_CPP and outer and outer[0].name in recipe:
-            raise InputError(f"Rounded embeddings can be exported to llama.cpp only, and not to {tool}.")
-        is_split = len({recipe.get(layer.name) for layer in outer}) > 1
-        if tool == LLAMA_CPP and is_split and outer[0].weights()[0].equal(outer[1].weights()[0]):
-            raise InputError("llama.cpp stores tied embeddings and head as one matrix. Give them one format.")
-        sizes = {layer.name: math.prod(layer.shape) for layer in formats}
-        return export(tool, recipe, model_type=model_type(backend), sizes=sizes)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"An intervention is frozen, so {name!r} cannot be set. Call mf.quantized again.")
-
     def __repr__(self) -> str:
         return f"<{self.describe()}>"
 
     def describe(self) -> str:
-        parts = [f"quantized to {self.scheme}", *(f"{part} in {own.name}" for part, own in self._others.items())]
-        if self._calibration is not None:
-            parts.append(f"calibrated on #{self._calibration_id}")
-        if self.layers is not None:
-            parts.append(f"in layers {list(self.layers)}")
-        if self.only is not None:
-            parts.append(f"only {abridged(self.only)}")
-        if self.keep:
-            parts.append(f"keeping {abridged(self.keep)}")
-        return ", ".join(parts)
+        options = {name: own for name, own in vars(self.scheme).items() if own != getattr(Scheme, name)}
+        choices = {"calibration": self.calibration_id, "layers": self.layers, "only": self.only, "keep": self.keep}
+        options = {"format": self.format} | self.others | options | {name: own for name, own in choices.items() if own}
+        return "quantized with " + ", ".join(f"{name}={_label(own)}" for name, own in options.items())
 
     def bind(self, backend: Backend) -> Rewiring:
-        if self._cache:
+        if cache := {kind: own for kind, own in self.others.items() if kind in _CACHED}:
             backend.require_head("A key-value cache", "causal")
         rounders = interruptibly(self._rounders, backend).values()
-        return rounding(backend, rounders, self._cache, backend.layers(self.layers), repr(self))
+        return rounding(backend, rounders, cache, backend.layers(self.layers), repr(self))
 
     def controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
         """None: rounding is a cost to measure, and claims no mechanism."""
         return {}
 
-    @property
-    def _cache(self) -> dict[str, Format]:
-        return {kind: self._others[kind] for kind in _CACHED if kind in self._others}
-
     def _formats(self, backend: Backend) -> dict[LinearLayer, Format]:
         """The layers to round. Raises if a name matches none, or if one of them is out of reach."""
         backend.require_unfolded("Simulating quantisation")
-        inner, outer, format = backend.linear_layers(), outer_layers(backend), self.scheme.format
+        inner, outer, format = backend.linear_layers(), outer_layers(backend), self.format
         every, blocks = [*inner, *outer.values()], (-1, *backend.layers(self.layers), backend.n_layers)
-        chosen = (
-            {own.name: format for own in inner} if isinstance(format, Format) else by_layer("format", format, every)
-        )
+        chosen = by_layer("format", format, every) if isinstance(format, dict) else {own.name: format for own in inner}
         if self.only is not None:
             chosen = {name: chosen.get(name) for pattern in self.only for name in named("only", pattern, inner)}
-        for part in self._others.keys() - _CACHED:
+        for part in self.others.keys() - _CACHED:
             if part not in outer:
                 raise InputError(f"{backend.name} has no {part} over tokens to round.")
-            chosen[outer[part].name] = self._others[part]
+            chosen[outer[part].name] = self.others[part]
         # An ignore list may name the head, a pooler or a classifier, which are in full precision anyway.
         exact = {"lm_head", *backend.linear_inputs()} - {name for own in every for name in (own.name, *own.input_names)}
-        kept = {name for pattern in set(self.keep) - exact for name in named("keep", pattern, every)}
-        formats = {
-            layer: own
-            for layer in every
-            if (own := chosen.get(layer.name)) and layer.layer in blocks and layer.name not in kept
-        }
+        chosen |= {name: None for pattern in set(self.keep) - exact for name in named("keep", pattern, every)}
+        formats = {layer: own for layer in every if (own := chosen.get(layer.name)) and layer.layer in blocks}
         require_reach(list(formats))
         return formats
 
     def _rounders(self, backend: Backend) -> dict[str, Rounder]:
-        inner, outer = [], {}
-        for layer, format in self._formats(backend).items():
+        for layer, format in (formats := self._formats(backend)).items():
             format.require_fit(layer.width, layer.name)
-            own = replace(format, inputs=None) if layer.layer < 0 else self.scheme.applied_to(format)
-            if 0 <= layer.layer < backend.n_layers:
-                inner.append(Rounder(own, layer))
-            else:
-                outer[layer.name] = Rounder(own, layer)
-        layers, maxima, dataset = [own.layer for own in inner], {}, None
         with suspended(backend):
-            if hasattr(self._calibration, "maxima"):
-                maxima = _maxima_in(self._calibration, layers)
-            elif self._calibration is not None:
-                dataset = _of_study(self._calibration) or dataset_for(backend, self._calibration, scored=False)
-                if self.scheme.smooth is not None or self.scheme.widest_kept or not self.scheme.rotate:
-                    maxima = layer_maxima(dataset, layers)
-            return fitted(backend, self.scheme, inner, maxima, dataset) | outer
+            return self.scheme.fitted(backend, formats, self.calibration)
 
 
-def _of_study(calibration: Any) -> Dataset | None:
-    return calibration._rows.dataset() if hasattr(calibration, "input_ranges") else None
-
-
-def _identity_of(calibration: Any) -> str:
-    dataset = _of_study(calibration)
-    return fingerprint(dataset.fingerprint() if dataset else getattr(calibration, "maxima", calibration))
-
-
-def _maxima_in(ranges: Any, layers: Sequence[LinearLayer]) -> Maxima:
-    maxima = {}
-    for layer in layers:
-        found = ranges.maxima.get(layer.input_names[0])
-        if found is None or len(found) != layer.width:
-            raise InputError(f"These channel ranges do not fit {layer.name}. Measure them on the model to be rounded.")
-        maxima[layer.name] = found
-    return maxima
+def _label(value: Any) -> str:
+    if isinstance(value, dict):
+        value = tuple(f"{name}: {_label(own)}" for name, own in value.items())
+    return abridged(value) if isinstance(value, tuple) else str(getattr(value, "name", value))
 
 
 def _block_formats(format: Any, bits: int | None, others: Mapping[str, Any]) -> Format | dict[str, Format | None]:
@@ -230,7 +139,7 @@ def quantized(
     only: Names | None = None,
     layers: Indices | None = None,
     seed: int = 0,
-) -> Quantized:
+) -> Intervention:
     """Compute as a quantised model would. By default the blocks' linear layers are int8, with a scale for each token.
 
     The model's own weights are never changed. It has no gradient, and no controls.
@@ -270,7 +179,26 @@ def quantized(
     if isinstance(keep_channels, Mapping):
         as_names("keep_channels", list(keep_channels))
         keep_channels = {name: as_indices("keep_channels", own) for name, own in keep_channels.items()}
-    strength = (USUAL_SMOOTHING if smooth else None) if isinstance(smooth, bool) else smooth
-    scheme = Scheme(formats, inputs, input_bits, strength, rotate, keep_channels, seed)
-    others = {part: _other_format(part, own, formats) for part, own in others.items()}
-    return Quantized(scheme, others, calibration, keep, only, layers)
+    strength = (_USUAL_SMOOTHING if smooth else None) if isinstance(smooth, bool) else smooth
+    scheme = Scheme(inputs, input_bits, strength, rotate, keep_channels, seed)
+    if inputs == "tensor" and isinstance(formats, Format) and not (formats.inputs or input_bits):
+        raise InputError(f"{formats.name} leaves the inputs alone, so inputs='tensor' would do nothing.")
+    if scheme.needs_calibration and calibration is None:
+        raise InputError(
+            "inputs='tensor', smooth= and keep_channels= need the inputs' ranges. "
+            "Pass calibration=, some data like that which you will score, but not the same."
+        )
+    if isinstance(calibration, list | Iterator):  # The user may change the one, and the other runs out.
+        calibration = as_list("calibration", calibration)
+    if only is not None and not (only := as_names("only", only)):
+        raise InputError("only= is empty. Leave it out to round every linear layer in the blocks.")
+    return Quantized(
+        format=formats,
+        others={part: _other_format(part, own, formats) for part, own in others.items()},
+        scheme=scheme,
+        calibration=calibration if scheme.needs_calibration else None,
+        calibration_id=identity_of(calibration) if scheme.needs_calibration else None,
+        keep=as_names("keep", keep),
+        only=only,
+        layers=None if layers is None else as_indices("layers", layers),
+    )

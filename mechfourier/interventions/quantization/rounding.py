@@ -1,94 +1,18 @@
 """What is done around a format's rounding: smoothing, rotating and keeping channels. Nothing here knows of a model."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from numbers import Real
-from reprlib import repr as brief
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechfourier.core.errors import InputError, check_choice, check_count
-from mechfourier.core.fingerprint import abridged
-from mechfourier.interventions.quantization.formats import Format, rounded
+from mechfourier.interventions.quantization.formats import Format
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.precision import widened
 
-MAX_BITS = 32
-USUAL_SMOOTHING = 0.5
-_MOST_CHANNELS = 1 << 20
 _SMALLEST_RANGE = 1e-5  # Smoothing would divide by zero in a channel that calibration never saw used.
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """How layers are rounded. The fields are the arguments of `mf.quantized`, with `smooth` as a strength or None."""
-
-    format: Format | Mapping[str, Format | None]
-    inputs: str | None = "token"
-    input_bits: int | None = None
-    smooth: float | None = None
-    rotate: bool = False
-    keep_channels: int | Mapping[str, tuple[int, ...]] = 0
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_choice("inputs", self.inputs, ("tensor", "token", None))
-        check_choice("rotate", self.rotate, (False, True))
-        check_count("keep_channels", self.widest_kept, 0, _MOST_CHANNELS)
-        check_count("seed", self.seed, 0, 2**63 - 1)
-        if self.smooth is not None and not (isinstance(self.smooth, Real) and 0 <= self.smooth <= 1):
-            raise InputError(f"smooth={brief(self.smooth)} must be True, False, or a strength from 0 to 1.")
-        if self.input_bits is not None:
-            check_count("input_bits", self.input_bits, 2, MAX_BITS)
-            if self.inputs is None:
-                raise InputError(
-                    "inputs=None rounds the weights alone, so input_bits= would do nothing. Leave one out."
-                )
-        if self.inputs == "tensor" and self._formats and not self._rounds_inputs:
-            raise InputError(f"{self._formats[0].name} leaves the inputs alone, so inputs='tensor' would do nothing.")
-
-    def applied_to(self, format: Format) -> Format:
-        """A format with its inputs rounded as this scheme asks."""
-        if self.input_bits is not None:
-            return replace(format, inputs=partial(rounded, bits=self.input_bits))
-        return replace(format, inputs=None) if self.inputs is None else format
-
-    @property
-    def widest_kept(self) -> int:
-        return 0 if isinstance(self.keep_channels, Mapping) else self.keep_channels
-
-    @property
-    def needs_calibration(self) -> bool:
-        return self.inputs == "tensor" or self.smooth is not None or self.widest_kept > 0
-
-    @property
-    def _formats(self) -> list[Format]:
-        return [self.format] if isinstance(self.format, Format) else list(filter(None, self.format.values()))
-
-    @property
-    def _rounds_inputs(self) -> bool:
-        return any(self.applied_to(format).inputs for format in self._formats)
-
-    def __str__(self) -> str:
-        if isinstance(self.format, Format):
-            parts = [f"{self.format.name} weights"]
-        else:
-            pairs = tuple(f"{name}={own and own.name}" for name, own in self.format.items())
-            parts = [abridged(pairs) if pairs else "exact blocks"]
-        if self._rounds_inputs:
-            bits = self.input_bits or max(8, *(own.value_bits for own in self._formats if own.inputs))
-            parts[0] += f" and {bits}-bit inputs (one scale per {self.inputs})"
-        if self.keep_channels:
-            kept = abridged(tuple(self.keep_channels.items())) if isinstance(self.keep_channels, Mapping) else None
-            parts.append(f"{kept or self.keep_channels} channels kept")
-        if self.smooth is not None:
-            parts.append(f"smoothed by {float(self.smooth)}")
-        if self.rotate:
-            parts.append(f"rotated with seed {self.seed}")
-        return ", ".join(parts)
 
 
 def hartley(x: Float[Tensor, "*row width"]) -> Float[Tensor, "*row width"]:
