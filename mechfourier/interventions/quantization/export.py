@@ -16,7 +16,7 @@ from mechfourier.models.backends.linear import fused_name
 Recipe = Mapping[str, str | None]
 """Each layer's format, by the checkpoint's own name for the layer. None is full precision."""
 
-_GGUF_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "phi": "phi2", "olmo3": "olmo2"}
+_GGUF_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "phi": "phi2", "olmo3": "olmo2", "cohere": "commandr"}
 _GGUF_ARCHITECTURES |= dict.fromkeys(("roberta", "xlmroberta", "distilbert"), "bert")
 
 
