@@ -286,7 +286,7 @@ def analyse_outliers(
     if has_data:
         data = as_data(data, backend.modality)
     if any(own is not None for own in goal.values()):  # So that a goal out of reach costs no other analysis.
-        Ladder.of(Study(model), formats_for(**goal), mean_bits, _experts(backend))
+        Ladder.of(Study(model), formats_for(**goal), mean_bits, _experts(backend), tied=None)
     given = Inputs(backend, data, given_dims, counts, sample, max_tokens, seed, goal)
     title = f"Outliers in {backend.name}"
     if only is not None or data is None:

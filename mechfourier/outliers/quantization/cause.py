@@ -42,8 +42,9 @@ def roles_of(ladder: Ladder, study: Study, names: list[str], outliers: Iterable[
     if not names:
         return {}
     if outliers is None:
-        outliers = norm_weights(study.model).overview()["dim"].tolist()
-    kinds = dict.fromkeys(outliers, "outlier") | dict.fromkeys(survey(study, MassiveRule()).dims(), "massive")
+        with suppress(InputError):  # A model may have no norms.
+            outliers = norm_weights(study.model).overview()["dim"].tolist()
+    kinds = dict.fromkeys(outliers or (), "outlier") | dict.fromkeys(survey(study, MassiveRule()).dims(), "massive")
     sites = {name: point for name in names if (point := _site_written(study, ladder.layers[name]))}
     moments, roles = _moments(study, set(sites.values())) if kinds and sites else {}, {}
     for name in names if kinds else ():

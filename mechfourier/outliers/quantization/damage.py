@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from mechfourier.core.edit import Indices, as_indices, as_list, check_below
-from mechfourier.core.errors import InputError, check_choice, check_count
+from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.verdicts import check_controls
 from mechfourier.interventions import as_format, model_type
 from mechfourier.outliers.massive.survey import scored_pieces
@@ -28,6 +28,7 @@ _FOR_A_SIZE = ("Q4_0", "Q5_0", "Q8_0")
 _MOST_LAYERS = 10_000
 _FIRST_TEXTS, _FIRST_EXAMPLES, _GROWTH = 16, 64, 4
 _COSTLY = 0.01  # As a share of the whole damage.
+_UNCHECKED = "With no tokens or classes to predict, it was not checked that the model beats chance."
 _IN_EXPORTS = {"inputs": "token", "input_bits": None, "smooth": True}
 """The options under which an exported recipe is the one that was scored. Smoothing is a step before it."""
 
@@ -87,7 +88,9 @@ def quantization_damage(
         seed: Fixes the sample, the split, the masks, the screen and the controls.
     """
     formats = formats_for(formats, mean_bits, budget, bits)
-    _check_search(tied, max_spared, candidates, controls)
+    check_count("max_spared", max_spared or 0, 0, _MOST_LAYERS)
+    check_count("candidates", candidates or 0, 0, _MOST_LAYERS)
+    check_controls(controls)
     study_of = partial(scored_pieces, model, sample=sample, max_tokens=max_tokens, seed=seed)
     study = study_of(data)
     if any(label.startswith("<quantized") for label in study.provenance()["active"]):
@@ -141,11 +144,9 @@ def quantization_damage(
             choosing_pieces=len(choosing),
             calibration_pieces=len(calibrating),
             held_out_pieces=len(testing),
-            max_spared=max_spared,
-            candidates=candidates,
-            controls=controls,
+            search={"max_spared": max_spared, "candidates": candidates, "controls": controls, "tied": tied},
         ),
-        notes=list(dict.fromkeys(choosing.notes + testing.notes)),
+        notes=list(dict.fromkeys(choosing.notes + testing.notes + [_UNCHECKED] * (comparison.chance is None))),
     )
 
 
@@ -156,18 +157,12 @@ def formats_for(
     for name, value in {"mean_bits": mean_bits, "budget": budget}.items():
         if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not 0 < value < math.inf):
             raise InputError(f"{name}={brief(value)} must be a number above 0.")
-    if None not in (mean_bits, budget) or (formats is not None and bits is not None):
-        raise InputError("Give one of mean_bits= and budget=, and one of formats= and bits=, not both.")
+    for pair, values in {"mean_bits= or budget=": (mean_bits, budget), "formats= or bits=": (formats, bits)}.items():
+        if all(value is not None for value in values):
+            raise InputError(f"Give {pair}, not both.")
     if formats is None:
         formats = _FOR_A_SIZE if mean_bits is not None and bits is None else f"int{8 if bits is None else bits}"
     return [None if own is None else as_format(own) for own in as_list("formats", formats)]
-
-
-def _check_search(tied: bool | None, max_spared: int | None, candidates: int | None, controls: int | None) -> None:
-    check_choice("tied", tied, (None, False, True))
-    check_count("max_spared", max_spared or 0, 0, _MOST_LAYERS)
-    check_count("candidates", candidates or 0, 0, _MOST_LAYERS)
-    check_controls(controls)
 
 
 def _split(study: Study, held_out: Study | None) -> tuple[Study, list[Study]]:

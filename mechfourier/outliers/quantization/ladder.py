@@ -39,34 +39,25 @@ class Ladder:
 
     @classmethod
     def of(
-        cls,
-        study: Study,
-        given: list[Any],
-        mean_bits: float | None,
-        keep: Any,
-        tied: bool | None = None,
-        **options: Any,
+        cls, study: Study, given: list[Any], mean_bits: float | None, keep: Any, tied: bool | None, **options: Any
     ) -> "Ladder":
         """Full precision joins a lone format, so that layers can be spared."""
         rounded = {own.name: own for own in remembering([own for own in given if own is not None], study.parts)}
-        if not rounded:
+        if (some := next(iter(rounded.values()), None)) is None:
             raise InputError("formats= names no format. Give some, such as ['Q4_0', 'Q8_0'].")
-        first = quantized(format=next(iter(rounded.values())), keep=keep, calibration=study, **options)
+        first = quantized(format=some, keep=keep, calibration=study, **options)
         if not (layers := {own.name: own for own in first.linear_layers(study.model)}):
             raise InputError("keep= names every linear layer, so nothing is left to round.")
         formats = rounded | {FULL: None} if None in given or len(rounded) == 1 else rounded
         bits = pd.DataFrame({name: [_bits(own, layer) for layer in layers.values()] for name, own in formats.items()})
         bits = bits.set_axis(list(layers))[bits.sum().sort_values(kind="stable").index]
-        tools = [
-            tool for tool in next(iter(rounded.values())).tools if all(tool in own.tools for own in rounded.values())
-        ]
-        if tied is None:
-            tied = tools[:1] == ["compressed-tensors"]
+        tool = next((tool for tool in some.tools if all(tool in own.tools for own in rounded.values())), None)
+        tied = tool == "compressed-tensors" if tied is None else tied
         rows = [(own.layer, math.prod(own.shape), own.fused if tied else own.name) for own in layers.values()]
         menu = Menu(pd.DataFrame(rows, list(layers), ["layer", "weights", "group"]), bits)
         if mean_bits is not None and mean_bits < (least := bits.sum().min() / menu.layers["weights"].sum()):
             raise InputError(f"mean_bits={mean_bits} is too few: {bits.columns[0]} takes {least:.4g}, with its scales.")
-        return cls({name: formats[name] for name in bits}, layers, menu, tools[0] if tools else None, options)
+        return cls({name: formats[name] for name in bits}, layers, menu, tool, options)
 
     @property
     def smallest(self) -> str:
@@ -133,7 +124,5 @@ def _bits(format: Format | None, layer: Any) -> float:
         return _FULL_BITS * math.prod(layer.shape)
     format.require_fit(layer.width, layer.name)
     if math.isnan(bits := format.bits(layer.shape)):
-        raise InputError(
-            f"The size of {format.name} is not known. Set the function's .bits to its bits for each weight."
-        )
+        raise InputError(f"The size of {format.name} is not known. Set the function's .bits, such as to 4.5.")
     return bits * math.prod(layer.shape)

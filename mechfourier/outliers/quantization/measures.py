@@ -28,7 +28,7 @@ _MEASURES = {
     "masked-LM": _TOKENS,
     "label": _CLASSES,
     "divergence": _CLASSES,
-    "similarity": Measure("lost correlation of the similarities", "nearest texts", floor=0.001),
+    "similarity": Measure("change in similarities (1 - r)", "nearest texts", floor=0.001),
     "distance": _OUTPUT,
     "regression": _OUTPUT,
     "CTC": Measure("rise in loss"),
@@ -55,9 +55,9 @@ class Judge:
 
     def weigh(self, study: Study, conditions: Mapping[Any, Any], **options: Any) -> Evidence:
         if self.objective in _HAVE_ANSWERS:
-            options |= {"observe": {"kl": "kl", "agreement": "agreement"}, "derive": _by_divergence}
+            options |= {"observe": {"as loss": "kl", "as hits": "agreement"}, "derive": _as_observed}
         elif self.objective == "regression":
-            options |= {"observe": {"change": _squared_change}, "derive": _by_change}
+            options |= {"observe": {"as loss": _squared_change}, "derive": _as_observed}
         elif self.objective == "CTC":
             options["derive"] = _by_rise
         return self.yardstick.weigh(study, conditions, **options)
@@ -78,12 +78,8 @@ def _squared_change(output: Tensor, _targets: Tensor, intact: Tensor) -> Tensor:
     return (output - intact).square().sum(-1)
 
 
-def _by_divergence(_name: Any, scores: Scores, _intact: Scores) -> dict[str, Tensor]:
-    return {"loss": scores["kl"], "hits": scores["agreement"], "right": scores.hits}
-
-
-def _by_change(_name: Any, scores: Scores, _intact: Scores) -> dict[str, Tensor]:
-    return {"loss": scores["change"]}
+def _as_observed(_name: Any, scores: Scores, _intact: Scores) -> dict[str, Tensor]:
+    return {"loss": scores["as loss"], "hits": scores.others.get("as hits", scores.hits), "right": scores.hits}
 
 
 def _by_rise(_name: Any, scores: Scores, intact: Scores) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from mechfourier.outliers.quantization.result import MIX, PER_TOKEN, RANDOM_RECI
 from mechfourier.study import INTACT, Draws, Scores, Study, Trial
 
 _FEWEST_TEXTS, _FEWEST_PIECES, _FEWEST_PREDICTIONS = 4, 16, 32
+_ROUNDING = 1e-5
 _SLOW_KERNELS = 2.0  # To give up integer products is taken to cost as much as two more bits a weight.
 
 
@@ -110,7 +111,7 @@ class Comparison:
 
     def _for_size(self, table: pd.DataFrame, scores: Mapping[str, Scores]) -> Decision:
         """The best recipe of that size, if it is shown to beat the best uniform format that is no larger."""
-        damage, measure = table["damage"][table["mean_bits"] <= self.mean_bits], self.judge.measure
+        damage, measure = table["damage"][table["mean_bits"] - _ROUNDING <= self.mean_bits], self.judge.measure
         best, plain = str(damage.idxmin()), str(damage.filter(regex="^all ").idxmin())
         if damage[plain] < measure.floor:
             reason = f"with {plain}, the {measure.name} is under {measure.floor}, which is too little to act on"
