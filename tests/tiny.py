@@ -14,6 +14,36 @@ import mechfourier as mf
 
 ON_VERSION_3 = metadata.version("transformer-lens").startswith("3.")
 DECODERS = ["gpt2", "gptj", "gpt_neox", "phi", "llama", "qwen2", "qwen3", "gemma", "gemma2"]
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_DELTA_NET = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "linear_num_key_heads": 2}
+_DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_GEMMA4 = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 1024, "global_head_dim": 32}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention", "full_attention"], "final_logit_softcapping": 3.0}
+_MULTIPLIERS = {"residual_multiplier": 0.22, "embedding_multiplier": 12.0, "logits_scaling": 0.4}
+INFERRED = {
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "num_key_value_heads": 2}),
+    "olmo3": ("olmo3", {"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "sliding_window": 24}),
+    "granite": ("granite", _MULTIPLIERS | {"attention_multiplier": 0.3}),
+    "cohere": ("cohere", {"logit_scale": 0.7, "use_qk_norm": True}),
+    "gemma4": ("gemma4_text", _GEMMA4 | {"num_kv_shared_layers": 1}),
+    "gemma4 mixture": (
+        "gemma4_text",
+        {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "gpt_oss": ("gpt_oss", {}),
+    "bloom": ("bloom", {}),
+    "falcon 7b": ("falcon", {}),
+    "falcon 40b": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "falcon 11b": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1}),
+    "falcon rw": ("falcon", {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False}),
+    "qwen3_5": ("qwen3_5_text", _DELTA_NET),
+    "qwen3_next": ("qwen3_next", _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 8}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention", "conv"], "block_auto_adjust_ff_dim": False}),
+}
+"""Decoders that have no row, each with what sets it apart: its `model_type`, and its settings."""
+_GROUPED = ["llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "mistral", "granite", "mixtral", "gpt_oss"]
+_GROUPED += ["gemma4_text", "qwen3_5_text", "qwen3_next", "lfm2"]
 ENCODERS = ["bert", "roberta", "distilbert", "esm"]
 NUMBERS = 41
 WIDTH = 64
@@ -58,6 +88,9 @@ def randomise(model, seed=0):
         for weight in model.parameters():
             noise = torch.randn(weight.shape, generator=generator)
             weight.copy_(weight + 0.15 * noise if weight.ndim == 1 else 0.08 * noise)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.3, 0.9, generator=generator)
     return model.eval()
 
 
@@ -70,19 +103,7 @@ def plain(family, head=None, tokenizer=None, seed=0, **changes):
     settings = {"vocab_size": len(tokenizer), "hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 4}
     settings |= {"intermediate_size": 96, "max_position_embeddings": 130, "bos_token_id": 0, "eos_token_id": 0}
     settings |= {"pad_token_id": 1} if is_encoder else {"pad_token_id": None}
-    if family in (
-        "llama",
-        "qwen2",
-        "qwen3",
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-        "mistral",
-        "granite",
-        "mixtral",
-        "gpt_oss",
-        "gemma4_text",
-    ):
+    if family in _GROUPED:
         settings |= {"num_key_value_heads": 2, "head_dim": 16}
     settings |= {
         "gptj": {"rotary_dim": 8},
@@ -112,6 +133,14 @@ def t5(**changes):
     sizes = {"d_model": WIDTH, "d_kv": 8, "d_ff": 96, "num_layers": 3, "num_decoder_layers": 1, "num_heads": 4}
     config = transformers.T5Config(vocab_size=len(tokenizer), **sizes, **changes)
     return randomise(transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager")), tokenizer
+
+
+def inferred(name, **changes):
+    family, settings = INFERRED[name]
+    model, tokenizer = plain(family, **settings | changes)
+    if family == "falcon":  # As it loads by default. Its eager attention counts ALiBi twice.
+        model.config._attn_implementation = "sdpa"
+    return model, tokenizer
 
 
 @cache
@@ -267,12 +296,12 @@ def planted_super_weight(row=17, column=5):
 
 def rehooked(family):
     """The same model with our own hook points, as one that TransformerLens cannot load has."""
-    from mechfourier.models.families import family_of
     from mechfourier.models.hooked import HookedModel
+    from mechfourier.models.inference import family_for
 
     model, tokenizer = plain(family)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return HookedModel(model, family_of(model.config), tokenizer).eval()
+    return HookedModel(model, family_for(model), tokenizer).eval()
 
 
 def toy(seed=0, **changes):

@@ -207,6 +207,7 @@ class NumberSpace(NumberLine):
             study.parts.require_unfolded('convention="paper"')
         self.readout = study.readout(self.spelling.token_ids, edited=edited and convention == "exact")
         self.matrix = self.readout.directions if convention == "exact" else self.readout.raw
+        self.carried = study.parts.carried
         self._placed: dict[Any, Tensor] = {}
 
     @cached_property

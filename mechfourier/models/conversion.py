@@ -1,35 +1,42 @@
 """From a Hugging Face model to a TransformerLens model that computes the same."""
 
 import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from importlib import import_module, metadata
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformer_lens import HookedRootModule
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from mechfourier.core.edit import Point
 from mechfourier.core.errors import InputError, warn
 from mechfourier.core.installed import installed
 from mechfourier.models import hub
-from mechfourier.models.backends import head_of
+from mechfourier.models.backends import Backend, backend_of, head_of
+from mechfourier.models.backends.parts import HOOK_NAMES
 from mechfourier.models.copying import shallow_copy
 from mechfourier.models.devices import free_memory
 from mechfourier.models.families import (
     Family,
+    UnknownFamilyError,
     context_length,
-    family_of,
     is_registered,
     turns_by_length,
-    unknown_family,
     windows_of,
 )
-from mechfourier.models.family_check import check_family
-from mechfourier.models.hooked import HookedModel
+from mechfourier.models.forward import pick
+from mechfourier.models.hooked import HookedModel, use_eager_attention
+from mechfourier.models.hooks import tapped
+from mechfourier.models.inference import family_for
 from mechfourier.models.reference import Reference
 from mechfourier.models.tokenization import appends_eos
 from mechfourier.models.versions import bridge_fault
 
-_NORM_HOOKS = ("ln1.hook_out", "ln2.hook_out", "ln_final.hook_out", "embed_ln.hook_out")
+_READ_ONLY = ("pattern", "query", "key", "value")
 
 
 class _UnfaithfulError(Exception):
@@ -49,26 +56,26 @@ def with_hooks(
     """
     plain.config.architectures = [type(plain).__name__]
     plain.config.return_dict = True
-    family, failure = family_of(plain.config), None
-    if family is not None and is_registered(plain.config) and reference.output.isfinite().all():
-        check_family(plain, family, reference.input_for(plain))
+    use_eager_attention(plain)
+    family = failure = unknown = None
     try:
-        converted = _converted(shallow_copy(plain), tokenizer)
+        family = family_for(plain, reference)
+    except UnknownFamilyError as error:  # TransformerLens may know enough of it for the lens and the filters.
+        unknown = error
+    try:
+        converted = _converted(shallow_copy(plain), tokenizer, family)
         if converted is not None:
-            converted.eval()
+            vars(converted.eval())["family"] = family
             if not reference.matches(converted(reference.input_for(converted))):
                 raise _UnfaithfulError("its outputs differ from the model's own")
-            if family is not None and is_registered(plain.config):
-                _compare_hooks(converted, plain, family, reference)
-            return converted
-    except InputError:
-        raise
+            if family is not None and (family.layers or is_registered(plain.config)):
+                _compare_hooks(converted, HookedModel(shallow_copy(plain), family, None).eval(), reference)
+            return _with_fusing_checked(converted, reference)
     except Exception as error:  # TransformerLens fails with many kinds of exception.
         failure = error
 
     if family is None:
-        message = str(unknown_family(plain.config))
-        raise InputError(message if failure is None else f"{_given_up(plain, failure)} {message}") from failure
+        raise InputError(str(unknown) if failure is None else f"{_given_up(plain, failure)} {unknown}") from failure
     hooked = HookedModel(plain, family, tokenizer).eval()
     output = hooked(reference.input_for(hooked))
     if reference.output.isfinite().all() and not output.isfinite().all():
@@ -84,6 +91,20 @@ def with_hooks(
         )
     if failure is not None:
         warn(f"{_given_up(plain, failure)} The Hugging Face model was hooked instead, which every analysis takes.")
+    return _with_fusing_checked(hooked, reference)
+
+
+def _with_fusing_checked(hooked: Any, reference: Reference) -> HookedRootModule:
+    """Keep the fused kernels from an inferred family, unless they give its output on the trial input."""
+    if hooked.family is not None and hooked.family.layers:
+        given, backend = reference.input_for(hooked), backend_of(hooked)
+        last = torch.arange(given.shape[1])[None] == given.shape[1] - 1 if backend.head == "causal" else None
+        try:
+            with backend.fused(last):
+                fuses = replace(reference, output=pick(reference.output, last)).matches(pick(hooked(given), last))
+        except Exception:  # A stand-in can miss a part of a Bridge in any way.
+            fuses = False
+        vars(hooked)["family"] = replace(hooked.family, fuses=fuses)
     return hooked
 
 
@@ -92,9 +113,11 @@ def _given_up(plain: PreTrainedModel, failure: Exception) -> str:
     return f"TransformerLens {version} could not take this {type(plain).__name__}: {reason}."
 
 
-def _converted(plain: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> HookedRootModule | None:
+def _converted(
+    plain: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, family: Family | None
+) -> HookedRootModule | None:
     """The model in TransformerLens's own class, or None if TransformerLens does not claim to support it."""
-    head, family = head_of(plain), family_of(plain.config)
+    head = head_of(plain)
     if head == "causal" and family is not None and family.post_norm:
         return None  # In OPT-350m, a hook on a Bridge's ln2 would hand the next block the wrong shape.
     if installed("transformer-lens") < (4,):
@@ -124,7 +147,6 @@ def _bridge(plain: PreTrainedModel) -> HookedRootModule | None:
         return None
     if fault := bridge_fault():
         raise _UnfaithfulError(fault)
-    plain.set_attn_implementation("eager")  # No other implementation returns the pattern.
     first_device, devices = find_embedding_device(plain), count_unique_devices(plain)
     bridge = build_bridge_from_module(plain, architecture, hf_config=plain.config)
     if first_device is not None:
@@ -173,16 +195,28 @@ def _compare_reach(converted: Any, plain: PreTrainedModel) -> None:
                 raise _UnfaithfulError(f"its layer {layer} has other rotary frequencies than the model's")
 
 
-def _compare_hooks(converted: HookedRootModule, plain: PreTrainedModel, family: Family, reference: Reference) -> None:
-    """Require that TransformerLens's hooks see what the modules that a user registered compute."""
-    described = HookedModel(shallow_copy(plain), family, None).eval()
-    endings = ["hook_resid_post", "hook_mlp_out", "attn.o.hook_out" if family.post_norm else "hook_attn_out"]
-    if hasattr(converted, "original_model"):  # A HookedTransformer has no hooks on its norms' outputs.
-        endings += _NORM_HOOKS
-    _, wanted = described.run_with_cache(reference.input_for(described))
-    _, seen = converted.run_with_cache(reference.input_for(converted))
-    for name, state in wanted.items():
-        if name.endswith(tuple(endings)):
-            expected = Reference(reference.input, state.cpu(), reference.dtype)
-            if name not in seen or not expected.matches(seen[name]):
-                raise _UnfaithfulError(f"its {name} is not the output of the module that you registered")
+def _compare_hooks(converted: HookedRootModule, described: HookedModel, reference: Reference) -> None:
+    """Require that TransformerLens's hooks see, and change, what the family's modules compute."""
+    ours, theirs = backend_of(described), backend_of(converted)
+    # The norms come first, since in OLMo's blocks their outputs are also what is written.
+    sites = [site for site in reversed(HOOK_NAMES) if site != "neuron" or not ours.has_experts]
+    points = [point for point in ours.points(sites) if ours.hook_name(point)]
+    wanted, seen = (_halved_throughout(backend, points, reference) for backend in (ours, theirs))
+    for point, state in wanted.items():
+        if point not in seen or not replace(reference, output=state.cpu()).matches(seen[point]):
+            raise _UnfaithfulError(f"its hooks do not follow the model as far as {ours.hook_name(point)}")
+
+
+def _halved_throughout(backend: Backend, points: list[Point], reference: Reference) -> dict[Point, Tensor]:
+    """What these points hold, in the order of the pass, when each that can be changed is halved."""
+    states = {}
+
+    def halve(point: Point, x: Tensor) -> Tensor:
+        states[point] = x if point.site in _READ_ONLY else x / 2
+        return states[point]
+
+    with ExitStack() as stack:
+        for point in points:
+            stack.enter_context(tapped(backend, backend.tap(point), partial(halve, point)))
+        backend.model(reference.input_for(backend.model))
+    return states

@@ -1,11 +1,10 @@
-"""Where each architecture keeps its parts. Supporting another one means adding a row here."""
+"""Where an architecture keeps its parts. A row is needed only where a model cannot be run to find that out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mechfourier.core.errors import InputError
-from mechfourier.core.installed import installed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +19,7 @@ class Family:
         mlp_proj: In a block, the MLP's output projection, or the whole of a mixture of experts.
         qkv: In a block, the projections to queries, keys and values, or the one that makes all three. Without them
             the sites "query", "key" and "value" cannot be read.
-        qkv_by_head: That one projection gives each head's query, key and value together, as in GPT-NeoX.
+        qkv_by_head: That one projection gives each key and value after the queries that use it, as in GPT-NeoX.
         write_norms: In a block, norms or scales that act on attention's and the MLP's output before it is added.
         final_norm: From the base model, the norm after the last block.
         embedding_norm: From the base model, the norm before the first block.
@@ -32,6 +31,12 @@ class Family:
         pattern_index: Where the pattern stands in the tuple that `attention` returns.
         experts: The MLP is a mixture of experts, and so has no one set of neurons.
         encoder_only: The model is an encoder-decoder, of which the encoder is loaded. The paths start from that.
+        has_heads: Off where a convolution or a recurrence stands in for attention.
+        writes: For "attn" and "mlp", each module whose output is added, with its factor. It replaces `write_norms`.
+        stream_factor: What a block multiplies the residual stream by once those are added, as in Gemma 4.
+        resumes: A block hands the later ones nothing but its output, so a pass can start at any layer.
+        fuses: Fused kernels give the same output. They are never used for a registered family.
+        layers: A row for each layer, where they differ.
     """
 
     blocks: str
@@ -52,6 +57,21 @@ class Family:
     pattern_index: int = 1
     experts: bool = False
     encoder_only: bool = False
+    has_heads: bool = True
+    writes: Mapping[str, Mapping[str, float]] | None = None
+    stream_factor: float = 1.0
+    resumes: bool = True
+    fuses: bool = True
+    layers: tuple["Family", ...] = ()
+
+    def at(self, layer: int | None) -> "Family":
+        """The row of one layer."""
+        return self.layers[layer] if self.layers and layer is not None else self
+
+    def writers(self, site: str) -> Mapping[str, float]:
+        """The modules whose outputs add up to the site "attn" or "mlp", with their factors."""
+        attn, mlp = self.write_norms or (self.attn_proj, self.mlp_proj)
+        return self.writes[site] if self.writes else {attn if site == "attn" else mlp: 1.0}
 
 
 def _under(attention: str, names: str = "q_proj k_proj v_proj") -> tuple[str, ...]:
@@ -120,29 +140,7 @@ def _opt(config: Any) -> Family:
     )
 
 
-def _dinov2(config: Any) -> Family:
-    # Its position embeddings are resampled to each image's size, so no row of them belongs to one position.
-    family = Family(
-        blocks="encoder.layer",
-        norms=("norm1", "norm2"),
-        attention="attention",
-        attn_proj="attention.o_proj",
-        mlp_proj="mlp.down_proj" if config.use_swiglu_ffn else "mlp.fc2",
-        qkv=_under("attention"),
-        write_norms=("layer_scale1", "layer_scale2"),
-        final_norm="layernorm",
-    )
-    if installed("transformers") >= (5, 18):
-        return family
-    return replace(
-        family,
-        attention="attention.attention",
-        attn_proj="attention.output.dense",
-        mlp_proj="mlp.weights_out" if config.use_swiglu_ffn else "mlp.fc2",
-        qkv=_under("attention.attention", "query key value"),
-    )
-
-
+# Those that people load as a Bridge themselves, and those whose config has to be read in a way of its own.
 _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
     "gpt2": Family(
         blocks="h",
@@ -196,15 +194,6 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
     "bert": _BERT,
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
-    "distilbert": replace(
-        _BERT,
-        blocks="transformer.layer",
-        norms=("sa_layer_norm", "output_layer_norm"),
-        attention="attention",
-        attn_proj="attention.out_lin",
-        mlp_proj="ffn.lin2",
-        qkv=_under("attention", "q_lin k_lin v_lin"),
-    ),
     "esm": replace(
         _ROBERTA,
         norms=("attention.LayerNorm", "LayerNorm"),
@@ -212,16 +201,6 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         embedding_norm=None,
         position_embeddings=None,
         post_norm=False,
-    ),
-    "modernbert": Family(
-        blocks="layers",
-        norms=("attn_norm", "mlp_norm"),
-        attention="attn",
-        attn_proj="attn.Wo",
-        mlp_proj="mlp.Wo",
-        qkv=("attn.Wqkv",),
-        final_norm="final_norm",
-        embedding_norm="embeddings.norm",
     ),
     "t5": Family(
         blocks="block",
@@ -244,7 +223,6 @@ _BUILT_IN: dict[str, Family | Callable[[Any], Family]] = {
         final_norm="layernorm",
         position_embeddings="embeddings.position_embeddings",
     ),
-    "dinov2": _dinov2,
     "wav2vec2": _wav2vec2,
     "whisper": Family(
         blocks="layers",
@@ -262,7 +240,7 @@ _REGISTERED: dict[str, Family] = {}
 
 
 def register_family(model_type: str, family: Family) -> None:
-    """Teach mechfourier an architecture.
+    """Teach mechfourier an architecture whose parts `mf.load` cannot find by itself.
 
     Register it before `mf.load`, which checks on a trial input that the modules do what `family` says, and hooks them.
 
@@ -289,20 +267,21 @@ def is_encoder_only(config: Any) -> bool:
     return family is not None and family.encoder_only
 
 
-def unknown_family(config: Any) -> InputError:
-    return InputError(
-        f"mechfourier does not know where a {config.model_type!r} model keeps its norms and blocks. "
-        f"Describe it with mf.register_family({config.model_type!r}, mf.Family(...)), then load it again."
+class UnknownFamilyError(InputError):
+    """Neither a row nor a trial run says where a model keeps its parts."""
+
+
+def unknown_family(config: Any, more: str = ". mf.load finds that out for most models") -> UnknownFamilyError:
+    return UnknownFamilyError(
+        f"mechfourier does not know where a {config.model_type!r} model keeps its norms and blocks{more}. "
+        f"You can describe it with mf.register_family({config.model_type!r}, mf.Family(...)), then load it again."
     )
 
 
-def context_length(config: Any) -> int:
+def context_length(config: Any, family: Family | None = None) -> int:
     """The most tokens that a model takes."""
-    family = family_of(config)
-    length = getattr(config, "max_position_embeddings", None) or 2048
-    if family is not None and family.positions_skip_padding:
-        return length - config.pad_token_id - 1
-    return length
+    family, length = family or family_of(config), getattr(config, "max_position_embeddings", None) or 2048
+    return length - config.pad_token_id - 1 if family and family.positions_skip_padding else length
 
 
 def windows_of(config: Any) -> list[int | None]:
@@ -320,8 +299,8 @@ def turns_by_length(config: Any) -> bool:
     return any(scheme.get("rope_type") in ("dynamic", "longrope") for scheme in schemes)
 
 
-def shares_prefixes(config: Any, length: int) -> bool:
+def shares_prefixes(config: Any, length: int, family: Family | None = None) -> bool:
     """Whether packing sequences of up to this length as a prefix tree is known to be exact."""
-    family = family_of(config)
-    window = getattr(config, "sliding_window", None) or length + 1
+    family = family or family_of(config)
+    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None) or length + 1
     return bool(family and family.packs) and window > length and not turns_by_length(config)

@@ -1,14 +1,14 @@
 """TransformerLens hook points on a Hugging Face model that TransformerLens cannot load itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from einops import rearrange
 from torch import Tensor, nn
 from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from mechfourier.core.errors import InputError
@@ -34,15 +34,15 @@ class HookedModel(HookedRootModule):
     def __init__(self, model: Any, family: Family, tokenizer: Any) -> None:
         super().__init__()
         config, base = model.config, model.base_model
-        model.set_attn_implementation("eager")  # No other implementation returns the pattern.
-        self.original_model, self.tokenizer = model, tokenizer
+        use_eager_attention(model)
+        self.original_model, self.family, self.tokenizer = model, family, tokenizer
         blocks: Any = find_module(base, family.blocks)
         self.cfg = SimpleNamespace(
             model_name=config.name_or_path,
             n_layers=len(blocks),
             n_heads=config.num_attention_heads,
             d_model=config.hidden_size,
-            n_ctx=context_length(config),
+            n_ctx=context_length(config, family),
             d_vocab=getattr(config, "vocab_size", 0),
             default_prepend_bos=False,
         )
@@ -56,7 +56,7 @@ class HookedModel(HookedRootModule):
             if path:
                 self._after(find_module(base, path), f"{name}.hook_out")
         for layer, block in enumerate(blocks):
-            self._wire_block(block, family, f"blocks.{layer}.")
+            self._wire_block(block, family.at(layer), f"blocks.{layer}.")
         self.setup()
         for layer in range(len(blocks)):
             for alias, name in _ALIASES.items():
@@ -86,8 +86,10 @@ class HookedModel(HookedRootModule):
     def _wire_block(self, block: nn.Module, family: Family, prefix: str) -> None:
         attn_proj, mlp_proj = find_module(block, family.attn_proj), find_module(block, family.mlp_proj)
         self._before(block, prefix + "hook_resid_pre")
-        self._before(attn_proj, prefix + "attn.hook_z", lambda z: z.unflatten(-1, (self.cfg.n_heads, -1)))
         self._after(attn_proj, prefix + "attn.o.hook_out")
+        if family.has_heads:
+            self._before(attn_proj, prefix + "attn.hook_z", lambda z: z.unflatten(-1, (self.cfg.n_heads, -1)))
+            self._wire_pattern(find_module(block, family.attention), family.pattern_index, prefix)
         if family.qkv:
             width = attn_proj.nx if isinstance(attn_proj, Conv1D) else attn_proj.in_features
             self._wire_qkv(block, family, prefix, width // self.cfg.n_heads)
@@ -97,41 +99,57 @@ class HookedModel(HookedRootModule):
         for name, path in zip(("ln1", "ln2"), family.norms, strict=False):
             if not isinstance(norm := find_module(block, path), nn.Identity):  # ModernBERT's first block has no ln1.
                 self._after(norm, f"{prefix}{name}.hook_out")
-        writers = [find_module(block, path) for path in family.write_norms or (family.attn_proj, family.mlp_proj)]
-        self._after(writers[0], prefix + "hook_attn_out")
-        self._after(writers[1], prefix + "hook_mlp_out")
+        for site in ("attn", "mlp"):
+            self._wire_write(block, family.writers(site), f"{prefix}hook_{site}_out")
         self._after(block, prefix + "hook_resid_post")
-        pattern = self._new_point(prefix + "attn.hook_pattern")
 
-        def show_pattern(_module: nn.Module, _args: Any, output: Any) -> None:
-            if isinstance(output, tuple) and output[family.pattern_index] is not None:
-                _show(pattern, output[family.pattern_index])
+    def _wire_pattern(self, attention: nn.Module, index: int, prefix: str) -> None:
+        point = self._new_point(prefix + "attn.hook_pattern")
 
-        find_module(block, family.attention).register_forward_hook(show_pattern)
+        def show(_module: nn.Module, _args: Any, output: Any) -> None:
+            if isinstance(output, tuple) and output[index] is not None:
+                _show(point, output[index])
+
+        attention.register_forward_hook(show)
 
     def _wire_qkv(self, block: nn.Module, family: Family, prefix: str, d_head: int) -> None:
         points = [self._new_point(f"{prefix}attn.hook_{name}") for name in "qkv"]
-        n_heads = self.cfg.n_heads
 
-        def show(own: list[HookPoint], _module: nn.Module, _args: Any, output: Tensor) -> None:
-            heads = output.unflatten(-1, (-1, d_head))
-            if family.qkv_by_head:
-                heads = rearrange(heads, "... (head part) d_head -> ... (part head) d_head", part=3)
-            parts = [heads] if len(own) == 1 else [heads[..., :n_heads, :], *heads[..., n_heads:, :].chunk(2, dim=-2)]
-            for point, part in zip(own, parts, strict=True):
+        def show(index: int, _module: nn.Module, _args: Any, output: Tensor) -> None:
+            if len(family.qkv) > 1:
+                _show(points[index], output.unflatten(-1, (-1, d_head)))
+                return
+            parts = split_heads(output, self.cfg.n_heads, d_head, by_head=family.qkv_by_head)
+            for point, part in zip(points, parts, strict=True):
                 _show(point, part)
 
         for index, path in enumerate(family.qkv):
-            own = points if len(family.qkv) == 1 else [points[index]]
-            find_module(block, path).register_forward_hook(partial(show, own))
+            find_module(block, path).register_forward_hook(partial(show, index))
+
+    def _wire_write(self, block: nn.Module, writers: Mapping[str, float], name: str) -> None:
+        """One point for all that these modules add. What a hook changes there is put into the last one's output."""
+        point, added = self._new_point(name), dict[str, Tensor]()
+
+        def write(path: str, x: Tensor) -> Tensor:
+            if list(writers.values()) == [1]:
+                return point(x).clone()  # Falcon goes on to add to it in place.
+            added[path] = x * writers[path]
+            if path != list(writers)[-1]:
+                return x
+            total = sum(map(added.pop, writers))
+            return x + (point(total.clone()) - total) / writers[path]
+
+        for path in writers:
+            self._edit_output(find_module(block, path), partial(write, path))
 
     def _after(self, module: nn.Module, name: str) -> None:
-        point = self._new_point(name)
+        self._edit_output(module, self._new_point(name))
 
+    def _edit_output(self, module: nn.Module, edit: Callable[[Tensor], Tensor]) -> None:
         def hook(_module: nn.Module, _args: Any, output: Any) -> Any:
-            if isinstance(output, tuple):
-                return point(output[0]), *output[1:]
-            return point(self._by_sequence(output)).reshape(output.shape)
+            x = output if isinstance(output, Tensor) else output[0]
+            x = edit(self._by_sequence(x)).reshape(x.shape)
+            return x if isinstance(output, Tensor) else (x, *output[1:])
 
         module.register_forward_hook(hook)
 
@@ -139,11 +157,10 @@ class HookedModel(HookedRootModule):
         point = self._new_point(name)
 
         def hook(_module: nn.Module, args: Any, kwargs: Any) -> Any:
-            if not args:
-                return args, kwargs | {"hidden_states": point(kwargs["hidden_states"])}
-            shown = self._by_sequence(args[0])
-            self._rows = len(shown)
-            return (point(view(shown)).reshape(args[0].shape), *args[1:]), kwargs
+            x = args[0] if args else kwargs["hidden_states"]
+            self._rows = len(shown := self._by_sequence(x))
+            x = point(view(shown)).reshape(x.shape)
+            return ((x, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": x})
 
         module.register_forward_pre_hook(hook, with_kwargs=True)
 
@@ -160,6 +177,30 @@ class HookedModel(HookedRootModule):
             parent = parent.get_submodule(step)
         parent.add_module(last, point := HookPoint())
         return point
+
+
+def use_eager_attention(model: PreTrainedModel) -> None:
+    """No other kind returns the pattern, or computes every soft cap. `set_attn_implementation` passes Falcon over."""
+    for part in model.modules():
+        if type(part).__name__ == "FalconAttention" and part.config._attn_implementation != "eager":
+            part.register_forward_pre_hook(_count_alibi_once, with_kwargs=True)
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            part.config._attn_implementation = "eager"
+
+
+def _count_alibi_once(_module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Falcon puts ALiBi into each head's mask, and its eager attention would add it a second time."""
+    is_in_mask = kwargs.get("alibi") is not None and kwargs["attention_mask"].shape[1] > 1
+    return args, kwargs | {"alibi": 0 * kwargs["alibi"]} if is_in_mask else kwargs
+
+
+def split_heads(fused: Tensor, n_heads: int, d_head: int, *, by_head: bool) -> list[Tensor]:
+    """The queries, keys and values in the output of one projection, each as [..., head, d_head]."""
+    n_keys = (fused.shape[-1] // d_head - n_heads) // 2
+    groups = n_keys if by_head else 1
+    parts = fused.unflatten(-1, (groups, -1, d_head)).split([n_heads // groups, *[n_keys // groups] * 2], dim=-2)
+    return [part.flatten(-3, -2) for part in parts]
 
 
 def _show(point: HookPoint, value: Tensor) -> None:

@@ -21,7 +21,9 @@ from mechfourier.models.adapters import Adapter
 from mechfourier.models.conversion import with_hooks
 from mechfourier.models.devices import check_device, default_device, every_device, free_memory
 from mechfourier.models.families import is_encoder_only
+from mechfourier.models.hooked import use_eager_attention
 from mechfourier.models.merging import merged
+from mechfourier.models.products import ALIGNMENT
 from mechfourier.models.reference import Reference
 from mechfourier.models.tokenization import settle_bos, settle_padding
 from mechfourier.models.toys import load_toy, toy_files
@@ -184,8 +186,10 @@ def _from_files(
         adapter.merge_bundled(plain)
     if device_map is None:
         vars(plain).pop("hf_device_map", None)  # It is an ordinary model on one device.
-        plain.to(place)
-    plain.set_attn_implementation("eager")  # What the hooks need, and what computes every soft cap.
+        for weight in plain.to(place).parameters():
+            if weight.is_cpu and weight.data_ptr() % ALIGNMENT:  # Mapped from its file, where products are slower.
+                weight.data = weight.data.clone()
+    use_eager_attention(plain)
     reference = Reference.of(plain)
     return merged(plain).eval().requires_grad_(), reference
 

@@ -67,6 +67,7 @@ def _check_stream(backend: Backend) -> None:
     stream = states[Point("embed")]
     for layer in backend.layers():
         terms = torch.stack([stream, *(states[Point(site, layer)] for site in backend.writers())])
+        terms *= backend.carried(Point("attn", layer), layer)
         stream = states[Point("resid", layer)]
         if not agree_in_one_step(terms.sum(0), stream, backend.dtype, terms=terms):
             raise _not_a_sum(backend)
@@ -87,13 +88,13 @@ def require_linear_writers(backend: Backend, site: str) -> None:
         return
     module = "attn" if site == "head" else "mlp"
     _, states = _probe(backend, backend.points((site, module)))
-    for layer in backend.layers():
-        total = states[Point(site, layer)].flatten(1) @ backend.projection(Point(site, layer)).cpu().float()
-        written = states[Point(module, layer)]
+    for point in backend.points([site]):
+        total = states[point].flatten(1) @ backend.projection(point).cpu().float()
+        written = states[Point(module, point.layer)]
         # Differences between positions leave the bias out.
         if not agree_in_one_step(total.diff(dim=0), written.diff(dim=0), backend.dtype, terms=written):
             raise InputError(
-                f"The {site}s of {backend.name} do not add up to what layer {layer} writes, because a norm or a "
+                f"The {site}s of {backend.name} do not add up to what layer {point.layer} writes, because a norm or a "
                 "scale follows them. Use mf.fourier_lens, which reads whole modules."
             )
     _CHECKED[backend.model].add((site, backend.folded))
@@ -130,7 +131,7 @@ def _probe(backend: Backend, points: Sequence[Point]) -> tuple[Tensor, dict[Poin
 def _not_a_sum(backend: Backend) -> InputError:
     return InputError(
         f"The attention and MLP outputs of {backend.name} do not sum to its residual stream, as happens with "
-        "post-norm blocks and scaled writes. A lens or a filter would misread it."
+        "post-norm blocks. A lens or a filter would misread it."
     )
 
 

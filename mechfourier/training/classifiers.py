@@ -19,8 +19,9 @@ from mechfourier.data.labels import class_ids
 from mechfourier.data.media import Images
 from mechfourier.interventions.patching import patched
 from mechfourier.models import hub
-from mechfourier.models.families import family_of, unknown_family
+from mechfourier.models.copying import shallow_copy
 from mechfourier.models.hooked import HookedModel
+from mechfourier.models.inference import family_for
 from mechfourier.outliers.dimensions.zeroing import zero_dims
 from mechfourier.training.recipes import check_counts, check_rates
 from mechfourier.training.task_preparation import class_names
@@ -96,8 +97,7 @@ def new_classifier(name: str, revision: str | None, task: LabelledTask, seed: in
         id2label=dict(enumerate(names)),
         label2id={label: number for number, label in enumerate(names)},
     )
-    if family_of(model.config) is None:
-        raise unknown_family(model.config)
+    family_for(shallow_copy(model))  # One that could not be analysed is refused before it is trained.
     for layer in _head_layers(model):
         layer.reset_parameters()
     return model
@@ -138,7 +138,7 @@ def train_classifier(
 
     with ExitStack() as stack:
         if removed:  # A HookedModel's hooks sit on the model's own modules, so they act on the Trainer's passes too.
-            stack.enter_context(patched(HookedModel(model, family_of(model.config), None), zero_dims(removed)))  # type: ignore[arg-type]
+            stack.enter_context(patched(HookedModel(model, family_for(model), None), zero_dims(removed)))
         if not head_only:
             fit(model, inputs)
             return

@@ -16,6 +16,7 @@ from mechfourier.models import families
 from mechfourier.models.copying import encoder_part
 from mechfourier.models.family_check import check_family
 from mechfourier.models.hooked import find_module
+from mechfourier.models.inference import family_for
 from mechfourier.models.reference import Reference, main_output
 from tests import tiny
 
@@ -65,10 +66,10 @@ def assert_close(ours, theirs):
 @pytest.mark.parametrize("name", BUILDERS)
 def test_each_site_holds_what_plain_hugging_face_computes_there(name):
     plain, model = pair(name)
-    family, given = families.family_of(plain.config), an_input(plain)
+    family, given = family_for(plain).at(1), an_input(plain)
     block, seen = find_module(plain.base_model, family.blocks)[1], {}
-    writers = family.write_norms or (family.attn_proj, family.mlp_proj)
-    paths = {"attn": writers[0], "mlp": writers[1], "ln1": family.norms[0], "ln2": family.norms[1]}
+    (attn,), (mlp,) = family.writers("attn"), family.writers("mlp")
+    paths = {"attn": attn, "mlp": mlp, "ln1": family.norms[0], "ln2": family.norms[1]}
     modules = {site: find_module(block, path) for site, path in paths.items()} | {"resid": block}
     for site, module in modules.items():
 
@@ -101,7 +102,7 @@ def test_removing_a_dimension_equals_editing_the_norms(name):
     with mf.patched(model, mf.zero_dims(DIMS)):
         assert_close(model(given), main_output(edited(given)))
     gains = mf.outliers.norm_weights(model).table.query("layer == 2")["gain"]
-    family = families.family_of(plain.config)
+    family = family_for(plain)
     last_norm = find_module(plain.base_model, f"{family.blocks}.2.{family.norms[1]}")
     assert gains.to_numpy() == pytest.approx(last_norm.weight.detach().numpy())
 
@@ -110,7 +111,7 @@ def test_removing_a_dimension_equals_editing_the_norms(name):
 def test_the_shortcuts_change_no_score(name):
     model, conditions = pair(name)[1], {"early": mf.zero_dims(DIMS, layers=0), "late": mf.zero_dims(DIMS, layers=2)}
     datasets = [some_data(name)]
-    if families.family_of(pair(name)[0].config).packs:
+    if name in ("opt", "post-norm opt", "olmo2", "mixtral", "qwen3_moe"):
         datasets.append(tiny.problems(6))
     for data in datasets:
         position = "last" if isinstance(data, mf.Problems) else -2
@@ -187,7 +188,6 @@ def checked(plain, **changes):
 def test_every_built_in_row_passes_the_check_that_a_users_gets(tmp_path):
     special = {
         "vit": [tiny.vit()],
-        "dinov2": [tiny.dinov2(), tiny.dinov2(use_swiglu_ffn=True)],
         "wav2vec2": [tiny.wav2vec2(tmp_path, do_stable_layer_norm=stable) for stable in (False, True)],
         "whisper": [tiny.whisper()],
         "t5": [tiny.t5(), tiny.t5(feed_forward_proj="gated-gelu")],

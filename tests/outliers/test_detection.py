@@ -157,7 +157,7 @@ def test_images_and_audio_go_through_the_same_calls(tmp_path):
         assert mf.find_outliers(model, data, candidates=3).table["screen"].gt(0).all()
 
 
-def test_a_family_that_is_not_listed_works_once_registered(monkeypatch):
+def test_a_family_that_is_not_listed_works_as_it_is_and_once_registered(monkeypatch):
     monkeypatch.setattr(families, "_REGISTERED", {})
     tokenizer = tiny.encoder_tokenizer()
     config = transformers.ElectraConfig(
@@ -165,8 +165,7 @@ def test_a_family_that_is_not_listed_works_once_registered(monkeypatch):
     )
     plain = tiny.randomise(transformers.ElectraModel(config))
     plain.encoder.layer[1].output.LayerNorm.bias.data[17] = 12
-    with pytest.raises(mf.InputError, match=r"register_family\('electra'"):
-        mf.load(plain, tokenizer=tokenizer)
+    assert mf.find_outliers(mf.load(plain, tokenizer=tokenizer), tiny.texts()).dims == [17]
     paths = {"attention": "attention.self", "attn_proj": "attention.output.dense", "mlp_proj": "output.dense"}
     mf.register_family("electra", mf.Family(blocks="encoder.layers", norms=("a", "b"), **paths))
     with pytest.raises(mf.InputError, match="has no 'layers', only layer"):

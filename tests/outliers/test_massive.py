@@ -12,8 +12,8 @@ from PIL import Image
 
 import mechfourier as mf
 from mechfourier.models.backends import backend_of, stretches
-from mechfourier.models.families import family_of
 from mechfourier.models.hooked import find_module
+from mechfourier.models.inference import family_for
 from mechfourier.outliers.massive.survey import kurtosis
 from tests import tiny
 
@@ -291,7 +291,7 @@ def test_in_half_precision_a_removed_weight_leaves_no_rounding_error_of_the_mass
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gemma2", "opt", "olmo2", "bert", "modernbert"])
 def test_removing_weights_equals_zeroing_them_in_plain_hugging_face(family):
     plain, model = tiny.pair(family)
-    edited, row, tokens = copy.deepcopy(plain), family_of(plain.config), torch.arange(7, 19).reshape(2, 6)
+    edited, row, tokens = copy.deepcopy(plain), family_for(plain), torch.arange(7, 19).reshape(2, 6)
     matrix = find_module(edited.base_model, f"{row.blocks}.1.{row.mlp_proj}").weight.data
     entries, backend = [(4, 9), (4, 70), (30, 9)], backend_of(model)
     for entry in entries:

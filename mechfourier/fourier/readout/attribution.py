@@ -61,6 +61,7 @@ def attribute(model: Any, problems: Problems, *, numbers: Numbers = None) -> Att
 
     def work(batch: Batch) -> Tally:
         writes, residual = batch.stacked(), batch[parts.last_residual]
+        writes[:, :-1] *= writes.new_tensor([[parts.carried(point)] for point in writers])
         writes[:, -1] = residual - writes[:, :-1].sum(1)  # What a hook on the residual itself has added.
         return Tally(
             rows={"added": writes @ directions[which[batch.rows]].to(writes) / answers.scale(residual)[:, None]}

@@ -205,13 +205,15 @@ def stream_logits(space: NumberSpace, batch: Batch) -> Float[Tensor, "row site l
 def _writes(space: NumberSpace, batch: Batch) -> Float[Tensor, "row module layer width"]:
     points = list(batch)
     modules = [batch.stacked(site) for site in MODULES if (site, 0) in points]
-    return torch.stack(modules, 1) / space.scale(batch[points[-1]])[:, None, None]
+    carried = modules[0].new_tensor([[space.carried(point)] for point in points if point.site == "attn"])
+    return torch.stack(modules, 1) * carried / space.scale(batch[points[-1]])[:, None, None]
 
 
 def _written(space: NumberSpace, batch: Batch) -> Float[Tensor, "row spectrum width"]:
     """What the layers wrote. The embedding is left out, since tied to the readout it would pass untrained."""
     residuals = batch.stacked("resid")
-    since_embedding = (residuals - batch["embed"][:, None].to(residuals)) / space.scale(residuals)
+    carried = residuals.new_tensor([[space.carried(Point("embed"), layer)] for layer in range(residuals.shape[1])])
+    since_embedding = (residuals - batch["embed"][:, None].to(residuals) * carried) / space.scale(residuals)
     return torch.cat([_writes(space, batch).flatten(1, 2), since_embedding], 1)
 
 

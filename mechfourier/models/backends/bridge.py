@@ -64,7 +64,7 @@ class Bridge(AroundHuggingFace):
     def _fused_attention(self) -> Iterable[StandIn]:
         yield from super()._fused_attention()
         yield from (StandIn(owner, name, bare(linear)) for owner, name, linear in self._wrapped_linears)
-        for attention in (block.attn for block in self.blocks):
+        for attention in self._attentions:
             yield as_hugging_face(attention)
             yield from split_projections(attention, self.family, self.n_heads)
 
@@ -89,6 +89,8 @@ class Bridge(AroundHuggingFace):
             return (_AT_MATRICES[site],)
         if self._follows_write(site):
             return (f"{site}_post.hook_out",)
+        if site == "attn" and not self.post_norm:
+            return (*super()._hook_names(site), "linear_attn.hook_out", "conv.hook_out")
         if site == "ln_final" and self.modality == "audio":
             return ("ln_final.hook_out", "embed_ln.hook_out")  # Its name for Wav2Vec2's outer norm, wherever that is.
         return super()._hook_names(site)
@@ -102,7 +104,7 @@ class Bridge(AroundHuggingFace):
 
     def _follows_write(self, site: str) -> bool:
         """Whether this is one of a block's only norms, and acts on a module's output, as in OLMo 2."""
-        return site in ("ln1", "ln2") and self._family is not None and self._family.norms == self._family.write_norms
+        return site in ("ln1", "ln2") and self.family.norms[0] in self.family.writers("attn")
 
 
 class NativeBridge(Backend):

@@ -60,11 +60,11 @@ class AroundHuggingFace(Backend):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._inner = model.original_model
-        self._family = family_of(self.config)
+        self._family: Family | None = vars(model).get("family") or family_of(self.config)
         self.head = head_of(self._inner)
         self.modality = _MODALITIES.get(self._inner.main_input_name, "unknown")
         self.post_norm = bool(self._family and self._family.post_norm)
-        self.resumes = self._family is not None
+        self.resumes = bool(self._family and self._family.resumes)
 
     @property
     def config(self) -> Any:
@@ -72,7 +72,7 @@ class AroundHuggingFace(Backend):
 
     @property
     def context(self) -> int:
-        return context_length(self.config)
+        return context_length(self.config, self._family)
 
     @property
     def vocab_size(self) -> int:
@@ -129,7 +129,7 @@ class AroundHuggingFace(Backend):
         if self._family is None:
             return super().projection_name(layer)
         prefix = "" if self._inner.base_model is self._inner else f"{self._inner.base_model_prefix}."
-        return f"{prefix}{self.family.blocks}.{layer}.{self.family.mlp_proj}"
+        return f"{prefix}{self.family.blocks}.{layer}.{self.family.at(layer).mlp_proj}"
 
     def position_embeddings(self) -> Float[Tensor, "pos d_model"] | None:
         if not (path := self.family.position_embeddings):
@@ -147,7 +147,7 @@ class AroundHuggingFace(Backend):
             return super().run(main, {"use_cache": False} | options if self.head == "causal" else options)
 
     def prefixes(self, length: int) -> type[Prefixes] | None:
-        return TreePrefixes if shares_prefixes(self.config, length) else None
+        return TreePrefixes if shares_prefixes(self.config, length, self._family) else None
 
     def _kernels(self) -> Iterable[StandIn]:
         yield from (StandIn(module, "forward", tanh_gelu) for module in self._unfused_gelus)
@@ -163,15 +163,19 @@ class AroundHuggingFace(Backend):
 
     @property
     def _is_built_in(self) -> bool:
-        """Whether its family is one on which the tests hold the fused kernels to the plain path."""
-        return self._family is not None and not is_registered(self.config) and not self.folded
+        """Whether its family is one on which the tests, or a trial as it loaded, have checked the fused kernels."""
+        return bool(self._family and self._family.fuses) and not is_registered(self.config) and not self.folded
 
     def _fuses_attention(self) -> bool:
         """Whether attention can run as one kernel, which never holds the pattern and knows no soft cap."""
         is_capped = getattr(self.config, "attn_logit_softcapping", None)
         if not self._is_built_in or not self._inner._supports_sdpa or is_capped:
             return False
-        return not any(self._needs_pattern(block.attn) for block in self.model.blocks)
+        return not any(map(self._needs_pattern, self._attentions))
+
+    @cached_property
+    def _attentions(self) -> list[Any]:
+        return [block.attn for layer, block in enumerate(self.model.blocks) if self.family.at(layer).has_heads]
 
     def _needs_pattern(self, attention: Any) -> bool:
         return is_hooked(attention.hook_pattern)
@@ -179,11 +183,14 @@ class AroundHuggingFace(Backend):
     def _narrowed(self, needed: Tensor) -> Iterable[StandIn]:
         if not self._is_built_in or self.has_experts:
             return ()
-        block = unwrapped(self.blocks[-1])
-        mixing = set(modules_under(find_module(block, self.family.attention)))
-        mixing.discard(unwrapped(find_module(block, self.family.attn_proj)))
+        block, family = unwrapped(self.blocks[-1]), self.family.at(-1)
+        mixing = set(modules_under(find_module(block, family.attention)))
+        mixing.discard(unwrapped(find_module(block, family.attn_proj)))
         linears = [own for own in modules_under(block) if type(own) in LINEARS and own not in mixing]
         return () if any(map(is_diverted, linears)) else [only_at(linear, needed) for linear in linears]
+
+    def _row(self, layer: int | None) -> Family | None:
+        return self._family and self._family.at(layer)
 
     def _hook_names(self, site: str) -> tuple[str, ...]:
         if site == "attn" and self.post_norm:
@@ -213,13 +220,15 @@ class HookedHuggingFace(AroundHuggingFace):
         return self._inner.get_output_embeddings()
 
     def _product(self, block: Any, site: str) -> Product:
-        return ModuleProduct(find_module(block, self.family.attn_proj if site == "head" else self.family.mlp_proj))
+        family = self.family.at(self.blocks.index(block))
+        return ModuleProduct(find_module(block, family.attn_proj if site == "head" else family.mlp_proj))
 
     def _lacks(self, point: Point) -> bool:
         is_block_norm = point.site in ("ln1", "ln2")[: len(self.family.norms)]
-        return is_block_norm and isinstance(self._norm_module(point), nn.Identity)
+        return super()._lacks(point) or (is_block_norm and isinstance(self._norm_module(point), nn.Identity))
 
     def _norm_module(self, point: Point) -> nn.Module:
         if point.layer is not None:
-            return find_module(self.blocks[point.layer], self.family.norms[("ln1", "ln2").index(point.site)])
+            norms = self.family.at(point.layer).norms
+            return find_module(self.blocks[point.layer], norms[("ln1", "ln2").index(point.site)])
         return self._find(self.family.final_norm if point.site == "ln_final" else self.family.embedding_norm)

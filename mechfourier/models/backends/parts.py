@@ -1,5 +1,6 @@
 """A model's sizes, sites and weights, by the same names whatever its kind."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
@@ -15,6 +16,7 @@ from mechfourier.core.errors import InputError
 from mechfourier.data.tokenizing import output_size
 from mechfourier.models.backends.linear import Product
 from mechfourier.models.backends.torch_internals import modules_under
+from mechfourier.models.families import Family
 from mechfourier.models.norms import Norm, identify_norm
 
 HOOK_NAMES = {
@@ -136,7 +138,7 @@ class Parts(ABC):
         """Each of these sites in each of these layers, site by site."""
         chosen = self.layers(layers)
         wanted = [Point(site, layer) for site in sites for layer in ([None] if site in OUTSIDE_BLOCKS else chosen)]
-        # A norm that one layer lacks is passed over, unless that leaves nothing: `tap` then refuses it.
+        # A site that one layer lacks is passed over, unless that leaves nothing: `tap` then refuses it.
         return tuple([point for point in wanted if not self._lacks(point)] or wanted)
 
     @property
@@ -159,7 +161,7 @@ class Parts(ABC):
     def tap(self, point: Point) -> nn.Module:
         """The module whose output is the activation at a point."""
         self.require_site(point.site)
-        if (name := self.hook_name(point)) is None:
+        if (name := self.hook_name(point)) is None or self._lacks(point):
             where = "" if point.layer is None else f" in layer {point.layer}"
             raise InputError(f"{self.name} has no {point.site!r} site{where}.")
         return self._hook_points[name]
@@ -247,8 +249,22 @@ class Parts(ABC):
         return max(getattr(self.model.cfg, "output_logits_soft_cap", None) or 0.0, 0.0)
 
     def projection(self, point: Point) -> Float[Tensor, "unit d_model"]:
-        """The matrix through which a layer's "head" or "neuron" site writes."""
-        return self.product(point).weight().T
+        """The matrix through which a layer's "head" or "neuron" site writes, with any constant factor on that."""
+        matrix, row = self.product(point).weight().T, self._row(point.layer)
+        factor = row.writers("attn").get(row.attn_proj, 1) if row and point.site == "head" else 1
+        factor = row.writers("mlp").get(row.mlp_proj, 1) if row and point.site == "neuron" else factor
+        return matrix if factor == 1 else matrix * factor
+
+    def carried(self, point: Point, layer: int | None = None) -> float:
+        """The factor with which a write or a residual stands in a later residual. It is 1, but in Gemma 4.
+
+        Args:
+            point: The embedding, what a module writes, or the residual after a block.
+            layer: The block after which the later residual is taken. By default, the last.
+        """
+        first = (point.layer or 0) + (point.site == "resid")
+        rows = map(self._row, range(first, self.n_layers if layer is None else layer + 1))
+        return math.prod(row.stream_factor for row in rows if row)
 
     def projection_name(self, layer: int) -> str:
         """What the model calls the output matrix of a layer's MLP, taken with a row for each dimension."""
@@ -268,8 +284,17 @@ class Parts(ABC):
     def _product(self, block: Any, site: str) -> Product: ...
 
     def _lacks(self, point: Point) -> bool:
-        """Whether this layer has no norm where the others do."""
-        return False
+        """Whether this layer has no such site, as one without attention has no heads."""
+        if (row := self._row(point.layer)) is None:
+            return False
+        return (
+            not row.qkv
+            if point.site in ("query", "key", "value")
+            else point.site in ("head", "pattern") and not row.has_heads
+        )
+
+    def _row(self, layer: int | None) -> Family | None:
+        return None
 
     def _hook_names(self, site: str) -> tuple[str, ...]:
         return HOOK_NAMES[site]

@@ -89,7 +89,8 @@ def attention_correlation(
             and `seed` are those of `Study`.
     """
     tracking = Tracking(model, data, dims, controls, **reading)
-    layers, heads = tracking.study.parts.layers(), tracking.study.parts.n_heads
+    parts = tracking.study.parts
+    layers, heads = [point.layer or 0 for point in parts.points(["pattern"])], parts.n_heads
 
     def reduce(point: Point, x: Tensor, batch: Batch) -> Tensor:
         return torch.cat([received(own) for own in batch.by_row(x)]) if point.site == "pattern" else x
@@ -99,7 +100,7 @@ def attention_correlation(
         attention = torch.cat([by_head, by_head.mean(2, keepdim=True)], dim=2)
         return moments(sizes, attention, with_and_without_special(batch.ordinary))
 
-    total = tracking.total(sums, "Attention correlation", sites=["pattern", "resid"], reduce=reduce)
+    total = tracking.total(sums, "Attention correlation", sites=["pattern", "resid"], layers=layers, reduce=reduce)
     tracking.check_enough(float(total["count"][0]), "a correlation")
     r, axes = pearson(total), {"special_tokens": [False, True], "layer": layers}
     return AttentionCorrelation(

@@ -99,7 +99,8 @@ def attention_maps(
     check_controls(controls)
     study = Study(model, example if hasattr(example, "take") else [example], seed=seed).unscored()
     parts, dims = study.parts, checked_dims(study.parts, dims)
-    layer = max(0, round(parts.n_layers * 5 / 6) - 1) if layer is None else layer
+    attending = parts.points(["pattern"])
+    layer = attending[max(0, round(len(attending) * 5 / 6) - 1)].layer or 0 if layer is None else layer
     check_count("layer", layer, 0)
     if len(study) != 1:
         raise InputError(f"This shows one short example, but the data makes {len(study)} pieces.")

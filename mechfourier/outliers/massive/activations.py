@@ -77,7 +77,7 @@ class MassiveActivations(Result):
             return f"{self.location()} {self.role()}"
         facts, top = self.provenance, self._nearest().iloc[0]
         return (
-            f"Of the residual stream's values, none is above {facts['size']:g} and {facts['ratio']:,g} times the "
+            f"The residual has no massive values: none is above {facts['size']:g} and {facts['ratio']:,g} times the "
             f"median. The nearest is {top['largest']:,.4g}, {top['ratio']:,.0f} times the median, in dimension "
             f"{top['dim']:.0f} after layer {top['layer']:.0f}."
         )

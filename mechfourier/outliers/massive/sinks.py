@@ -61,7 +61,7 @@ class AttentionSinks(Result):
         threshold = f"more than {self.provenance['threshold']:.0%} of their attention"
         found = f"{self.rate:.1%} of heads give {self.target()} {threshold}."
         if self.rate == 0:
-            found = f"Of the heads, none sinks into {self.target()}."
+            found = f"The model has no sinks: none of its heads gives {self.target()} {threshold}."
         first = self.table["attention"].mean()
         found += f" The first token gets {first:.1%}, and even attention would give it {self.even:.1%}."
         if "to_learnt" in self.table:
@@ -150,7 +150,7 @@ def attention_sinks(
     if _WITHOUT in totals:
         columns["to_massive"] = intact["to_massive"]
         columns |= {f"{name}_without": totals[_WITHOUT].rows[name] for name in ("attention", "sinks")}
-    axes = {"layer": study.parts.layers(), "head": range(intact["sinks"].shape[-1])}
+    axes = {"layer": [point.layer for point in study.parts.points(["pattern"])], "head": range(study.parts.n_heads)}
     rates = _rates_table(totals)
     return AttentionSinks(
         table=long_table(axes, **{name: values.mean(0) for name, values in columns.items()}),

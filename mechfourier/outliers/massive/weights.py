@@ -61,13 +61,13 @@ class SuperWeights(Result):
 
     def summary(self) -> str:
         if self.table.empty:
-            return "Of super weights there are none, since no MLP writes a massive activation."
+            return "The search for super weights finds none, since no MLP writes a massive activation."
         table = self._named()
         harmful = table[table["effect"] == "harmful"]
         if self.weights:
             opening = f"{self.module} has {len(self.weights)} super weight{'s' * (len(self.weights) > 1)}."
         elif len(harmful) or (table["effect"] == "harmless").all():
-            opening = f"Of the candidates in {self.module}, none is a confirmed super weight."
+            opening = f"{self.module} has candidates, but none is a confirmed super weight."
         else:
             opening = f"So little data cannot tell whether {self.module} has a super weight."
         top = table[table["confirmed"]].iloc[0] if self.weights else table.loc[table["supplies"].idxmax()]
@@ -149,6 +149,8 @@ def super_weights(
     matrix = study.parts.projection(Point("neuron", layer)).cpu().float()
     table = _largest_suppliers(matrix, inputs, candidates)
     table.insert(0, "layer", layer)
+    stored = study.parts.product(Point("neuron", layer)).weight().cpu()  # Without Granite's multiplier.
+    table.insert(3, "weight", stored[table["row"].tolist(), table["column"].tolist()].float().numpy())
     entries = dict(zip(_names(table), table[_PLACE].itertuples(index=False, name=None), strict=True))
     others = partial(_other_entries, matrix, list(entries.values()))
     trials = {name: Trial(zero_weights([entry]), others) for name, entry in entries.items()}
@@ -209,9 +211,9 @@ def _largest_suppliers(
     for neurons in inputs.values():
         amounts = neurons[:, None] * matrix
         column, row = _largest(amounts, count)
-        weight, amount, is_massive = matrix[column, row], amounts[column, row], torch.isin(row, massive)
+        amount, is_massive = amounts[column, row], torch.isin(row, massive)
         share = (amount / amounts.sum(0)[row]).where(is_massive, math.nan)
-        found.append(table_of(row=row, column=column, weight=weight, supplies=amount.abs(), share=share))
+        found.append(table_of(row=row, column=column, supplies=amount.abs(), share=share))
     largest = pd.concat(found).sort_values("supplies", ascending=False, kind="stable")
     return largest.drop_duplicates(["row", "column"], ignore_index=True).head(count)
 

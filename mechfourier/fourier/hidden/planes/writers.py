@@ -170,5 +170,7 @@ def _shares(
     variance = variance.where(variance > 1e-9, torch.nan)
     for point in points:
         writes = study.parts.projection(point).cpu().double() @ reader if point.site == "neuron" else reader
-        shares[point] = planes._waves.by_period(covariations[point] * writes) / variance
+        shares[point] = (
+            planes._waves.by_period(covariations[point] * writes) * study.parts.carried(point, layer) / variance
+        )
     return shares
