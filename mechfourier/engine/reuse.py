@@ -27,6 +27,10 @@ def reusing() -> Iterator[None]:
         _KEPT.reset(token)
 
 
+def is_reusing() -> bool:
+    return _KEPT.get() is not None
+
+
 def recalled(backend: Backend, key: Hashable) -> Any:
     """What was kept under this key while the same changes were active, or None."""
     kept = _KEPT.get()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from mechfourier.core.edit import Condition, Edit, Position, Positions, Rewiring, edits_in, listed_positions
 from mechfourier.core.options import current_options
+from mechfourier.engine.reuse import is_reusing
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.prefixes import Prefixes
 from mechfourier.models.record import edits_under, has_foreign_hooks
@@ -21,7 +22,7 @@ class Plan:
         prefixes: How the start that prompts share is computed once.
         stacks: Run several conditions in one pass, as copies of the batch.
         resumes: Start each condition at the first layer that it changes.
-        several: More than one condition will run, so what they share is worth keeping.
+        several: More than one condition will run, now or later, so what they share is worth keeping.
         own_positions: Where a prompt is edited or read, and so needs tokens of its own from then on.
         copies: How many conditions will run, each of which pays for a batch's padding again.
     """
@@ -67,7 +68,7 @@ def plan_for(
         prefixes=prefixes,
         stacks=several,
         resumes=several and backend.resumes,
-        several=several,
+        several=several or is_reusing(),
         own_positions=own_positions,
         copies=len(conditions),
     )
