@@ -13,7 +13,7 @@ from mechfourier.core.edit import Point
 from mechfourier.models.backends.base import Backend, Watched
 from mechfourier.models.backends.fusing import StandIn, only_at, tanh_gelu
 from mechfourier.models.backends.linear import LinearLayer, ModuleProduct, Product
-from mechfourier.models.backends.linear_modules import module_inputs, module_layers
+from mechfourier.models.backends.linear_modules import module_inputs, module_layers, walk
 from mechfourier.models.backends.parts import HOOK_NAMES, unwrapped, weight_of
 from mechfourier.models.backends.prefixes import Prefixes, TreePrefixes
 from mechfourier.models.backends.torch_internals import all_replaced, is_diverted, is_hooked, modules_under
@@ -87,6 +87,10 @@ class AroundHuggingFace(Backend):
     @cached_property
     def modules(self) -> list[nn.Module]:
         return modules_under(self.model, self._inner)  # A Bridge does not list all of the model inside it.
+
+    def module_names(self) -> dict[nn.Module, str]:
+        split = {own.module: layer.name for layer in self.linear_layers() for own in layer.products}
+        return {wrapper: name for name, wrapper, _ in walk(self._inner, "") if name} | split
 
     @property
     def generators(self) -> list[Any]:

@@ -199,6 +199,10 @@ class Parts(ABC):
         """Every module, once."""
         return modules_under(self.model)
 
+    def module_names(self) -> dict[nn.Module, str]:
+        """The modules that a pass calls, by their Hugging Face names where the model keeps those."""
+        return {module: name for name, module in self.model.named_modules() if name}
+
     @cached_property
     def blocks(self) -> list[nn.Module]:
         """The modules that a forward pass calls, one for each layer."""

@@ -12,6 +12,7 @@ from mechfourier.core.errors import InputError, check_at_least
 from mechfourier.core.massive import RATIO, SIZE, MassiveRule
 from mechfourier.core.result import Result
 from mechfourier.core.verdicts import check_controls, listed, untested, verdict_sentences
+from mechfourier.outliers.massive.overflow import FP16_MAX, largest_outputs, overflow_in_words
 from mechfourier.outliers.massive.removal import FLOOR, MassiveEdit, limits_throughout, with_effects
 from mechfourier.outliers.massive.survey import MAX_TOKENS, scored_pieces, survey
 from mechfourier.plots import massive as plots
@@ -43,6 +44,7 @@ class MassiveActivations(Result):
         gone: Whether a run under `zeroed` showed that no layer has a massive value left.
         tests: The loss intact, with the values set to zero in every layer, and with them set to their mean.
         draws: The random pushes that zeroing was set against.
+        outputs: The `largest` magnitude in the output of every `module`, in the order of the pass.
     """
 
     title = "Massive activations"
@@ -65,6 +67,12 @@ class MassiveActivations(Result):
     gone: bool = False
     tests: pd.DataFrame = field(default_factory=pd.DataFrame)
     draws: pd.DataFrame = field(default_factory=pd.DataFrame)
+    outputs: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    @property
+    def overflows(self) -> list[str]:
+        """The modules whose output is too large for fp16. The first is where a run in fp16 would fail."""
+        return [row.module for row in self.outputs.itertuples() if row.largest > FP16_MAX]
 
     def zeroed(self) -> Intervention:
         """The intervention that sets the massive values to zero in every layer, in any text."""
@@ -73,8 +81,14 @@ class MassiveActivations(Result):
         return MassiveEdit(self.limits)
 
     def summary(self) -> str:
-        if self.dims:
-            return f"{self.location()} {self.role()}"
+        sentences = [self.location(), self.role() if self.dims else "", self.in_fp16() if self.overflows else ""]
+        return " ".join(filter(None, sentences))
+
+    def in_fp16(self) -> str:
+        """Whether any module's output would overflow fp16, and which, in a sentence."""
+        return "" if self.outputs.empty else overflow_in_words(self.outputs)
+
+    def _none_found(self) -> str:
         facts, top = self.provenance, self._nearest().iloc[0]
         return (
             f"The residual has no massive values: none is above {facts['size']:g} and {facts['ratio']:,g} times the "
@@ -84,6 +98,8 @@ class MassiveActivations(Result):
 
     def location(self) -> str:
         """Where the massive values are, in a sentence or two."""
+        if not self.dims:
+            return self._none_found()
         top = self.overview().iloc[0]
         first, last = top.first_layer, top.last_layer
         layers = f"layer {first}" if first == last else f"layers {first} to {last}"
@@ -157,7 +173,8 @@ def massive_activations(
 ) -> MassiveActivations:
     """Find the massive values of the residual stream, then set them to zero and to their mean, in every layer.
 
-    If zeroing them breaks the model and their mean does not, they are a constant bias.
+    If zeroing them breaks the model and their mean does not, they are a constant bias. The result also says
+    whether the output of any module would overflow fp16.
 
     Args:
         model: A TransformerLens model.
@@ -179,6 +196,7 @@ def massive_activations(
         dims=found.dims(),
         layers=found.layers,
         sources=found.sources(),
+        outputs=largest_outputs(study),
         provenance=study.provenance(size=size, ratio=ratio, floor=floor, controls=controls),
         notes=study.notes,
     )
