@@ -6,14 +6,9 @@ from mechfourier.outliers.causes.attention_maps import AttentionMaps, attention_
 from mechfourier.outliers.causes.frequency import FrequencyCorrelation, frequency_correlation
 from mechfourier.outliers.causes.geometry import Anisotropy, anisotropy
 from mechfourier.outliers.causes.positions import PositionProfile, position_profile
-from mechfourier.outliers.causes.predictions import (
-    PredictionFrequency,
-    PredictionTags,
-    prediction_frequency,
-    prediction_tags,
-)
+from mechfourier.outliers.causes.predicted_frequency import PredictionFrequency, prediction_frequency
 from mechfourier.outliers.causes.rarity import FrequencyGeometry, frequency_geometry
-from mechfourier.outliers.causes.tagging import spacy_tagger
+from mechfourier.outliers.causes.tagging import PredictionTags, prediction_tags, spacy_tagger
 from mechfourier.outliers.dimensions.damage import Damage, dim_damage
 from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.outliers.dimensions.found import Outliers
