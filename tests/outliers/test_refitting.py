@@ -58,15 +58,16 @@ def test_a_planted_frequency_direction_is_undone_and_the_fit_is_that_of_plain_to
     assert removed.gain == pytest.approx((loss(testing, 1, 0) - loss(testing, *both)).item(), abs=5e-3)
 
 
-def test_counts_that_the_direction_does_not_follow_get_no_bias(planted):
-    _, model, texts, _ = planted
+def test_counts_that_the_direction_does_not_follow_undo_nothing(planted):
+    _, model, texts, true = planted
     vocabulary = sorted(model.tokenizer.get_vocab())
-    drawn = (10 ** (5 * torch.rand(len(vocabulary), generator=torch.Generator().manual_seed(1)))).int().tolist()
-    counts = mf.data.Counts(dict(zip(vocabulary, drawn, strict=True)))
+    excess = torch.tensor([true.get(token, 0) for token in vocabulary]) / sum(true.values()) - 1 / len(vocabulary)
+    logs = 4 * torch.rand(len(vocabulary), generator=torch.Generator().manual_seed(1))
+    logs -= excess * (excess @ logs) / (excess @ excess)  # So few words are common that chance alone would favour them.
+    counts = mf.data.Counts(dict(zip(vocabulary, (8 + logs).exp().int().tolist(), strict=True)))
     removed = mf.outliers.prediction_frequency(model, texts, DIM, counts, controls=0).refit.iloc[1]
     assert removed["damage"] > 2
-    assert abs(removed["frequency_bias"]) < 0.05
-    assert 0 < removed["undone_low"] < removed["undone_high"] < 0.1  # The temperature alone flattens the random logits.
+    assert -0.03 < removed["undone_low"] < removed["undone_high"] < 0.03
 
 
 def test_no_share_is_given_of_a_damage_that_is_not_there_nor_from_one_example(planted):
