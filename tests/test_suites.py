@@ -139,7 +139,7 @@ def test_without_data_only_the_weights_are_examined_and_only_a_language_gets_our
 
 
 @pytest.mark.skipif(tiny.ON_VERSION_3, reason="a HookedTransformer's experts are refused")
-def test_the_experts_of_a_mixture_stay_out_of_the_reports_quantisation():
+def test_the_routers_of_a_mixture_stay_out_of_the_reports_quantisation():
     report = mf.analyse_outliers(tiny.loaded("mixtral"), tiny.texts(2), only="quantization", sample=2)
-    assert all("self_attn" in name for name in report["quantization"].table["module"])
+    assert {name.split(".")[-2] for name in report["quantization"].table["module"]} == {"self_attn", "experts"}
     assert "were not rounded" in report["quantization"].notes[-1]

@@ -236,12 +236,14 @@ def test_a_saved_folder_shows_its_planted_massive_value_and_its_sinks(name, tmp_
 def test_rounding_the_weights_equals_rounding_those_of_plain_hugging_face(name):
     plain, model = pair(name)
     rounded = copy.deepcopy(plain)
-    for module in blocks_of(rounded).modules():
-        if isinstance(module, nn.Linear):
-            step = module.weight.abs().amax(1, keepdim=True) / 7
-            module.weight.copy_((module.weight / step).round() * step)
-    keep = {"gemma4 mixture": ["experts"], "gpt_oss": ["mlp"], "qwen3_next": ["experts", "gate"]}.get(name, [])
-    with mf.patched(model, mf.quantized(bits=4, inputs=None, keep=keep)):
+    for path, module in blocks_of(rounded).named_modules():
+        matrices = [module.weight] if isinstance(module, nn.Linear) else []
+        if path.endswith("experts"):
+            matrices = [own.mT if name == "gpt_oss" else own for own in (module.gate_up_proj, module.down_proj)]
+        for matrix in [] if "router" in path or "expert_gate" in path else matrices:
+            step = matrix.abs().amax(-1, keepdim=True) / 7
+            matrix.copy_((matrix / step).round() * step)
+    with mf.patched(model, mf.quantized(bits=4, inputs=None)):
         assert_close(model(TOKENS), rounded(TOKENS).logits)
 
 

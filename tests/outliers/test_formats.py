@@ -344,6 +344,15 @@ def test_what_a_tool_would_get_wrong_is_refused(family, options, tool, message):
         exported(tool, mf.quantized(**options), tiny.loaded(family))
 
 
+def test_experts_go_to_llama_cpp_only():
+    recipe = {"model.layers.0.mlp.experts.gate_up_proj": "Q4_0", "model.layers.0.mlp.experts.down_proj": "Q5_0"}
+    command = export("llama.cpp", recipe, model_type="qwen3_moe", sizes={})
+    kinds = [type_of(f"blk.0.ffn_{part}_exps.weight", command) for part in ("gate", "up", "gate_up", "down")]
+    assert kinds == ["q4_0", "q4_0", "q4_0", "q5_0"]
+    with pytest.raises(mf.InputError, match="keep='experts'"):
+        export("compressed-tensors", dict.fromkeys(recipe, "FP8"), model_type="qwen3_moe", sizes={})
+
+
 def test_an_architecture_that_llama_cpp_lacks_is_refused():
     with pytest.raises(mf.InputError, match="'vit'"):
         export("llama.cpp", {"layers.0.mlp.fc1": "Q4_0"}, model_type="vit", sizes={})

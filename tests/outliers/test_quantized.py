@@ -491,17 +491,32 @@ def test_a_layer_that_would_be_missed_is_an_error():
             model(TOKENS)
 
 
-def test_fused_experts_are_refused_unless_they_are_kept():
-    plain, tokenizer = tiny.plain("mixtral", num_key_value_heads=2, num_local_experts=2)
-    model = mf.load(plain, tokenizer=tokenizer)
-    if tiny.ON_VERSION_3:
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@torch.no_grad()
+def test_each_expert_is_rounded_with_its_inputs_and_the_router_is_not(family):
+    plain, model = tiny.pair(family)
+    if not hasattr(model, "original_model"):
         with pytest.raises(mf.InputError, match="on TransformerLens 4"):
             logits(model, mf.quantized())
         return
-    with pytest.raises(mf.InputError, match=r"add \['mlp.experts', 'mlp.gate'\] to keep="):
+    slow = slow_quantiser(plain, model.tokenizer, bits=4, input_bits=4)
+    assert_rounds_alike(logits(model, mf.quantized(bits=4, input_bits=4, keep="mlp")), logits(slow), logits(plain))
+    slow.set_experts_implementation("batched_mm")
+    for experts in (block.mlp.experts for block in slow.model.layers):
+        for weight in (experts.gate_up_proj, experts.down_proj):
+            rows = weight.mT if family == "gpt_oss" else weight
+            rows.copy_(rounded(rows, bits=4))
+        experts.register_forward_pre_hook(lambda _, args: (rounded(args[0], bits=4), *args[1:]))
+        experts._apply_gate = lambda x, usual=experts._apply_gate: rounded(usual(x), bits=4)
+    assert_rounds_alike(logits(model, mf.quantized(bits=4, input_bits=4)), logits(slow), logits(plain))
+
+
+def test_weights_that_are_no_linear_layer_are_refused_unless_they_are_kept():
+    model = tiny.rehooked("llama")
+    model.original_model.model.layers[1].mlp.mixing = nn.Parameter(torch.eye(2))
+    with pytest.raises(mf.InputError, match=r"add \['1.mlp'\] to keep="):
         logits(model, mf.quantized())
-    ours = logits(model, mf.quantized(bits=4, keep=["mlp.experts", "mlp.gate"]))
-    assert_rounds_alike(ours, logits(slow_quantiser(plain, tokenizer, bits=4)), logits(plain))
+    assert logits(model, mf.quantized(keep="1.mlp")).equal(logits(tiny.rehooked("llama"), mf.quantized(keep="1.mlp")))
 
 
 def test_a_model_that_was_built_in_transformer_lens_is_rounded():

@@ -77,9 +77,9 @@ def input_maxima(
 
 def _vectors_at(x: Tensor, kept: Tensor | None) -> Tensor:
     vectors = x.flatten(0, -2)
-    if kept is None or len(vectors) != kept.numel():  # A pooler is given one vector for each text.
+    if kept is None or len(vectors) % kept.numel():  # A pooler is given one vector for each text.
         return vectors
-    return vectors[kept.flatten().to(x.device)]
+    return vectors[kept.flatten().repeat_interleave(len(vectors) // kept.numel()).to(x.device)]  # Experts get several.
 
 
 @torch.no_grad()
@@ -148,7 +148,11 @@ class Scheme:
         for layer in layers:
             name, divisors, signs = layer.name, None, None
             if self.smooth is not None and name in readers:
-                weights = [widened(own.abs().amax(0)).cpu() for reader in readers[name] for own in reader.weights()]
+                weights = [
+                    widened(own.abs().flatten(0, -2).amax(0)).cpu()
+                    for reader in readers[name]
+                    for own in reader.weights()
+                ]
                 divisors = smoothing_divisors(maxima[name], torch.stack(weights).amax(0), self.smooth)
             if self.rotate:
                 generator = torch.Generator().manual_seed(int(self.seed))

@@ -16,6 +16,7 @@ from mechfourier.models.backends.linear import fused_name
 Recipe = Mapping[str, str | None]
 """Each layer's format, by the checkpoint's own name for the layer. None is full precision."""
 
+_EXPERTS = re.compile(r"\.experts\.(gate_up|down)_proj$")
 _GGUF_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "phi": "phi2", "olmo3": "olmo2", "cohere": "commandr"}
 _GGUF_ARCHITECTURES |= dict.fromkeys(("roberta", "xlmroberta", "distilbert"), "bert")
 
@@ -39,6 +40,8 @@ def export(tool: str, recipe: Recipe, *, model_type: str, sizes: Mapping[str, in
         return _for_llama_cpp(recipe, model_type)
     if model_type == "gpt2":
         raise InputError(f"{tool} quantises nn.Linear, and GPT-2 is built of Conv1D. Export a Q format to llama.cpp.")
+    if experts := [layer for layer, name in recipe.items() if name and _EXPERTS.search(layer)]:
+        raise InputError(f"Experts such as {experts[0]} are exported to llama.cpp only. Or pass keep='experts'.")
     if tool == COMPRESSED_TENSORS:
         return _for_compressed_tensors(recipe)
     configs = {layer: _torchao_config(name, sizes[layer]) for layer, name in recipe.items() if name}
@@ -65,14 +68,17 @@ def _for_llama_cpp(recipe: Recipe, model_type: str) -> str:
     for layer, name in recipe.items():
         path = layer.replace("language_model.", "")  # The converter drops this, and for some models the first part.
         tensor = tensors.get_name(path) or tensors.get_name(path.partition(".")[2])
-        if found := re.fullmatch(r"(.*blk\.)(\d+)(.*)", f"{tensor}.weight"):
-            blocks[found[1], found[3], name or "f16"].append(found[2])
+        if _EXPERTS.search(layer):  # Each architecture lists only the tensors that its converter writes.
+            tensor = re.sub(r".*?(\d+)\..*experts\.(\w+)_proj", r"blk.\1.ffn_\2_exps", layer)
+        if found := re.fullmatch(r"(.*blk\\\.)(\d+)(.*)", re.escape(f"{tensor}.weight")):
+            end = found[3].replace("gate_up_exps", "(gate|up|gate_up)_exps")  # The converter may split the two.
+            blocks[found[1], end, name or "f16"].append(found[2])
         elif name:
             raise InputError(f"gguf knows no layer {layer} in the blocks of the architecture {model_type!r}.")
     words = ["llama-quantize"]
     for (start, end, name), numbers in blocks.items():
         choice = numbers[0] if len(numbers) == 1 else f"({'|'.join(numbers)})"
-        words += ["--tensor-type", f"^{re.escape(start)}{choice}{re.escape(end)}={name}"]
+        words += ["--tensor-type", f"^{start}{choice}{end}={name}"]
     return shlex.join([*words, "model.gguf", "quantized.gguf", "Q8_0"])
 
 

@@ -82,7 +82,8 @@ class Quantized(Intervention):
         # An ignore list may name the head, a pooler or a classifier, which are in full precision anyway.
         exact = {"lm_head", *backend.linear_inputs()} - {name for own in every for name in (own.name, *own.input_names)}
         chosen |= {name: None for pattern in set(self.keep) - exact for name in named("keep", pattern, every)}
-        formats = {layer: own for layer in every if (own := chosen.get(layer.name)) and layer.layer in blocks}
+        wanted = [layer for layer in every if layer.layer in blocks and not layer.is_router]  # No tool rounds a router.
+        formats = {layer: own for layer in wanted if (own := chosen.get(layer.name))}
         require_reach(list(formats))
         return formats
 

@@ -61,6 +61,8 @@ class Rounder:
     def weights(self, weight: Tensor, product: Product | None = None) -> Tensor:
         """Where `product` computes a part of a fused layer, its weights are rounded as a part of that whole matrix."""
         products = self.layer.products
+        if weight.ndim == 3:
+            return torch.stack([self.weights(expert) for expert in weight])
         if self.format.by_row or len(products) == 1 or product is None:
             return self._round(self.format.weights, weight, is_input=False)
         parts = [weight if own is product else own.weight().to(weight) for own in products]

@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from mechfourier.core.errors import InputError
@@ -55,9 +54,10 @@ def screen(study: Any, roundings: Mapping[str, Quantized]) -> pd.DataFrame:
             gradients = torch.autograd.grad(loss, list(gates.values()), materialize_grads=True)
         by_token: dict[str, Tensor] = {}
         for ((name, place), (x, weight)), gradient in zip(calls.items(), gradients, strict=True):
-            exact, products = linear(widened(x), widened(weight)), []
+            product = next(iter(rounders.values()))[name].layer.products[place]
+            exact, products = product.times(widened(x), widened(weight)), []
             for rounder in (own[name] for own in rounders.values()):
-                rounded = linear(rounder.inputs(x), rounder.weights(weight, rounder.layer.products[place]))
+                rounded = product.times(rounder.inputs(x), rounder.weights(weight, rounder.layer.products[place]))
                 products.append(((rounded - exact) * gradient).sum(-1).flatten())
             by_token[name] = torch.stack(products) + by_token.get(name, 0)  # A fused layer's parts add up.
         return Tally(sums={name: own.square().sum(1) for name, own in by_token.items()})

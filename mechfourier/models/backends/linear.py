@@ -23,7 +23,7 @@ Detour = Callable[[Tensor, Tensor, Multiply], Tensor]
 
 _FUSED = ("q_proj k_proj v_proj", "query key value", "q_lin k_lin v_lin", "q k v", "q_a_proj kv_a_proj_with_mqa")
 _FUSED += ("gate_proj up_proj", "w1 w3", "wi_0 wi_1", "in_proj_qkv in_proj_z", "in_proj_b in_proj_a")
-_DETOURS: WeakKeyDictionary[nn.Module, list[Detour]] = WeakKeyDictionary()
+_DETOURS: WeakKeyDictionary[nn.Module, dict[str, list[Detour]]] = WeakKeyDictionary()
 
 
 class Product(ABC):
@@ -31,15 +31,20 @@ class Product(ABC):
 
     Attributes:
         module: The module that returns the result.
+        attribute: Its name for the weights.
         unembeds: The result is the logits over the vocabulary.
     """
 
-    def __init__(self, module: nn.Module, *, unembeds: bool = False) -> None:
-        self.module, self.unembeds = module, unembeds
+    def __init__(self, module: nn.Module, attribute: str = "weight", *, unembeds: bool = False) -> None:
+        self.module, self.attribute, self.unembeds = module, attribute, unembeds
 
     @abstractmethod
-    def weight(self) -> Float[Tensor, "outputs inputs"]:
+    def weight(self) -> Float[Tensor, "*expert outputs inputs"]:
         """The weights, without their graph."""
+
+    def times(self, x: Tensor, weight: Tensor) -> Tensor:
+        """The product of other inputs and weights, with no bias, as the latest pass would have made it."""
+        return linear(x, weight)
 
     @contextmanager
     def through(self, detour: Detour, *, first: bool = False) -> Iterator[None]:
@@ -47,7 +52,7 @@ class Product(ABC):
 
         Hooks on the input act before any detour, and hooks on the output after. No weight is ever written to.
         """
-        detours = _DETOURS.setdefault(self.module, [])
+        detours = _DETOURS.setdefault(self.module, {}).setdefault(self.attribute, [])
         with ExitStack() as stack:
             if not detours:
                 stack.enter_context(self._diverted())
@@ -68,7 +73,7 @@ class Product(ABC):
         return self._by_detours(x, weight, multiply)
 
     def _by_detours(self, x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
-        for detour in reversed(_DETOURS[self.module]):
+        for detour in reversed(_DETOURS[self.module].get(self.attribute, [])):
             multiply = partial(_take, detour, multiply)
         return multiply(x, weight)
 
@@ -82,36 +87,30 @@ class ModuleProduct(Product):
 
     module: Any
 
-    def weight(self) -> Float[Tensor, "outputs inputs"]:
+    def weight(self) -> Float[Tensor, "*expert outputs inputs"]:
         with align_module_device(self.module):
             return self._matrix().detach()
 
     def _matrix(self) -> Tensor:
-        return self.module.weight.T if isinstance(self.module, Conv1D) else self.module.weight
+        weight = getattr(self.module, self.attribute)
+        return weight.T if isinstance(self.module, Conv1D) else weight
 
     def _diverted(self) -> AbstractContextManager[None]:
         # Under a device_map, accelerate's own forward brings the weights, and then calls the one that it replaced.
         name = "_old_forward" if "_old_forward" in vars(self.module) else "forward"
         usual = getattr(self.module, name)
-        return replaced(self.module, name, lambda x: self._forward(usual, x))
+        return replaced(self.module, name, partial(self._forward, usual))
 
-    def _forward(self, usual: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def _forward(self, usual: Callable[..., Tensor], x: Tensor, /, *_: Any) -> Tensor:
         return self._compute(x, self._matrix(), self.module.bias, partial(usual, x))
 
 
 class Lookup(ModuleProduct):
     """That of an embedding, whose inputs are token ids. The module does the work, since some scale what they find."""
 
-    def __init__(self, module: nn.Module, attribute: str) -> None:
-        super().__init__(module)
-        self._attribute = attribute
-
-    def _matrix(self) -> Tensor:
-        return getattr(self.module, self._attribute)
-
-    def _forward(self, usual: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def _forward(self, usual: Callable[..., Tensor], x: Tensor, /, *_: Any) -> Tensor:
         def look_up(ids: Tensor, table: Tensor) -> Tensor:
-            with replaced(self.module, self._attribute, table):
+            with replaced(self.module, self.attribute, table):
                 return usual(ids).to(weight.dtype)
 
         return self._by_detours(x, weight := self._matrix(), look_up)
@@ -131,7 +130,7 @@ class LinearLayer:
         name: Its module's name in the Hugging Face checkpoint, if there is or was one.
         layer: Its block: -1 for the embeddings, and one more than the last for the head.
         products: What computes it: several with one input where TransformerLens has split a fused layer, and none
-            where the model multiplies by the weights in a way of its own, as a mixture of experts does.
+            where the model multiplies by the weights in a way of its own.
         input_names: What `linear_inputs` calls its input. The first is that of a product that runs.
     """
 
@@ -143,17 +142,23 @@ class LinearLayer:
     @property
     def width(self) -> int:
         """How many channels its input has."""
-        return self.products[0].weight().shape[1]
+        return self.products[0].weight().shape[-1]
 
     @property
     def shape(self) -> tuple[int, int]:
-        """That of its whole matrix, as `(out, in)`."""
-        return sum(map(len, self.weights())), self.width
+        """That of its whole matrix, as `(out, in)`. The experts of a mixture count together."""
+        return sum(own.numel() for own in self.weights()) // self.width, self.width
 
     @property
     def fused(self) -> str:
         """A name that it shares with the layers that vLLM would join it to."""
         return fused_name(self.name)
+
+    @property
+    def is_router(self) -> bool:
+        """Whether it chooses among experts, or weighs one."""
+        *_, last = parts = self.name.split(".")
+        return "router" in parts or last == "shared_expert_gate" or (last == "gate" and not self.products)
 
     def weights(self) -> list[Tensor]:
         return [product.weight() for product in self.products]

@@ -7,21 +7,24 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from mechfourier.models.backends.linear import LinearLayer, ModuleProduct, Product
+from mechfourier.models.backends.linear_experts import expert_products
 from mechfourier.models.backends.parts import unwrapped
 
 
 def module_inputs(model: nn.Module, unembedding: nn.Module | None) -> dict[str, Product]:
     """Every linear module, by its path with a Bridge's wrappers left out."""
-    return {
-        name.replace("._original_component", ""): ModuleProduct(module, unembeds=module is unwrapped(unembedding))
-        for name, module in model.named_modules(prefix=vars(model).get("checkpoint_path", ""))
-        if isinstance(module, nn.Linear | Conv1D)
-    }
+    products: dict[str, Product] = {}
+    for path, module in model.named_modules(prefix=vars(model).get("checkpoint_path", "")):
+        name = path.replace("._original_component", "")
+        products |= {f"{name}.{own.attribute}": own for own in expert_products(module)}
+        if isinstance(module, nn.Linear | Conv1D):
+            products[name] = ModuleProduct(module, unembeds=module is unwrapped(unembedding))
+    return products
 
 
 def module_layers(model: nn.Module, blocks: Sequence[nn.Module]) -> list[LinearLayer]:
     """The blocks' weight matrices, by the names that they had before a Bridge wrapped them."""
-    input_names = {product.module: name for name, product in module_inputs(model, None).items()}
+    input_names = {(own.module, own.attribute): name for name, own in module_inputs(model, None).items()}
     paths = paths_of(model)
     layers = []
     for index, block in enumerate(blocks):
@@ -30,8 +33,13 @@ def module_layers(model: nn.Module, blocks: Sequence[nn.Module]) -> list[LinearL
         for name, _, module in modules:
             if _only_multiplies(module):
                 parts = split.get(module, [module])
-                names = dict.fromkeys(input_names[own] for own in (*parts, module))
+                names = dict.fromkeys(input_names[own, "weight"] for own in (*parts, module))
                 layers.append(LinearLayer(name, index, tuple(map(ModuleProduct, parts)), tuple(names)))
+            elif experts := expert_products(module):
+                for own in experts:
+                    layers.append(
+                        LinearLayer(f"{name}.{own.attribute}", index, (own,), (input_names[module, own.attribute],))
+                    )
             elif _holds_matrices(module):
                 layers.append(LinearLayer(name, index))
     return layers

@@ -38,7 +38,7 @@ def outer_layers(backend: Backend) -> dict[str, LinearLayer]:
         (name, head_name), lookup = outer_names(backend.model), Lookup(backend.model.embed, "W_E")
     else:
         module = unwrapped(inner.get_input_embeddings() if hasattr(inner, "config") else backend.model.embed)
-        name, head_name, lookup = paths_of(inner)[module], None, Lookup(module, "weight")
+        name, head_name, lookup = paths_of(inner)[module], None, Lookup(module)
     layers["embeddings"] = LinearLayer(name, -1, (lookup,))
     for name, product in backend.linear_inputs().items():
         if product.unembeds:
