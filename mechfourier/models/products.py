@@ -72,7 +72,7 @@ def faster_linear(layer: Any, *, is_head: bool = False) -> Callable[[Tensor], Te
         return None
     size, is_aligned = layer.weight.numel(), layer.weight.data_ptr() % ALIGNMENT == 0
     gains = size >= _WIDE_HEAD if is_head else size >= _LARGE_LAYER and is_aligned and torch.get_num_threads() > 1
-    if not (gains and torch.backends.mkldnn.enabled and current_options().fast):
+    if not (gains and layer.weight.is_cpu and torch.backends.mkldnn.enabled and current_options().fast):
         return None
     return partial(_linear, layer, range(1, sys.maxsize) if is_head else _THIN)
 

@@ -183,6 +183,7 @@ class Weighing:
                 conditions = {name: self._real[name] for name in (INTACT, self._asked.baseline, *names)} | conditions
             scores = self._scored(self._dataset.take(self._rows), conditions, f"{self._asked.label}: {count} draws")
             self._beside |= {identity(conditions[name]): own for name, own in scores.items()}
+            self._measured.clear()
         for name, kinds in controls.items():
             aim, contest = self._aims[name], self._contests[name]
             baseline = self._on_subset(name, self._real[self._asked.baseline])
