@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from accelerate import dispatch_model
 from torch import nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import Mxfp4Config, PretrainedConfig, PreTrainedModel
 
 from mechfourier.core.errors import InputError, check_choice, warn
 from mechfourier.core.files import PathLike
@@ -159,7 +159,7 @@ def _from_files(
 ) -> tuple[PreTrainedModel, Reference]:
     """A checkpoint with its adapter merged, and what it computed before the merge."""
     adapter = None if source.adapter is None else Adapter.read(source.adapter)
-    options = {"revision": source.revision, "trust_remote_code": trust_remote_code}
+    options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": trust_remote_code}
     config = hub.load_config(source.base, **options)
     _check_config(config)
     kind, place = hub.saved_class(config, trust_remote_code=trust_remote_code), torch.device(device or default_device())
@@ -167,6 +167,8 @@ def _from_files(
     dtype = _precision_that_fits(source.base, count, dtype, config.dtype, place if device_map is None else None)
     read: Callable[..., tuple[PreTrainedModel, set[str]]]
     places = device_map if device_map is not None or place.type == "cpu" else {"": place}
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":  # gpt-oss's only form.
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
     read = partial(hub.load_weights, source.base, dtype=dtype, device_map=places, **options)
     plain, unfilled = read(kind=kind)
     _check_unquantized(plain)

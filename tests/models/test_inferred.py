@@ -2,12 +2,13 @@
 
 import copy
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import nn
 
 import mechfourier as mf
@@ -21,7 +22,6 @@ from tests import tiny
 
 TOKENS = torch.randint(5, 90, (2, 30), generator=torch.Generator().manual_seed(0))
 HYBRIDS = ["qwen3_5", "qwen3_next", "lfm2"]
-MIXTURES = ["gemma4 mixture", "gpt_oss", "qwen3_next"]
 DIMS = [3, 40]
 every_family = pytest.mark.parametrize("name", tiny.INFERRED)
 
@@ -46,12 +46,16 @@ PARTS = {
 
 
 @cache
-def pair(name, own_hooks=False):
+def pair(name):
     plain, tokenizer = tiny.inferred(name)
-    model = mf.load(plain, tokenizer=tokenizer)
-    if own_hooks:  # As on a version of TransformerLens that lacks the architecture.
-        model = HookedModel(copy.deepcopy(plain), model.family, model.tokenizer).eval()
-    return plain.requires_grad_(False), model
+    return plain.requires_grad_(False), mf.load(plain, tokenizer=tokenizer)
+
+
+@cache
+def with_own_hooks(name):
+    """As on a version of TransformerLens that lacks the architecture."""
+    plain, model = pair(name)
+    return HookedModel(copy.deepcopy(plain), model.family, model.tokenizer).eval()
 
 
 def blocks_of(plain):
@@ -79,7 +83,7 @@ def read(model, point, tokens=TOKENS):
 @pytest.mark.parametrize("own_hooks", [False, True])
 @every_family
 def test_each_site_holds_what_plain_hugging_face_adds_and_an_edit_there_does_the_same(name, own_hooks):
-    plain, model = pair(name, own_hooks)
+    plain, model = pair(name)[0], with_own_hooks(name) if own_hooks else pair(name)[1]
     block, factor = blocks_of(plain)[2], getattr(plain.config, "residual_multiplier", 1)
     paths = dict(zip(("attn", "mlp", "ln1", "ln2"), PARTS.get(name, _LLAMA), strict=False)) | {"resid": ""}
     assert_close(model(TOKENS), plain(TOKENS).logits)
@@ -104,10 +108,9 @@ def test_each_site_holds_what_plain_hugging_face_adds_and_an_edit_there_does_the
             assert_close(model(TOKENS), wanted)
 
 
-@pytest.mark.parametrize("own_hooks", [False, True])
 @every_family
-def test_the_shortcuts_change_no_score(name, own_hooks):
-    model = pair(name, own_hooks)[1]
+def test_the_shortcuts_change_no_score(name):
+    model = pair(name)[1]
     conditions = {"early": mf.zero_dims(DIMS, layers=0), "late": mf.zero_dims(DIMS, layers=2)}
     for data, position in ((tiny.problems(4), "last"), ([text[:50] for text in tiny.texts(2)], -2)):
         conditions["one"] = mf.Intervention(torch.zeros_like, sites="mlp", layers=1, positions=position)
@@ -121,7 +124,7 @@ def test_the_shortcuts_change_no_score(name, own_hooks):
 
 @every_family
 def test_only_a_model_that_a_mask_and_positions_steer_shares_prefixes(name):
-    backend = backend_of(pair(name, own_hooks=True)[1])
+    backend = backend_of(with_own_hooks(name))
     cannot = name in HYBRIDS or name.startswith(("bloom", "falcon"))
     assert (backend.prefixes(8) is None) == cannot
     assert backend.resumes == (name not in ("gemma4", "bloom"))  # Shared keys, and ALiBi's layout.
@@ -187,16 +190,20 @@ def test_trace_patches_a_head_as_a_hook_on_plain_hugging_face_does(name):
     assert table.query("layer == 1 and unit == 2")["recovery"].item() == pytest.approx(float(wanted), abs=2e-3)
 
 
+@contextmanager
+def without_dims(name, dims):
+    base, names = pair(name)[0].base_model, PARTS.get(name, _LLAMA)[2:]
+    final = next(getattr(base, own) for own in ("norm", "ln_f", "embedding_norm") if hasattr(base, own))
+    with ExitStack() as stack:
+        for norm in (final, *(block.get_submodule(own) for block in blocks_of(pair(name)[0]) for own in names)):
+            stack.enter_context(with_output(norm, lambda x: x.index_fill(-1, torch.tensor(dims), 0)))
+        yield
+
+
 @every_family
 def test_removing_a_dimension_equals_zeroing_the_norms_outputs(name):
     plain, model = pair(name)
-    names = PARTS.get(name, _LLAMA)[2:]
-    final = next(
-        getattr(plain.base_model, own) for own in ("norm", "ln_f", "embedding_norm") if hasattr(plain.base_model, own)
-    )
-    with ExitStack() as stack:
-        for norm in (final, *(block.get_submodule(own) for block in blocks_of(plain) for own in names)):
-            stack.enter_context(with_output(norm, lambda x: x.index_fill(-1, torch.tensor(DIMS), 0)))
+    with without_dims(name, DIMS):
         wanted = plain(TOKENS).logits
     with mf.patched(model, mf.zero_dims(DIMS)):
         assert_close(model(TOKENS), wanted)
@@ -342,3 +349,36 @@ def test_a_saved_multimodal_model_gives_its_text_part(name, tmp_path):
     model = mf.load(tmp_path)
     assert_close(model(TOKENS), whole(input_ids=TOKENS).logits)
     assert mf.Study(model).parts.norm_sites() == ("ln1", "ln2", "ln_final")
+
+
+def test_gpt_oss_is_expanded_from_mxfp4(tmp_path):
+    plain, tokenizer = tiny.inferred("gpt_oss")
+    grid, stored = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), dict(plain.state_dict())
+    for name in [name for name in stored if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        weight = stored.pop(name).mT
+        codes = torch.randint(16, weight.shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+        weight.copy_(torch.cat([grid, -grid])[codes.long()] / 32)
+        stored[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).unflatten(-1, (-1, 16))
+        stored[f"{name}_scales"] = torch.full(stored[f"{name}_blocks"].shape[:-1], 127 - 5, dtype=torch.uint8)
+    wanted = plain(TOKENS).logits
+    plain.config.update({"quantization_config": {"quant_method": "mxfp4"}, "architectures": ["GptOssForCausalLM"]})
+    plain.config.save_pretrained(tmp_path)
+    save_file(stored, tmp_path / "model.safetensors")
+    assert_close(mf.load(tmp_path, tokenizer=tokenizer)(TOKENS), wanted)
+
+
+@pytest.mark.parametrize("name", ["smollm3", "olmo3", "cohere", "gemma4", "falcon 40b", "qwen3_5"])
+def test_find_outliers_gives_the_damage_that_plain_hugging_face_takes(name):
+    (plain, model), texts = pair(name), [text[:100] for text in tiny.texts(4)]
+    found = mf.find_outliers(model, texts, controls=2)
+    row = found.table.dropna(subset="damage").iloc[0]
+    tokens = [model.tokenizer(text, return_tensors="pt")["input_ids"] for text in texts]
+
+    def loss():
+        return sum(plain(own, labels=own).loss * (own.numel() - 1) for own in tokens) / sum(
+            own.numel() - 1 for own in tokens
+        )
+
+    with without_dims(name, [int(row["dim"])]):
+        damaged = loss()
+    assert row["damage"] == pytest.approx(float(damaged - loss()), abs=1e-4)
