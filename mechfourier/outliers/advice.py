@@ -47,6 +47,8 @@ def outlier_verdict(
             rows.append((topic, *describe(results[name])))
         elif name in skipped:
             rows.append((topic, f"Not run. {skipped[name]}", ""))
+    if isinstance(massive := results.get("massive"), MassiveActivations) and massive.overflows:
+        rows.insert(0, ("Half precision", massive.in_fp16(), "Run it in bf16 or fp32, since it overflows in fp16."))
     table = pd.DataFrame(rows, columns=["topic", "finding", "advice"])
     return OutlierVerdict(table=table, provenance=provenance(**facts), notes=notes)
 

@@ -177,6 +177,16 @@ def test_a_reports_opening_is_its_sections_advice(found):
     assert found.summary().startswith(verdict.summary())
 
 
+def test_a_report_opens_with_an_overflow_in_fp16_even_where_no_value_is_massive():
+    plain, tokenizer = tiny.plain("llama")
+    plain.model.layers[1].mlp.up_proj.weight.data[5] *= 1e5
+    plain.model.layers[1].mlp.down_proj.weight.data[:, 5] = 0
+    massive = mf.outliers.massive_activations(mf.load(plain, tokenizer=tokenizer), tiny.texts(2))
+    verdict = mf.outliers.advice.outlier_verdict({"massive": massive}, {}, [])
+    assert verdict.summary() == "Run it in bf16 or fp32, since it overflows in fp16."
+    assert verdict.table["finding"].tolist() == [massive.in_fp16(), "None."]
+
+
 def test_the_layers_that_write_and_cancel_a_massive_value_are_named_with_their_channels():
     plain, tokenizer = tiny.planted_super_weight(row=17, column=5)
     second = plain.model.layers[2].mlp

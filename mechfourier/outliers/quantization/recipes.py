@@ -57,10 +57,10 @@ class Menu:
             chosen[group] = format
 
     def rule_of_thumb(self, format: str, mean_bits: float) -> Recipe:
-        """That format for the value projections and the MLPs' outputs, from both ends inwards, as far as it fits."""
+        """That format for the value projections and the MLPs' outputs, from both ends inwards, and then for others."""
         block, bits, smallest = self.layers["layer"], self._by_group(self.bits), self.bits.columns[0]
         is_favoured = self.layers.index.map(lambda name: bool(_VALUES.search(name))) | ~block.duplicated(keep="last")
-        depth = block.combine(block.max() - block, min)[is_favoured].sort_values(kind="stable")
+        depth = (block.combine(block.max() - block, min) + len(block) * ~is_favoured).sort_values(kind="stable")
         room, chosen = self._total(mean_bits) - bits[smallest].sum(), {}
         for group in self.layers["group"][depth.index].unique():
             if (cost := bits.at[group, format] - bits.at[group, smallest]) <= room:

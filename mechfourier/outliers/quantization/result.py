@@ -155,7 +155,7 @@ class QuantizationDamage(Result):
         return (
             f"Of the costliest layers, {len(roles)} {acts} {listed(dims)}: keeping exact only the input channels that "
             f"do so ({sum(map(len, self.channels.values()))}) removes {1 - left[0]:.0%} of the damage, against "
-            f"{round(100 - 100 * left[1])}% for random ones."
+            f"{max(1 - left[1], 0):.0%} for random ones."
         )
 
 
