@@ -78,8 +78,8 @@ def rows(commands, scoring, folder):
         bits = 8 * sum(int(own.n_bytes) for own in blocks) / sum(int(own.n_elements) for own in blocks)
         size = (folder / "quantized.gguf").stat().st_size / 1e6
         report = run(*perplexity, "--model", "quantized.gguf", "--kl-divergence")
-        found = [" ".join(re.search(f"{label}.*", report)[0].split()) for label in ("Mean +KLD", "Same top p")]
-        yield f"{name:12}{bits:.2f} bits, {size:.1f} MB. {'. '.join(found)}"
+        divergence = re.search(r"Mean +KLD: +(.*)", report)[1]
+        yield f"{name:12}{bits:.2f} bits, {size:.1f} MB, KL {divergence}"
 
 
 if __name__ == "__main__":

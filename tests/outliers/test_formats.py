@@ -146,11 +146,12 @@ def test_generation_uses_the_rounded_cache_embeddings_and_head():
         assert model(generated)[0, 4:-1].argmax(-1).equal(generated[0, 5:])
 
 
-def test_a_remembering_format_rounds_each_matrix_once_for_all_conditions():
-    model, calls = tiny.rehooked("llama"), []
+@pytest.mark.parametrize(("family", "count"), [("llama", 3 * 7), ("mixtral", 3 * (4 + 2 * 4))])
+def test_a_remembering_format_rounds_each_matrix_once_for_all_conditions(family, count):
+    model, calls = tiny.rehooked(family), []
     [format] = remembering([lambda weight: calls.append(1) or coarse(weight)], mf.Study(model, TEXTS).parts)
     mf.sweep(model, TEXTS, {name: mf.quantized(format=format, keep=name) for name in ("q_proj", "k_proj", "mlp")})
-    assert len(calls) == 21
+    assert len(calls) == count
 
 
 @pytest.mark.parametrize(
@@ -168,7 +169,7 @@ def test_a_remembering_format_rounds_each_matrix_once_for_all_conditions():
         ({"format": {"mlp": "Q4_0"}, "head": True}, "Name one"),
         ({"cache": "NF4"}, "token by token"),
         ({"cache": {"key": "Q4_0"}}, "not known"),
-        ({"cache": "W4A16"}, "32 channels of the keys"),
+        ({"cache": "W4A16"}, "32 channels of the (keys|values)"),
         ({"keep_channels": {"q_proj": [64]}}, "0 to 63"),
     ],
 )

@@ -95,10 +95,8 @@ def _for_compressed_tensors(recipe: Recipe) -> dict[str, Any]:
             schemes.setdefault(name, preset(name)).targets.append(layer)
     groups = {f"group_{index}": own.model_dump(mode="json") for index, own in enumerate(schemes.values())}
     # A user's list replaces the default one, which holds the head.
-    return {
-        "config_groups": groups,
-        "ignore": [layer for layer, name in {"lm_head": None, **recipe}.items() if not name],
-    }
+    ignore = [layer for layer, name in {"lm_head": None, **recipe}.items() if not name]
+    return {"config_groups": groups, "ignore": ignore}
 
 
 def _torchao_config(name: str, size: int) -> Any:

@@ -86,12 +86,12 @@ def _by_gguf(name: str, weight: Tensor) -> Tensor:
 
 
 def _by_compressed_tensors(args: Any, x: Tensor, limit: Tensor | None = None) -> Tensor:
-    x, library_ = widened(x), library("compressed_tensors.quantization")
+    x, tools = widened(x), library("compressed_tensors.quantization")
     groups = x.unflatten(-1, (-1, args.group_size or x.shape[-1]))
     low, high = (groups.amin(-1), groups.amax(-1)) if limit is None else (-limit.to(x), limit.to(x))
-    overall = library_.utils.generate_gparam(low.min(), high.max()) if args.strategy == "tensor_group" else None
-    scale, zero_point = library_.utils.calculate_qparams(low, high, args, overall)
-    return library_.fake_quantize(x, scale, zero_point, args, overall)
+    overall = tools.utils.generate_gparam(low.min(), high.max()) if args.strategy == "tensor_group" else None
+    scale, zero_point = tools.utils.calculate_qparams(low, high, args, overall)
+    return tools.fake_quantize(x, scale, zero_point, args, overall)
 
 
 def _mxfp4(weight: Tensor) -> Tensor:

@@ -55,12 +55,12 @@ class _Held:
 
     def __call__(self, weight: Tensor, *, is_step: bool = False) -> Tensor:
         """A write through `.data` shows only in the values. Reading those would double the cost of a decoding step."""
-        source = weight if weight._base is None else weight._base
+        views = self._by_source.setdefault(weight if weight._base is None else weight._base, {})
         version = weight.data_ptr(), weight.shape, weight.is_inference() or weight._version
-        held_version, held_sums, rounded = self._by_source.get(source, [None] * 3)
+        held_version, held_sums, rounded = views.get(weight.storage_offset(), [None] * 3)
         sums = held_sums if is_step and version == held_version else weight.detach().sum(1, dtype=torch.float32)
         if version != held_version or not (sums is held_sums or sums.equal(held_sums)):
-            self._by_source[source] = version, sums, (rounded := self._function(weight))
+            views[weight.storage_offset()] = version, sums, (rounded := self._function(weight))
         return rounded
 
 
@@ -104,7 +104,7 @@ def rounding(
         if rewiring not in record.changes:
             return multiply(x, weight)
         has_run.add(product)
-        is_step = x.shape[-2 if x.is_floating_point() else -1] == 1
+        is_step = x.shape[-2 if x.is_floating_point() else -1] <= weight.shape[:-2].numel()  # One row an expert.
         with torch.no_grad():
             rounded = rounder.weights(weight, product) if held is None else held(weight, is_step=is_step)
             output = multiply(rounder.inputs(x), rounded)

@@ -21,8 +21,8 @@ Multiply = Callable[[Tensor, Tensor], Tensor]
 Detour = Callable[[Tensor, Tensor, Multiply], Tensor]
 """Is given a product's inputs and weights, and returns its output. It may multiply others in their place."""
 
-_FUSED = ("q_proj k_proj v_proj", "query key value", "q_lin k_lin v_lin", "q k v", "q_a_proj kv_a_proj_with_mqa")
-_FUSED += ("gate_proj up_proj", "w1 w3", "wi_0 wi_1", "in_proj_qkv in_proj_z", "in_proj_b in_proj_a")
+_FUSED = ["q_proj k_proj v_proj", "query key value", "q_lin k_lin v_lin", "q k v", "q_a_proj kv_a_proj_with_mqa"]
+_FUSED += ["gate_proj up_proj", "w1 w3", "wi_0 wi_1", "in_proj_qkv in_proj_z", "in_proj_b in_proj_a"]
 _DETOURS: WeakKeyDictionary[nn.Module, dict[str, list[Detour]]] = WeakKeyDictionary()
 
 
