@@ -123,6 +123,7 @@ def _converted(
     if installed("transformer-lens") < (4,):
         has_room_for_a_copy = plain.get_memory_footprint() < free_memory(plain.device) / 2
         is_supported = head == "causal" and not hasattr(plain, "hf_device_map") and has_room_for_a_copy
+        is_supported &= not (family and family.layers and family.experts)  # It would lose the experts' names.
         converted = _hooked_transformer(plain) if is_supported else None
     else:
         is_supported = head in ("causal", "masked", "ctc") or (head == "classifier" and tokenizer is None)

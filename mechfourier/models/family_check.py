@@ -6,37 +6,22 @@ from transformers import PreTrainedModel
 
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends.parts import norm_of, weight_of
-from mechfourier.models.dataflow import Call, Dataflow
+from mechfourier.models.dataflow import Call
 from mechfourier.models.families import Family
-from mechfourier.models.hooked import find_module, use_eager_attention
+from mechfourier.models.hooked import find_module
 from mechfourier.models.precision import agree
 
 
-class MisfitError(Exception):
-    """Says what in a model does not fit a family."""
-
-
-def check_family(plain: PreTrainedModel, family: Family, trial_input: Tensor) -> None:
-    """Run the model once, and refuse a family whose modules do not do what it says that they do."""
-    use_eager_attention(plain)
-    try:
-        check_calls(Dataflow(plain, family.blocks, trial_input).calls, family, plain)
-    except MisfitError as misfit:
-        raise InputError(
-            f"The family registered for {plain.config.model_type!r} does not fit this model: {misfit}. "
-            "print(model) lists its modules. Register the right ones, and load it again."
-        ) from None
-
-
-def check_calls(calls: dict[str, Call], family: Family, plain: PreTrainedModel) -> None:
+def check_family(calls: dict[str, Call], family: Family, plain: PreTrainedModel) -> None:
+    """Refuse a family whose modules did not do, in these calls, what it says that they do."""
     n_layers = len(find_module(plain.base_model, family.blocks))
     for layer in range(n_layers):
         _check_block(calls, family.at(layer), f"{family.blocks}.{layer}", plain)
     first, last = calls[f"{family.blocks}.0"], calls[f"{family.blocks}.{n_layers - 1}"]
     if (path := family.embedding_norm) and not agree(_call(calls, path, plain).output, first.input, plain.dtype):
-        raise MisfitError(f"the output of embedding_norm={path!r} does not enter the first block")
+        raise InputError(f"the output of embedding_norm={path!r} does not enter the first block")
     if (path := family.final_norm) and not agree(_call(calls, path, plain).input, last.output, plain.dtype):
-        raise MisfitError(f"final_norm={path!r} is not given the last block's output")
+        raise InputError(f"final_norm={path!r} is not given the last block's output")
     for path in filter(None, (family.embedding_norm, family.final_norm)):
         _check_norm(calls[path], path, family, plain)
 
@@ -44,7 +29,7 @@ def check_calls(calls: dict[str, Call], family: Family, plain: PreTrainedModel) 
 def _call(calls: dict[str, Call], path: str, plain: PreTrainedModel) -> Call:
     find_module(plain.base_model, path)
     if path not in calls:
-        raise MisfitError(f"{path} is never called")
+        raise InputError(f"{path} is never called")
     return calls[path]
 
 
@@ -55,7 +40,7 @@ def _check_block(calls: dict[str, Call], family: Family, path: str, plain: PreTr
     for name, norm in zip(family.norms, norms, strict=True):
         _check_norm(norm, f"{path}.{name}", family, plain)
     if norms[0].order > norms[-1].order or attn[0].order > mlp[0].order:
-        raise MisfitError("the modules that it names for attention run after those for the MLP")
+        raise InputError("the modules that it names for attention run after those for the MLP")
     if family.post_norm:
         adds_up = (
             _is_sum(norms[0].input, block.input, attn, dtype)
@@ -65,12 +50,12 @@ def _check_block(calls: dict[str, Call], family: Family, path: str, plain: PreTr
     else:
         adds_up = _is_sum(block.output, block.input, attn + mlp, dtype)
     if not adds_up:
-        raise MisfitError(
+        raise InputError(
             f"with post_norm={family.post_norm}, the outputs of {[*names[1], *names[2]]} do not add up to "
             f"what {path} does to the residual stream"
         )
     if family.has_heads and family.pattern_index not in attention.patterns:
-        raise MisfitError(f"attention={family.attention!r} returns no pattern at index {family.pattern_index}")
+        raise InputError(f"attention={family.attention!r} returns no pattern at index {family.pattern_index}")
 
 
 def _is_sum(total: Tensor, start: Tensor, writers: list[Call], dtype: torch.dtype) -> bool:
@@ -85,9 +70,9 @@ def _is_sum(total: Tensor, start: Tensor, writers: list[Call], dtype: torch.dtyp
 
 def _check_norm(call: Call, path: str, family: Family, plain: PreTrainedModel) -> None:
     if not (kind := norm_in(call, plain)):
-        raise MisfitError(f"{path} is not a norm that computes a LayerNorm or an RMSNorm")
+        raise InputError(f"{path} is not a norm that computes a LayerNorm or an RMSNorm")
     if kind != "gainless" and (kind == "offset") != family.gain_offset:
-        raise MisfitError(f"{path} does not have gain_offset={family.gain_offset}")
+        raise InputError(f"{path} does not have gain_offset={family.gain_offset}")
 
 
 def norm_in(call: Call, plain: PreTrainedModel) -> str | None:

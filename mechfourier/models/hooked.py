@@ -213,9 +213,6 @@ def find_module(parent: nn.Module, path: str) -> Any:
     for step in path.split("."):
         if not hasattr(found, step):
             children = ", ".join(name for name, _ in found.named_children())
-            raise InputError(
-                f"The family's path {path!r} does not fit this model: {type(found).__name__} has no {step!r}, "
-                f"only {children}."
-            )
+            raise InputError(f"in the path {path!r}, {type(found).__name__} has no {step!r}, only {children}")
         found = getattr(found, step)
     return found

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from mechfourier.core.errors import InputError
 from mechfourier.models.backends.torch_internals import in_eval_mode
 from mechfourier.models.dataflow import STREAM, Call, Dataflow, Terms
 from mechfourier.models.families import Family, family_of, is_registered, unknown_family
-from mechfourier.models.family_check import MisfitError, check_calls, check_family, norm_in
+from mechfourier.models.family_check import check_family, norm_in
 from mechfourier.models.hooked import split_heads, use_eager_attention
 from mechfourier.models.precision import agree
 from mechfourier.models.reference import Reference
@@ -22,26 +23,26 @@ Calls = dict[str, Call]
 
 def family_for(plain: PreTrainedModel, reference: Reference | None = None) -> Family:
     """A model's row, or else the one that a run shows. Any but a built-in one is checked on the trial input."""
-    family = family_of(plain.config)
-    if family is not None and not is_registered(plain.config):
-        return family
+    listed = family_of(plain.config)
+    if listed is not None and not is_registered(plain.config):
+        return listed
     reference = reference or Reference.of(plain)
-    can_check = reference.output.isfinite().all()
-    if family is not None:
-        if can_check:
-            check_family(plain, family, reference.input_for(plain))
-        return family
     use_eager_attention(plain)
     try:
         with in_eval_mode(plain.modules()):
-            blocks = _blocks_of(plain)
+            blocks = listed.blocks if listed else _blocks_of(plain)
             flow = Dataflow(plain, blocks, reference.input_for(plain))
-            family = _family_in(flow, blocks, plain)
-            if can_check:
-                check_calls(flow.calls, family, plain)
-            return replace(family, packs=_packs(plain, family, reference))
-    except MisfitError as misfit:
-        raise unknown_family(plain.config, f", and a trial run does not show it: {misfit}") from None
+            family = listed or _family_in(flow, blocks, plain)
+            if reference.output.isfinite().all():
+                check_family(flow.calls, family, plain)
+            return listed or replace(family, packs=_packs(plain, family, reference))
+    except Exception as error:  # An unknown architecture can fail the trial in any way.
+        if listed is None:
+            raise unknown_family(plain.config, f", and a trial run does not show it: {error}") from error
+        raise InputError(
+            f"The family registered for {plain.config.model_type!r} does not fit this model: {error}. "
+            "print(model) lists its modules. Register the right ones, and load it again."
+        ) from error
 
 
 def _blocks_of(plain: PreTrainedModel) -> str:
@@ -49,16 +50,16 @@ def _blocks_of(plain: PreTrainedModel) -> str:
     for path, module in plain.base_model.named_modules():
         if isinstance(module, nn.ModuleList) and len(module) == count and all(any(own.children()) for own in module):
             return path
-    raise MisfitError("it has no list with a block for each layer")
+    raise InputError("it has no list with a block for each layer")
 
 
 def _family_in(flow: Dataflow, blocks: str, plain: PreTrainedModel) -> Family:
     calls, paths = flow.calls, [f"{blocks}.{layer}" for layer in range(plain.config.num_hidden_layers)]
     if not set(paths) <= set(calls):
-        raise MisfitError("some of its blocks are never called")
+        raise InputError("some of its blocks are never called")
     layers = tuple(_layer(_inside(calls, path), calls[path].terms, path, plain) for path in paths)
     if len({(len(own.norms), own.post_norm) for own in layers}) > 1:
-        raise MisfitError("its blocks differ in how they are normalised")
+        raise InputError("its blocks differ in how they are normalised")
     outside = {path: call for path, call in calls.items() if not path.startswith(f"{blocks}.")}
     last = [path for path, call in outside.items() if call.reads == {paths[-1]: 1} and norm_in(call, plain)]
     first = [path for path in calls[paths[0]].reads if path in outside and norm_in(outside[path], plain)]
@@ -96,18 +97,18 @@ def _layer(calls: Calls, output: Terms, path: str, plain: PreTrainedModel) -> Fa
     """One block, whose output has these terms."""
     output = {term.removeprefix(f"{path}."): factor for term, factor in output.items()}
     norms = [name for name, call in calls.items() if STREAM in call.reads and norm_in(call, plain)]
-    if post_norm := len(output) == len(norms) == 1 and STREAM not in output:
+    if post_norm := len(output) == len(norms) == 1 and STREAM not in output:  # The last norm's output is the block's.
         norms += output
         output = {term: factor for name in norms for term, factor in calls[name].reads.items() if term not in norms}
     written = [name for name in calls if name in output]
     if not output.get(STREAM) or len(written) < 2 or len(written) + 1 != len(output):
-        raise MisfitError(f"the output of {path} is not its input and what two modules write")
+        raise InputError(f"the output of {path} is not its input and what two modules write")
     # What the MLP's norm has seen is attention's. In a parallel block it has seen nothing.
     early = [name for name in written if any(name in calls[norm].reads for norm in norms[: 2 - post_norm])]
-    attn, mlp = early or written[:1], [name for name in written if name not in (early or written[:1])]
+    attn, mlp = written[: len(early) or 1], written[len(early) or 1 :]
     norms = norms[:2] or [name for name in written if norm_in(calls[name], plain)]
     if not mlp or not norms or not all(_matrix_behind(calls, name) for name in attn):
-        raise MisfitError(f"{path} does not have norms, attention with an output matrix, and an MLP")
+        raise InputError(f"{path} does not have norms, attention with an output matrix, and an MLP")
     factors = {name: output[name] / output[STREAM] for name in written}
     first, neurons = norm_in(calls[norms[0]], plain), _matrix_behind(calls, mlp[0])
     return Family(
@@ -141,7 +142,7 @@ def _attention(calls: Calls, projections: list[str], plain: PreTrainedModel) -> 
         return {"attention": projections[0].partition(".")[0], "attn_proj": projections[0], "has_heads": False}
     projection = next((path for path in projections if path.split(".")[0] == attention.split(".")[0]), None)
     if projection is None:
-        raise MisfitError(f"the output of {attention} is not the first thing that its block adds")
+        raise InputError(f"the output of {attention} is not the first thing that its block adds")
     (index, pattern), outputs = next(iter(calls[attention].patterns.items())), calls[projection].input
     found = {"attention": attention, "attn_proj": projection, "pattern_index": index}
     if len(pattern) != plain.config.num_attention_heads or outputs.shape[-1] % len(pattern):

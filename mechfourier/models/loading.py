@@ -172,6 +172,9 @@ def _from_files(
     read = partial(hub.load_weights, source.base, dtype=dtype, device_map=places, **options)
     plain, unfilled = read(kind=kind)
     _check_unquantized(plain)
+    for weight in plain.parameters() if "quantization_config" in options else ():
+        if weight.dtype == torch.bfloat16:  # Some versions of transformers expand MXFP4 to nothing else.
+            weight.data = weight.data.to(dtype)
 
     if adapter is not None and copying.is_offloaded(plain):
         # An adapter needs the weights at hand, so they are put in their places after it is merged.

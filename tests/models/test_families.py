@@ -4,6 +4,7 @@ import copy
 import warnings
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,10 +15,9 @@ from PIL import Image
 import mechfourier as mf
 from mechfourier.models import families
 from mechfourier.models.copying import encoder_part
-from mechfourier.models.family_check import check_family
 from mechfourier.models.hooked import find_module
 from mechfourier.models.inference import family_for
-from mechfourier.models.reference import Reference, main_output
+from mechfourier.models.reference import main_output
 from tests import tiny
 
 BUILDERS = {
@@ -182,7 +182,9 @@ def test_the_silence_that_pads_a_whisper_clip_is_left_out_and_a_long_clip_is_ref
 
 def checked(plain, **changes):
     plain = encoder_part(plain)
-    check_family(plain, replace(families.family_of(plain.config), **changes), Reference.of(plain).input)
+    with patch.dict(families._REGISTERED):
+        mf.register_family(plain.config.model_type, replace(families.family_of(plain.config), **changes))
+        family_for(plain)
 
 
 def test_every_built_in_row_passes_the_check_that_a_users_gets(tmp_path):

@@ -37,7 +37,7 @@ def test_a_planted_frequency_direction_is_undone_and_the_fit_is_that_of_plain_to
     assert 0.99 < removed.undone_high < 1.1
     assert removed.frequency_bias == pytest.approx(1, abs=0.1)
     assert intact.gain < 0.1 * removed.gain
-    assert "undo 100%" in found.summary()
+    assert "undo is 100%" in found.summary()
 
     log_counts = mf.data.Counts(counts).by_id(model.tokenizer).float().log1p()
 

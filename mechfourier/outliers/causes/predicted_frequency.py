@@ -12,14 +12,7 @@ from mechfourier.core.result import Result
 from mechfourier.core.verdicts import listed
 from mechfourier.data import Counts
 from mechfourier.outliers.causes.frequency import count_table, coverage_notes
-from mechfourier.outliers.causes.predictions import (
-    LABELS,
-    TESTS,
-    as_shifts,
-    shares_of,
-    shifts_beside_draws,
-    weigh_predictions,
-)
+from mechfourier.outliers.causes.predictions import TESTS, shifts_beside_draws, weigh_predictions
 from mechfourier.outliers.causes.refitting import refits
 from mechfourier.outliers.dimensions.trials import removal_verdicts, spoken
 from mechfourier.plots import charts
@@ -83,11 +76,11 @@ def _shift_in_words(row: Any) -> str:
 
 def _refit_in_words(refit: pd.DataFrame) -> str:
     shares = [
-        f"{row.undone:.0%} ({row.undone_low:.0%} to {row.undone_high:.0%}) of the damage without {spoken(row.removed)}"
+        f"{row.undone:z.0%} ({row.undone_low:z.0%} to {row.undone_high:z.0%}) without {spoken(row.removed)}"
         for row in refit.dropna(subset="undone").itertuples()
     ]
-    beside = f"beyond the {refit['gain'][0]:.2f} nats that they gain on the intact model"
-    return f" A new temperature and a bias along log frequency undo {listed(shares)}, {beside}." if shares else ""
+    refitting = f"A new temperature and a frequency bias gain {refit['gain'][0]:z.2f} nats on the intact model"
+    return f" {refitting}. Beyond that, the damage that they undo is {listed(shares)}." if shares else ""
 
 
 def prediction_frequency(
@@ -133,17 +126,10 @@ def prediction_frequency(
         errors = (logs.sum(1) - mean * known) * scores.count.sum() / known.sum()
         return {"statistic": mean * scores.count + errors, "known": known, "categories": bins}
 
-    evidence = weigh_predictions(study, dims, measure, controls, test_each)
-    coverage = [float(own["known"].sum() / own.count.sum()) for own in evidence.scores.values()]
+    scores, means, fields = weigh_predictions(study, dims, measure, "log10_count", controls, test_each)
+    coverage = [float(own["known"].sum() / own.count.sum()) for own in scores.values()]
     notes = coverage_notes(coverage[0])
-    means = as_shifts(evidence.table(LABELS))
     means = means.assign(log10_count=means["statistic"], coverage=coverage)
-    refit, unfitted = refits(study, evidence.provenance["dims"], count_of, evidence.scores[INTACT].count)
-    return PredictionFrequency(
-        table=shares_of(evidence, "log10_count"),
-        means=means[["removed", "log10_count", "shift", "shift_low", "shift_high", "coverage", *TESTS]],
-        draws=as_shifts(evidence.draws(LABELS)),
-        refit=refit,
-        provenance=evidence.provenance,
-        notes=notes + evidence.notes + unfitted,
-    )
+    means = means[["removed", "log10_count", "shift", "shift_low", "shift_high", "coverage", *TESTS]]
+    refit, unfitted = refits(study, fields["provenance"]["dims"], count_of, scores[INTACT].count)
+    return PredictionFrequency(means=means, refit=refit, **fields | {"notes": notes + fields["notes"] + unfitted})

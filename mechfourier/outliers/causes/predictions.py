@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -22,12 +21,14 @@ from mechfourier.plots.evidence import beside_draws
 from mechfourier.study import INTACT, Evidence, Scores, Study
 
 Measure = Callable[[Scores, Scores], dict[str, Any]]
-LABELS = {"removed": NONE}
+_LABELS = {"removed": NONE}
 TESTS = ["control", "draws", *VERDICT_COLUMNS]
 
 
-def weigh_predictions(study: Study, dims: Indices, measure: Measure, controls: int | None, test_each: bool) -> Evidence:
-    """The removals, judged by a rise in the "statistic" that `measure` gives.
+def weigh_predictions(
+    study: Study, dims: Indices, measure: Measure, category: str, controls: int | None, test_each: bool
+) -> tuple[dict[Any, Scores], pd.DataFrame, dict[str, Any]]:
+    """The removals' scores, their table, and a result's fields. They are judged by a rise in `measure`'s "statistic".
 
     The scores hold the "tokens" that are predicted at each position of each piece, plus 1, and 0 where none is.
     """
@@ -47,14 +48,17 @@ def weigh_predictions(study: Study, dims: Indices, measure: Measure, controls: i
     aim: dict[str, Any] = {"derive": derive, "measure": "statistic", "direction": "rise", "label": "Predictions"}
     trials = removals.rows(controls, test_each=test_each)
     evidence = study.weigh(trials, observe={"tokens": predicted}, controls=controls, **aim)
-    return replace(evidence, provenance=provenance(**evidence.provenance, dims=removals.dims))
+    table, draws = (own(_LABELS).rename(columns=_as_shift) for own in (evidence.table, evidence.draws))
+    made = provenance(**evidence.provenance, dims=removals.dims)
+    fields = {"table": _shares(evidence, category), "draws": draws, "provenance": made, "notes": evidence.notes}
+    return evidence.scores, table, fields
 
 
-def as_shifts(table: pd.DataFrame) -> pd.DataFrame:
-    return table.rename(columns=lambda name: name.replace("statistic_change", "shift"))
+def _as_shift(column: str) -> str:
+    return column.replace("statistic_change", "shift")
 
 
-def shares_of(evidence: Evidence, column: str) -> pd.DataFrame:
+def _shares(evidence: Evidence, column: str) -> pd.DataFrame:
     """Each category's share and its shift from the intact model, with intervals over the pieces."""
     categories = sorted(set().union(*(piece for own in evidence.scores.values() for piece in own["categories"])))
     intact, rows = counted(evidence.scores[INTACT]["categories"], categories), []

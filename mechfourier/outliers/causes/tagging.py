@@ -13,15 +13,7 @@ from mechfourier.core.edit import Indices
 from mechfourier.core.errors import InputError, MissingExtraError, import_extra
 from mechfourier.core.result import Result
 from mechfourier.core.verdicts import listed
-from mechfourier.outliers.causes.predictions import (
-    LABELS,
-    TESTS,
-    as_shifts,
-    counted,
-    shares_of,
-    shifts_beside_draws,
-    weigh_predictions,
-)
+from mechfourier.outliers.causes.predictions import TESTS, counted, shifts_beside_draws, weigh_predictions
 from mechfourier.outliers.dimensions.trials import NONE, removal_verdicts, spoken
 from mechfourier.plots import charts
 from mechfourier.study import CONTROL_EXAMPLES, Scores, Study
@@ -129,14 +121,8 @@ def prediction_tags(
         best = gains[:, gains.sum(0).argmax()]
         return {"statistic": best * scores.count.sum() / sum(map(Counter.total, after)), "categories": after}
 
-    evidence = weigh_predictions(study, dims, measure, controls, test_each)
-    return PredictionTags(
-        table=shares_of(evidence, "tag"),
-        p_values=evidence.table(LABELS)[1:][["removed", *TESTS]].reset_index(drop=True),
-        draws=as_shifts(evidence.draws(LABELS)),
-        provenance=evidence.provenance,
-        notes=evidence.notes,
-    )
+    _, tests, fields = weigh_predictions(study, dims, measure, "tag", controls, test_each)
+    return PredictionTags(p_values=tests[1:][["removed", *TESTS]].reset_index(drop=True), **fields)
 
 
 @cache
