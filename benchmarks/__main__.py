@@ -35,6 +35,7 @@ TABLES = {
     "quantization": "quantization.rows",
     "start-up": "scale.start_up",
     "trace": "tracing.rows",
+    "estimators": "estimators.rows",
 }
 QUICK = [*list(RACES)[:6], "scale"]
 

@@ -27,7 +27,7 @@ SECTIONS = {
     ],
     "Writing an analysis": ["study", "engine", "interventions.controls", "models.backends", "models.readout"],
     "Interventions": ["interventions"],
-    "Circuits": ["circuits"],
+    "Circuits": ["circuits", "fourier.addition"],
     "Whole analyses": ["suites", "overlap"],
     "The Fourier lens": ["fourier"],
     "Filters and steering": ["fourier.filters"],

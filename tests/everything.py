@@ -33,6 +33,7 @@ def one_of_each(folder):
     adder, task = planted_adder.digit_adder(), planted_adder.task()
     planes = mf.fourier.fit_planes(adder, task.train[:200].at_digit(0))
     fresh = task.test[:16].at_digit(0)
+    spelled_out = planted_adder.task(planted_adder.SPELLED_OUT)
     quick = FineTuning(epochs=1)
     with warnings.catch_warnings(action="ignore"), mf.options(progress=False):
         reports = [
@@ -46,7 +47,8 @@ def one_of_each(folder):
             mf.fourier.period_effects(adder, planes, fresh, controls=2),
             mf.fourier.plane_writers(adder, planes, task.validation[:16].at_digit(0), fresh, controls=2),
             mf.fourier.lens_agreement(adder, planes),
-            mf.fourier.neuron_accounts(adder, task, sample=400, controls=2),
+            circuit := mf.fourier.trace_addition(planted_adder.table_adder(), spelled_out, pairs=24),
+            circuit.accounts["answer"],
             mf.fourier.find_prompt(planted_adder.memoriser()),
             mf.fourier.fit_helix(tiny.loaded("gpt2"), values=range(20)),
             mf.sweep(model, problems[:6], {HOSTILE: mf.remove_periods(5), "other": mf.zero_dims(3)}, controls=2),

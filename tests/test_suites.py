@@ -36,6 +36,7 @@ def test_the_fourier_options_reach_every_analysis_that_records_them(planted):
 
     model, problems = planted
     only = [name for name, analysis in ANALYSES.items() if "numbers" in analysis.takes]
+    only = [name for name in only if name != "circuit" and "accounts" not in name]  # These problems are no sums.
     options = {"convention": "paper", "numbers": 30, "seed": 5}
     report = mf.analyse_fourier(model, problems[1:30:2], validation=problems[:30:2], only=only, **options)
     facts = {name: result.provenance for name, result in report.items()}

@@ -67,7 +67,7 @@ class Trace(Result):
     def summary(self) -> str:
         measure = "recovery" if self.table["recovery"].notna().any() else "estimate"
         top = self.table.dropna(subset=measure).head(_NAMED)
-        effects = [f"{name} ({value:.0%})" for name, value in zip(self._names(top), top[measure], strict=True)]
+        effects = [f"{name} ({value:z.0%})" for name, value in zip(self._names(top), top[measure], strict=True)]
         how = "Patched one at a time" if measure == "recovery" else "By estimate"
         moved = f"the wave of period {period:g}" if (period := self.provenance.get("period")) else "the answer"
         opening = f"{how}, the {self.provenance['over']} that move {moved} most towards or from the source's are"
@@ -84,7 +84,7 @@ class Trace(Result):
     def figures(self) -> list[Figure]:
         """That map, the recovery against the circuit's size, and where the top heads attend."""
         figures = [self.figure()]
-        if len(self.curve):
+        if len(self.test):
             figures.append(circuits.curve(self.curve, self.test, self.draws, self.provenance["over"], ENOUGH))
         return figures + ([circuits.attention(self.attention)] if len(self.attention) else [])
 
@@ -102,7 +102,7 @@ class Trace(Result):
                 f"No set of them recovers {ENOUGH:.0%}. The best, of {size:,}, gets {test.recovery:.0%} on other pairs"
             )
         sentences = [f"{found}, and {test.follow:.0%} of the answers become the source's."]
-        random = f"As many random ones recover {test.control_recovery:.0%}"
+        random = f"As many random ones recover {test.control_recovery:z.0%}"
         endings = {FOUND: ".", NOT_FOUND: ", which it does not beat.", UNDECIDED: ", in too few draws for a verdict."}
         if test["draws"]:
             return [*sentences, random + endings[test.verdict]]

@@ -40,6 +40,7 @@ def trace(
     layers: Indices | None = None,
     period: float | None = None,
     circuit: bool = True,
+    hold_out: bool = True,
     controls: int = 19,
     numbers: Numbers = None,
     seed: int = 0,
@@ -60,6 +61,7 @@ def trace(
         layers: The layers to trace. By default, all.
         period: Trace only this wave of the numbers' logits, as the lens reads it, in place of the whole gap.
         circuit: Whether to search for the circuit too.
+        hold_out: False chooses the circuit on all the pairs, and leaves it to you to test on others.
         controls: How many random sets it is set against. One verdict needs 19, and they share one pass.
         numbers: The number space whose spelling the answers use.
         seed: Fixes the halves and the controls.
@@ -71,10 +73,12 @@ def trace(
     pairs = lined_up(model, problems, sources, positions, numbers, seed, period)
     units = unit_table(study.parts, over, points, pairs.positions)
     can_split = len(set(map(tuple, pairs.problems.study.token_ids))) >= _FEWEST_TO_SPLIT
-    halves = [pairs.take(half.rows) for half in pairs.problems.study.split(share=0.5)] if circuit and can_split else []
+    halves = [pairs]
+    if circuit and hold_out and can_split:
+        halves = [pairs.take(half.rows) for half in pairs.problems.study.split(share=0.5)]
     found, notes = dict.fromkeys([_CIRCUIT, "curve", "test", "draws"], pd.DataFrame()), study.notes
     with study.reusing():
-        estimates = [estimate(own, points) for own in halves or [pairs]]
+        estimates = [estimate(own, points) for own in halves]
         whole = sum(estimates[1:], estimates[0])
         _check_told_apart(study, whole.spreads)
 
@@ -82,9 +86,9 @@ def trace(
         top, first = (_largest(own.shares().abs(), exact) for own in (whole, estimates[0]))
         gains = [
             _gains(own, over, units.loc[rows].drop_duplicates())
-            for own, rows in zip(halves or [pairs], [top + first, top], strict=False)
+            for own, rows in zip(halves, [top + first, top], strict=False)
         ]
-        if halves and all(own.spreads.sum() > 0 for own in estimates):
+        if circuit and can_split and all(own.spreads.sum() > 0 for own in estimates):
             found |= _circuit(units.loc[_ranked(estimates[0].shares(), gains[0][first])], units, over, halves, controls)
         elif circuit:
             notes = [*notes, _TOO_FEW]
@@ -142,7 +146,7 @@ def _ranked(shares: Tensor, exact: pd.Series) -> list[int]:
 def _circuit(
     ranked: pd.DataFrame, units: pd.DataFrame, over: str, halves: list[Pairs], controls: int
 ) -> dict[str, pd.DataFrame]:
-    (choosing, testing), patches = halves, partial(patches_in, halves[0], over)
+    (choosing, *testing), patches = halves, partial(patches_in, halves[0], over)
 
     def recoveries(sizes: list[int]) -> list[float]:
         patched = patch_each(choosing, {size: patches(ranked.head(size)) for size in sizes})
@@ -155,14 +159,13 @@ def _circuit(
         return {}
     curve = recovery_by_size(recoveries, len(ranked))
     chosen = ranked.head(smallest_enough(curve) or max(curve, key=curve.__getitem__)).reset_index(drop=True)
-    patched = patch_each(testing, {_CIRCUIT: Trial(patches(chosen), random_units)}, controls)
-    test = {
-        "size": len(chosen),
-        **patched.test(_CIRCUIT),
-        **judged(patched.evidence.contests).get(_CIRCUIT, untested()),
-    }
-    sizes = pd.DataFrame({"size": curve.keys(), "recovery": curve.values()})
-    return {_CIRCUIT: chosen, "curve": sizes, "test": pd.DataFrame([test]), "draws": patched.draws()}
+    found = {_CIRCUIT: chosen, "curve": pd.DataFrame({"size": curve.keys(), "recovery": curve.values()})}
+    if not testing:
+        return found
+    patched = patch_each(testing[0], {_CIRCUIT: Trial(patches(chosen), random_units)}, controls)
+    verdict = judged(patched.evidence.contests).get(_CIRCUIT, untested())
+    test = pd.DataFrame([{"size": len(chosen), **patched.test(_CIRCUIT), **verdict}])
+    return found | {"test": test, "draws": patched.draws()}
 
 
 def _attention(pairs: Pairs, heads: pd.DataFrame) -> pd.DataFrame:

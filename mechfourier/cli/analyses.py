@@ -3,6 +3,7 @@
 import json
 import operator
 import random
+from contextlib import ExitStack
 from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any
@@ -50,7 +51,7 @@ def fourier(
     out: Out = None,
     device_map: DeviceMap = None,
 ) -> None:
-    """Run every Fourier analysis that applies to a model.
+    """Trace the circuit with which a model adds, and run every Fourier analysis that applies to it.
 
     Unless you say which problems to use, it first finds a prompt and a range of operands in which the model can add.
     """
@@ -76,10 +77,10 @@ def fourier(
     check_tokenizer(loaded, convention=convention, numbers=numbers)
     is_left_open = shots is None and not any(shaping_problems.values())
     needs_problems = any("problems" in ANALYSES[name].takes for name in names)
-    with delivering(target, common.as_json, by_name=only is not None) as output:
+    with delivering(target, common.as_json, by_name=only is not None) as output, ExitStack() as last:
         if is_left_open and needs_problems and backend_of(loaded).head == "causal":
             search = mf.fourier.find_prompt(loaded, numbers=numbers, seed=seed)
-            output.add(mf.Report({"prompt": search}))
+            last.callback(lambda: output.add(mf.Report({"prompt": search}, title=output.report.title)))
             usual = _DIGIT_LIMIT if find_spelling(loaded.tokenizer, numbers).by_digit else _LIMIT
             splits = splits_of(search.task(), limit or usual)
         test, validation, train = splits

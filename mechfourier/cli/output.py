@@ -14,7 +14,7 @@ from mechfourier.core.files import atomic, atomic_files, write_json
 from mechfourier.core.memory import OUT_OF_MEMORY
 from mechfourier.core.reading import flat
 from mechfourier.core.result import Result, plain
-from mechfourier.report.page import Report, Section, page, section
+from mechfourier.report.page import Report, Section, left_out, page, section, shown
 from mechfourier.suites.runner import watched_by
 
 _INDEX = "summary.json"
@@ -43,13 +43,14 @@ class Output:
         new = {name: result for name, result in report.items() if self.report.get(name) is not result}
         others = {name: result for name, result in self.report.items() if name not in report}
         is_first = not self.report
-        self.report = Report({**others, **report}, title=report.title, skipped=self.report.skipped | report.skipped)
+        skipped, no_finding = self.report.skipped | report.skipped, self.report.no_finding | report.no_finding
+        self.report = Report({**others, **report}, title=report.title, skipped=skipped, no_finding=no_finding)
         if self._is_silent or not self.report:
             return
         self._entries |= {name: _entry(result) for name, result in new.items()}
         self._sections = {name: drawn for name, drawn in self._sections.items() if name not in new}
         try:
-            for result in () if self._as_json else new.values():
+            for result in () if self._as_json else [new[name] for name in shown(report) if name in new]:
                 print_result(self._console, result, self._explained)
         finally:  # The terminal may have gone.
             if self._page == self._out:
@@ -67,10 +68,10 @@ class Output:
         if self._as_json:
             print(json.dumps(self._content()))
             return
-        if self.report.skipped:
+        if rest := left_out(self.report):
             self._console.print()
-        for name, why in self.report.skipped.items():
-            self._console.print(f"Not run, {name}: {why}", style="dim", soft_wrap=True)
+        for names, why in rest.items():
+            self._console.print(f"{names}: {why}", style="dim", soft_wrap=True)
         if self._sections:
             self._console.print(f"\nThe report is {self._page}", soft_wrap=True)
 
@@ -87,9 +88,9 @@ class Output:
             self._write_page(self._page)
 
     def _write_page(self, path: Path) -> None:
-        sections = {name: self._sections.get(name) or section(result) for name, result in self.report.items()}
+        sections = {name: self._sections.get(name) or section(own) for name, own in shown(self.report).items()}
         with atomic(path) as scratch:
-            scratch.write_text(page(self.report.title, sections, self.report.skipped), encoding="utf-8")
+            scratch.write_text(page(self.report, sections), encoding="utf-8")
         self._sections = sections
 
     def _content(self) -> dict[str, Any]:

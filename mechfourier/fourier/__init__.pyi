@@ -2,6 +2,8 @@
 
 from .accounts.experiment import neuron_accounts as neuron_accounts
 from .accounts.result import NeuronAccounts as NeuronAccounts
+from .addition.result import AdditionCircuit as AdditionCircuit
+from .addition.routes import trace_addition as trace_addition
 from .filters.ablation import Ablation as Ablation
 from .filters.ablation import ablate as ablate
 from .filters.bands import high_pass as high_pass

@@ -26,6 +26,7 @@ class Report(Mapping[str, Any]):
         results: A mapping from names to results, or just the results.
         title: The page's heading.
         skipped: Why each analysis that is missing was not run.
+        no_finding: The names of results that found nothing. They are shown in one line each.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class Report(Mapping[str, Any]):
         *,
         title: str = "mechfourier report",
         skipped: Mapping[str, str] | None = None,
+        no_finding: Iterable[str] = (),
     ) -> None:
         if isinstance(results, Result):
             results = [results]
@@ -42,6 +44,7 @@ class Report(Mapping[str, Any]):
         self._results = dict(results)
         self.title = title
         self.skipped = dict(skipped or {})
+        self.no_finding = frozenset(no_finding)
         for result in self._results.values():
             if not isinstance(result, Result):
                 raise InputError(f"A report holds mechfourier's results, not {type(result).__name__}.")
@@ -62,11 +65,11 @@ class Report(Mapping[str, Any]):
     def _ipython_display_(self) -> None:
         from IPython.display import HTML, display
 
-        display(*self.values(), HTML(view.fragment("skipped", self.skipped)))
+        display(*shown(self).values(), HTML(view.fragment("skipped", left_out(self))))
 
     def html(self) -> str:
         """The page, with plotly inside it."""
-        return page(self.title, {name: section(result) for name, result in self.items()}, self.skipped)
+        return page(self, {name: section(result) for name, result in shown(self).items()})
 
     def save(self, path: PathLike, *, force: bool = False) -> Path:
         """Write the report as one HTML page.
@@ -100,13 +103,26 @@ def section(result: Result) -> Section:
     )
 
 
-def page(title: str, sections: Mapping[str, Section], skipped: Mapping[str, str]) -> str:
-    titles = {name: each.result.title for name, each in sections.items()}
-    uses = Counter(titles.values())
-    headings = [f"{heading} ({name})" if uses[heading] > 1 else heading for name, heading in titles.items()]
+def shown(report: Report) -> dict[str, Result]:
+    return {name: result for name, result in report.items() if name not in report.no_finding}
+
+
+def left_out(report: Report) -> dict[str, str]:
+    """Why some analyses get no section. Those with the same reason share a line."""
+    names = {why: [name for name, own in report.skipped.items() if own == why] for why in report.skipped.values()}
+    nothing = {f"Nothing found, {name}": own.summary() for name, own in report.items() if name in report.no_finding}
+    return nothing | {f"Not run, {', '.join(own)}": why for why, own in names.items()}
+
+
+def page(report: Report, sections: Mapping[str, Section]) -> str:
+    """A result that `opens` a page stands above the contents."""
+    rest = {name: each for name, each in sections.items() if not getattr(each.result, "opens", False)}
+    uses = Counter(report[name].title for name in rest)
+    headings = [each.result.title + f" ({name})" * (uses[each.result.title] > 1) for name, each in rest.items()]
+    parts = {"opening": [each for name, each in sections.items() if name not in rest], "sections": rest.values()}
     template = view.templates().get_template("report/page.html")
     return template.render(
-        title=title, headings=headings, sections=sections.values(), skipped=skipped, plotly=get_plotlyjs()
+        title=report.title, **parts, headings=headings, skipped=left_out(report), plotly=get_plotlyjs()
     )
 
 

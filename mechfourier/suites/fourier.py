@@ -8,8 +8,11 @@ from typing import Any
 from mechfourier import fourier
 from mechfourier.core.errors import InputError, check_choice
 from mechfourier.core.result import Result
+from mechfourier.core.stats import LEVEL
+from mechfourier.core.verdicts import FOUND
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
+from mechfourier.data.tasks import Task
 from mechfourier.engine.answers import COMPETENT
 from mechfourier.fourier.transform import CONVENTIONS
 from mechfourier.interventions.patching import patched
@@ -39,6 +42,17 @@ class Inputs:
     by_name: bool
 
     @cached_property
+    def circuit(self) -> fourier.AdditionCircuit:
+        assert self.validation is not None
+        task = Task(self.train or self.validation, self.validation, self.problems)
+        return fourier.trace_addition(self.model, task, numbers=self.numbers, seed=self.seed)
+
+    def accounts(self, *tokens: str) -> Result:
+        if not (there := self.circuit.accounts.keys() & tokens):
+            raise InputError("No circuit with named neurons was found there.")
+        return self.circuit.accounts[there.pop()]
+
+    @cached_property
     def lens(self) -> fourier.FourierLens:
         return fourier.fourier_lens(
             self.model, self._next_token(self.problems), numbers=self.numbers, convention=self.convention
@@ -62,6 +76,7 @@ class Inputs:
 
     @property
     def one_problem(self) -> Problems:
+        _ = self.solved
         return self.problems[int(self.lens.problems[0])]
 
     @property
@@ -90,16 +105,17 @@ class Inputs:
             parts.require_head("Answering problems", "causal")
         if name in _OF_TEXT and not parts.has_tokenizer:
             raise InputError(f"This reads numbers as text, and {parts.name} has no tokenizer.")
-        if name in _OF_WHOLE_NUMBERS and self.by_digit:
+        if self.by_digit and name in _OF_WHOLE_NUMBERS + (() if self.by_name else _OF_MANY_TOKENS):
             raise InputError("This needs numbers that are single tokens, and this tokenizer writes digit by digit.")
         if name in _WITH_VALIDATION and self.validation is None:
             raise InputError("This needs validation problems beside the test problems.")
-        if name in _PLANES and self.train is None and self.validation is None:
+        if name in _PLANES and not self.train and not self.validation:
             raise InputError("This needs training problems to fit the planes on, beside the test problems.")
 
     def _planes_at(self, digit: int | None) -> PlaneStudy:
         _ = self.solved
-        return PlaneStudy(self.model, self.train, self.validation, self.problems, digit, self.numbers, self.seed)
+        splits = self.train, self.validation, self.problems
+        return PlaneStudy(self.model, *splits, digit, self.numbers, self.seed, self.by_name)
 
     def _next_token(self, problems: Problems) -> Problems:
         return problems.at_digit(0) if self.by_digit else problems
@@ -144,6 +160,9 @@ _PLANES: dict[str, Analysis[Inputs]] = {
 
 
 ANALYSES: dict[str, Analysis[Inputs]] = {
+    "circuit": Analysis(lambda s: s.circuit, _SCORES),
+    "accounts": Analysis(lambda s: s.accounts("units digit", "answer"), _SCORES),
+    "tens_accounts": Analysis(lambda s: s.accounts("tens digit"), _SCORES),
     "tokenizer": _call(fourier.audit_tokenizer, []),
     "score": _call(evaluate, ["problems"], "numbers", "seed"),
     **_PLANES,
@@ -173,7 +192,19 @@ _OF_WHOLE_NUMBERS = (
     *("number_logits", "reconstruction", "ablation", "errors_without_low_mlp", "errors_without_high_attn"),
     *("single_pass", "causal_map", "minimal_periods", "steering"),
 )
-_WITH_VALIDATION = ("minimal_periods", "plane_writers", "tens_plane_writers")
+_OF_MANY_TOKENS = ("embeddings", "clusters")
+_OF_THE_CIRCUIT = ("circuit", "accounts", "tens_accounts")
+_WITH_VALIDATION = (*_OF_THE_CIRCUIT, "minimal_periods", "plane_writers", "tens_plane_writers")
+_FINDS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("planes", "tens_planes", "probes"), lambda found: found.table["readable"].any()),
+    **dict.fromkeys(("lens", "heads", "embeddings", "operand_spectrum"), lambda found: len(found.peaks())),
+    "lens_agreement": lambda found: (found.table["p_value"] <= LEVEL).any(),
+    "errors": lambda found: found.errors["error"].abs().max() > 0,
+    "clusters": lambda found: found.agreement["adjusted_mutual_information"].max() > 0.1,
+    "accuracy_by_layer": lambda found: found.table["within_10"].max() >= COMPETENT,
+    "helix": lambda found: found.verdict == FOUND,
+}
+"""Whether a result has a finding, for the analyses that may have none."""
 
 
 def plan(only: Iterable[str] | None, *, convention: str, numbers: Numbers) -> list[str]:
@@ -209,15 +240,16 @@ def analyse_fourier(
 ) -> Report:
     """The Fourier analyses that apply to this model, and why the others do not.
 
-    Where numbers are single tokens they are the lens and the filters. Where numbers are written digit by digit, fitted
-    planes take the filters' place. `mf.fourier.find_prompt` finds problems that an untuned model can do.
+    On sums, the first is the circuit that adds. Where numbers are single tokens, the lens and the filters follow. Where
+    they are written digit by digit, fitted planes take the filters' place. `mf.fourier.find_prompt` finds problems that
+    an untuned model can do. A result without a finding is kept, and shown in one line.
 
     A `convention` or `numbers` that would reach none of the chosen analyses is refused.
 
     Args:
         model: A TransformerLens model.
         problems: What to read and score. A few hundred are enough.
-        validation: Other problems, for choosing the periods and the neurons to test, and for the modules' means.
+        validation: Other problems, for choosing the circuit, periods and neurons to test, and for the modules' means.
         train: Other problems again, of which up to 700 fit the planes. Without them, `validation` does.
         only: Run just these analyses, by their names in the report.
         convention: "exact" or "paper", for the lens, the ablation, the errors under a filter and the analyses of one
@@ -235,8 +267,11 @@ def analyse_fourier(
     numbers = circle_for(study.parts, problems, numbers)
     inputs = Inputs(model, problems, validation, train, convention, numbers, seed, by_digit, by_name)
     if not by_name and not by_digit:
-        names = [name for name in names if name not in _PLANES]
+        names = [name for name in names if name not in (*_PLANES, "tens_accounts")]
     if not by_name and not study.parts.has_tokenizer:
-        names = [name for name in names if name not in _OF_TEXT]
-    chosen = {name: replace(ANALYSES[name], check=partial(Inputs.check, name=name)) for name in names}
-    return runner.run(f"Fourier features in {study.parts.name}", chosen, inputs, by_name=by_name)
+        names = [name for name in names if name not in _OF_TEXT + _OF_THE_CIRCUIT]
+    chosen = {
+        name: replace(ANALYSES[name], check=partial(Inputs.check, name=name), finds=_FINDS.get(name)) for name in names
+    }
+    with study.reusing():
+        return runner.run(f"Fourier features in {study.parts.name}", chosen, inputs, by_name=by_name)

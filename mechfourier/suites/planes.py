@@ -24,28 +24,31 @@ class PlaneStudy:
     digit: int | None
     numbers: Numbers
     seed: int
+    by_name: bool
 
     @cached_property
     def planes(self) -> fourier.Planes:
         """A digit's periods are those that repeat with it. Those of a whole answer are found."""
         periods = None if self.digit is None else [period * 10**self.digit for period in _DIGIT_PERIODS]
         problems = max(self.train or (), self.validation or (), key=len)
-        if not isinstance(problems, Problems):
-            raise InputError("This needs training problems to fit the planes on, beside the test problems.")
+        assert isinstance(problems, Problems)
         fitted = self._asked(problems[:_MOST_FITTED])
         return fourier.fit_planes(self.model, fitted, periods=periods, numbers=self.numbers, seed=self.seed)
 
     @cached_property
     def effects(self) -> fourier.PlaneEffects:
+        if not self.by_name and not self.planes.table["readable"].any():
+            raise InputError("No plane is readable, so there is none to test.")
         return fourier.plane_effects(self.model, self.planes, self._test, numbers=self.numbers, seed=self.seed)
 
     def periods(self) -> fourier.PeriodEffects:
+        if not self.by_name and self.effects.used_from is None:
+            raise InputError("No layer is shown to use the planes.")
         return fourier.period_effects(self.model, self.planes, self._test, numbers=self.numbers, seed=self.seed)
 
     def writers(self) -> fourier.PlaneWriters:
         """In the first layer that uses the planes, if any does."""
-        if self.validation is None:
-            raise InputError("This needs validation problems beside the test problems.")
+        assert self.validation is not None
         validation, layer = self._asked(self.validation), self.effects.used_from
         return fourier.plane_writers(
             self.model, self.planes, validation, self._test, layer=layer, numbers=self.numbers, seed=self.seed

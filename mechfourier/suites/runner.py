@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mechfourier.core.errors import InputError, MechFourierError, check_choice, warn
 from mechfourier.core.memory import OUT_OF_MEMORY, is_out_of_memory
@@ -25,11 +25,13 @@ class Analysis(Generic[Inputs]):
         run: From the suite's inputs to the result.
         takes: The names of the suite's inputs that reach it.
         check: Raises if the analysis cannot apply, as far as that is known without running the model.
+        finds: Whether a result says something of this model. One that was asked for by name is shown all the same.
     """
 
     run: Callable[[Inputs], Result]
     takes: Collection[str] = ()
     check: Callable[[Inputs], object] = lambda _: None
+    finds: Callable[[Any], object] | None = None
 
 
 def choose(analyses: Mapping[str, Analysis], only: Iterable[str] | None) -> list[str]:
@@ -72,6 +74,11 @@ def run(title: str, analyses: Mapping[str, Analysis[Inputs]], inputs: Inputs, *,
     """
     results: dict[str, Result] = {}
     skipped: dict[str, str] = {}
+    no_finding: list[str] = []
+
+    def report() -> Report:
+        return Report(results, title=title, skipped=skipped, no_finding=no_finding)
+
     for name, analysis in analyses.items():
         with _skipping(name, skipped, insist=by_name):
             analysis.check(inputs)
@@ -82,16 +89,18 @@ def run(title: str, analyses: Mapping[str, Analysis[Inputs]], inputs: Inputs, *,
                 announce(name)
                 with _skipping(name, skipped, insist=by_name and not results):
                     results[name] = analyses[name].run(inputs)
-                _WATCHER.get()(Report(results, title=title, skipped=skipped))
+                    if (finds := analyses[name].finds) and not by_name and not finds(results[name]):
+                        no_finding.append(name)
+                _WATCHER.get()(report())
     except BaseException as error:
         if results:
-            vars(error)["report"] = Report(results, title=title, skipped=skipped)
+            vars(error)["report"] = report()
             error.add_note(f"Finished by then: {', '.join(results)}. They are kept as sys.last_value.report.")
         raise
     for name, reason in skipped.items():
         if by_name or reason == OUT_OF_MEMORY:
             warn(f"The analysis {name} was not run. {reason}")
-    return Report(results, title=title, skipped=skipped)
+    return report()
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def loaded(load, plain, tokenizer):
 def fourier_analyses(load, _folder):
     model, problems = tiny.planted_periods([2, 5, 8, 40], noise=0.05, load=load)
     report = mf.analyse_fourier(model, problems[1::2], validation=problems[::2])
-    assert report.skipped.keys() <= {"helix"}
+    assert report.skipped.keys() <= {"helix", "circuit", "accounts"}  # These problems are no sums.
     return [
         *report.values(),
         mf.fourier.fit_helix(loaded(load, *tiny.plain("gpt2")), values=range(20)),
