@@ -40,6 +40,8 @@ class AdditionCircuit(Result):
         "unexplained": ("share", "The rest, which takes other ways."),
         "follow": ("share", "The answers that become the source's."),
         "control_recovery": ("share", "The recovery through as many random neurons of the same layers."),
+        "sums": ("label", "Whether their units carry."),
+        "wrong": ("count", "How many the model gets wrong."),
     }
 
     nodes: pd.DataFrame
