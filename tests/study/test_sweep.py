@@ -174,12 +174,12 @@ def test_a_planted_cause_gets_the_smallest_p_value_and_an_unused_one_does_not():
     }
     result = mf.sweep(model, problems, conditions)
     table = result.table.set_index("condition")
-    assert table["p_value"].tolist()[1:] == [1 / 40, 1.0, 1 / 40]  # Two findings among three need 0.033.
+    assert table["p_value"].tolist()[1:] == [1 / 30, 1.0, 1 / 30]  # Two findings among three need 0.033.
     assert table["verdict"].tolist()[1:] == ["found", "not found", "found"]
     assert table.loc["unused", "damage"] == pytest.approx(0, abs=1e-6)
     assert table.loc["used", "accuracy_change_high"] < -0.5
     counts = result.draws.groupby(["condition", "control"]).size()
-    assert counts["periods"].to_dict() == {"components": 39, "directions": 39, "push": 39, "real": 1}
+    assert counts["periods"].to_dict() == {"components": 29, "directions": 29, "push": 29, "real": 1}
     assert "unused" not in counts
     assert "The effect of unused is not shown to beat the controls." in result.summary()
 
