@@ -32,6 +32,15 @@ def test_the_map_points_at_the_planted_module_and_residues():
     assert found.residues.query("period == 60 and site == 'all' and residue == 0")["share"].item() == 1
 
 
+def test_of_many_waves_only_those_that_cost_most_on_other_problems_are_tested(monkeypatch):
+    model, problems = quiet_copier(2, 5, 60, size=60)
+    monkeypatch.setattr("mechfourier.fourier.filters.causal._MOST_TESTED", 1)
+    found = fourier.causal_map(model, problems[1::3], validation=problems[::3], sites="mlp", layers=1)
+    table = found.table.query("site == 'all' and not random").sort_values("damage", ascending=False)
+    assert table["verdict"].tolist() == ["found", "untested", "untested"]
+    assert (table["draws"].max(), "Give periods=" in found.notes[-1]) == (19, True)
+
+
 def test_only_the_given_sites_and_layers_are_mapped():
     model, problems = tiny.loaded("gpt2"), tiny.problems(6)
     table = fourier.causal_map(model, problems, periods=5, sites="resid", layers=1, controls=0).table

@@ -27,6 +27,7 @@ from mechfourier.plots.theme import SITE_NAMES
 from mechfourier.study import CONTROL_EXAMPLES, INTACT, Evidence, Numbers, Study, Trial
 
 _MAPPED_CONTROLS = 2
+_MOST_TESTED = 8
 _MAX_MODULUS = 1000
 _MODULI = (2, 5, 10)
 _EVERYWHERE = Point("all")
@@ -147,7 +148,8 @@ def causal_map(
         layers: The layers to act in. By default, all.
         modulus: The errors are sorted by their residue modulo this. By default 10, or the size of a circle of residues.
         numbers: The number space, as in `fourier_lens`.
-        controls: How many draws each control gets. By default they come in rounds, until the verdict can be given.
+        controls: How many draws each control gets. By default they come in rounds, until the verdict can be given, and
+            of the default periods only for the eight whose removal costs most on the problems that chose them.
         control_examples: The draws are scored on this many evenly spaced problems, at least 64. None uses all.
         seed: Fixes the controls, and which problems are set aside.
     """
@@ -157,7 +159,7 @@ def causal_map(
     space, options = NumberSpace(study), dict[str, Any](controls=controls, control_examples=control_examples)
     modulus = modulus or (space.cycle if space.spelling.ids else 10)
     choice = choose_waves(study, space, periods, components, validation)
-    study, real = choice.study, choice.frequencies
+    whole, study, real, notes = study, choice.study, choice.frequencies, list(choice.notes)
     random = [k for (k,) in other_components(space, real, 1, study.draws(0 if controls == 0 else _MAPPED_CONTROLS))]
 
     def removal(k: float, sites: Sites = sites, layers: Indices | None = layers) -> Filter:
@@ -167,10 +169,14 @@ def causal_map(
         k, point = _Row(real[0], _EVERYWHERE) if row == INTACT else row
         return space.wave_columns(k) | {"component": k, "random": k in random} | point._asdict()
 
-    trials = {}
+    trials, to_test = {}, real
+    if controls is None and choice.facts["chosen_on"] and len(real) > _MOST_TESTED:
+        surveying = whole.split(validation)[0].at_most(control_examples)
+        to_test = surveying.weigh({k: removal(k) for k in real}, controls=0, label="Waves").strongest()[:_MOST_TESTED]
+        notes.append(f"The {_MOST_TESTED} waves that cost most on other problems are tested. Give periods= for others.")
     for k in (*real, *random):
         (edit,) = edits_in(study.bind(everywhere := removal(k)))
-        trials[_Row(k, _EVERYWHERE)] = Trial(everywhere, controls=k in real)
+        trials[_Row(k, _EVERYWHERE)] = Trial(everywhere, controls=k in to_test)
         trials |= {_Row(k, point): Trial(replace(edit, points=(point,)), controls=False) for point in edit.points}
     evidence = study.weigh(trials, label="Causal map", **options)
     table, draws = evidence.table(labels)[1:].reset_index(drop=True), [evidence.draws(labels)]
@@ -198,7 +204,7 @@ def causal_map(
         residues=pd.DataFrame(residues).astype({"layer": "Int64"}),
         draws=concatenated(*draws).astype({"layer": "Int64"}),
         provenance=provenance(**evidence.provenance | choice.facts | facts),
-        notes=choice.notes + evidence.notes,
+        notes=notes + evidence.notes,
     )
 
 
