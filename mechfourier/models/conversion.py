@@ -198,6 +198,7 @@ def _compare_reach(converted: Any, plain: PreTrainedModel) -> None:
 
 def _compare_hooks(converted: HookedRootModule, described: HookedModel, reference: Reference) -> None:
     """Require that TransformerLens's hooks see, and change, what the family's modules compute."""
+    converted.cfg.model_name = "its version"  # As a missing hook is reported.
     ours, theirs = backend_of(described), backend_of(converted)
     # The norms come first, since in OLMo's blocks their outputs are also what is written.
     sites = [site for site in reversed(HOOK_NAMES) if site != "neuron" or not ours.has_experts]

@@ -1,7 +1,7 @@
 """TransformerLens hook points on a Hugging Face model that TransformerLens cannot load itself."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -136,7 +136,7 @@ class HookedModel(HookedRootModule):
             added[path] = x * writers[path]
             if path != list(writers)[-1]:
                 return x
-            total = sum(map(added.pop, writers))
+            total = reduce(Tensor.add, map(added.pop, writers))
             return x + (point(total.clone()) - total) / writers[path]
 
         for path in writers:

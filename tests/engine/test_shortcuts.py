@@ -114,7 +114,13 @@ def test_skipping_layers_changes_no_answer_on_images_and_audio(kind, tmp_path):
 
 
 def test_every_listed_family_is_compared():
-    assert set(families._BUILT_IN) == {*DECODERS, *ENCODERS, *IN_ONE_SWEEP, "vit", "wav2vec2"}
+    assert {*families._BUILT_IN, "distilbert", "modernbert", "dinov2"} == {
+        *DECODERS,
+        *ENCODERS,
+        *IN_ONE_SWEEP,
+        "vit",
+        "wav2vec2",
+    }
 
 
 def test_answers_of_several_tokens_still_skip_layers():

@@ -28,13 +28,19 @@ def refits(study: Study, dims: list[int], counts: Tensor, predictions: Tensor) -
         return pd.DataFrame(), ["There is only one example, so there is no other to refit on."]
     fitting = fitting.at_most(max(_FEWEST_PIECES, int(_ENOUGH_PREDICTIONS / predictions.mean())))
     rows, intact, log_counts = [], None, counts.float().log1p()
-    for name, group in ({NONE: []} | {str(dim): [dim] for dim in dims} | {name_of_all(dims): dims}).items():
+    groups: dict[str, list[int]] = {NONE: [], **{str(dim): [dim] for dim in dims}, name_of_all(dims): dims}
+    for name, group in groups.items():
         with patched(study.model, [zero_dims(group)] if group else []):
             scale, bias = _best_fit(fitting, log_counts)
             scores = _scores(testing, log_counts, scale, bias)
         intact = intact or scores
         gain, intact_gain = (own.loss - own["refitted"][:, 0] for own in (scores, intact))
-        row = {"removed": name, "temperature": 1 / scale, "frequency_bias": bias, **scores.damage_columns(intact)}
+        row: dict[str, Any] = {
+            "removed": name,
+            "temperature": 1 / scale,
+            "frequency_bias": bias,
+            **scores.damage_columns(intact),
+        }
         damage = scores.loss - intact.loss if row["damage_low"] > 0 else gain * torch.nan
         rows.append(
             row | ratio_columns("gain", gain, scores.count) | ratio_columns("undone", gain - intact_gain, damage)
