@@ -4,7 +4,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechfourier.plots.grids import heatmaps
-from mechfourier.plots.theme import COLOURS, CONTROL, SEQUENTIAL, literal, styled
+from mechfourier.plots.theme import COLOURS, CONTROL, SEQUENTIAL, error_bars, literal, styled
 
 
 def effects(table: pd.DataFrame, over: str) -> go.Figure:
@@ -21,14 +21,10 @@ def effects(table: pd.DataFrame, over: str) -> go.Figure:
 def curve(by_size: pd.DataFrame, test: pd.DataFrame, draws: pd.DataFrame, over: str, enough: float) -> go.Figure:
     figure, random = go.Figure(), draws.loc[draws["control"] != "real", "recovery"]
     figure.add_scatter(x=by_size["size"], y=by_size["recovery"], name="on the pairs that choose", mode="lines+markers")
-    interval = {
-        "array": test["recovery_high"] - test["recovery"],
-        "arrayminus": test["recovery"] - test["recovery_low"],
-    }
     figure.add_scatter(
         x=test["size"],
         y=test["recovery"],
-        error_y=interval,
+        error_y=error_bars(test, "recovery"),
         name="the circuit, on other pairs",
         mode="markers",
         marker={"color": COLOURS[1], "symbol": "diamond", "size": 11},

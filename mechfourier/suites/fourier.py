@@ -105,7 +105,9 @@ class Inputs:
             parts.require_head("Answering problems", "causal")
         if name in _OF_TEXT and not parts.has_tokenizer:
             raise InputError(f"This reads numbers as text, and {parts.name} has no tokenizer.")
-        if self.by_digit and name in _OF_WHOLE_NUMBERS + (() if self.by_name else _OF_MANY_TOKENS):
+        if name in _OF_MANY_TOKENS and self.by_digit and not self.by_name:
+            raise InputError("Of numbers in digits, this mostly reads the ten digit tokens. It is run only by name.")
+        if name in _OF_WHOLE_NUMBERS and self.by_digit:
             raise InputError("This needs numbers that are single tokens, and this tokenizer writes digit by digit.")
         if name in _WITH_VALIDATION and self.validation is None:
             raise InputError("This needs validation problems beside the test problems.")
@@ -192,7 +194,7 @@ _OF_WHOLE_NUMBERS = (
     *("number_logits", "reconstruction", "ablation", "errors_without_low_mlp", "errors_without_high_attn"),
     *("single_pass", "causal_map", "minimal_periods", "steering"),
 )
-_OF_MANY_TOKENS = ("embeddings", "clusters")
+_OF_MANY_TOKENS = ("embeddings", "clusters", "helix", "probes")
 _OF_THE_CIRCUIT = ("circuit", "accounts", "tens_accounts")
 _WITH_VALIDATION = (*_OF_THE_CIRCUIT, "minimal_periods", "plane_writers", "tens_plane_writers")
 _FINDS: dict[str, Callable[[Any], Any]] = {
