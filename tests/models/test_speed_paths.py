@@ -251,6 +251,7 @@ def test_rows_are_unembedded_on_onednn_whether_or_not_they_are_put_off(monkeypat
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 def test_only_a_few_rows_on_several_threads_take_the_blocks_to_onednn(monkeypatch, family):
     plain, model = tiny.pair(family)
+    model = tiny.rehooked(family) if tiny.ON_VERSION_3 else model  # A HookedTransformer has no linear modules.
     monkeypatch.setattr(products, "_processor", lambda: "AuthenticAMD")
     monkeypatch.setattr(products, "_LARGE_LAYER", 0)
     for threads, text, is_used in ((2, "a cat", True), (1, "a cat", False), (2, "a cat " * 14, False)):
