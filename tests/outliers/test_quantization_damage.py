@@ -385,6 +385,18 @@ def test_a_file_that_was_judged_by_the_loss_says_so_and_gives_no_advice(tmp_path
         old.export("llama.cpp")
 
 
+@pytest.mark.real
+def test_five_bits_of_smollm2_cost_under_half_of_the_rule_of_thumbs_and_its_massive_value_is_why():
+    model, texts = mf.load("HuggingFaceTB/SmolLM2-135M", device="cpu"), mf.sample_texts()
+    found = quantization_damage(model, texts[::3][:6], held_out=texts[1::3][:6], mean_bits=5, candidates=2, controls=0)
+    damage, roles = found.repairs.set_index("repair")["damage"], found.table.set_index("module")["role"]
+    assert found.advised == "the recipe"
+    assert 2 * damage["the recipe"] < damage.filter(like="rule of thumb").min()
+    assert roles["model.layers.11.mlp.down_proj"] == "writes massive dimension 507"
+    assert roles["model.layers.28.mlp.down_proj"] == "cancels massive dimension 507"
+    assert found.channels["model.layers.11.mlp.down_proj"] == [1229, 1487]  # The columns of its super weights.
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
