@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 from mechfourier.plots.theme import COLOURS, styled
 
 _HEADINGS = "operands", "heads", "neurons", "answer"
-_LEFT, _RIGHT = (0, 26, 56, 92), (14, 42, 82, 100)  # Of each column's boxes, in hundredths of the width.
+_LEFT, _RIGHT = (0, 23, 55, 92), (13, 43, 82, 100)  # Of each column's boxes, in hundredths of the width.
 _ROW, _BOX, _HEADING, _WIDEST, _PORT = 46, 38, 36, 23, 12  # In pixels.
 _FAINTEST = 0.04
 

@@ -115,7 +115,7 @@ def left_out(report: Report) -> dict[str, str]:
 
 
 def page(report: Report, sections: Mapping[str, Section]) -> str:
-    """A result that `opens` a page stands above the contents."""
+    """A result that `opens` a page stands above the contents, with its figure first."""
     rest = {name: each for name, each in sections.items() if not getattr(each.result, "opens", False)}
     uses = Counter(report[name].title for name in rest)
     headings = [each.result.title + f" ({name})" * (uses[each.result.title] > 1) for name, each in rest.items()]

@@ -60,7 +60,7 @@ class AdditionCircuit(Result):
         shares = listed(f"{own:.0%}" for own in found["recovery"])
         carried = (
             f"These routes carry {shares} of the effect of changing those digits, and leave the rest unexplained. As "
-            f"many random neurons carry at most {found['control_recovery'].max():z.0%}."
+            f"many random neurons carry at most {found['control_recovery'].max():z.1%}."
         )
         winners = ", and ".join(
             _WINNERS[own.verdict] + f" for the {token}" * (token != "answer") for token, own in self.accounts.items()
@@ -90,7 +90,9 @@ class AdditionCircuit(Result):
     def _way(self, route: str) -> str:
         heads, neurons = (own for _, own in self.nodes[self.nodes["route"] == route].groupby("site"))
         some = listed((f"{row.layer}.{row.unit}" for row in heads.itertuples()), 3)
-        many = f"{len(neurons):,} {'neuron' if len(neurons) == 1 else 'neurons'} in {diagram.layers_of(neurons)}"
+        many = f"{len(neurons):,} neurons in {diagram.layers_of(neurons)}"
+        if len(neurons) == 1:
+            many = f"the one neuron {neurons['layer'].item()}.{neurons['unit'].item()}"
         return (
             f"The {route} {'goes' if route == 'carry' else 'go'} through head{'s' * (len(heads) > 1)} {some} to {many}."
         )
