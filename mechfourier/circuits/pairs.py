@@ -102,7 +102,7 @@ def lined_up(
 
 def _wave_weights(answers: Int[Tensor, "pair 2"], ids: Int[Tensor, " n"], period: Any) -> Float[Tensor, "pair n"]:
     """Fit one wave to the numbers' logits, and take its height at the source's answer less that at the problem's."""
-    if not isinstance(period, Real) or not 2 <= period <= len(ids):
+    if not isinstance(period, Real) or not 2 <= float(period) <= len(ids):
         raise InputError(f"period={period!r} must be a number from 2 to {len(ids)}, the size of the number space.")
     if not torch.isin(answers, ids).all():
         raise InputError("period= needs answers whose first differing tokens are all in the number space.")
