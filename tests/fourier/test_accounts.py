@@ -197,6 +197,7 @@ def test_neurons_that_do_nothing_have_no_account():
         ({"keeps": 0.4}, "under half"),
         ({"lead_low": -0.01}, "about as well"),
         ({"lead": 0.03}, "about as well"),
+        ({"keeps": 1.5}, "about as well"),
         ({"verdict": "undecided"}, "shuffled operands"),
     ],
 )
@@ -207,7 +208,14 @@ def test_a_winner_must_clear_every_bar(change, reason):
     assert reason in short.summary()
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot do this task")
+def test_the_summary_says_where_the_loser_leads():
+    found = accounts_for("wave", "units")
+    assert "lead" not in found.summary()
+    kept = found.kept.copy()
+    kept.loc[(kept["account"] == "tables") & (kept["terms"] == 8), "keeps_low"] = 1.1
+    assert "; tables lead with 8 terms." in replace(found, kept=kept).summary()
+
+
 def test_an_untrained_model_gives_none():
     tokenizer, task = planted_adder.table_adder().tokenizer, planted_adder.task(planted_adder.SPELLED_OUT)
     model = mf.load(tiny.plain("gpt2", tokenizer=tokenizer)[0], tokenizer=tokenizer)
@@ -271,7 +279,10 @@ def test_smollm2s_top_neurons_go_from_the_operands_digits_through_tables_to_the_
     ours, theirs = task.pairs("units")
     ranked = mf.trace(model, ours[:32], theirs[:32], over="neurons", exact=0, circuit=False)
     found = mf.fourier.neuron_accounts(model, task, ranked, top=100, sample=480)
-    assert found.verdict == "waves"
+    keeps = found.kept.set_index(["terms", "account"])["keeps"]
+    assert found.verdict == "neither"
+    assert keeps[1, "tables"] > keeps[1, "waves"] + 0.1
+    assert keeps[8].min() > 0.9 > 0.1 > found.kept["shuffled"].max()
 
     # The reference names a neuron by the last digit that explains half of it, or else by the pair of them.
     values, (a, b) = pd.DataFrame(found.values.numpy()), found.operands.T.numpy()
@@ -282,5 +293,6 @@ def test_smollm2s_top_neurons_go_from_the_operands_digits_through_tables_to_the_
     counts = pd.crosstab(stage, names)[["operand", "pair", "sum"]].to_numpy().ravel()
     both = np.array([counts, [27, 12, 0, 6, 21, 2, 0, 10, 21]])
     assert chi2_contingency(both[:, both.any(0)]).pvalue > 0.05
-    commonest = (found.table["kind"] + " of " + found.table["of"]).groupby(stage).agg(lambda own: own.mode()[0])
-    assert commonest.tolist() == ["residues of a and b", "table of a and b", "residues of a + b"]
+    named_by_stage = pd.crosstab(found.table["kind"] + " of " + found.table["of"], stage)
+    assert named_by_stage.idxmax()[:2].tolist() == ["residues of a and b", "table of a and b"]
+    assert named_by_stage.loc["residues of a + b"].tolist() == pytest.approx([0, 0, 21], abs=5)

@@ -24,7 +24,7 @@ _MEANS = "waves", 0  # No terms leave the constant.
 def contest(
     accounts: dict[str, Terms], neurons: pd.DataFrame, values: Values, choosing: Study, testing: Study, controls: int
 ) -> tuple[dict[str, Any], list[str]]:
-    """The tables `kept`, `layers` and `test` of the result, and the notes on them."""
+    """The result's `kept`, `layers` and `test`, and the notes on them. Row i of `values` is the data's problem i."""
     chosen = {name: best_terms(terms, values, _TERMS[-1]) for name, terms in accounts.items()}
 
     def replaced(name: str, size: int, *, layer: int | None = None, shuffle: torch.Generator | None = None) -> Edit:
@@ -40,7 +40,7 @@ def contest(
     surveyed = _weighed(choosing, edits, 0)
     keeps = {own: _kept(surveyed, own)["keeps"] for own in sizes}
     size = min((own[1] for own in sizes if keeps[own] >= _ENOUGH), default=_TERMS[-1])
-    leader, rival = sorted(product(accounts, [size]), key=keeps.__getitem__, reverse=True)
+    leader, rival = sorted(product(accounts, [size]), key=lambda own: abs(1 - keeps[own]))
 
     generator = torch.Generator().manual_seed(testing.seed)
     edits |= {(own, "shuffled"): replaced(*own, shuffle=generator) for own in sizes}
@@ -54,10 +54,8 @@ def contest(
         for layer, name in product(layers, accounts)
     ]
     test = {"account": leader[0], "terms": size, "pairs": len(testing), **_kept(tested, leader)}
-    test |= _share("lead", tested, leader, rival, _MEANS)
-    test |= {"means_accuracy": float(tested.scores[_MEANS].hits.mean())} | judged(tested.contests).get(
-        leader, untested()
-    )
+    test |= _share("lead", tested, leader, rival, _MEANS) | {"means_accuracy": _kept(tested, _MEANS)["accuracy"]}
+    test |= judged(tested.contests).get(leader, untested())
     return {"kept": kept, "layers": pd.DataFrame(alone), "test": pd.DataFrame([test])}, tested.notes
 
 

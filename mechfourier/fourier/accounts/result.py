@@ -1,6 +1,7 @@
 """The result of `neuron_accounts`."""
 
 from dataclasses import dataclass
+from itertools import permutations
 from typing import ClassVar
 
 import pandas as pd
@@ -50,18 +51,22 @@ class NeuronAccounts(Result):
         return "neither" if self._obstacle() else self.test["account"][0]
 
     def summary(self) -> str:
-        test, keeps = self.test.iloc[0], self.kept.set_index(["terms", "account"])["keeps"]
-        sentences = [f"{test.account.capitalize()} are the better account of the circuit's neurons."]
+        test, kept = self.test.iloc[0], self.kept.pivot(index="terms", columns="account")
+        keeps = kept["keeps"].loc[test.terms]
+        opening = f"{test.account.capitalize()} are the better account of the circuit's neurons"
         if obstacle := self._obstacle():
-            sentences = [f"Neither waves nor tables win for the circuit's neurons, since {obstacle}."]
-        if pd.notna(test.keeps):
-            sentences.append(
-                f"With them at their means, {test.means_accuracy:.0%} of {test.pairs:,} held-out answers are right. "
-                f"Of the log odds lost, waves keep {keeps[test.terms, 'waves']:.0%} and tables "
-                f"{keeps[test.terms, 'tables']:.0%}, with {test.terms} term{'s' * int(test.terms > 1)} a neuron."
-            )
+            opening = f"Neither waves nor tables win for the circuit's neurons, since {obstacle}"
+        for name, rival in permutations(keeps.index):
+            ahead = list(kept.index[kept["keeps_low", name] > kept["keeps_high", rival]])
+            if ahead and name != self.verdict:
+                opening += f"; {name} lead with {listed(ahead)} term{'s' * (ahead != [1])}"
+        sizes = (
+            f" With {test.terms} term{'s' * int(test.terms > 1)} a neuron, waves keep {keeps['waves']:.0%} and "
+            f"tables {keeps['tables']:.0%} of the log odds that are lost with the neurons at their means, which leave "
+            f"{test.means_accuracy:.0%} of {test.pairs:,} held-out answers right."
+        )
         kinds = listed(f"{kind} ({count:,})" for kind, count in self.table["kind"].value_counts().items())
-        return " ".join([*sentences, f"One by one, they are named {kinds}."])
+        return f"{opening}.{sizes if pd.notna(test.keeps) else ''} One by one, they are named {kinds}."
 
     def overview(self) -> pd.DataFrame:
         """The neurons in groups of one kind and quantity, from the earliest to the latest."""
@@ -79,10 +84,11 @@ class NeuronAccounts(Result):
 
     def _obstacle(self) -> str | None:
         test = self.test.iloc[0]
+        excess = 2 * max(test.keeps - 1, 0)  # A fit that outdoes the model is as far from it as one that falls short.
         cleared = {
             "the model does as well with them at their means": pd.notna(test.keeps),
             "the better keeps under half of what they do": test.keeps >= 0.5,
-            "the two do about as well": test.lead_low > 0 and test.lead >= 0.05,
+            "the two do about as well": test.lead_low > excess and test.lead >= 0.05 + excess,
             "the better is not shown to beat a fit to shuffled operands": test.verdict == FOUND,
         }
         return next((reason for reason, is_cleared in cleared.items() if not is_cleared), None)
