@@ -15,24 +15,30 @@ GOAL = 20
 
 
 def ours(model, choosing, held_out):
-    """The whole call, with its held-out scores and its rivals, but without its random controls."""
-    return mf.outliers.quantization_damage(model, choosing, held_out=held_out, formats=FORMATS, mean_bits=5, controls=0)
+    """The recipe and its held-out scores beside its rivals. The peer has no cause and no controls, so nor has this."""
+    options = {"formats": FORMATS, "mean_bits": 5, "candidates": 0, "controls": 0}
+    return mf.outliers.quantization_damage(model, choosing, held_out=held_out, **options)
 
 
-def one_run_for_each(plain, tokens, pairs):
-    """Hugging Face and gguf alone: the KL divergence with one layer in one format."""
+def divergences(plain, tokens, recipes):
+    """Hugging Face and gguf alone: the KL divergence under each recipe."""
 
     def logs():
         return plain(tokens, use_cache=False).logits[:, :-1].log_softmax(-1)
 
-    intact, damage = logs(), {}
-    for name, format in pairs:
-        layer, kind = plain.get_submodule(name), gguf.GGMLQuantizationType[format]
-        weight = layer.weight.data
-        layer.weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
-        damage[name, format] = torch.nn.functional.kl_div(logs(), intact, log_target=True, reduction="sum").item()
-        layer.weight.data = weight
-    return {pair: total / intact.shape[:2].numel() for pair, total in damage.items()}
+    intact, found = logs(), []
+    for recipe in recipes:
+        weights = {name: plain.get_submodule(name).weight.data for name in recipe}
+        for name, format in recipe.items():
+            kind = gguf.GGMLQuantizationType[format]
+            rounded = gguf.dequantize(gguf.quantize(weights[name].numpy(), kind), kind)
+            plain.get_submodule(name).weight.data = torch.from_numpy(rounded)
+        found.append(
+            torch.nn.functional.kl_div(logs(), intact, log_target=True, reduction="none").sum(-1).mean().item()
+        )
+        for name, weight in weights.items():
+            plain.get_submodule(name).weight.data = weight
+    return found
 
 
 def cpu_seconds(function, *arguments):
@@ -48,17 +54,19 @@ def rows(share):
     texts = [model.tokenizer.batch_decode(ids) for ids in (pieces[:count], pieces[-count:])]
 
     our_seconds, found = cpu_seconds(ours, model, *texts)
-    # Every run of the peer's costs the same, so it does those of the three costliest layers, and its time is scaled.
-    worst = found.overview().set_index("module")["damage"][:3]
-    pairs = [(name, format) for name in worst.index for format in FORMATS]
-    seconds, wanted = cpu_seconds(one_run_for_each, plain, pieces[:count], pairs)
-    if (difference := max(abs(own / wanted[name, "Q4_0"] - 1) for name, own in worst.items())) > 0.01:
-        raise SystemExit(f"Our layers' KL divergences differ from the peer's by up to {difference:.1%}.")
+    # Every run of the peer's costs about the same, so it does those of three layers, and its time is scaled.
+    alone = [{name: format} for name in found.spared[:3] for format in FORMATS]
+    seconds, _ = cpu_seconds(divergences, plain, pieces[:count], alone)
     runs = len(found.table) * len(FORMATS)
-    peer_seconds = seconds * (runs + 1) / (len(pairs) + 1)
+    peer_seconds = seconds * (runs + 1) / (len(alone) + 1)
+
+    (wanted,) = divergences(plain, pieces[-count:], [found.recipe])
+    reported = found.repairs.set_index("repair")["damage"][found.advised]
+    if (difference := abs(reported / wanted - 1)) > 0.01:
+        raise SystemExit(f"We report a KL divergence of {reported:.4g}, but Hugging Face gives {wanted:.4g}.")
     yield {
         "work": f"a recipe for {len(found.table)} linear layers, {count} texts",
-        "peer": f"{runs} runs, scaled from {len(pairs)}",
+        "peer": f"{runs} runs, scaled from {len(alone)}",
         "ours_cpu_s": our_seconds,
         "peer_cpu_s": peer_seconds,
         "ratio": peer_seconds / our_seconds,

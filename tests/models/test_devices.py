@@ -78,7 +78,8 @@ def fitted_planes(load, _folder):
 
 
 def outlier_analyses(family, load, _folder):
-    report = mf.analyse_outliers(loaded(load, *tiny.plain(family)), tiny.texts(), dims=[3, 9])
+    # A format of weights alone, since rounded inputs amplify a difference in the last bit.
+    report = mf.analyse_outliers(loaded(load, *tiny.plain(family)), tiny.texts(), dims=[3, 9], formats="Q4_0")
     assert report.skipped.keys() <= {"predicted_tags", "massive_dims"}
     assert "has no massive activation" in report.skipped["massive_dims"]  # Its weights are random.
     return [result for name, result in report.items() if name != "verdict"]  # Its numbers are rounded into text.

@@ -351,7 +351,8 @@ def test_each_matrix_is_rounded_once_for_each_format(run):
 
     halves.bits = 4
     assert run(formats=halves, mean_bits=6, controls=2).spared
-    assert len(shapes) == 21
+    assert sum(96 in shape for shape in shapes) == 9
+    assert len(shapes) == 21 or tiny.ON_VERSION_3  # There, attention's matrices are put together anew for each pass.
 
 
 def test_results_on_a_gpu_are_those_on_the_cpu():
