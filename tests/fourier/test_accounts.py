@@ -121,7 +121,10 @@ def accounts_for(kind, change):
 )
 def test_a_planted_circuit_is_found_and_named_and_its_account_wins(planted, change, name, winner):
     found = accounts_for(planted, change)
-    assert set(zip(found.table["kind"], found.table["of"], strict=True)) == {name}
+    # A table's neuron fires for one pair of digits in a hundred. If no unfitted pair has those, it cannot be tested.
+    fires = (found.values[found.provenance["fitted"] :].std(0) > 0).tolist()
+    assert found.table[["kind", "of"]].values.tolist() == [list(name) if own else ["none", ""] for own in fires]
+    assert sum(fires) > 0.9 * len(fires)
     assert found.verdict == winner
     assert found.summary().startswith(f"{winner.capitalize()} are the better account")
     test = found.test.iloc[0]

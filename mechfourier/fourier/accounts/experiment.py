@@ -51,7 +51,7 @@ def neuron_accounts(
     asked = Study(model, _drawn(problems, sample, seed), numbers, seed=seed)
     if isinstance(circuit, str) and isinstance(problems, Task):
         ours, theirs = problems.pairs(circuit, seed=seed)
-        circuit = trace(model, ours[:64], theirs[:64], over="neurons", numbers=numbers, seed=seed)
+        circuit = trace(model, ours[:64], theirs[:64], over="neurons", hold_out=False, numbers=numbers, seed=seed)
     neurons, digit = _neurons_of(circuit, top)
     if asked.numbers.by_digit:
         if digit is None:

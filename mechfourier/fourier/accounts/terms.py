@@ -44,12 +44,12 @@ def accounts_of(operands: Int[Tensor, "row 2"], fitted: int) -> dict[str, Terms]
         span = int(values.max() - values.min()) + 1
         cycle = _CYCLE * math.ceil(4 * span / _CYCLE)  # No wave is then far out of step with the nearest one.
         # Periods nearer to 2 would pass for it. The parity of a − b is that of a + b.
-        periods = [cycle / count for count in range(1, (cycle - cycle // span) // 2)] + [2.0] * (of != "a − b")
+        periods = [cycle / count for count in range(1, (cycle - cycle // max(span, 2)) // 2)] + [2.0] * (of != "a − b")
         columns = Waves(tuple(periods), whole=False)(values.double()).float()[:, None].split(2, dim=2)
         waves |= {("wave", of, f"period {period:.5g}"): own for period, own in zip(periods, columns, strict=True)}
         for name, size in _PLACES.items():
             tables["residues", of, f"{name} digit"] = one_hot(values // size % 10)
-            past = (values[:, None] // size - torch.arange(10)) % 10
+            past = (values[:, None] // size - torch.arange(10)) % 10  # How far past each first digit of a run.
             tables["run", of, name] = torch.cat([past < length for length in range(2, 6)], dim=1)
         # With fewer repeats, a modulus would explain much of any function of the quantity.
         tables |= {("residues", of, f"mod {own}"): one_hot(values % own) for own in _MODULI if 4 * own <= span}
