@@ -8,6 +8,7 @@ from mechfourier import fourier
 from mechfourier.core.errors import InputError
 from mechfourier.data.problems import Problems
 from mechfourier.data.spelling import Numbers
+from mechfourier.fourier.hidden.planes.experiment import USED
 
 _DIGIT_PERIODS = (2, 2.5, 10 / 3, 5, 10)
 _MOST_FITTED = 700
@@ -42,8 +43,8 @@ class PlaneStudy:
         return fourier.plane_effects(self.model, self.planes, self._test, numbers=self.numbers, seed=self.seed)
 
     def periods(self) -> fourier.PeriodEffects:
-        if not self.by_name and self.effects.used_from is None:
-            raise InputError("No layer is shown to use the planes.")
+        if not self.by_name and not (self.effects.table["moved"] >= USED).any():
+            raise InputError("Turning all the planes moves few answers, so there is no period to test alone.")
         return fourier.period_effects(self.model, self.planes, self._test, numbers=self.numbers, seed=self.seed)
 
     def writers(self) -> fourier.PlaneWriters:

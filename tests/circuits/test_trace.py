@@ -90,7 +90,7 @@ def test_estimates_and_recoveries_equal_hooks_written_by_hand(make, family, over
 def test_recoveries_equal_transformer_lens_own_patches(make):
     """Each pair is given to TransformerLens alone, so it sees no padding. The Llama has grouped queries."""
     model = make(n_ctx=9, d_vocab=90, d_vocab_out=90) if make is tiny.toy else make()
-    problems, sources = ragged_pairs(lambda tokens: SimpleNamespace(logits=model(tokens)), count=3)
+    problems, sources = ragged_pairs(lambda tokens: SimpleNamespace(logits=model(tokens)), count=5)
     table = mf.trace(model, problems, sources, positions="all", exact=12, circuit=False).table.dropna()
     gains, spread = 0, 0
     for ours, theirs, own, other in zip(
