@@ -11,7 +11,6 @@ from torch import Tensor
 
 from mechfourier.core.edit import OUTSIDE_BLOCKS, Point
 from mechfourier.core.errors import InputError
-from mechfourier.engine.predictions import Predictions
 from mechfourier.engine.states import NotReadError
 
 
@@ -38,7 +37,8 @@ class Batch(Mapping[Any, Tensor]):
     condition: Any = None
     _states: dict[Point, Tensor] = field(default_factory=dict)
     _gradients: dict[Point, Tensor] = field(default_factory=dict)
-    _predictions: Predictions | None = None
+    _logits: Tensor | None = None
+    _targets: Tensor | None = None
     _tokens: Sequence[Any] | None = None
     _special: Tensor | None = None
 
@@ -81,12 +81,12 @@ class Batch(Mapping[Any, Tensor]):
     @property
     def logits(self) -> Tensor:
         """With `logits=True`, the output for each problem's first answer token, scored token or labelled example."""
-        return self._predicted.logits
+        return _computed(self._logits)
 
     @property
     def targets(self) -> Tensor:
-        """The right token or class for each row of `logits`."""
-        return self._predicted.targets
+        """With `logits=True` or a gradient, the right token or class for each thing that is scored."""
+        return _computed(self._targets)
 
     @cached_property
     def token_ids(self) -> Int[Tensor, " vector"]:
@@ -124,11 +124,11 @@ class Batch(Mapping[Any, Tensor]):
         places: dict[str, Any] = {"owners": self.owners[kept.cpu()], "positions": self.positions[kept.cpu()]}
         return replace(self, _states=some(self._states), _gradients=some(self._gradients), **places)
 
-    @property
-    def _predicted(self) -> Predictions:
-        if self._predictions is None:
-            raise InputError("The logits were not computed, since the unembedding is costly. Give logits=True.")
-        return self._predictions
+
+def _computed(values: Tensor | None) -> Tensor:
+    if values is None:
+        raise InputError("The logits were not computed, since the unembedding is costly. Give logits=True.")
+    return values
 
 
 def _point(key: Any) -> Point:

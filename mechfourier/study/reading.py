@@ -119,15 +119,15 @@ class Reader:
         for name, reading in runnable.run_each(conditions, points=points, logits=wanted):
             if reading.layout is not None:
                 batch = self._placed(batch, reading.layout)
-            seen = None if wanted is False else self._predictions(runnable, reading.logits, wanted)
-            states = {point: reading.states[point] for point in points}
-            yield replace(batch, condition=name, _states=states, _predictions=seen)
+            batch = replace(batch, condition=name, _states={point: reading.states[point] for point in points})
+            yield batch if wanted is False else self._with_logits(batch, runnable, reading.logits, wanted)
 
-    def _predictions(self, runnable: Runnable, logits: Tensor, wanted: bool | Tensor) -> Predictions:
+    def _with_logits(self, batch: Batch, runnable: Runnable, logits: Tensor, wanted: bool | Tensor) -> Batch:
         if not isinstance(wanted, Tensor):
-            return predictions_of(self.dataset, runnable, logits)
+            seen = predictions_of(self.dataset, runnable, logits)
+            return replace(batch, _logits=seen.logits, _targets=seen.targets)
         every = predictions_of(self.dataset, runnable, logits.new_empty(len(wanted), 0))
-        return replace(every.take(wanted.nonzero()[:, 0].tolist()), logits=logits)
+        return replace(batch, _logits=logits, _targets=every.targets[wanted.to(logits.device)])
 
     def _one_by_one(self, runnable: Runnable, batch: Batch, conditions: Mapping[Any, Condition]) -> Iterator[Batch]:
         follow = following(lambda real: runnable.moves_under(runnable.track(real), real))
@@ -188,24 +188,25 @@ class Reader:
             probes[point] = torch.zeros_like(x, requires_grad=True)
             return x + probes[point]
 
-        readers, seen, gradients = {point: partial(keep, point) for point in points}, None, {}
+        readers, gradients = {point: partial(keep, point) for point in points}, {}
         if self.gradient_of is not None:
             condition = [*condition, Edit(self.points, probed, "all", "a gradient's probe")]
         if not self.logits and self.gradient_of is None:
             read(backend, inputs, readers, edits=condition)
             return replace(batch, _states={point: states[point] for point in points})
         run = forward_lazily if isinstance(runnable, SampleBatch) and not self.logits else forward
-        if isinstance(output := run(backend, inputs, edits=condition, readers=readers), Tensor):
-            seen = predictions_of(self.dataset, runnable, widened(output))
+        output = run(backend, inputs, edits=condition, readers=readers)
+        seen = predictions_of(self.dataset, runnable, widened(output) if isinstance(output, Tensor) else output.states)
         if self.gradient_of is not None:
-            totals = self._objective_in_parts(runnable, output) if seen is None else self._objective(seen)
+            totals = self._objective(seen) if isinstance(output, Tensor) else self._objective_in_parts(runnable, output)
             options: dict[str, Any] = {"materialize_grads": True, "retain_graph": totals.ndim > 0}
             taken = [torch.autograd.grad(total, list(probes.values()), **options) for total in totals.flatten()]
             for point, each in zip(probes, zip(*taken, strict=True), strict=True):
                 own = [_finite(vectors(point, gradient)) for gradient in each]
                 gradients[point] = torch.stack(own, dim=1) if totals.ndim else own[0]
-            seen = seen and replace(seen, logits=seen.logits.detach())
-        return replace(batch, _states={p: states[p] for p in points}, _gradients=gradients, _predictions=seen)
+        batch = replace(batch, _states={p: states[p] for p in points}, _gradients=gradients, _targets=seen.targets)
+        # Small logits are at hand even unasked, but a function that used them would fail on a large model.
+        return replace(batch, _logits=seen.logits.detach()) if self.logits else batch
 
     def _objective_in_parts(self, runnable: Any, output: Tensor | LazyLogits) -> Tensor:
         """The backward pass computes each part's logits again, so that only one part's are ever held."""

@@ -19,6 +19,11 @@ def test_bert_has_exactly_its_two_outliers(bert):
     assert rules["both_layers"][rules["both_rule"]].to_dict() == {308: 8, 381: 7, 92: 6}
 
 
+def test_gpt2s_worst_outliers_are_266_and_64():
+    model, texts = mf.load("openai-community/gpt2", device="cpu"), mf.sample_texts()[:8]
+    assert {266, 64} <= set(mf.find_outliers(model, texts, candidates=4, controls=2).dims)
+
+
 @pytest.mark.both_versions
 def test_bert_is_called_with_its_special_tokens(bert):
     encoded = bert.tokenizer("Paris is a city.", return_tensors="pt")["input_ids"]

@@ -44,14 +44,15 @@ class Screen:
 
 def gradient_screen(study: Study, points: Sequence[Point]) -> Screen:
     parts, objective = study.parts, study.objective
+    is_squared = objective in _IN_SQUARED_UNITS
 
     def tally(batch: Batch) -> Tally:
         at_gates = reduce(add, ((batch[point] * batch.gradient(*point)).cpu().double() for point in points))
         tally = tally_criteria(batch)
         tally.sums["gradient"] = torch.stack([own.sum(0).square() for own in batch.by_row(at_gates)]).sum(0)
         tally.sums["shares"] = torch.stack([normalize(batch[point], dim=1).square().sum(0).cpu() for point in points])
-        tally.sums["predictions"] = torch.tensor(len(batch.logits))
-        if objective in _IN_SQUARED_UNITS:
+        tally.sums["predictions"] = torch.tensor(len(batch.targets))
+        if is_squared:
             # A squared error is measured from the scores that were given, or else from the intact output.
             targets = (batch.targets[:, None] if objective == "regression" else batch.logits).cpu().double()
             targets = normalize(targets, dim=1) if parts.head == "none" else targets
@@ -60,14 +61,16 @@ def gradient_screen(study: Study, points: Sequence[Point]) -> Screen:
 
     loss = _against_noise(study) if objective in _WITHOUT_A_GRADIENT else "loss"
     sites = [*points, *parts.points(["resid"])]
-    total = study.total(tally, sites=sites, positions="all", gradient_of=loss, label="Gradient screen")
+    total = study.total(
+        tally, sites=sites, positions="all", gradient_of=loss, logits=is_squared, label="Gradient screen"
+    )
     sums, count, variance = total.sums, int(total.sums["predictions"]), None
     if not sums["gradient"].any():
         raise InputError(
             f"The gradient of {parts.name} is zero in every dimension, so it ranks none. Check the weights and any "
             "intervention that is active. In fp16, load the model with dtype='float32' or 'bfloat16'."
         )
-    if objective in _IN_SQUARED_UNITS:
+    if is_squared:
         variance = max(float(sums["squared targets"] / count - (sums["targets"] / count).square().sum()), 0.0)
     size = normalize(sums["shares"], p=1, dim=1).amax(0)
     return Screen(sums["gradient"] / len(study), size, criteria_table(total), count, variance)
