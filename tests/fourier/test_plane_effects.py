@@ -2,6 +2,7 @@
 
 import json
 import operator
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 import mechfourier as mf
 from mechfourier import fourier
 from mechfourier.cli.main import app
+from mechfourier.fourier.hidden.planes.experiment import Change, Experiment
 from tests import planted_adder, tiny
 from tests.planted_adder import PERIODS, digit_adder
 
@@ -32,6 +34,18 @@ def test_the_sum_is_used_and_the_planted_difference_is_only_readable(report):
     assert (effects.used_from, used.moved, used.p_value, used.removal_p_value) == (1, 1, 0.05, 0.05)
     assert used.control_moved < 0.05
     assert "the decoy (a - b) are readable from layer 1. Turning them moves at most 0.0%" in effects.summary()
+
+
+def test_a_layer_that_barely_passes_half_is_not_the_one_that_is_tested(report):
+    planes, moved = report["planes"], {0: 0.0, 1: 0.52, 2: 0.94}
+    experiment = Experiment(digit_adder(), planes, TEST, None, 1, numbers=None, seed=0)
+
+    def planted(name, scores, _intact):
+        return {"moved": torch.full_like(scores.loss, moved.get(getattr(name, "layer", 0)))}
+
+    weigh = partial(mf.Study.weigh, derive=planted, measure="moved", direction="rise")
+    changes = {Change("answer", layer, 1): planes.steer(1, layers=layer) for layer in moved}
+    assert list(experiment.run(weigh, changes, "moved")[1].contests) == [Change("answer", 2, 1)]
 
 
 def test_the_tens_digit_has_its_own_story(report):

@@ -11,6 +11,7 @@ from plotly.graph_objects import Figure
 from mechfourier.core.edit import Indices
 from mechfourier.core.errors import InputError
 from mechfourier.core.result import Result
+from mechfourier.core.stats import LEVEL
 from mechfourier.core.verdicts import FOUND, NOT_FOUND, UNDECIDED, UNTESTED, untested, verdict_sentences
 from mechfourier.data import Problems
 from mechfourier.fourier.arguments import bounded
@@ -81,6 +82,7 @@ class PlaneEffects(Result):
                 left = f"{row.accuracy:.0%} are right, against {facts['accuracy']:.0%} with them"
                 sentences.append(f"Without them in layer {row.layer}, {left}.")
                 of_turns = {text: verdict for verdict, text in _IF_IT_MOVES.items()}.get(row.verdict, NOT_FOUND)
+                of_turns = FOUND if row.q_value <= LEVEL else of_turns  # Also where under half of them move.
                 sentences.append(verdict_sentences({"turning there": of_turns, "the removal": row.removal_verdict}))
         return " ".join(sentences)
 
@@ -132,7 +134,7 @@ def plane_effects(
         problems: Problems at the same digit. A hundred are enough. Any that the planes were fitted on are left out.
         shifts: How far to move the number. By default 1, 3 and 5 steps of the digit that is asked for.
         layers: The layers to test, each with controls. By default, up to 16 from just before the first readable one;
-            then only the first in which turning works gets controls, on other problems than chose it.
+            then only the first in which turning clearly works gets controls, on other problems than chose it.
         answers_after: Given a shift, each problem's answer if the number had moved by it. By default the answer moves
             by the shift, which suits the answer itself and the operands of a sum.
         controls: How many draws each control gets. By default they come in rounds, until the verdict can be given.

@@ -20,6 +20,7 @@ from mechfourier.study import Evidence, Numbers, Spelling, Study
 
 USED = 0.5
 """Planes count as used where turning them has at least this share of the predicted effect."""
+_CLEARLY_USED = 0.75  # A layer that is chosen at just over half would often fall short on other problems.
 _MOST_LAYERS = 16
 
 Weigh = Callable[..., Evidence]
@@ -115,7 +116,7 @@ class Experiment:
         """The evidence of a survey of every change without controls, and of the test of some.
 
         Those are in every layer that the user named. Otherwise some problems choose each subject's first layer with
-        a real effect, or failing that with the largest, and the others test it. An idle decoy has nothing to prove.
+        a clear effect, or failing that with the largest, and the others test it. An idle decoy has nothing to prove.
         """
         surveyed = weigh(self.study, changes, controls=0)
         self.notes += surveyed.notes
@@ -125,7 +126,7 @@ class Experiment:
         values = surveyed.examples(dict.fromkeys(Change._fields)).dropna(subset="shift")
         effects = values[values["example"].isin(choosing.examples)].groupby(["subject", "layer"])[measure].mean()
         if not self._layers_are_given:
-            effects = effects[effects.fillna(-math.inf).clip(upper=USED).groupby("subject").idxmax()]
+            effects = effects[effects.fillna(-math.inf).clip(upper=_CLEARLY_USED).groupby("subject").idxmax()]
         decoy = self._planes.decoy and self._planes.decoy.of
         chosen = [place for place, effect in effects.items() if place[0] != decoy or effect >= USED]
         tested = weigh(
