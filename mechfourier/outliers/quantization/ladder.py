@@ -45,7 +45,7 @@ class Ladder:
         rounded = {own.name: own for own in remembering([own for own in given if own is not None], study.parts)}
         if (some := next(iter(rounded.values()), None)) is None:
             raise InputError("formats= names no format. Give some, such as ['Q4_0', 'Q8_0'].")
-        first = quantized(format=some, keep=keep, calibration=study, **options)
+        first: Any = quantized(format=some, keep=keep, calibration=study, **options)
         if not (layers := {own.name: own for own in first.linear_layers(study.model)}):
             raise InputError("keep= names every linear layer, so nothing is left to round.")
         formats = rounded | {FULL: None} if None in given or len(rounded) == 1 else rounded
