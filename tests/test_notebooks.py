@@ -9,6 +9,7 @@ import shutil
 
 import nbformat
 import pytest
+import torch
 from jupyter_client import AsyncKernelManager
 from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
@@ -16,7 +17,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 from PIL import Image
 
 from notebooks import build
-from tests import tiny
+from tests import planted_adder, tiny
 from tests.conftest import need
 
 NOTEBOOKS = sorted(build.FOLDER.glob("*.ipynb"))
@@ -45,8 +46,8 @@ REDUCED = {
         "assert again.table.equals(lens.table); assert 'My model' in (folder / 'report.html').read_text('utf-8')",
     ),
     "6-untuned-model": (
-        {"MODEL": "digits", "LAYERS": [0, 1, 2], "FIT_PROBLEMS": 130, "TEST_PROBLEMS": 16, "CONTROLS": 1},
-        "assert effects.table['quantity'].nunique() == 2; assert set(effects.table['layer']) <= set(LAYERS)",
+        {"MODEL": "digits", "OPERANDS": range(10, 50), "SHOTS": 0, "PAIRS": 16, "LAYERS": [1, 2], "CONTROLS": 1},
+        "assert 'through head 1.0 to' in circuit.summary(); assert effects.table['quantity'].nunique() == 2",
     ),
     "7-grokking": (
         {"STEPS": 400, "CONTROLS": 1},
@@ -76,14 +77,22 @@ def pictures_in(notebook):
     return [Image.open(io.BytesIO(base64.b64decode(picture))) for picture in encoded]
 
 
+def whole_answer_adder():
+    """The planted digit adder, which also writes the space before its answer and a new line after it."""
+    model, tokenizer = planted_adder.digit_adder_parts()
+    for position, dim, text in ((0, 68, " "), (3, 69, "\n")):
+        model.transformer.wpe.weight[position, [dim, -3]] += torch.tensor([30.0, -30.0])
+        model.lm_head.weight[tokenizer.convert_tokens_to_ids(text), dim] = 1
+    return model, tokenizer
+
+
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
     """One kernel for all, since the imports cost more than most notebooks. Its folder holds the tiny models."""
     folder = tmp_path_factory.mktemp("notebooks")
-    digits = tiny.decoder_tokenizer(numbers=10, spaced=0)
     models = {
         "massive": tiny.planted_super_weight(),
-        "digits": tiny.plain("llama", tokenizer=digits),
+        "digits": whole_answer_adder(),
     }
     for name, parts in models.items():
         for part in parts:
