@@ -1,11 +1,13 @@
 """From a Hugging Face model to a TransformerLens model that computes the same."""
 
+import copy
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib import import_module, metadata
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ from mechfourier.core.errors import InputError, warn
 from mechfourier.core.installed import installed
 from mechfourier.models import hub
 from mechfourier.models.backends import Backend, backend_of, head_of
+from mechfourier.models.backends.bridge import Bridge
+from mechfourier.models.backends.linear_modules import walk
 from mechfourier.models.backends.parts import HOOK_NAMES
 from mechfourier.models.copying import shallow_copy
 from mechfourier.models.devices import free_memory
@@ -24,6 +28,7 @@ from mechfourier.models.families import (
     Family,
     UnknownFamilyError,
     context_length,
+    family_of,
     is_registered,
     turns_by_length,
     windows_of,
@@ -32,11 +37,13 @@ from mechfourier.models.forward import pick
 from mechfourier.models.hooked import HookedModel, use_eager_attention
 from mechfourier.models.hooks import tapped
 from mechfourier.models.inference import family_for
+from mechfourier.models.record import evaluating, suspended
 from mechfourier.models.reference import Reference
 from mechfourier.models.tokenization import appends_eos
 from mechfourier.models.versions import bridge_fault
 
 _READ_ONLY = ("pattern", "query", "key", "value")
+_TRIED: WeakKeyDictionary[Any, Family | str | None] = WeakKeyDictionary()
 
 
 class _UnfaithfulError(Exception):
@@ -69,8 +76,10 @@ def with_hooks(
             if not reference.matches(converted(reference.input_for(converted))):
                 raise _UnfaithfulError("its outputs differ from the model's own")
             if family is not None and (family.layers or is_registered(plain.config)):
-                _compare_hooks(converted, HookedModel(shallow_copy(plain), family, None).eval(), reference)
-            return _with_fusing_checked(converted, reference)
+                converted.cfg.model_name = "its version"  # As a missing hook is reported.
+                _compare_hooks(backend_of(converted), shallow_copy(plain), family, reference)
+                vars(converted)["family"] = replace(family, fuses=_fuses(backend_of(converted), reference))
+            return converted
     except Exception as error:  # TransformerLens fails with many kinds of exception.
         failure = error
 
@@ -91,21 +100,60 @@ def with_hooks(
         )
     if failure is not None:
         warn(f"{_given_up(plain, failure)} The Hugging Face model was hooked instead, which every analysis takes.")
-    return _with_fusing_checked(hooked, reference)
-
-
-def _with_fusing_checked(hooked: Any, reference: Reference) -> HookedRootModule:
-    """Keep the fused kernels from an inferred family, unless they give its output on the trial input."""
-    if hooked.family is not None and hooked.family.layers:
-        given, backend = reference.input_for(hooked), backend_of(hooked)
-        last = torch.arange(given.shape[1])[None] == given.shape[1] - 1 if backend.head == "causal" else None
-        try:
-            with backend.fused(last):
-                fuses = replace(reference, output=pick(reference.output, last)).matches(pick(hooked(given), last))
-        except Exception:  # A stand-in can miss a part of a Bridge in any way.
-            fuses = False
-        vars(hooked)["family"] = replace(hooked.family, fuses=fuses)
+    if family.layers:
+        hooked.family = replace(family, fuses=_fuses(backend_of(hooked), reference))
     return hooked
+
+
+def bridge_backend(bridge: Any) -> Bridge:
+    """The backend of a Bridge. One that the user booted, of a family with no row, first has the trial of `mf.load`."""
+    is_known = "family" in vars(bridge) or family_of(bridge.original_model.config)
+    if not is_known and bridge not in _TRIED:
+        with suspended(backend := Bridge(bridge)), evaluating(backend):
+            _TRIED[bridge] = _tried(bridge, folded=backend.folded)
+    if isinstance(found := _TRIED.get(bridge), str):
+        raise InputError(f"This Bridge is refused: {found}. Load the model by its name or folder with mf.load(...).")
+    return Bridge(bridge, found)
+
+
+def _tried(bridge: Any, *, folded: bool) -> Family | str | None:
+    """A Bridge's family, or what is wrong with it, or None if the trial shows neither."""
+    try:
+        twin = _plain_twin(bridge.original_model)
+        family = family_for(twin, reference := Reference.of(twin))
+    except Exception:  # As for offloaded weights. The lens and the filters have a check of their own.
+        return None
+    try:
+        if not reference.matches(bridge(reference.input_for(bridge))):
+            # Folding can leave the twin behind. But a Bridge counts Falcon's ALiBi twice, folded or not.
+            return None if folded and not getattr(twin.config, "alibi", False) else "its output is not the model's"
+        _compare_hooks(backend := Bridge(bridge, family), twin, family, reference)
+    except Exception as error:  # TransformerLens fails with many kinds of exception.
+        return hub.in_brief(error).rstrip(".")
+    return replace(family, fuses=_fuses(backend, reference))
+
+
+def _plain_twin(wrapped: PreTrainedModel) -> PreTrainedModel:
+    """The model as it was before a Bridge replaced its modules, on the same weights."""
+    with torch.device("meta"):
+        twin = type(wrapped)._from_config(copy.deepcopy(wrapped.config), attn_implementation=None)
+    originals = {path: module for path, _, module in walk(wrapped, "")}
+    for path, module in twin.named_modules():
+        for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            setattr(module, name, getattr(originals[path], name))
+    use_eager_attention(twin)
+    return twin.eval()
+
+
+def _fuses(backend: Backend, reference: Reference) -> bool:
+    """Whether the fused kernels give the output on the trial input, as they must for an inferred family."""
+    given = reference.input_for(backend.model)
+    last = torch.arange(given.shape[1])[None] == given.shape[1] - 1 if backend.head == "causal" else None
+    try:
+        with backend.fused(last):
+            return replace(reference, output=pick(reference.output, last)).matches(pick(backend.model(given), last))
+    except Exception:  # A stand-in can miss a part of a Bridge in any way.
+        return False
 
 
 def _given_up(plain: PreTrainedModel, failure: Exception) -> str:
@@ -196,10 +244,9 @@ def _compare_reach(converted: Any, plain: PreTrainedModel) -> None:
                 raise _UnfaithfulError(f"its layer {layer} has other rotary frequencies than the model's")
 
 
-def _compare_hooks(converted: HookedRootModule, described: HookedModel, reference: Reference) -> None:
-    """Require that TransformerLens's hooks see, and change, what the family's modules compute."""
-    converted.cfg.model_name = "its version"  # As a missing hook is reported.
-    ours, theirs = backend_of(described), backend_of(converted)
+def _compare_hooks(theirs: Backend, plain: PreTrainedModel, family: Family, reference: Reference) -> None:
+    """Require that TransformerLens's hooks see, and change, what the family's modules compute in `plain`."""
+    ours = backend_of(HookedModel(plain, family, None).eval())
     # The norms come first, since in OLMo's blocks their outputs are also what is written.
     sites = [site for site in reversed(HOOK_NAMES) if site != "neuron" or not ours.has_experts]
     points = [point for point in ours.points(sites) if ours.hook_name(point)]

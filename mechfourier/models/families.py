@@ -271,7 +271,7 @@ class UnknownFamilyError(InputError):
     """Neither a row nor a trial run says where a model keeps its parts."""
 
 
-def unknown_family(config: Any, more: str = ". mf.load finds that out for most models") -> UnknownFamilyError:
+def unknown_family(config: Any, more: str = ". Given its name, mf.load may find that out") -> UnknownFamilyError:
     return UnknownFamilyError(
         f"mechfourier does not know where a {config.model_type!r} model keeps its norms and blocks{more}. "
         f"You can describe it with mf.register_family({config.model_type!r}, mf.Family(...)), then load it again."

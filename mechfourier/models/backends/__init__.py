@@ -4,7 +4,7 @@ from typing import Any
 
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import Backend
-from mechfourier.models.backends.bridge import Bridge, NativeBridge
+from mechfourier.models.backends.bridge import NativeBridge
 from mechfourier.models.backends.hooked_transformer import HookedTransformer
 from mechfourier.models.backends.hugging_face import HookedHuggingFace, head_of
 from mechfourier.models.backends.parts import Parts
@@ -20,7 +20,9 @@ def backend_of(model: Any) -> Backend:
     if isinstance(model, HookedModel):
         return HookedHuggingFace(model)
     if (inner := getattr(model, "original_model", None)) is not None:
-        return Bridge(model) if hasattr(inner, "config") else NativeBridge(model)
+        from mechfourier.models.conversion import bridge_backend  # Its trial runs backends.
+
+        return bridge_backend(model) if hasattr(inner, "config") else NativeBridge(model)
     if hasattr(model, "input_to_embed"):
         return HookedTransformer(model)
     raise InputError(f"{type(model).__name__} is not supported. Load the same model with mf.load(...).")

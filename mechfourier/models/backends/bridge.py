@@ -15,6 +15,7 @@ from mechfourier.models.backends.linear import LinearLayer, ModuleProduct, Produ
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers
 from mechfourier.models.backends.parts import unwrapped
 from mechfourier.models.backends.torch_internals import modules_under
+from mechfourier.models.families import Family
 from mechfourier.models.norms import Norm
 from mechfourier.models.versions import bridge_fault
 
@@ -39,12 +40,12 @@ def _product_in(block: Any, site: str) -> Product:
 class Bridge(AroundHuggingFace):
     """A Bridge from `boot_transformers`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, family: Family | None = None) -> None:
         if hasattr(model.original_model, "merge_and_unload"):
             raise InputError("This Bridge wraps an unmerged adapter, so its logits are wrong. Use mf.load(adapter=).")
         if fault := bridge_fault():
             raise InputError(f"This Bridge is refused: {fault}. Or load the model with mf.load(...).")
-        super().__init__(model)
+        super().__init__(model, family)
 
     @property
     def folded(self) -> bool:

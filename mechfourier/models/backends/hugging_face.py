@@ -57,10 +57,10 @@ def _turn_rows_apart(
 class AroundHuggingFace(Backend):
     """A model whose `original_model` is a Hugging Face one."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, family: Family | None = None) -> None:
         super().__init__(model)
         self._inner = model.original_model
-        self._family: Family | None = vars(model).get("family") or family_of(self.config)
+        self._family: Family | None = family or vars(model).get("family") or family_of(self.config)
         self.head = head_of(self._inner)
         self.modality = _MODALITIES.get(self._inner.main_input_name, "unknown")
         self.post_norm = bool(self._family and self._family.post_norm)
