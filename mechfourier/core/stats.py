@@ -40,6 +40,13 @@ def ratio_interval(totals: Float[Tensor, " n"], counts: Real[Tensor, " n"]) -> E
     return mean, mean - margin, mean + margin
 
 
+def after_looks(estimate: Estimate, earlier: float) -> Estimate:
+    """Each look at more data is another chance to err, so its interval may err half as often as the one before."""
+    value, low, high = estimate
+    widening = float(special.ndtri(1 - LEVEL / 2 ** (1 + earlier))) / _Z
+    return value, value - widening * (value - low), value + widening * (high - value)
+
+
 def rate_interval(hits: Float[Tensor, " n"], trials: Real[Tensor, " n"]) -> Estimate:
     """A share of tokens or examples, from each sequence's hits and trials.
 

@@ -154,8 +154,14 @@ def test_the_budget_and_max_spared_decide_how_many_are_spared(run, found):
 def test_more_data_is_used_only_while_the_advice_is_open(planted, found):
     model, texts = planted
     run = partial(quantization_damage, model, texts[:16], held_out=texts[16:], max_spared=0, **QUICK)
-    assert (clear := run(budget=100)).provenance["held_out_pieces"] == 16
-    assert run(budget=1.01 * clear.repairs["damage"][0]).provenance["held_out_pieces"] > 16
+    clear = run(budget=100)
+    close = run(budget=1.01 * clear.repairs["damage"][0])
+    assert clear.provenance["held_out_pieces"] == 16 < close.provenance["held_out_pieces"]
+    held_out = mf.Study(model, texts[16:], sample=512, max_tokens=128).at_most(close.provenance["held_out_pieces"])
+    once = held_out.sweep({"int8": mf.quantized()}, metric="kl")
+    first_look, later_look = once.table.iloc[1], close.repairs.iloc[0]
+    assert later_look["damage"] == pytest.approx(first_look["metric"], rel=0.02)
+    assert later_look["damage_high"] - later_look["damage"] > 1.1 * (first_look["metric_high"] - first_look["metric"])
 
 
 def test_no_advice_from_little_data_from_a_model_at_chance_or_under_the_floor(planted):

@@ -5,7 +5,7 @@ import random
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from statistics import NormalDist, fmean
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechfourier.core.edit import Point
-from mechfourier.core.stats import LEVEL, Estimate, evenly_spaced, ratio_interval
+from mechfourier.core.stats import Estimate, after_looks, evenly_spaced, ratio_interval
 from mechfourier.outliers.dimensions.yardstick import FEWEST_EXAMPLES, Yardstick
 from mechfourier.outliers.dimensions.zeroing import removal
 from mechfourier.study import INTACT, Draws, Scores, Study
@@ -36,10 +36,7 @@ class Rises:
 
     @property
     def damage(self) -> Estimate:
-        """A look at more data is another chance to err, so on twice as much an interval may err half as often."""
-        damage, _, high = ratio_interval(self.total, self.count)
-        widening = NormalDist().inv_cdf(LEVEL / 2 ** (1 + self.doublings)) / NormalDist().inv_cdf(LEVEL / 2)
-        return damage, damage - widening * (high - damage), damage + widening * (high - damage)
+        return after_looks(ratio_interval(self.total, self.count), self.doublings)
 
     def is_within(self, floor: float) -> bool:
         """Whether even the ends of the interval are changes too small to count."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from mechfourier.core.stats import interval_columns, rate_interval, ratio_interval
+from mechfourier.core.stats import after_looks, interval_columns, rate_interval, ratio_interval
 from mechfourier.core.verdicts import judged, untested
 from mechfourier.outliers.quantization.ladder import Ladder
 from mechfourier.outliers.quantization.measures import Judge
@@ -66,11 +66,11 @@ class Comparison:
     def decide(self, rounds: list[Study]) -> tuple[pd.DataFrame, Decision, Study]:
         """The scores, the decision, and the first of ever larger studies that was enough for it."""
         conditions = {name: self.ladder.rounding(own.recipe, **own.changes) for name, own in self.repairs.items()}
-        for study in rounds:
+        for look, study in enumerate(rounds):
             scores = self.judge.weigh(study, conditions, controls=0, label="Comparing repairs").scores
-            table = pd.DataFrame([self._row(name, scores[name]) for name in conditions], list(conditions))
+            table = pd.DataFrame([self._row(name, scores[name], look) for name in conditions], list(conditions))
             decided = self._doubt(study, scores[INTACT]) or (
-                _for_budget(table, self.budget) if self.mean_bits is None else self._for_size(table, scores)
+                _for_budget(table, self.budget) if self.mean_bits is None else self._for_size(table, scores, look)
             )
             if not decided.is_open:
                 break
@@ -90,10 +90,10 @@ class Comparison:
         draws = evidence.draws({"repair": INTACT})
         return draws[["repair", "control", "draw"]].assign(damage=draws["loss"]), judged(evidence.contests)[MIX]
 
-    def _row(self, name: str, scores: Scores) -> dict[str, float]:
+    def _row(self, name: str, scores: Scores, look: int) -> dict[str, float]:
         size = {"mean_bits": self.ladder.menu.mean_bits(self.repairs[name].recipe)}
         agreement = interval_columns("agreement", *rate_interval(scores.hits, scores.trials))
-        damage, low, high = ratio_interval(scores.loss, scores.count)
+        damage, low, high = after_looks(ratio_interval(scores.loss, scores.count), look)
         return size | interval_columns("damage", damage, max(low, min(float(scores.loss.min()), 0)), high) | agreement
 
     def _doubt(self, study: Study, intact: Scores) -> Decision | None:
@@ -109,14 +109,14 @@ class Comparison:
                 return Decision(reason=reason, is_open=accuracy > self.chance)
         return None
 
-    def _for_size(self, table: pd.DataFrame, scores: Mapping[str, Scores]) -> Decision:
+    def _for_size(self, table: pd.DataFrame, scores: Mapping[str, Scores], look: int) -> Decision:
         """The best recipe of that size, if it is shown to beat the best uniform format that is no larger."""
         damage, measure = table["damage"][table["mean_bits"] - _ROUNDING <= self.mean_bits], self.judge.measure
         best, plain = str(damage.idxmin()), str(damage.filter(regex="^all ").idxmin())
         if damage[plain] < measure.floor:
             reason = f"with {plain}, the {measure.name} is under {measure.floor}, which is too little to act on"
             return Decision(reason=reason, is_open=table.at[plain, "damage_high"] >= measure.floor)
-        _, _, high = ratio_interval(scores[best].loss - scores[plain].loss, scores[best].count)
+        _, _, high = after_looks(ratio_interval(scores[best].loss - scores[plain].loss, scores[best].count), look)
         if best == plain or high < 0:
             return Decision(best)
         return Decision(reason=f"it would take more data to tell whether {best} beats {plain}", is_open=True)
