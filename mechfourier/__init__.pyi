@@ -5,6 +5,7 @@ from . import fourier as fourier
 from . import outliers as outliers
 from . import study as study
 from . import training as training
+from .circuits.edges import trace_edges as trace_edges
 from .circuits.trace import trace as trace
 from .core.errors import InputError as InputError
 from .core.errors import MechFourierError as MechFourierError

@@ -49,6 +49,7 @@ def one_of_each(folder):
             mf.fourier.lens_agreement(adder, planes),
             circuit := mf.fourier.trace_addition(planted_adder.table_adder(), spelled_out, pairs=24),
             circuit.accounts["answer"],
+            mf.trace_edges(planted_adder.table_adder(), *spelled_out.pairs("tens"), circuit.nodes[:8], controls=2),
             mf.fourier.find_prompt(planted_adder.memoriser()),
             mf.fourier.fit_helix(tiny.loaded("gpt2"), values=range(20)),
             mf.sweep(model, problems[:6], {HOSTILE: mf.remove_periods(5), "other": mf.zero_dims(3)}, controls=2),

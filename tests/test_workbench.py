@@ -9,11 +9,12 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "mechfourier"
 ROOMS = ("fourier", "outliers", "circuits")
 ANALYSES = [PACKAGE / "overlap.py", *(file for room in ROOMS for file in (PACKAGE / room).rglob("*.py"))]
-FREE = (*ROOMS, "core", "plots")
+FREE = ("fourier", "outliers", "core", "plots")
+OF_CIRCUITS = ("trace", "Trace", "trace_edges", "Edges")
 PUBLIC = ("mechfourier.study", "mechfourier.interventions", "mechfourier.data")
 
 
-def private_uses(source):
+def private_uses(source, free=FREE):
     """The names that some code imports from behind the public packages, or reaches for inside a study."""
     found = []
     for node in ast.walk(ast.parse(source)):
@@ -23,7 +24,8 @@ def private_uses(source):
             found.append("a relative import")
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("mechfourier"):
             offered = import_module(node.module).__all__ if node.module in PUBLIC else ()
-            if node.module.removeprefix("mechfourier.").partition(".")[0] not in FREE:
+            if (room := node.module.removeprefix("mechfourier.").partition(".")[0]) not in free:
+                offered = OF_CIRCUITS if room == "circuits" else offered
                 found += [alias.name for alias in node.names if alias.name not in offered]
         elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
             owner = ast.unparse(node.value).rpartition(".")[2]
@@ -33,7 +35,9 @@ def private_uses(source):
 
 def test_the_analyses_use_only_public_names():
     assert len(ANALYSES) > 50
-    assert {file.name: own for file in ANALYSES if (own := private_uses(file.read_text(encoding="utf-8")))} == {}
+    for file in ANALYSES:
+        own_room = file.relative_to(PACKAGE).parts[0]
+        assert private_uses(file.read_text(encoding="utf-8"), (*FREE, own_room)) == [], file
 
 
 @pytest.mark.parametrize(
@@ -42,6 +46,7 @@ def test_the_analyses_use_only_public_names():
         "from mechfourier.engine.scoring import score",
         "from mechfourier.study.weighing import Weighing",
         "from mechfourier.study import rows",
+        "from mechfourier.circuits.pairs import lined_up",
         "from mechfourier import engine",
         "import mechfourier.models",
         "self.study._rows",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mechfourier.circuits.pairs import Pairs
 from mechfourier.core.stats import ratio_columns
+from mechfourier.core.verdicts import judged, untested
 from mechfourier.interventions import patch_from
 from mechfourier.study import INTACT, Evidence, Trial
 
@@ -37,7 +38,8 @@ class Patched:
         """The recovery of the one patch that has controls, beside theirs, and how many answers follow the source."""
         random, follow = self.draws().query("control != 'real'")["recovery"], self.evidence.scores[name]["follow"]
         beside = {"control_recovery": random.mean(), "draws": len(random)}
-        return {"pairs": len(follow), **self.recovery(name), "follow": float(follow.mean()), **beside}
+        verdict = judged(self.evidence.contests).get(name, untested())
+        return {"pairs": len(follow), **self.recovery(name), "follow": float(follow.mean()), **beside, **verdict}
 
 
 def patch_each(pairs: Pairs, conditions: Mapping[Any, Any], controls: int = 0) -> Patched:

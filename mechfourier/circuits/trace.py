@@ -19,7 +19,7 @@ from mechfourier.circuits.units import UNIT, patches_in, points_of, random_sets,
 from mechfourier.core.edit import Indices, Point
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.stats import ratio_interval
-from mechfourier.core.verdicts import ROUNDS, judged, untested
+from mechfourier.core.verdicts import ROUNDS
 from mechfourier.data import Problems
 from mechfourier.study import Batch, Draws, Numbers, Study, Trial
 
@@ -163,8 +163,7 @@ def _circuit(
     if not testing:
         return found
     patched = patch_each(testing[0], {_CIRCUIT: Trial(patches(chosen), random_units)}, controls)
-    verdict = judged(patched.evidence.contests).get(_CIRCUIT, untested())
-    test = pd.DataFrame([{"size": len(chosen), **patched.test(_CIRCUIT), **verdict}])
+    test = pd.DataFrame([{"size": len(chosen), **patched.test(_CIRCUIT)}])
     return found | {"test": test, "draws": patched.draws()}
 
 

@@ -87,3 +87,11 @@ def test_an_untrained_model_has_no_circuit_and_few_sections():
 def test_other_tasks_are_refused():
     with pytest.raises(mf.InputError, match="task of sums"):
         mf.fourier.trace_addition(tiny.loaded("gpt2"), mf.subtraction(operands=range(20)))
+
+
+def test_bad_nodes_are_explained(report):
+    nodes = report["circuit"].nodes.query("route == 'tens'")
+    too_high = nodes.assign(unit=nodes["unit"].where(nodes["site"] == "head", 10**6))
+    for bad, message in ((nodes[2:], "with some heads"), (nodes[["site"]], "takes a table"), (too_high, "neurons")):
+        with pytest.raises(mf.InputError, match=message):
+            mf.trace_edges(planted_adder.table_adder(), *TASK.pairs("tens"), bad)

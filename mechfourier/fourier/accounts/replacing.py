@@ -8,7 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import Edit, Owners, Point
+from mechfourier.core.edit import Edit
+from mechfourier.core.replacement import replacement
 from mechfourier.core.stats import rate_columns, ratio_columns, ratio_interval
 from mechfourier.core.verdicts import judged, untested
 from mechfourier.fourier.accounts.fits import Values, best_terms, fit
@@ -57,18 +58,6 @@ def contest(
     test |= _share("lead", tested, leader, rival, _MEANS) | {"means_accuracy": _kept(tested, _MEANS)["accuracy"]}
     test |= judged(tested.contests).get(leader, untested())
     return {"kept": kept, "layers": pd.DataFrame(alone), "test": pd.DataFrame([test])}, tested.notes
-
-
-def replacement(neurons: pd.DataFrame, values: Values) -> Edit:
-    """Gives these neurons, in each problem, its row of `values`."""
-    layers, units = torch.tensor(neurons.to_numpy()).T
-
-    def put(x: Tensor, point: Point, owners: Owners) -> Tensor:
-        here = layers == point.layer
-        return x.index_copy(-1, units[here].to(x.device), values[owners.examples.cpu()][:, here].to(x))
-
-    points = tuple(Point("neuron", layer) for layer in layers.unique().tolist())
-    return Edit(points, put, "last", "neurons at given values", examples=len(values))
 
 
 def _log_odds(logits: Tensor, targets: Tensor) -> Tensor:

@@ -9,14 +9,14 @@ from typing import Any
 import pandas as pd
 import torch
 
-from mechfourier.circuits.pairs import lined_up
+from mechfourier.circuits.edges import Edges, trace_edges
 from mechfourier.circuits.trace import trace
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.stats import rate_columns
-from mechfourier.core.verdicts import ROUNDS, judged
+from mechfourier.core.verdicts import ROUNDS, Contest, judged
 from mechfourier.data import Task
 from mechfourier.fourier.accounts.experiment import neuron_accounts
-from mechfourier.fourier.addition.edges import PATH, ROUTES, head_nodes, measured, neuron_nodes
+from mechfourier.fourier.addition.nodes import ROUTES, head_nodes, neuron_nodes
 from mechfourier.fourier.addition.result import AdditionCircuit
 from mechfourier.study import COMPETENT, INTACT, Numbers, Study
 
@@ -52,8 +52,8 @@ def trace_addition(
     for route in ROUTES if errors["accuracy"][0] >= COMPETENT else ():
         with _noting(notes, f"The route of the {route} was not traced."), study.reusing():
             for change in (route, *ROUTES[route].starts.values()):
-                problems, sources = (own[: pairs // 2] for own in task.pairs(change, seed=seed))
-                tests[change] = lined_up(model, problems, sources, "last", numbers, seed)
+                ours, theirs = task.pairs(change, seed=seed)
+                tests[change] = ours[: pairs // 2], theirs[: pairs // 2]
             problems, sources = (own[:pairs] for own in choosing.pairs(route, seed=seed))
             traced = partial(trace, model, problems, sources, hold_out=False, numbers=numbers, seed=seed)
             found = traced(over="heads"), traced(over="neurons", exact=0)
@@ -70,22 +70,36 @@ def trace_addition(
         with _noting(notes, f"The neurons of the {token} are not named."):
             accounts[token] = neuron_accounts(model, task, replace(there[0], circuit=union), **options)
 
-    nodes, edges, patched = {}, {}, {}
+    nodes, edges, wholes = {}, {}, {}
+    measured = partial(trace_edges, model, controls=controls, numbers=numbers, seed=seed)
     for route, token in token_of.items():
         nodes[route] = pd.concat([head_nodes(heads[route]), neuron_nodes(neurons[route], accounts.get(token))])
         with study.reusing():
-            edges[route], patched[route] = measured(route, tests, nodes[route], controls)
-    verdicts = judged({route: own.evidence.contests[PATH] for route, own in patched.items()})
+            fetched = [
+                measured(*tests[change], nodes=head_nodes(heads[route])).table.assign(start=start)
+                for start, change in ROUTES[route].starts.items()
+            ]
+            wholes[route] = measured(*tests[route], nodes=nodes[route])
+        onward = wholes[route].table.query("step > 0").replace({"end": {"answer": ROUTES[route].digit}})
+        edges[route] = pd.concat([*fetched, onward])
+    verdicts = judged({route: _contest(own) for route, own in wholes.items()})
+    tested = {route: own.test.to_dict("records")[0] | verdicts[route] for route, own in wholes.items()}
     sizes = {route: {"heads": len(heads[route].circuit), "neurons": len(neurons[route].circuit)} for route in heads}
     return AdditionCircuit(
         table=_by_route(edges),
         nodes=_by_route(nodes),
-        routes=pd.DataFrame({"route": own} | sizes[own] | patched[own].test(PATH) | verdicts[own] for own in patched),
+        routes=pd.DataFrame({"route": own} | sizes[own] | tested[own] for own in tested),
         errors=errors,
         accounts=accounts,
         provenance=study.provenance(pairs=pairs, controls=controls),
         notes=notes,
     )
+
+
+def _contest(whole: Edges) -> Contest:
+    """So that the verdicts allow for the number of routes."""
+    real, *draws = whole.draws["recovery"]
+    return Contest(real, bool(whole.test["recovery_low"][0] > 0), draws={"units": draws})
 
 
 def _by_route(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
