@@ -10,7 +10,6 @@ from mechfourier.interventions.quantization.quantized import quantized
 from mechfourier.interventions.quantization.rewiring import remembering
 from mechfourier.interventions.quantization.screen import screen
 from mechfourier.interventions.weights import zero_weights
-from mechfourier.models.backends.storage import model_type
 
 __all__ = [
     "MODULES",
@@ -18,7 +17,6 @@ __all__ = [
     "OnDirections",
     "as_format",
     "export",
-    "model_type",
     "patch_from",
     "patched",
     "quantized",

@@ -65,11 +65,19 @@ class Family:
     layers: tuple["Family", ...] = ()
 
     def at(self, layer: int | None) -> "Family":
-        """The row of one layer."""
+        """The row of one layer.
+
+        Args:
+            layer: Its number, or None for a part outside the blocks.
+        """
         return self.layers[layer] if self.layers and layer is not None else self
 
     def writers(self, site: str) -> Mapping[str, float]:
-        """The modules whose outputs add up to the site "attn" or "mlp", with their factors."""
+        """The modules whose outputs add up to a site, with their factors.
+
+        Args:
+            site: "attn" or "mlp".
+        """
         attn, mlp = self.write_norms or (self.attn_proj, self.mlp_proj)
         return self.writes[site] if self.writes else {attn if site == "attn" else mlp: 1.0}
 

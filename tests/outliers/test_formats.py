@@ -16,7 +16,7 @@ from compressed_tensors import quantization as ct
 from torchao.quantization import quantize_
 
 import mechfourier as mf
-from mechfourier.interventions import as_format, export, model_type, remembering
+from mechfourier.interventions import as_format, export, remembering
 from mechfourier.interventions.quantization import formats
 from mechfourier.models.backends import backend_of
 from tests import tiny
@@ -211,7 +211,7 @@ def exported(tool, rounding, model):
     recipe = dict.fromkeys(layer.name for layer in parts.linear_layers())
     recipe |= {layer.name: format.name for layer, format in rounding._formats(parts).items()}
     sizes = {layer.name: math.prod(layer.shape) for layer in rounding.linear_layers(model)}
-    return export(tool, recipe, model_type=model_type(parts), sizes=sizes)
+    return export(tool, recipe, model_type=parts.model_type, sizes=sizes)
 
 
 def with_torchao(plain, config):

@@ -27,6 +27,7 @@ class Format:
     """A way to store a weight matrix, and perhaps to round what it multiplies.
 
     Attributes:
+        name: What recipes and messages call it.
         weights: Rounds a matrix `[out, in]`, and returns it in at least fp32.
         inputs: Rounds each token's input, or all of them on one scale if it is also given their largest magnitude.
             None where only the weights are rounded.
@@ -47,11 +48,20 @@ class Format:
     tools: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def bits(self, shape: tuple[int, int]) -> float:
-        """The bits that it stores for each weight of a matrix `(out, in)`, scales included."""
+        """The bits that it stores for each weight, scales included.
+
+        Args:
+            shape: That of the matrix, `(out, in)`.
+        """
         return self.value_bits + self.scale_bits / (self.group or shape[1])
 
     def require_fit(self, width: int, owner: str) -> None:
-        """Refuse a width that does not fall into whole groups, as the format's own tool does."""
+        """Refuse a width that does not fall into whole groups, as the format's own tool does.
+
+        Args:
+            width: The length of a row.
+            owner: Whose rows they are, for the message.
+        """
         if self.group is not None and width % self.group:
             size = math.gcd(self.group, width)
             other = f"{self.name.split('_G')[0]}_G{size}" if _GROUPED.fullmatch(self.name) and size > 1 else None

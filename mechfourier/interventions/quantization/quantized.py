@@ -152,8 +152,8 @@ def quantized(
         bits: In place of a format, symmetric integers of 2 to 32 bits, with a scale for each output channel.
         embeddings: A format for the token embeddings, or True for that of the blocks. If this, `head` or `cache` names
             a format, and neither `format` nor `bits` is given, the blocks stay exact.
-        head: The same for the head. It is rounded by itself even if it is tied to the embeddings.
-        cache: The same for the keys, after any rotary turn, and the values; or a mapping from "keys" and "values".
+        head: A format for the head, or True. It is rounded by itself even if it is tied to the embeddings.
+        cache: A format for the keys, after any rotary turn, and the values; True; or a mapping from those two words.
         inputs: Where the format rounds inputs, "token" gives each token its own scale, and "tensor" gives all the one
             that calibration finds, clipping what lies beyond. None rounds the weights alone.
         input_bits: Round the inputs to integers of this many bits. With `bits`, they have as many, but at least 8.

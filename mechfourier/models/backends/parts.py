@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import transformers
 from accelerate.utils import align_module_device
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -62,6 +63,14 @@ class Parts(ABC):
     def name(self) -> str:
         """What messages and results call the model."""
         return str(self.model.cfg.model_name)
+
+    @property
+    def model_type(self) -> str:
+        """What Hugging Face calls its architecture, or "" if it did not come from there."""
+        if hasattr(getattr(self.model, "original_model", None), "config"):
+            return str(self.config.model_type)
+        kind = getattr(transformers, str(self.model.cfg.original_architecture), None)
+        return "" if kind is None else str(kind.config_class.model_type)
 
     @property
     def has_tokenizer(self) -> bool:

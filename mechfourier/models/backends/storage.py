@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
-import transformers
 from torch import Tensor
 
 from mechfourier.core.errors import InputError
@@ -13,20 +12,12 @@ from mechfourier.models.backends.base import Backend
 from mechfourier.models.backends.linear import LinearLayer, Lookup
 from mechfourier.models.backends.linear_modules import paths_of, walk
 from mechfourier.models.backends.linear_parameters import outer_names
-from mechfourier.models.backends.parts import Parts, unwrapped
+from mechfourier.models.backends.parts import unwrapped
 from mechfourier.models.backends.torch_internals import around_call
 
 Store = Callable[[str, Tensor], Tensor]
 """From "keys" or "values" and those vectors `[batch, pos, head, d_head]` to what is stored in their place."""
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
-
-
-def model_type(backend: Parts) -> str:
-    """What Hugging Face calls its architecture, or "" if it did not come from there."""
-    if hasattr(getattr(backend.model, "original_model", None), "config"):
-        return str(backend.config.model_type)
-    kind = getattr(transformers, str(backend.model.cfg.original_architecture), None)
-    return "" if kind is None else str(kind.config_class.model_type)
 
 
 def outer_layers(backend: Backend) -> dict[str, LinearLayer]:

@@ -13,7 +13,7 @@ import pandas as pd
 from mechfourier.core.edit import Indices, as_indices, as_list, check_below
 from mechfourier.core.errors import InputError, check_count
 from mechfourier.core.verdicts import check_controls
-from mechfourier.interventions import as_format, model_type
+from mechfourier.interventions import as_format
 from mechfourier.outliers.massive.survey import scored_pieces
 from mechfourier.outliers.quantization.cause import confirmation, roles_of
 from mechfourier.outliers.quantization.channels import ranges_of
@@ -139,7 +139,7 @@ def quantization_damage(
             agreeing=judge.measure.agreeing,
             withheld=decided.reason,
             tool=ladder.tool,
-            model_type=model_type(study.parts),
+            model_type=study.parts.model_type,
             keep=[own.name for own in study.parts.linear_layers() if own.name not in recipe],
             choosing_pieces=len(choosing),
             calibration_pieces=len(calibrating),
