@@ -72,7 +72,7 @@ PRETRAINING_PRESETS = {
         dropout=0.0,
         vocab_size=128,
         threshold=0.005,
-        replaced=0.15,  # With half of its six tokens replaced, it learns only their frequencies.
+        replaced=0.05,  # With 15% or more replaced, it learns only the frequencies.
         checkpoint_steps=300,
     ),
     "small": Pretraining(
