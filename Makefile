@@ -10,7 +10,7 @@ TEST_ENV := OMP_NUM_THREADS=$(HALF) MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMA
 INSTALL := pip install -q --no-compile
 PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick-test lint bench api notebooks
+.PHONY: demo test quick-test lint bench api notebooks results
 
 demo: .venv/.base
 	$(BIN)/mechfourier demo
@@ -35,6 +35,9 @@ bench: .venv/.base
 
 api: .venv/.base
 	$(BIN)/python docs/make_api.py
+
+results: .venv/.tagger
+	$(BIN)/python docs/make_results.py
 
 notebooks: .venv/.dev
 	$(BIN)/python notebooks/build.py
