@@ -18,7 +18,7 @@ Glossary = Mapping[str, tuple[str, str]]
 ANY_OTHER = "*"
 """The glossary's entry for columns that are named by the data, such as one for each dimension."""
 MOST_ROWS = 40
-_MOST_CHARACTERS = 240  # A sentence of advice must fit whole.
+_MOST_CHARACTERS = 300  # A finding or a sentence of advice must fit whole.
 _MOST_DECIMALS = 4
 
 

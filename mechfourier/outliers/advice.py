@@ -58,7 +58,7 @@ def _dimensions(dims: list[int]) -> str:
 
 
 def _quantization(result: QuantizationDamage) -> _Line:
-    return _Line(result.summary(), result.advice() if result.advised else "")
+    return _Line(result.finding(), result.advice()) if result.advised else _Line(result.advice())
 
 
 def _super_weights(result: SuperWeights) -> _Line:
