@@ -191,9 +191,11 @@ def _from_files(
         adapter.merge_bundled(plain)
     if device_map is None:
         vars(plain).pop("hf_device_map", None)  # It is an ordinary model on one device.
-        for weight in plain.to(place).parameters():
-            if weight.is_cpu and weight.data_ptr() % ALIGNMENT:  # Mapped from its file, where products are slower.
-                weight.data = weight.data.clone()
+        tensors = [*plain.to(place).parameters(), *plain.buffers()]
+        # Products are slower on weights that are mapped unaligned. If any stayed, so would the whole file's pages.
+        if any(own.is_cpu and own.data_ptr() % ALIGNMENT for own in tensors):
+            for own in tensors:
+                own.data = own.data.clone()
     use_eager_attention(plain)
     reference = Reference.of(plain)
     return merged(plain).eval().requires_grad_(), reference

@@ -1,8 +1,10 @@
 import copy
+import gc
 import json
 import warnings
 from contextlib import nullcontext
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -351,3 +353,14 @@ def test_a_checkpoint_keeps_its_precision_where_fp32_would_not_fit_and_is_refuse
         precision(3, dtype="float32")
     with pytest.raises(mf.InputError, match="Pass device_map='auto'"):
         precision(1)
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "memory_maps"), reason="This system does not list mapped files.")
+def test_a_checkpoint_whose_weights_are_copied_is_not_also_kept_mapped(tmp_path, monkeypatch):
+    plain, tokenizer = tiny.plain("bert")
+    plain.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    monkeypatch.setattr("mechfourier.models.loading.ALIGNMENT", 2**30)
+    model = mf.load(tmp_path, device="cpu")
+    gc.collect()
+    assert model is not None and not [own for own in psutil.Process().memory_maps() if str(tmp_path) in own.path]
