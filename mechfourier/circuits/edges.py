@@ -81,7 +81,9 @@ def trace_edges(
     heads, neurons = (nodes[nodes["site"] == site] for site in ("head", "neuron"))
     steps: dict[Any, Any] = {(0, "source", name): patches_in(pairs, "heads", own) for name, own in _by_node(heads)}
     with study.reusing():
-        patched = patch_each(pairs, steps := steps | (_onward(pairs, heads, neurons) if len(neurons) else {}), controls)
+        if len(neurons):
+            steps |= _onward(pairs, heads, neurons)
+        patched = patch_each(pairs, steps, controls)
     edges = [own for own in steps if own != _ROUTE]
     return Edges(
         table=pd.DataFrame(edges, columns=["step", "start", "end"]).join(pd.DataFrame(map(patched.recovery, edges))),
