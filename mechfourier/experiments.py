@@ -149,8 +149,11 @@ def _schemes(setup: Setup) -> Results:
 
 
 def _glue(names: Sequence[str], setup: Setup, **options: Any) -> Results:
+    from mechfourier.models.products import is_fast_at_bf16
+
     tasks = [mf.data.glue(name, setup.data).sample(_GLUE_TRAINING, _GLUE_SCORED) for name in names]
-    settings = mf.training.FineTuning(epochs=1, batch_size=16, learning_rate=5e-5, checkpoint_steps=100)
+    bf16 = is_fast_at_bf16(setup.device)
+    settings = mf.training.FineTuning(epochs=1, batch_size=16, learning_rate=5e-5, checkpoint_steps=100, bf16=bf16)
     return _finetune_and_remove(setup, tasks, setup.dims, settings=settings, **options)
 
 

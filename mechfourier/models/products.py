@@ -54,6 +54,13 @@ def prefers_onednn() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and outgrows_mkl(_processor())
 
 
+def is_fast_at_bf16(device: str | None) -> bool:
+    """Whether the device, by default a GPU if there is one, has units for bf16 products."""
+    if device != "cpu" and torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return "avx512_bf16" in _processor()
+
+
 @cache
 def _processor() -> str:
     """Its description, where torch has both products to choose from."""

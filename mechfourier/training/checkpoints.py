@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -23,7 +23,7 @@ from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.outliers.dimensions.trials import name_of_all
 from mechfourier.plots.signs import signs_over_time
 from mechfourier.study import Study
-from mechfourier.training.classifiers import FineTuning
+from mechfourier.training.classifiers import FineTuning, recorded
 from mechfourier.training.curves import over_training
 from mechfourier.training.removal import finetune_and_remove, task_digest
 from mechfourier.training.removal_table import with_scores
@@ -160,7 +160,7 @@ def emergence(
     given = None if dims is None else list(as_indices("dims", dims))
     sampling: dict[str, Any] = {"sample": sample, "max_tokens": max_tokens, "seed": seed}
     facts = {"checkpoints": [[str(entry.source), entry.revision] for entry in series], "dims": given, **sampling}
-    tuning = None if task is None else {"task": task_digest(task), **asdict(finetuning or FineTuning())}
+    tuning = None if task is None else {"task": task_digest(task), **recorded(finetuning or FineTuning())}
     settings = facts | {"texts": digest(data), "tokenizer": tokenizer, "finetuning": tuning}
     run = Run(out, settings, models=[entry.source for entry in series], tokenizer=tokenizer, force=force, device=device)
 

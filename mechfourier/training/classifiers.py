@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,8 @@ class FineTuning:
         head_seed: Give every run the same initial head. By default each run's own seed decides.
         checkpoint_steps: Save this often, to resume from.
         keep_models: Keep each fine-tuned model in the run's folder.
+        bf16: Train the whole model with bf16 products, which is faster where the hardware has them. The weights, and
+            every score, stay in fp32.
     """
 
     head_only: bool = False
@@ -54,6 +56,7 @@ class FineTuning:
     head_seed: int | None = None
     checkpoint_steps: int = 500
     keep_models: bool = False
+    bf16: bool = False
 
     def __post_init__(self) -> None:
         check_counts(self, epochs=1, batch_size=1, max_tokens=8, head_seed=0, checkpoint_steps=1)
@@ -80,6 +83,11 @@ class FineTuning:
             seed=seed,
             **options,
         )
+
+
+def recorded(settings: FineTuning) -> dict[str, Any]:
+    """As a run's record holds them. One without `bf16` is of a run in fp32."""
+    return {name: value for name, value in asdict(settings).items() if name != "bf16" or value}
 
 
 def new_classifier(name: str, revision: str | None, task: LabelledTask, seed: int) -> PreTrainedModel:
@@ -109,7 +117,7 @@ def train_classifier(
     data: Labelled | Images,
     arguments: TrainingArguments,
     removed: list[int],
-    head_only: bool,
+    settings: FineTuning,
 ) -> None:
     """Fine-tune in place, with the dimensions in `removed` held at zero throughout."""
     labels, lengths = class_ids(data.labels or (), data.classes, model.config), [0] * len(data)
@@ -134,12 +142,13 @@ def train_classifier(
             data_collator=lambda rows: batch(rows) | {"labels": labels[rows]},
             train_dataset=order,
             keep_checkpoints=_KEPT_CHECKPOINTS,
+            bf16=settings.bf16 and not settings.head_only,
         ).fit()
 
     with ExitStack() as stack:
         if removed:  # A HookedModel's hooks sit on the model's own modules, so they act on the Trainer's passes too.
             stack.enter_context(patched(HookedModel(model, family_for(model), None), zero_dims(removed)))
-        if not head_only:
+        if not settings.head_only:
             fit(model, inputs)
             return
         output = _head_layers(model)[-1]

@@ -5,7 +5,6 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -29,7 +28,7 @@ from mechfourier.outliers.dimensions.detection import find_outliers
 from mechfourier.outliers.dimensions.trials import name_of_all
 from mechfourier.outliers.dimensions.zeroing import zero_dims
 from mechfourier.study import Study
-from mechfourier.training.classifiers import FineTuning, new_classifier, train_classifier
+from mechfourier.training.classifiers import FineTuning, new_classifier, recorded, train_classifier
 from mechfourier.training.removal_scores import BEFORE, Rows, Scorer
 from mechfourier.training.removal_table import RemovalTable, over_seeds, runs_table, unlearnt
 from mechfourier.training.runs import Run, digest, file_digest
@@ -92,7 +91,7 @@ def finetune_and_remove(
     prepared = [numbered(task) for task in tasks]
 
     options = {"by_layer": by_layer, "remove_before": remove_before}
-    facts = {"model": name, "revision": revision, "dims": dims, **options, **asdict(settings)}
+    facts = {"model": name, "revision": revision, "dims": dims, **options, **recorded(settings)}
     inputs: dict[str, str | None] = {"tokenizer=": str(tokenizer)}
     for task in tasks:
         inputs[f"the metrics or split names of {task.name}"] = digest([list(task.metrics), list(task.evaluation)])
@@ -117,7 +116,7 @@ def finetune_and_remove(
         """Fine-tune and score once. With `before`, the dimensions are never there."""
         plain = new_classifier(name, revision, task, seed if settings.head_seed is None else settings.head_seed)
         arguments = settings.arguments(folder, seed, device)
-        train_classifier(plain, preprocessor, task.train, arguments, dims if before else [], settings.head_only)
+        train_classifier(plain, preprocessor, task.train, arguments, dims if before else [], settings)
         trained, found = load(plain, tokenizer=preprocessor, device=arguments.device), defaultdict[str, Rows](list)
         with patched(trained, zero_dims(dims)) if before else nullcontext():
             for split, data in task.evaluation.items():

@@ -70,11 +70,13 @@ class ResumingTrainer(Trainer):
 
     Args:
         keep_checkpoints: How many of the latest checkpoints to keep. By default, all are kept.
+        bf16: Multiply in bf16. The Trainer's own switch would leave the model and the process in that mode.
         **options: The Trainer's own arguments.
     """
 
-    def __init__(self, *, keep_checkpoints: int | None = None, **options: Any) -> None:
+    def __init__(self, *, keep_checkpoints: int | None = None, bf16: bool = False, **options: Any) -> None:
         super().__init__(callbacks=[_Checkpointing(keep_checkpoints)], **options)
+        self._bf16 = bf16
         self.model_accepts_loss_kwargs = False  # Each loss here is already a mean over its batch.
         self.remove_callback(PrinterCallback)
         if self.pop_callback(ProgressCallback):
@@ -101,8 +103,15 @@ class ResumingTrainer(Trainer):
         with self._fastest_products(inputs):
             return super().training_step(model, inputs, *args, **kwargs)
 
+    def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        with self._fastest_products(inputs):
+            return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> AbstractContextManager[Any]:
+        return torch.autocast(self.args.device.type, torch.bfloat16) if self._bf16 else nullcontext()
+
     def _fastest_products(self, inputs: dict[str, Any]) -> AbstractContextManager[Any]:
-        if not hasattr(self.model, "main_input_name"):  # A head that trains alone is too small to gain.
+        if self._bf16 or not hasattr(self.model, "main_input_name"):  # A head alone is too small to gain.
             return nullcontext()
         model, tokens = self.model, tokens_in(inputs[self.model.main_input_name])
         return fastest_products(self.args.device, model.dtype, tokens, model.config.hidden_size)

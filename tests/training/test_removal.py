@@ -1,8 +1,11 @@
 import json
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 from scipy import stats
 from sklearn.metrics import f1_score, matthews_corrcoef
@@ -63,6 +66,22 @@ def test_the_table_is_what_the_kept_models_score(folders, tmp_path):
         for path in (folders["bert"], tmp_path / "task-0-seed-0-before")
     )
     assert (base == trained).tolist() == [dim in dims for dim in range(64)]  # Removed throughout, so never trained.
+
+
+def test_bf16_is_for_the_training_alone(folders, tmp_path):
+    dtypes = set()
+
+    def note(module, _inputs, output):
+        if isinstance(module, torch.nn.Linear):
+            dtypes.add((torch.is_grad_enabled(), module.weight.dtype, output.dtype))
+
+    settings = FineTuning(epochs=6, batch_size=8, learning_rate=2e-3, bf16=True)
+    job = partial(finetune_and_remove, folders["bert"], easy_task(), tmp_path, dims=[3], seeds=0, controls=0)
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        assert job(settings=settings).table["score"][0] == 1
+    assert dtypes == {(True, torch.float32, torch.bfloat16), (False, torch.float32, torch.float32)}
+    with pytest.raises(mf.InputError, match="bf16 was True"):
+        job(settings=replace(settings, bf16=False))
 
 
 def test_a_planted_outlier_is_found_in_its_own_layer_and_an_idle_dimension_is_not(folders, tmp_path, monkeypatch):
