@@ -7,6 +7,7 @@ from itertools import accumulate, groupby, pairwise, takewhile
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from xxhash import xxh3_128_digest
 
 
 @dataclass(frozen=True)
@@ -15,15 +16,24 @@ class PrefixTree:
 
     Attributes:
         tokens: Each node's token.
+        parents: The node before each, or -1.
         depths: Each node's position in its own sequences.
         visible: `visible[i, j]` says that node j is i or one of its ancestors.
         paths: For each sequence, its nodes in order.
     """
 
     tokens: Int[Tensor, " node"]
+    parents: list[int]
     depths: Int[Tensor, " node"]
     visible: Bool[Tensor, "node node"]
     paths: list[list[int]]
+
+    def names(self) -> list[bytes]:
+        """For each node a digest of the tokens up to it, which is the same in any tree."""
+        names = {-1: b""}
+        for node, (parent, token) in enumerate(zip(self.parents, self.tokens.tolist(), strict=True)):
+            names[node] = xxh3_128_digest(names[parent] + token.to_bytes(8))
+        return list(names.values())[1:]
 
 
 def as_bias(visible: Bool[Tensor, "batch query key"], dtype: torch.dtype) -> Float[Tensor, "batch 1 query key"]:
@@ -65,4 +75,5 @@ def pack(rows: Sequence[Sequence[int]]) -> PrefixTree:
     for (parent, _), node in nodes.items():
         if parent >= 0:
             ancestry[node] |= ancestry[parent]
-    return PrefixTree(torch.tensor([token for _, token in nodes]), torch.tensor(depths), visible, paths)
+    tokens, parents = [token for _, token in nodes], [parent for parent, _ in nodes]
+    return PrefixTree(torch.tensor(tokens), parents, torch.tensor(depths), visible, paths)

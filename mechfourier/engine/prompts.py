@@ -16,7 +16,7 @@ from mechfourier.data.prefix_tree import even_runs, new_tokens
 from mechfourier.data.tokenizing import pad
 from mechfourier.engine.batch import Batch, Track
 from mechfourier.engine.dataset import Dataset
-from mechfourier.engine.reuse import keep, recalled
+from mechfourier.engine.reuse import prefix_store
 from mechfourier.engine.shortcuts import PLAIN, Plan, padded_batches, token_budget
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.prefixes import Packing, Prefixes, Rows, tree_size
@@ -231,14 +231,10 @@ class _SharedStarts:
     @cached_property
     def opened(self) -> Prefixes:
         """The prefixes, each run until the last layer has its keys and values."""
-        backend, tokens = self._prompts.backend, 0
-        if (prefixes := recalled(backend, self.key)) is not None:
-            return prefixes
+        backend = self._prompts.backend
         assert self.prefixes is not None
-        for packing in self.prefixes.openings(backend.dtype, backend.device):
+        for packing in self.prefixes.openings(backend.dtype, backend.device, prefix_store(backend)):
             layout = Layout(packing.index, packing.index + 1, torch.full_like(packing.index, SHARED))
             inputs = Pass(packing.tokens, packing.options, layout, shortcuts=True)
             read(backend, inputs, {Point("attn", backend.n_layers - 1): lambda _: None})
-            tokens += packing.tokens.numel()
-        keep(backend, self.key, self.prefixes, 2 * backend.n_layers * backend.d_model * tokens)
         return self.prefixes

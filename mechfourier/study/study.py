@@ -188,7 +188,7 @@ class Study:
         return suspended(self.parts)
 
     def reusing(self) -> AbstractContextManager[None]:
-        """Within this `with` block, sweeps of the same problems share their prefixes, intact pass and patches' sources.
+        """Within this `with` block, no prefix runs twice, and sweeps share their intact pass and patches' sources.
 
         At most 1 GB is kept. Change no weight of the model meanwhile.
         """

@@ -12,7 +12,7 @@ from PIL import Image
 
 import mechfourier as mf
 from mechfourier.data.prefix_tree import even_runs
-from mechfourier.engine import stacking
+from mechfourier.engine import reuse, stacking
 from mechfourier.engine.prompts import Prompts
 from mechfourier.engine.tally import Tally
 from mechfourier.models import families
@@ -51,6 +51,46 @@ def assert_less_work_for_the_same(model, column, analysis, **tolerance):
     fast, plain = both_ways(lambda: tokens_run(model, lambda: tables.append(analysis().table)))
     assert fast < 0.8 * plain
     assert tables[0][column].to_numpy() == pytest.approx(tables[1][column].to_numpy(), **tolerance)
+
+
+def load_inferred(name):
+    model, tokenizer = tiny.inferred(name)
+    return mf.load(model, tokenizer=tokenizer)
+
+
+def random_prompts(seed):
+    """Ragged rows of few different tokens after one start, so that any two sets of them share some prefixes."""
+    rng = np.random.default_rng(seed)
+    rows = [[9, 8, 7, 6, *rng.integers(1, 4, rng.integers(2, 7)).tolist()] for _ in range(40)]
+    return mf.Problems.from_tokens(rows, [1] * len(rows))
+
+
+@pytest.mark.parametrize(
+    "load",
+    [partial(tiny.loaded, family) for family in DECODERS]
+    + [partial(tiny.folded, "gpt2"), partial(tiny.rehooked, "gpt2")]
+    + [partial(load_inferred, name) for name in tiny.INFERRED],
+    ids=[*DECODERS, "folded", "rehooked", *tiny.INFERRED],
+)
+def test_prefixes_that_other_problems_left_change_no_answer(load, monkeypatch):
+    model = load()
+
+    def losses():
+        studies = [mf.Study(model, random_prompts(seed)) for seed in (0, 1, 0)]
+        with studies[0].reusing():
+            return torch.cat([study.weigh({}).scores["intact"].loss for study in studies])
+
+    fast, plain = both_ways(losses)
+    torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-4)
+    monkeypatch.setattr(reuse, "MOST_VALUES", 10_000)  # Some tokens are now forgotten, and the ones after them kept.
+    torch.testing.assert_close(losses(), plain, atol=1e-4, rtol=1e-4)
+
+
+def test_a_prefix_is_run_once_for_any_problems_that_have_it():
+    model, problems = tiny.loaded("llama"), random_prompts(0)
+    with mf.Study(model).reusing():
+        mf.evaluate(model, problems)
+        assert tokens_run(model, lambda: mf.evaluate(model, problems[::2])) == 20  # Their last tokens.
 
 
 @pytest.mark.parametrize("family", DECODERS)

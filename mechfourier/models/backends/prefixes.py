@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from jaxtyping import Int
@@ -36,6 +36,13 @@ class Packing:
     owner: Int[Tensor, "batch pos"]
 
 
+class Store(NamedTuple):
+    """Where keys and values outlast their batch: `keep(key, value, size)`, and `recall(key)` for that or None."""
+
+    keep: Callable[[Hashable, Any, int], None]
+    recall: Callable[[Hashable], Any]
+
+
 class Prefixes(ABC):
     """Each prompt's prefix, which a tail of its own continues. Run the `openings` first, in order.
 
@@ -56,8 +63,8 @@ class Prefixes(ABC):
     def __init__(self, model: Any, prefixes: Rows, tail_length: int, budget: int, *, reused: bool) -> None: ...
 
     @abstractmethod
-    def openings(self, dtype: torch.dtype, device: torch.device) -> Iterator[Packing]:
-        """The passes that compute the keys and values. Afterwards those never change."""
+    def openings(self, dtype: torch.dtype, device: torch.device, store: Store | None) -> Iterator[Packing]:
+        """The passes that compute the keys and values that are not in store. Afterwards those never change."""
 
     @abstractmethod
     def continued(self, tails: Rows, dtype: torch.dtype) -> Packing:
@@ -85,8 +92,31 @@ def _stacked(rows: list[Tensor], padding: int) -> Tensor:
     return pad_sequence(rows, batch_first=True, padding_value=padding)
 
 
+class _Node(NamedTuple):
+    """One token's keys and values of every layer, end to end, and an empty tensor that is like each of those parts."""
+
+    values: Tensor
+    like: list[Tensor]
+
+
 class _KeptCache(DynamicCache):
     frozen = False
+
+    def begin_with(self, nodes: list[list[_Node]]) -> None:
+        """Hold these tokens, as many for each tree."""
+        like = nodes[0][0].like
+        whole = torch.stack([node.values for own in nodes for node in own]).unflatten(0, (len(nodes), -1))
+        split = zip(whole.split([own.shape[1:].numel() for own in like], dim=2), like, strict=True)
+        parts = [x.unflatten(2, own.shape[1:]).transpose(1, 2).to(own) for x, own in split]
+        for layer, (keys, values) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+            self.update(keys, values, layer)
+
+    def last(self, count: int) -> list[list[_Node]]:
+        """The last tokens of each tree. Each has its own memory, so that it can be forgotten alone."""
+        parts = [x[:, :, -count:].detach().transpose(1, 2) for layer in self.layers for x in (layer.keys, layer.values)]
+        like = [x.new_empty(0, *x.shape[2:]) for x in parts]
+        whole = torch.cat([x.flatten(2).to(parts[0].device) for x in parts], dim=2)
+        return [[_Node(values.clone(), like) for values in tree] for tree in whole]
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if not self.frozen:
@@ -112,12 +142,36 @@ class TreePrefixes(Prefixes):
         self._cache = _KeptCache()
         self._tokens = _stacked([tree.tokens for tree in self._trees], 0)
         self._index = _stacked([tree.depths for tree in self._trees], -1)
-        self._visible = _block_diagonal([tree.visible for tree in self._trees])
+        self._visible = _block_diagonal(
+            [tree.visible for tree in self._trees]
+        )  # Its last axis is in the cache's order.
 
-    def openings(self, dtype: torch.dtype, device: torch.device) -> Iterator[Packing]:
-        options = _placing(self._index, self._visible, dtype) | {cache_argument(): self._cache, "use_cache": True}
-        yield Packing(self._tokens, options, self._index, torch.full_like(self._index, -1))
+    def openings(self, dtype: torch.dtype, device: torch.device, store: Store | None) -> Iterator[Packing]:
+        names = [dict(enumerate(tree.names())) for tree in self._trees] if store else []
+        new = self._recall(names, store) if store else torch.arange(self._index.shape[1]).expand_as(self._index)
+        if new.numel():
+            index, visible = self._index.gather(1, new), self._visible.take_along_dim(new[:, :, None], 1)
+            options = _placing(index, visible, dtype) | {cache_argument(): self._cache, "use_cache": True}
+            yield Packing(self._tokens.gather(1, new), options, index, torch.full_like(index, -1))
+        if store and new.numel():
+            for own, places, nodes in zip(names, new.tolist(), self._cache.last(new.shape[1]), strict=True):
+                for place, node in zip(places, nodes, strict=True):
+                    store.keep(own.get(place), node, len(node.values))
         self._cache.frozen = True
+
+    def _recall(self, names: list[dict[int, bytes]], store: Store) -> Int[Tensor, "tree node"]:
+        """Begin the cache with nodes that are in store, and give the others: as many for each tree, in their order."""
+        nodes = [{place: store.recall(name) for place, name in own.items()} for own in names]
+        is_new = _stacked([torch.tensor([node is None for node in own.values()]) for own in nodes], False)
+        order = is_new.argsort(dim=1, stable=True)
+        old, new = order.tensor_split([is_new.shape[1] - int(is_new.sum(1).max())], dim=1)
+        if old.numel():
+            padding = next(node for own in nodes for node in own.values() if node is not None)  # Nothing sees it.
+            rows = zip(nodes, old.tolist(), strict=True)
+            self._cache.begin_with([[own.get(place, padding) for place in places] for own, places in rows])
+        new = new.sort(1).values
+        self._visible = self._visible.take_along_dim(torch.cat([old, new], dim=1)[:, None], 2)
+        return new
 
     def continued(self, tails: Rows, dtype: torch.dtype) -> Packing:
         tokens, owner, leaf, index = _stacked(self._tail_steps(tails), -1).unbind(-1)
@@ -203,11 +257,14 @@ class PaddedPrefixes(Prefixes):
     packs = False
 
     def __init__(self, model: Any, prefixes: Rows, tail_length: int, budget: int, *, reused: bool) -> None:
-        self._config, self._prefixes = model.cfg, prefixes
+        self._config, self._prefixes = model.cfg, tuple(map(tuple, prefixes))
         self._entries: list[_KeptEntry] = []
         self._mask = torch.empty(0)
 
-    def openings(self, dtype: torch.dtype, device: torch.device) -> Iterator[Packing]:
+    def openings(self, dtype: torch.dtype, device: torch.device, store: Store | None) -> Iterator[Packing]:
+        if store and (kept := store.recall(self._prefixes)):
+            self._entries, self._mask = kept
+            return
         caches = import_module("transformer_lens.cache.key_value_cache")
         cache = caches.TransformerLensKeyValueCache.init_cache(self._config, device, 1)
         size, common = len(self._prefixes), shared_length(self._prefixes)
@@ -221,6 +278,9 @@ class PaddedPrefixes(Prefixes):
             yield _padded([prefix[common:] for prefix in self._prefixes], [common] * size, cache, owned=False)
         self._entries = [_KeptEntry(entry.past_keys, entry.past_values) for entry in cache.entries]
         self._mask = cache.previous_attention_mask
+        if store:
+            size = sum(2 * entry.keys.numel() for entry in self._entries)
+            store.keep(self._prefixes, (self._entries, self._mask), size)
 
     def continued(self, tails: Rows, dtype: torch.dtype) -> Packing:
         starts = [len(prefix) for prefix in self._prefixes]
