@@ -23,18 +23,18 @@ def best_terms(terms: Terms, values: Values, count: int) -> Int[Tensor, "neuron 
     chosen = torch.zeros(values.shape[1], 0, dtype=torch.long)
     for _ in range(count):
         left = (values - fit(terms, chosen, values))[: terms.fitted]
-        gains = torch.tensordot(left, terms.columns[: terms.fitted], dims=([0], [0])).square().sum(2)
+        gains = sum((left.T @ own[:, : terms.fitted].T).square_() for own in terms.columns.unbind(1))
         chosen = torch.cat([chosen, gains.argmax(1, keepdim=True)], dim=1)
     return chosen
 
 
 def fit(terms: Terms, chosen: Int[Tensor, "#neuron term"], values: Float[Tensor, "known neuron"]) -> Values:
     """The least squares of each neuron on its terms and a constant, at every row."""
-    design, mean = terms.columns[:, chosen].flatten(2).transpose(0, 1), values[: terms.fitted].mean(0)
-    seen = design[:, : terms.fitted]
-    inverse = torch.linalg.inv(seen.mT @ seen + _RIDGE * torch.eye(seen.shape[2]))
-    products = torch.einsum("rn,nrt->nt", values[: terms.fitted] - mean, seen)
-    return mean + torch.einsum("nrt,nt->rn", design, torch.einsum("nts,ns->nt", inverse, products))
+    design, mean = terms.columns[chosen].flatten(1, 2), values[: terms.fitted].mean(0)
+    seen = design[:, :, : terms.fitted]
+    inverse = torch.linalg.inv(seen @ seen.mT + _RIDGE * torch.eye(seen.shape[1]))
+    products = torch.einsum("nr,ntr->nt", (values[: terms.fitted] - mean).T.contiguous(), seen)
+    return mean + torch.einsum("ntr,nt->rn", design, torch.einsum("nts,ns->nt", inverse, products))
 
 
 def named(accounts: dict[str, Terms], values: Values, generator: torch.Generator) -> pd.DataFrame:
@@ -60,7 +60,7 @@ def named(accounts: dict[str, Terms], values: Values, generator: torch.Generator
 def _forms(terms: Terms, values: Values) -> Iterator[tuple[list[Label], int, Values]]:
     """The best single term, and each whole table: every neuron's label, the number of terms, and the fit."""
     single, tables = [], dict[Label, list[int]]()
-    for place in terms.columns.any(0).any(1).nonzero()[:, 0].tolist():
+    for place in terms.columns.flatten(1).any(1).nonzero()[:, 0].tolist():
         kind, of, form = terms.labels[place]
         if kind in ("wave", "range", "carry"):
             single.append(place)
@@ -68,7 +68,7 @@ def _forms(terms: Terms, values: Values) -> Iterator[tuple[list[Label], int, Val
             tables.setdefault((kind, of, form), []).append(place)
         if of in ("a", "b") and form.endswith("digit"):  # A function of a's digit plus one of b's needs no pairs.
             tables.setdefault((kind, "a and b", form), []).append(place)
-    alone = Terms([terms.labels[place] for place in single], terms.columns[:, single], terms.fitted)
+    alone = Terms([terms.labels[place] for place in single], terms.columns[single], terms.fitted)
     best = best_terms(alone, values, 1)
     yield [alone.labels[place] for place in best[:, 0]], 1, fit(alone, best, values)
     for label, places in tables.items():

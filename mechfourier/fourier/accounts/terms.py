@@ -27,7 +27,7 @@ class Terms:
     """Some functions at each pair of operands. On the `fitted` first rows, each one's columns are orthonormal."""
 
     labels: list[Label]
-    columns: Float[Tensor, "row term column"]
+    columns: Float[Tensor, "term column row"]
     fitted: int
 
 
@@ -70,4 +70,5 @@ def _orthonormal(terms: dict[Label, Tensor], fitted: int) -> Terms:
             column -= earlier * (earlier * column)[:fitted].sum(0)
         length = column[:fitted].norm(dim=0)
         column *= torch.where(length > 1e-3, 1 / length, 0)  # Such as the sine of period 2.
-    return Terms([label for label, own in terms.items() for _ in range(own.shape[1])], columns, fitted)
+    labels = [label for label, own in terms.items() for _ in range(own.shape[1])]
+    return Terms(labels, columns.permute(1, 2, 0).contiguous(), fitted)
