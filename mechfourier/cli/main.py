@@ -51,6 +51,7 @@ for job in (jobs.train, jobs.finetune, jobs.pretrain, jobs.emergence, experiment
 def main() -> None:
     warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Without a network, the hub would report every retry.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors get huge pages, if torch is not loaded yet.
     try:
         app(prog_name="mechfourier")
     except Exception as error:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 _BLOCK = 256
 _MOST_AT_ONCE = 2**24  # Fewer would spend their time reading the unembedding.
+_IN_CACHE = 2**18
 
 
 def chunks(rows: int, vocabulary: int) -> Iterator[slice]:
@@ -22,7 +23,9 @@ def loss_and_top(
     """The cross-entropy and the top token, whose 1 stays out of the sum, where it would round a tiny loss away."""
     top = top_tokens(logits)[:, None]
     best, wanted = logits.gather(1, top), logits.gather(1, targets.to(logits.device)[:, None])
-    others = (logits - best).scatter_(1, top, -torch.inf).exp_().sum(1)
+    rows = max(1, _IN_CACHE // logits.shape[1] if logits.is_cpu else len(logits))
+    parts = zip(logits.split(rows), best.split(rows), top.split(rows), strict=True)
+    others = torch.cat([(own - most).scatter_(1, place, -torch.inf).exp_().sum(1) for own, most, place in parts])
     return others.log1p() + (best - wanted)[:, 0], top[:, 0]
 
 
