@@ -205,7 +205,7 @@ EXPERIMENTS = {
     "schemes": Experiment(
         "Do outliers grow in pre-training, and does token frequency cause them?",
         _schemes,
-        60,
+        28,
         _BERT,
         data="a text file or folder of about two megabytes",
         seeds=3,
@@ -241,6 +241,6 @@ EXPERIMENTS = {
         "Which of ViT's odd gains and biases matter?", _vit, 60, _VIT, data="a folder of images", takes_dims=True
     ),
     "wav2vec2": Experiment(
-        "Has a speech model outliers?", _wav2vec2, 8, "facebook/wav2vec2-base-960h", data="a folder of audio clips"
+        "Has a speech model outliers?", _wav2vec2, 3, "facebook/wav2vec2-base-960h", data="a folder of audio clips"
     ),
 }
