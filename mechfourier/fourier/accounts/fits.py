@@ -23,7 +23,7 @@ def best_terms(terms: Terms, values: Values, count: int) -> Int[Tensor, "neuron 
     chosen = torch.zeros(values.shape[1], 0, dtype=torch.long)
     for _ in range(count):
         left = (values - fit(terms, chosen, values))[: terms.fitted]
-        gains = sum((left.T @ own[:, : terms.fitted].T).square_() for own in terms.columns.unbind(1))
+        gains = torch.stack([left.T @ own[:, : terms.fitted].T for own in terms.columns.unbind(1)]).square_().sum(0)
         chosen = torch.cat([chosen, gains.argmax(1, keepdim=True)], dim=1)
     return chosen
 
