@@ -86,6 +86,7 @@ def test_prefixes_that_other_problems_left_change_no_answer(load, monkeypatch):
     torch.testing.assert_close(losses(), plain, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.skipif(tiny.ON_VERSION_3, reason="a HookedTransformer is never packed")
 def test_a_prefix_is_run_once_for_any_problems_that_have_it():
     model, problems = tiny.loaded("llama"), random_prompts(0)
     with mf.Study(model).reusing():

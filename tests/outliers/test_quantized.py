@@ -549,18 +549,18 @@ def openings(model, shared, split, count=8):
 
 @pytest.mark.real
 @pytest.mark.parametrize(
-    ("name", "wanted"),
+    ("name", "wanted", "tolerances"),
     [
-        ("openai-community/gpt2", [4.397, 4.538, 4.413]),
-        ("HuggingFaceTB/SmolLM2-135M", [3.893, 4.895, 4.235]),
+        ("openai-community/gpt2", [4.397, 4.538, 4.413], [0.002, 0.05, 0.05]),
+        # Rounded inputs amplify the last bits: with one scale for each tensor, `slow_quantiser` gives 4.86 to 4.95.
+        ("HuggingFaceTB/SmolLM2-135M", [3.893, 4.895, 4.235], [0.002, 0.15, 0.05]),
     ],
 )
-def test_real_models_have_the_losses_that_plain_hugging_face_gives_in_int8(name, wanted, shared):
+def test_real_models_have_the_losses_that_plain_hugging_face_gives_in_int8(name, wanted, tolerances, shared):
     model = mf.load(name, device="cpu", prepend_bos=False)
 
     ranges = mf.outliers.channel_ranges(model, openings(model, shared, "valid"))
     schemes = [{"inputs": None}, {"inputs": "tensor"}, {"inputs": "token"}]
-    for options, loss in zip(schemes, wanted, strict=True):
+    for options, loss, tolerance in zip(schemes, wanted, tolerances, strict=True):
         with mf.patched(model, mf.quantized(calibration=ranges, **options)):
-            tolerance = 0.002 if options["inputs"] is None else 0.05  # Rounded inputs make the loss noisy.
             assert mf.evaluate(model, openings(model, shared, "test")).loss == pytest.approx(loss, abs=tolerance)
