@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import mechfourier as mf
 from mechfourier.core.result import readable_overview
+from mechfourier.plots.charts import error_histogram
 from mechfourier.report.saved import our_kinds
 from tests.conftest import need
 from tests.everything import HOSTILE, one_of_each
@@ -102,6 +103,11 @@ def test_saving_spares_an_earlier_file_and_loading_explains_a_wrong_one(results,
     save_file({}, path, metadata={"mechfourier_format": "99"})
     with pytest.raises(mf.InputError, match="Upgrade"):
         mf.load_result(path)
+
+
+def test_a_histogram_of_errors_counts_those_that_it_does_not_show():
+    figure = error_histogram(pd.DataFrame({"error": [0, 1, -2] * 30 + [900, None, None]}), title="Errors")
+    assert figure.layout.title.text == "Errors (and 2 with no number and 1 farther off)"
 
 
 def test_text_stays_text(results, tmp_path):

@@ -134,8 +134,10 @@ def error_histogram(table: pd.DataFrame, *, title: str, tens: bool = True) -> go
         outline = {"color": colour, "line": {"color": colour, "width": 1}}
         hover = "%{y} predictions are off by %{x}<extra></extra>"
         figure.add_bar(x=part.index, y=part.to_numpy(), name=kind, marker=outline, width=0.8, hovertemplate=hover)
-    if missing := int(table["error"].isna().sum()):
-        title += f" (and {missing:,} with no number)"
-    reach = max(5.0, 1.1 * float(table["error"].abs().quantile(0.98))) if len(counts) else 5.0
+    sizes = table["error"].abs()
+    reach = max(5.0, 1.1 * float(sizes.quantile(0.98))) if len(counts) else 5.0
+    unseen = {"with no number": sizes.isna().sum(), "farther off": (sizes > reach).sum()}
+    if others := " and ".join(f"{count:,} {kind}" for kind, count in unseen.items() if count):
+        title += f" (and {others})"
     figure.update_xaxes(title="prediction − answer", range=[-reach, reach]).update_yaxes(title="problems")
     return styled(figure.update_layout(barmode="overlay"), title)
