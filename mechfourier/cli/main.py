@@ -1,5 +1,7 @@
 """`mechfourier`."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -52,6 +54,7 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Without a network, the hub would report every retry.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors get huge pages, if torch is not loaded yet.
+    atexit.register(gc.freeze)  # Or Python would spend a second collecting the libraries' objects as it leaves.
     try:
         app(prog_name="mechfourier")
     except Exception as error:
