@@ -6,8 +6,9 @@ LOWEST := .venv-lowest/bin
 # Two workers with half the cores each. The MALLOC_ settings are explained in docs/performance.md.
 HALF := $(shell $(PYTHON) -c "import os; print(max(1, os.cpu_count() // 2))")
 TEST_ENV := OMP_NUM_THREADS=$(HALF) MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000
-# Python compiles what it imports. Compiling all the rest would double the time of the set-up.
+# Python compiles what it imports, and must be free to keep that. Compiling all the rest would double the time of the set-up.
 INSTALL := pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test quick-test lint bench api notebooks results
