@@ -3,6 +3,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
 import mechfourier as mf
 from tests import shapes
@@ -28,6 +29,12 @@ def need(condition, reason):
 def shared():
     need(SHARED.is_dir(), "needs the reference data in ../shared")
     return SHARED
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test draws the same numbers whichever tests ran before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

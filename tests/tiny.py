@@ -308,6 +308,7 @@ def toy(seed=0, **changes):
     """A model as users build one in TransformerLens: no tokenizer, and by default no norms."""
     settings = {"n_layers": 2, "d_model": 32, "d_head": 8, "n_heads": 4, "d_mlp": 48, "n_ctx": 3, "act_fn": "relu"}
     settings |= {"d_vocab": 12, "d_vocab_out": 11, "normalization_type": None, "device": "cpu"} | changes
+    torch.manual_seed(seed)  # TransformerLens draws the first weights from torch's own generator.
     if ON_VERSION_3:
         from transformer_lens import HookedTransformer, HookedTransformerConfig
 
