@@ -12,7 +12,8 @@ from mechfourier.engine.logits import loss_and_top, top_tokens
 from mechfourier.models.precision import widened
 
 if TYPE_CHECKING:
-    from mechfourier.engine.samples import SampleBatch, Samples
+    from mechfourier.engine.sample_batch import SampleBatch
+    from mechfourier.engine.samples import Samples
 
 UNLABELLED = ("divergence", "distance")
 

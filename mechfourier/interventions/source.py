@@ -21,7 +21,8 @@ from mechfourier.engine.check import Check
 from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.prompts import PromptBatch, Prompts
 from mechfourier.engine.reuse import MOST_VALUES, keep, recalled
-from mechfourier.engine.samples import SampleBatch, Samples
+from mechfourier.engine.sample_batch import SampleBatch
+from mechfourier.engine.samples import Samples
 from mechfourier.engine.scoring import INTACT, score
 from mechfourier.engine.shortcuts import PLAIN, plan_for
 from mechfourier.engine.states import Activations, read_activations, readable

@@ -18,7 +18,7 @@ from mechfourier.engine.dataset import Dataset
 from mechfourier.engine.losses import UNLABELLED
 from mechfourier.engine.predictions import Predictions, predictions_of
 from mechfourier.engine.pushes import Push, following
-from mechfourier.engine.samples import SampleBatch
+from mechfourier.engine.sample_batch import SampleBatch
 from mechfourier.engine.states import massive_among
 from mechfourier.engine.tally import Tally
 from mechfourier.models.backends.stretches import in_stretches, is_long

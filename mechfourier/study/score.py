@@ -14,7 +14,8 @@ from mechfourier.engine.answers import ProblemSet
 from mechfourier.engine.dataset import Dataset, Measures
 from mechfourier.engine.logits import top_tokens
 from mechfourier.engine.losses import units
-from mechfourier.engine.samples import SampleBatch, Samples
+from mechfourier.engine.sample_batch import SampleBatch
+from mechfourier.engine.samples import Samples
 from mechfourier.engine.scoring import INTACT, Scores, notes_on, score
 from mechfourier.plots import charts
 from mechfourier.study.metrics import Metric, observer_of

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedTokenizerBase
 
-from mechfourier.engine.samples import MASKED_SHARE
+from mechfourier.engine.sample_batch import MASKED_SHARE
 from mechfourier.training.schemes import Sequences
 from mechfourier.training.trainer import ResumingTrainer
 

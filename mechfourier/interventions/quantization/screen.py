@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from mechfourier.core.errors import InputError
 from mechfourier.engine.losses import units
-from mechfourier.engine.samples import SampleBatch, Samples
+from mechfourier.engine.sample_batch import SampleBatch
+from mechfourier.engine.samples import Samples
 from mechfourier.engine.tally import Tally
 from mechfourier.interventions.quantization.layers import never_ran
 from mechfourier.interventions.quantization.quantized import Quantized
