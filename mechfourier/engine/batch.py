@@ -25,7 +25,7 @@ from mechfourier.models.record import edits_under
 
 Name = TypeVar("Name", bound=Hashable)
 _CHECKED_ROWS = 64
-_FEWEST_LAZY_ROWS = 200
+_FEWEST_LAZY_ROWS = 64
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 _BLOCK = 256
-_MOST_AT_ONCE = 2**24  # Fewer would spend their time reading the unembedding.
+_MOST_AT_ONCE = 8_000_000  # Under 32 MiB, from which glibc maps every block afresh.
+_ENOUGH_ROWS = 128  # Fewer would spend their time reading the unembedding.
 _IN_CACHE = 2**18
 
 
 def chunks(rows: int, vocabulary: int) -> Iterator[slice]:
     """Even stretches of some rows of logits, each small enough to hold a few times over."""
-    count = max(1, min(rows, -(-rows * vocabulary // _MOST_AT_ONCE)))
+    count = max(1, -(-rows // max(_ENOUGH_ROWS, _MOST_AT_ONCE // vocabulary)))
     return (slice(rows * part // count, rows * (part + 1) // count) for part in range(count))
 
 

@@ -16,7 +16,7 @@ from mechfourier.engine import reuse, stacking
 from mechfourier.engine.prompts import Prompts
 from mechfourier.engine.tally import Tally
 from mechfourier.models import families
-from mechfourier.models.backends import backend_of, hugging_face
+from mechfourier.models.backends import backend_of, hugging_face, prefixes
 from tests import tiny
 
 DECODERS = [*tiny.DECODERS, "mistral", "phi3", "gemma3_text"]
@@ -92,6 +92,22 @@ def test_a_prefix_is_run_once_for_any_problems_that_have_it():
     with mf.Study(model).reusing():
         mf.evaluate(model, problems)
         assert tokens_run(model, lambda: mf.evaluate(model, problems[::2])) == 20  # Their last tokens.
+
+
+@pytest.mark.parametrize("family", [*DECODERS, "opt", "olmo2", "mixtral", "qwen3_moe"])
+def test_many_conditions_read_the_prefixes_without_copying_them(family, monkeypatch):
+    model, problems, copies, after = tiny.rehooked(family), random_prompts(0), [], prefixes._after
+    directions = torch.randn(9, 8, tiny.WIDTH)
+    conditions = {str(n): mf.remove_directions(own, layers=range(n % 2, 3)) for n, own in enumerate(directions)}
+
+    def counted(kept, new, axis):
+        copies.append(len(new) // len(kept))
+        return after(kept, new, axis)
+
+    monkeypatch.setattr(prefixes, "_after", counted)
+    fast, plain = both_ways(lambda: mf.sweep(model, problems, conditions, controls=0).table["loss"].to_numpy())
+    assert fast == pytest.approx(plain, rel=1e-4)
+    assert max(copies, default=1) == (9 if family in ("gptj", "gemma2") else 1)  # Their attention is never fused.
 
 
 @pytest.mark.parametrize("family", DECODERS)

@@ -341,7 +341,8 @@ def test_the_screen_never_holds_the_logits_of_a_whole_batch(monkeypatch):
     study = mf.Study(model, CALIBRATION)
     whole = screen(study, roundings)
     monkeypatch.setattr("mechfourier.models.forward._MOST_LOGITS", 1)
-    monkeypatch.setattr("mechfourier.engine.logits._MOST_AT_ONCE", 5 * study.parts.n_logits)
+    monkeypatch.setattr("mechfourier.engine.logits._MOST_AT_ONCE", 0)
+    monkeypatch.setattr("mechfourier.engine.logits._ENOUGH_ROWS", 5)
     head = study.parts.unembedding
     monkeypatch.setitem(vars(head), "forward", lambda x, usual=head.forward: rows.append(x.shape[1]) or usual(x))
     pd.testing.assert_frame_equal(screen(study, roundings), whole, rtol=1e-3)

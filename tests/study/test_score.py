@@ -263,6 +263,7 @@ def test_logits_that_are_taken_in_chunks_give_the_same_scores(family, monkeypatc
     wanted, most = list(everything()), max(sizes)
     sizes.clear()
     monkeypatch.setattr("mechfourier.engine.logits._MOST_AT_ONCE", 7 * len(model.tokenizer))
+    monkeypatch.setattr("mechfourier.engine.logits._ENOUGH_ROWS", 1)
     monkeypatch.setattr("mechfourier.models.forward._MOST_LOGITS", 1)
     monkeypatch.setattr("mechfourier.engine.batch._FEWEST_LAZY_ROWS", 1)
     assert [(predictions, numbers.expected) for predictions, numbers in everything()] == wanted

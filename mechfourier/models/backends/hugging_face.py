@@ -15,7 +15,8 @@ from mechfourier.models.backends.fusing import StandIn, only_at, tanh_gelu
 from mechfourier.models.backends.linear import LinearLayer, ModuleProduct, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers, walk
 from mechfourier.models.backends.parts import HOOK_NAMES, unwrapped, weight_of
-from mechfourier.models.backends.prefixes import Prefixes, TreePrefixes
+from mechfourier.models.backends.prefixes import KeptCache, Prefixes, TreePrefixes
+from mechfourier.models.backends.shared_attention import FEWEST_COPIES, SHARED_ATTENTION
 from mechfourier.models.backends.torch_internals import all_replaced, is_diverted, is_hooked, modules_under
 from mechfourier.models.families import (
     Family,
@@ -28,6 +29,7 @@ from mechfourier.models.families import (
 )
 from mechfourier.models.hooked import find_module
 from mechfourier.models.products import LINEARS
+from mechfourier.models.versions import cache_argument
 
 _HEADS = {
     "CausalLM": "causal",
@@ -38,6 +40,7 @@ _HEADS = {
     "CTC": "ctc",
 }
 _MODALITIES = {"input_ids": "text", "pixel_values": "image", "input_values": "audio", "input_features": "audio"}
+_ATTENTION = "_attn_implementation_internal"
 
 
 def head_of(model: Any) -> str:
@@ -143,12 +146,21 @@ class AroundHuggingFace(Backend):
         return (table[-self.context :] if self.modality == "text" else table).cpu().float()
 
     def run(self, main: Tensor, options: dict[str, Any]) -> Tensor:
-        stand_ins = []
+        stand_ins: list[tuple[Any, str, Any]] = []
         if turns_by_length(self.config) and (mask := options.get("attention_mask")) is not None:
             rotaries = [module for module in self.modules if "rope_type" in vars(module)]
             stand_ins = [(own, "forward", partial(_turn_rows_apart, own.forward, mask)) for own in rotaries]
+        if self._shares_attention(cache := options.get(cache_argument()), len(main)):
+            stand_ins += [(self.config, _ATTENTION, SHARED_ATTENTION), (cache, "is_read_directly", True)]
+            options = options | {"prefix_cache": cache}
         with all_replaced(stand_ins):
             return super().run(main, {"use_cache": False} | options if self.head == "causal" else options)
+
+    def _shares_attention(self, cache: Any, rows: int) -> bool:
+        """Whether many copies follow the same prefixes, in a listed family whose attention nothing looks into."""
+        if not isinstance(cache, KeptCache) or not cache.frozen or rows < FEWEST_COPIES * cache.trees:
+            return False
+        return family_of(self.config) is not None and getattr(self.config, _ATTENTION) == "sdpa"
 
     def prefixes(self, length: int) -> type[Prefixes] | None:
         return TreePrefixes if shares_prefixes(self.config, length, self._family) else None
@@ -159,7 +171,7 @@ class AroundHuggingFace(Backend):
             yield from self._fused_attention()
 
     def _fused_attention(self) -> Iterable[StandIn]:
-        yield StandIn(self.config, "_attn_implementation_internal", "sdpa")
+        yield StandIn(self.config, _ATTENTION, "sdpa")
 
     @cached_property
     def _unfused_gelus(self) -> list[nn.Module]:

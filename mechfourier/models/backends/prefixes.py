@@ -99,8 +99,19 @@ class _Node(NamedTuple):
     like: list[Tensor]
 
 
-class _KeptCache(DynamicCache):
-    frozen = False
+class KeptCache(DynamicCache):
+    """The prefixes' keys and values.
+
+    Attributes:
+        frozen: It is complete, so a pass's own keys and values are joined to it and not kept.
+        is_read_directly: Attention reads it in place, so nothing is joined.
+    """
+
+    frozen = is_read_directly = False
+
+    @property
+    def trees(self) -> int:
+        return len(self.layers[0].keys)
 
     def begin_with(self, nodes: list[list[_Node]]) -> None:
         """Hold these tokens, as many for each tree."""
@@ -121,6 +132,8 @@ class _KeptCache(DynamicCache):
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if not self.frozen:
             return super().update(keys, values, layer_idx, *args, **kwargs)
+        if self.is_read_directly:
+            return keys, values
         kept = self.layers[layer_idx]
         return _after(kept.keys, keys, axis=2), _after(kept.values, values, axis=2)
 
@@ -139,7 +152,7 @@ class TreePrefixes(Prefixes):
         else:  # As many tokens in each tree.
             weights = [count + tail_length for count in added]
         self._trees = [pack([prefixes[row] for row in run]) for run in even_runs(weights, size)]
-        self._cache = _KeptCache()
+        self._cache = KeptCache()
         self._tokens = _stacked([tree.tokens for tree in self._trees], 0)
         self._index = _stacked([tree.depths for tree in self._trees], -1)
         self._visible = _block_diagonal(
