@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 from pathlib import Path
@@ -17,6 +18,11 @@ def pytest_collection_modifyitems(items):
     """The files with long tests go first, so that parallel workers finish together."""
     heavy = Counter(item.path for item in items for mark in item.iter_markers() if mark.name in ("real", "slow"))
     items.sort(key=lambda item: -heavy[item.path])
+
+
+def pytest_collection_finish():
+    """The libraries' objects live to the end. Searching them for garbage would take a seventh of the tests' time."""
+    gc.freeze()
 
 
 def need(condition, reason):
