@@ -31,16 +31,22 @@ _TOLERANCE = 1e-5
 
 _IS_EXACT: dict[tuple[int, ...], bool] = {}
 
+tanh_gelu = partial(nn.functional.gelu, approximate="tanh")
+"""One kernel, where GPT-2 spells it out in eight operations."""
+
 
 def fastest_products(device: torch.device, dtype: torch.dtype, tokens: int, width: int) -> AbstractContextManager[Any]:
     """Multiply as fast as this processor can, forwards and backwards. No module or weight is touched or copied.
 
     `tokens` is how many a pass holds, and the other arguments describe the model.
     """
-    can_use = device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.enabled
+    return OneDnnProducts() if _gains(device, dtype, tokens, width) else nullcontext()
+
+
+def _gains(device: torch.device, dtype: torch.dtype, tokens: int, width: int) -> bool:
+    can_use = device.type == "cpu" and dtype == torch.float32 and bool(torch.backends.mkldnn.enabled)
     is_worth_it = tokens * width**2 >= _LEAST_WORK * torch.get_num_threads()
-    is_chosen = can_use and is_worth_it and current_options().fast and prefers_onednn()
-    return OneDnnProducts() if is_chosen else nullcontext()
+    return can_use and is_worth_it and current_options().fast and prefers_onednn()
 
 
 def tokens_in(main: Tensor) -> int:
@@ -85,12 +91,22 @@ def faster_linear(layer: Any, *, is_head: bool = False) -> Callable[[Tensor], Te
 
 
 def _linear(layer: Any, faster_for: range, x: Tensor) -> Tensor:
-    is_plain = not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-    if is_plain and x.numel() // x.shape[-1] in faster_for:
-        matrix = layer.weight if type(layer) is Conv1D else layer.weight.T
-        if (product := _by_onednn(x.reshape(-1, x.shape[-1]), matrix, layer.bias)) is not None:
-            return product.unflatten(0, x.shape[:-1])
-    return type(layer).forward(layer, x)
+    product = _layer_by_onednn(layer, x) if x.shape[:-1].numel() in faster_for else None
+    return type(layer).forward(layer, x) if product is None else product
+
+
+def linear_with_gelu(layer: Any, x: Tensor) -> Tensor | None:
+    """One of the `LINEARS` and `tanh_gelu` as one kernel, or None where that is no faster."""
+    gains = _gains(x.device, x.dtype, x.shape[:-1].numel(), x.shape[-1])
+    return _layer_by_onednn(layer, x, gelu=True) if gains else None
+
+
+def _layer_by_onednn(layer: Any, x: Tensor, *, gelu: bool = False) -> Tensor | None:
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        return None
+    matrix = layer.weight if type(layer) is Conv1D else layer.weight.T
+    product = _by_onednn(x.reshape(-1, x.shape[-1]), matrix, layer.bias, gelu=gelu)
+    return None if product is None else product.unflatten(0, x.shape[:-1])
 
 
 def outgrows_mkl(processor: str) -> bool:
@@ -114,7 +130,11 @@ class OneDnnProducts(TorchDispatchMode):
 
 
 def _by_onednn(
-    left: Float[Tensor, "row inner"], right: Float[Tensor, "inner column"], bias: Tensor | None = None
+    left: Float[Tensor, "row inner"],
+    right: Float[Tensor, "inner column"],
+    bias: Tensor | None = None,
+    *,
+    gelu: bool = False,
 ) -> Float[Tensor, "row column"] | None:
     """`left @ right + bias`, or None where the default is the better. Each shape's first row is held to the default."""
     operands = (left, right) if bias is None else (left, right, bias)
@@ -126,14 +146,15 @@ def _by_onednn(
         if len(left) < 4 * _SMALLEST_SIDE:
             return None
         right = right.contiguous() if right.stride(1) == 1 else right.T.contiguous().T
-    if _IS_EXACT.get(kind := (*right.shape, *right.stride())) is False:
+    if _IS_EXACT.get(kind := (*right.shape, *right.stride(), gelu)) is False:
         return None
     bias = None if bias is None else bias.contiguous()
-    product = torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    activation, variant = ("gelu", "tanh") if gelu else ("none", "")
+    product = torch.ops.mkldnn._linear_pointwise(left, right.T, bias, activation, [], variant)
     if kind not in _IS_EXACT:
         wanted = left[0] @ right + (0 if bias is None else bias)
         size = wanted.norm() + left[0].norm() * right.norm() / len(right) ** 0.5  # As if no terms cancelled.
-        _IS_EXACT[kind] = not (product[0] - wanted).norm() > _TOLERANCE * size
+        _IS_EXACT[kind] = not (product[0] - (tanh_gelu(wanted) if gelu else wanted)).norm() > _TOLERANCE * size
         if not _IS_EXACT[kind]:
             warn("oneDNN's products are not fp32 here, so torch's default ones are used, which is slower.")
             return None

@@ -116,6 +116,24 @@ def test_training_runs_on_onednn_and_learns_the_same(tmp_path):
 
 @needs_onednn
 @pytest.mark.usefixtures("on_onednn")
+@pytest.mark.parametrize("own_hooks", [False, True])
+def test_gelu_runs_inside_the_product_unless_an_edit_is_there(own_hooks):
+    model, texts = tiny.rehooked("gpt2") if own_hooks else tiny.loaded("gpt2"), tiny.texts(3)
+    with Operations() as run:
+        intact = read_last(model, texts)
+    if own_hooks or not tiny.ON_VERSION_3:
+        assert len(run.shapes("gelu")) == 2  # The check of the first row, and the last block.
+    halved = mf.Intervention(lambda x: x / 2, sites="neuron", positions="all")
+    for edit in (halved, mf.quantized(bits=4, inputs=None, only="c_fc")):
+        with mf.patched(model, edit):
+            ours = read_last(model, texts)
+            with mf.options(fast=False):
+                torch.testing.assert_close(ours, read_last(model, texts), atol=1e-4, rtol=1e-4)
+        assert not torch.allclose(ours, intact, atol=1e-3)
+
+
+@needs_onednn
+@pytest.mark.usefixtures("on_onednn")
 def test_a_product_that_is_not_fp32_is_given_up(monkeypatch):
     def rounding(x, weight, *_):
         return x.bfloat16().float() @ weight.T
@@ -235,7 +253,9 @@ def test_rows_are_unembedded_on_onednn_whether_or_not_they_are_put_off(monkeypat
     backend, by_onednn = backend_of(tiny.rehooked("llama")), products._by_onednn
     monkeypatch.setattr(products, "_processor", lambda: "AuthenticAMD")
     monkeypatch.setattr(products, "_WIDE_HEAD", 0)
-    monkeypatch.setattr(products, "_by_onednn", lambda rows, *more: (used.append(len(rows)), by_onednn(rows, *more))[1])
+    monkeypatch.setattr(
+        products, "_by_onednn", lambda rows, *more, **_: (used.append(len(rows)), by_onednn(rows, *more))[1]
+    )
     monkeypatch.setattr(forward, "_MOST_LOGITS", 0)
     inputs = Pass(tokens, scored=torch.ones(2, 6, dtype=torch.bool), shortcuts=True)
     with torch.no_grad():

@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
-from torch.nn.functional import gelu
 from transformer_lens.hook_points import HookPoint
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from mechfourier.models.backends.torch_internals import is_hooked
+from mechfourier.models.backends.parts import unwrapped
+from mechfourier.models.backends.torch_internals import is_hooked, is_untouched, modules_under
 from mechfourier.models.families import Family
-from mechfourier.models.products import faster_linear
-
-tanh_gelu = partial(gelu, approximate="tanh")
-"""One kernel, where GPT-2 spells it out in eight operations."""
+from mechfourier.models.products import faster_linear, linear_with_gelu
 
 
 class StandIn(NamedTuple):
@@ -79,6 +77,18 @@ def _are_views(parts: list[Any], whole: Any) -> bool:
         return False
     columns = zip(parts, whole.weight.chunk(len(parts), 1), whole.bias.chunk(len(parts)), strict=True)
     return all(part.weight.is_set_to(weight.T) and part.bias.is_set_to(bias) for part, weight, bias in columns)
+
+
+def gelu_in_product(mlp: Any) -> Iterator[StandIn]:
+    """Have GPT-2's MLP apply its GELU as it multiplies, unless something looks at the values between the two."""
+    is_standard = type(unwrapped(mlp.c_fc)) is Conv1D and type(mlp.act) is NewGELUActivation
+    if is_standard and "forward" not in vars(mlp) and all(map(is_untouched, modules_under(mlp.c_fc, mlp.act))):
+        yield StandIn(mlp, "forward", partial(_mlp_with_gelu_in_product, mlp))
+
+
+def _mlp_with_gelu_in_product(mlp: Any, x: Tensor) -> Tensor:
+    neurons = linear_with_gelu(unwrapped(mlp.c_fc), x)
+    return type(mlp).forward(mlp, x) if neurons is None else mlp.dropout(mlp.c_proj(neurons))
 
 
 def only_at(linear: nn.Module, needed: Bool[Tensor, "batch pos"]) -> StandIn:

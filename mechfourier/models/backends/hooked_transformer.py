@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mechfourier.core.edit import NORM_SITES, Point
 from mechfourier.core.errors import InputError
 from mechfourier.models.backends.base import Backend, Hook, Watched
-from mechfourier.models.backends.fusing import StandIn, tanh_gelu
+from mechfourier.models.backends.fusing import StandIn
 from mechfourier.models.backends.linear import LinearLayer, Product
 from mechfourier.models.backends.linear_parameters import (
     hugging_face_name,
@@ -21,6 +21,7 @@ from mechfourier.models.backends.linear_parameters import (
 from mechfourier.models.backends.parts import weight_of
 from mechfourier.models.backends.prefixes import PaddedPrefixes, Prefixes
 from mechfourier.models.norms import Norm
+from mechfourier.models.products import tanh_gelu
 
 
 class HookedTransformer(Backend):

@@ -11,7 +11,7 @@ from transformers.activations import NewGELUActivation
 
 from mechfourier.core.edit import Point
 from mechfourier.models.backends.base import Backend, Watched
-from mechfourier.models.backends.fusing import StandIn, only_at, tanh_gelu
+from mechfourier.models.backends.fusing import StandIn, gelu_in_product, only_at
 from mechfourier.models.backends.linear import LinearLayer, ModuleProduct, Product
 from mechfourier.models.backends.linear_modules import module_inputs, module_layers, walk
 from mechfourier.models.backends.parts import HOOK_NAMES, unwrapped, weight_of
@@ -28,7 +28,7 @@ from mechfourier.models.families import (
     unknown_family,
 )
 from mechfourier.models.hooked import find_module
-from mechfourier.models.products import LINEARS
+from mechfourier.models.products import LINEARS, tanh_gelu
 from mechfourier.models.versions import cache_argument
 
 _HEADS = {
@@ -167,6 +167,9 @@ class AroundHuggingFace(Backend):
 
     def _kernels(self) -> Iterable[StandIn]:
         yield from (StandIn(module, "forward", tanh_gelu) for module in self._unfused_gelus)
+        if self.config.model_type == "gpt2" and self._is_built_in:
+            for block in self.blocks[:-1]:  # The last gains more by being narrowed.
+                yield from gelu_in_product(unwrapped(unwrapped(block).mlp))
         if self._fuses_attention():
             yield from self._fused_attention()
 

@@ -65,6 +65,11 @@ def is_hooked(point: nn.Module) -> bool:
     return bool(point._forward_hooks or point._forward_pre_hooks or point._backward_hooks)
 
 
+def is_untouched(module: nn.Module) -> bool:
+    """Whether calling a module runs its class's `forward`, and nothing else."""
+    return not is_hooked(module) and vars(module).keys().isdisjoint(("forward", "_call_impl"))
+
+
 def modules_under(*roots: nn.Module) -> list[nn.Module]:
     """Every module once. `Module.modules` builds each one's name, which takes twenty times as long in a Bridge."""
     found: dict[nn.Module, None] = {}
