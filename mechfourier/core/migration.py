@@ -191,7 +191,7 @@ CHANGES: dict[str, Change] = {
     ),
     "RemovalTable": Change(
         retired=["p_dims", "p_push"],
-        new_columns={"chance": nan},
+        new_columns=_unmeasured("chance", "found_in"),
         rewritten={"table": _judged(), "draws": _with_what_was_removed},
     ),
     "PredictionFrequency": Change(rewritten={"means": _by_hardest_control("means", "shift")}),

@@ -69,6 +69,10 @@ class RemovalTable(Result):
         if learnt:
             tested = firsts[firsts["task"].isin(learnt) & (firsts["removed"] == everything)]
             sentences.append(removal_verdicts(tested, [f"the removal in {task}" for task in learnt]))
+            sentences += [
+                f"In {row.task} it beats them in {row.found_in} of {row.seeds} seeds."
+                for row in tested.query("0 < found_in < seeds").itertuples()
+            ]
         if len(self.worst_layers):
             worst = self.worst_layers[self.worst_layers["verdict"] == FOUND].groupby("removed", sort=False)["layer"]
             layers = {name: sorted(set(map(int, own))) for name, own in worst}

@@ -15,7 +15,7 @@ import mechfourier as mf
 from mechfourier.data.labelled_tasks import GLUE
 from mechfourier.training import FineTuning, finetune_and_remove, removal
 from mechfourier.training.classifiers import training_order
-from mechfourier.training.removal_table import over_seeds, runs_table
+from mechfourier.training.removal_table import RemovalTable, over_seeds, runs_table
 from mechfourier.training.task_metrics import by_chance, metric_of, resampled
 from mechfourier.training.task_preparation import shortened
 from tests import tiny
@@ -113,6 +113,9 @@ def test_a_finding_has_to_hold_in_every_seed():
     ]
     table = over_seeds(runs_table(rows))[["score", "found_in", "q_value", "verdict"]]
     assert table.to_numpy().tolist() == [[0.5, 2, 0.05, "found"], [0.5, 1, 0.5, "not found"]]
+    runs = runs_table(rows).replace({"removed": {"a": "none", "b": "7"}})
+    summary = RemovalTable(table=over_seeds(runs), runs=runs, provenance={"dims": [7]}).summary()
+    assert summary.endswith("is not shown to beat random dimensions and pushes. In t it beats them in 1 of 2 seeds.")
 
 
 @pytest.mark.parametrize("classes", [2, 4])
