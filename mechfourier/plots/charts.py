@@ -23,6 +23,7 @@ __all__ = [
     "series",
 ]
 
+_INTACT = "#444444"
 _NAMED_LEGENDS = ("removed", "method", "dim", "modulus")
 _DEFAULTS: dict[str, dict[str, object]] = {
     "line": {"markers": True, "render_mode": "svg"},
@@ -92,8 +93,9 @@ def chart(
 
 
 def _colours(names: Iterable[str]) -> dict[str, str]:
+    """The intact model has its own, so that a removal keeps its colour in a chart without it."""
     greys, others = cycle([CONTROL, "#CFCFCF"]), cycle(COLOURS)
-    return {name: next(greys if name.startswith("random") else others) for name in names}
+    return {name: _INTACT if name == "none" else next(greys if name.startswith("random") else others) for name in names}
 
 
 def series(table: pd.DataFrame, columns: Mapping[str, str], value: str) -> pd.DataFrame:

@@ -116,7 +116,7 @@ class RemovalTable(Result):
         table = table.assign(panel=table["task"] + " " + table["split"])
         return charts.chart(
             "line", table, "layer", "score", color="removed", facet="panel", title="Removal from one layer"
-        )
+        ).update_yaxes(tickformat=".0%")
 
 
 def _percent(score: float, spread: float = np.nan) -> str:

@@ -99,6 +99,8 @@ def test_a_planted_outlier_is_found_in_its_own_layer_and_an_idle_dimension_is_no
     assert worst[["layer", "verdict"]].to_numpy().tolist() == [[1, "found"]] * 2
     assert set(found.table.dropna(subset="layer")["examples"]) == {16}
     assert found.overview()["found"].tolist() == ["17, together"]
+    bars = {bar.name: bar.marker.color for bar in found.figure().data}
+    assert all(line.line.color == bars[line.name] for line in found.layer_figure().data)
     assert found.summary().endswith("for 17 in layer 1 and them all in layer 1.")
     assert found.summary().startswith("custom was not learnt")  # One answer to everything does as well.
 
