@@ -1,6 +1,6 @@
 """Runs the commands behind results.md, and writes their figures and verdicts into its tables: `make results`.
 
-A table's row is known by its first cell. Rows that need training are not touched.
+A table's row is known by its first cell. The commands that train take hours, and run only if named.
 """
 
 import argparse
@@ -9,14 +9,14 @@ import subprocess
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from measuring import cost_rows, fourier_rows, outlier_rows, runs
+from measuring import cost_rows, fourier_rows, outlier_rows, runs, training_rows
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/results.md"
 
 
 def row_functions() -> Iterator[Callable]:
-    for module in (cost_rows, fourier_rows, outlier_rows):
+    for module in (cost_rows, fourier_rows, outlier_rows, training_rows):
         for name, function in inspect.getmembers(module, inspect.isfunction):
             if function.__module__ == module.__name__ and not name.startswith("_"):
                 yield function
@@ -45,7 +45,9 @@ def with_rows(page: str, rows: Iterable[tuple[str, ...]]) -> str:
 def main() -> None:
     version = subprocess.check_output(["git", "rev-parse", "--short", "HEAD:mechfourier"], cwd=ROOT, text=True).strip()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="*", choices=runs.COMMANDS, default=runs.COMMANDS, help="Run only these.")
+    parser.add_argument(
+        "--only", nargs="*", choices=runs.COMMANDS, default=runs.WITHOUT_TRAINING, help="Run only these."
+    )
     parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="Holds data/ and models/.")
     parser.add_argument("--out", type=Path, default=ROOT / "out/results" / version, help="Finished runs are kept here.")
     options = parser.parse_args()

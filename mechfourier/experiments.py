@@ -196,9 +196,9 @@ EXPERIMENTS = {
         "Do pre-trained number embeddings teach a small model to add?", _embeddings, 15, _GPT2, seeds=3
     ),
     "short-format": Experiment(
-        "Does the format a,b+ give the same Fourier features?", _short_format, 40, _GPT2, seeds=1
+        "Does the format a,b+ give the same Fourier features?", _short_format, 12, _GPT2, seeds=1
     ),
-    "multiplication": Experiment("Does multiplication use them too?", _multiplication, 6, _GPT2, seeds=3),
+    "multiplication": Experiment("Does multiplication use them too?", _multiplication, 3, _GPT2, seeds=3),
     "few-shot": Experiment(
         "Are an untuned model's errors multiples of 10?", _few_shot, 3, "HuggingFaceTB/SmolLM2-360M"
     ),
@@ -213,7 +213,7 @@ EXPERIMENTS = {
     "mnli": Experiment(
         "Does an encoder that is fine-tuned on MNLI still need its outliers, and in which layers?",
         partial(_glue, ["MNLI"], by_layer=_LAYER_EXAMPLES),
-        190,
+        68,
         _BERT,
         data="GLUE's folder",
         seeds=3,
@@ -222,7 +222,7 @@ EXPERIMENTS = {
     "glue": Experiment(
         "Does it on SST-2, CoLA and MRPC?",
         partial(_glue, ["SST-2", "CoLA", "MRPC"]),
-        80,
+        29,
         _BERT,
         data="GLUE's folder",
         seeds=1,
@@ -231,14 +231,14 @@ EXPERIMENTS = {
     "cifar": Experiment(
         "Does an image classifier need them?",
         _cifar,
-        65,
+        37,
         _VIT,
         data="a folder with train and test folders of images",
         seeds=1,
         takes_dims=True,
     ),
     "vit": Experiment(
-        "Which of ViT's odd gains and biases matter?", _vit, 60, _VIT, data="a folder of images", takes_dims=True
+        "Which of ViT's odd gains and biases matter?", _vit, 47, _VIT, data="a folder of images", takes_dims=True
     ),
     "wav2vec2": Experiment(
         "Has a speech model outliers?", _wav2vec2, 3, "facebook/wav2vec2-base-960h", data="a folder of audio clips"

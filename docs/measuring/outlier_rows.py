@@ -22,7 +22,7 @@ def _together(damage):
     intact, row = damage.table.iloc[0], damage.table.query("method == 'zero' and removed == 'together'").iloc[0]
     draws = damage.draws.groupby("control")["damage"].mean()
     here = (
-        f"{intact['loss']:.2f} rises by {estimate(row, 'damage', '.2f')}; random dimensions add {draws['dims']:.2f} "
+        f"{intact['loss']:.2f} rises by {estimate(row, 'damage', '.2f')}; random dimensions add {draws['dims']:z.2f} "
         f"and pushes {draws['push']:.2f}: {tested(row)}"
     )
     return here, row["loss"] / intact["loss"], is_found(row)
@@ -92,7 +92,8 @@ def speech(wav2vec2):
 def vision(vit):
     here, _, is_beyond_controls = _together(vit["removal"])
     alone = vit["removal"].table.query("removed in ('759', '187')")
-    yield "ViT has two", here, agreement(is_beyond_controls, (alone["verdict"] == "found").all())
+    here += f". Found alone: {', '.join(alone.loc[is_found(alone), 'removed']) or 'neither'}"
+    yield "ViT has two", here, agreement(is_beyond_controls, is_found(alone).all())
 
 
 def refits(bert, gpt2_refit):

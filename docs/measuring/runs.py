@@ -1,4 +1,4 @@
-"""The commands behind every figure of the results page that needs no training."""
+"""The commands behind the figures of the results page."""
 
 import shlex
 import time
@@ -12,7 +12,7 @@ PROTEINS = "--data {data}/proteins/uniprot200.fasta --max-tokens 256"
 MASSIVE = "--data {out}/long-lines.txt --only massive,sinks,super_weights"
 OPERANDS = "--only embeddings,operand_spectrum,probes,helix"
 
-COMMANDS = {
+WITHOUT_TRAINING = {
     "bert": (
         f"outliers google-bert/bert-base-uncased {WIKITEXT} "
         "--counts {data}/word_counts/bert-base-uncased_wiki_word_counts.json --only outliers,damage,layer_damage,"
@@ -49,6 +49,15 @@ COMMANDS = {
     "wav2vec2": "experiment wav2vec2 --data {data}/librispeech",
     "vit": "experiment vit --data {data}/imagenet200 --dims 759,187",
 }
+WITH_TRAINING = {
+    "mnli": "experiment mnli --data {data}/glue --dims 308,381",
+    "glue": "experiment glue --data {data}/glue --dims 308,381",
+    "cifar100": "experiment cifar --data {data}/cifar100 --dims 759,187",
+    "cifar10": "experiment cifar --data {data}/cifar10 --dims 759,187",
+    "short-format": "experiment short-format --seed 1",
+    "multiplication": "experiment multiplication --seed 1",
+}
+COMMANDS = WITHOUT_TRAINING | WITH_TRAINING
 _COST = "cpu-seconds.txt"
 
 
@@ -56,7 +65,8 @@ class Run(dict):
     """A finished command's results by name, and the CPU seconds that it took."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__({path.stem: mf.load_result(path) for path in folder.glob("*.safetensors")})
+        results = folder / "results" if folder.name in WITH_TRAINING else folder
+        super().__init__({path.stem: mf.load_result(path) for path in results.glob("*.safetensors")})
         self.seconds = float((folder / _COST).read_text())
 
 
