@@ -3,6 +3,7 @@
 from .cells import agreement, estimate, is_found, tested
 
 MOST_NAMED = 4
+PAPER_LAYERS = {"381": range(3, 6), "308": range(9, 11)}
 
 
 def _outliers(result) -> str:
@@ -36,7 +37,8 @@ def bert_damage(bert):
     worst = bert["layer_damage"].tested.set_index("removed")
     early, late = worst.loc["381"], worst.loc["308"]
     here = f"381 in layer {early['layer']}: {tested(early)}; 308 in {late['layer']}: {tested(late)}"
-    yield "Each matters in its own layers", here, agreement(3 <= early["layer"] <= 5, 9 <= late["layer"] <= 10)
+    as_in_paper = (worst.loc[dim, "layer"] in layers for dim, layers in PAPER_LAYERS.items())
+    yield "Each matters in its own layers", here, agreement(*as_in_paper)
 
 
 def bert_predictions(bert):

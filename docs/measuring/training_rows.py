@@ -2,10 +2,10 @@
 
 from .cells import agreement, estimate, is_found, peak_periods, periods, share, tested
 from .fourier_rows import PAPER_PERIODS
+from .outlier_rows import PAPER_LAYERS
 
 SCORES = ["score", "change", "change_low", "change_high"]
 GLUE_TASKS = ("SST-2", "CoLA", "MRPC")
-PAPER_LAYERS = {"381": range(3, 6), "308": range(9, 11)}
 
 
 def _in_points(run, task: str | None = None):

@@ -254,7 +254,7 @@ def test_rows_are_unembedded_on_onednn_whether_or_not_they_are_put_off(monkeypat
     monkeypatch.setattr(products, "_processor", lambda: "AuthenticAMD")
     monkeypatch.setattr(products, "_WIDE_HEAD", 0)
     monkeypatch.setattr(
-        products, "_by_onednn", lambda rows, *more, **_: (used.append(len(rows)), by_onednn(rows, *more))[1]
+        products, "_by_onednn", lambda rows, *more, **how: (used.append(len(rows)), by_onednn(rows, *more, **how))[1]
     )
     monkeypatch.setattr(forward, "_MOST_LOGITS", 0)
     inputs = Pass(tokens, scored=torch.ones(2, 6, dtype=torch.bool), shortcuts=True)

@@ -48,6 +48,7 @@ def test_berts_outliers_and_pushes_do_far_more_harm_than_random_dimensions(bert,
     found = mf.outliers.dim_damage(bert, paragraphs[:6], [308, 381], controls=3, test_each=False)
     damage = found.draws.groupby("control")["damage"].mean()
     assert 10 * abs(damage["dims"]) < min(damage["push"], damage["real"])
+    assert damage["dims"] < damage["push"] < damage["real"]  # The mean of these three pushes, which is no verdict.
 
 
 def test_berts_correlations(bert, paragraphs, shared):
