@@ -134,6 +134,23 @@ def test_gelu_runs_inside_the_product_unless_an_edit_is_there(own_hooks):
 
 @needs_onednn
 @pytest.mark.usefixtures("on_onednn")
+@pytest.mark.skipif(tiny.ON_VERSION_3, reason="a HookedTransformer holds none of GPT-2's modules")
+@pytest.mark.parametrize("kind", ["subclass", "another module"])
+def test_an_mlp_that_the_user_put_in_is_the_one_that_runs(kind):
+    plain, tokenizer = tiny.plain("gpt2")
+    model, texts = mf.load(plain, tokenizer=tokenizer), tiny.texts(3)
+    mlp = unwrapped(model.blocks[0].mlp)
+    if kind == "subclass":
+        mlp.__class__ = type("Silent", (type(mlp),), {"forward": lambda _, x: 0 * x})
+    else:
+        model.blocks[0].mlp.set_original_component(torch.nn.Identity())
+    with mf.options(fast=False):
+        wanted = read_last(model, texts)
+    torch.testing.assert_close(read_last(model, texts), wanted, atol=1e-4, rtol=1e-4)
+
+
+@needs_onednn
+@pytest.mark.usefixtures("on_onednn")
 def test_a_product_that_is_not_fp32_is_given_up(monkeypatch):
     def rounding(x, weight, *_):
         return x.bfloat16().float() @ weight.T

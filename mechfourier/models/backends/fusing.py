@@ -81,8 +81,10 @@ def _are_views(parts: list[Any], whole: Any) -> bool:
 
 def gelu_in_product(mlp: Any) -> Iterator[StandIn]:
     """Have GPT-2's MLP apply its GELU as it multiplies, unless something looks at the values between the two."""
+    if type(mlp).__name__ != "GPT2MLP" or "forward" in vars(mlp):  # The user has put in their own.
+        return
     is_standard = type(unwrapped(mlp.c_fc)) is Conv1D and type(mlp.act) is NewGELUActivation
-    if is_standard and "forward" not in vars(mlp) and all(map(is_untouched, modules_under(mlp.c_fc, mlp.act))):
+    if is_standard and all(map(is_untouched, modules_under(mlp.c_fc, mlp.act))):
         yield StandIn(mlp, "forward", partial(_mlp_with_gelu_in_product, mlp))
 
 
