@@ -125,18 +125,21 @@ class Edit:
         return self.examples is not None or self.source is not None
 
 
+IsActive = Callable[[], bool]
+
+
 @dataclass(frozen=True, eq=False)
 class Rewiring:
-    """A change to the model's own layers, such as rounding their weights, for as long as `applied()` is open.
+    """A change to the model's own layers, such as rounding their weights, for as long as `applied` is open.
 
-    It must treat each token by itself, and do nothing while it is off the model's record, which is how `suspended`
-    reaches it. It acts on a whole pass, so no other condition is stacked beside it.
+    It must treat each token by itself. It acts on a whole pass, so no other condition is stacked beside it.
 
     Attributes:
+        applied: Is given a function that says whether to act, which is how `suspended` reaches it.
         first_layer: No block before this one is changed.
     """
 
-    applied: Callable[[], AbstractContextManager[Any]]
+    applied: Callable[[IsActive], AbstractContextManager[Any]]
     label: str
     first_layer: int = 0
 

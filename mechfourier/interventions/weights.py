@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mechfourier.core.edit import Change, Point, Rewiring, as_indices, as_list, check_below
+from mechfourier.core.edit import Change, IsActive, Point, Rewiring, as_indices, as_list, check_below
 from mechfourier.core.errors import InputError
 from mechfourier.core.fingerprint import abridged
 from mechfourier.interventions.controls import Controls, Draws
 from mechfourier.interventions.intervention import Intervention
 from mechfourier.models.backends import Backend
 from mechfourier.models.backends.linear import Multiply
-from mechfourier.models.record import record_of
 
 Entry = tuple[int, int, int]
 
@@ -37,22 +36,21 @@ class ZeroWeights(Intervention):
 
     def bind(self, backend: Backend) -> Rewiring:
         backend.require_unfolded("Removing weights")
-        layers, record = backend.layers(self.layers), record_of(backend.model)
+        layers = backend.layers(self.layers)
         places = {layer: self._places_in(backend, layer) for layer in layers}
 
-        def without_them(layer: int, x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
-            is_active = rewiring in record.changes
-            return multiply(x, weight.index_put(places[layer], weight.new_zeros(())) if is_active else weight)
+        def without_them(is_active: IsActive, layer: int, x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
+            return multiply(x, weight.index_put(places[layer], weight.new_zeros(())) if is_active() else weight)
 
         @contextmanager
-        def applied() -> Iterator[None]:
+        def applied(is_active: IsActive) -> Iterator[None]:
             with ExitStack() as stack:
                 for layer in layers:
-                    stack.enter_context(backend.product(Point("neuron", layer)).through(partial(without_them, layer)))
+                    product = backend.product(Point("neuron", layer))
+                    stack.enter_context(product.through(partial(without_them, is_active, layer)))
                 yield
 
-        rewiring = Rewiring(applied, repr(self), min(layers))
-        return rewiring
+        return Rewiring(applied, repr(self), min(layers))
 
     def controls(self, backend: Backend, bound: Any, draws: Draws) -> Controls:
         layers = tuple(layer for layer, _, _ in self.entries)

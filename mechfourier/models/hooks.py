@@ -58,12 +58,15 @@ def attached(backend: Backend, changes: Iterable[Change]) -> Iterator[None]:
             return record.running.layout_for(x)
         return record.seen or unpadded(x)
 
+    def is_on_record(change: Change) -> bool:
+        return change in record.changes
+
     with ExitStack() as stack:
         for change in changes:
             record.changes.append(change)
             stack.callback(record.changes.remove, change)
             if isinstance(change, Rewiring):
-                stack.enter_context(change.applied())
+                stack.enter_context(change.applied(partial(is_on_record, change)))
                 continue
             for point in change.points:
                 stack.enter_context(tapped(backend, backend.tap(point), partial(apply_edit, change, point, layout_for)))

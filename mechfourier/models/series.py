@@ -13,6 +13,8 @@ from mechfourier.data.run_record import checkpoints_in
 from mechfourier.models.loading import load
 
 Value = TypeVar("Value")
+_SMALL = 2**22
+"""Bytes of weights that can wait for Python's own collection, since forcing one takes longer than their analysis."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,12 @@ class Entry:
         """
         if hasattr(self.source, "hook_dict"):
             return function(self.source)
-        try:
-            return function(load(self.source, revision=self.revision, device=device, tokenizer=tokenizer))
-        finally:
+        model = load(self.source, revision=self.revision, device=device, tokenizer=tokenizer)
+        value, size = function(model), sum(weight.nbytes for weight in model.parameters())
+        del model
+        if size > _SMALL:
             gc.collect()  # Hooked models hold cycles, so they would otherwise pile up.
+        return value
 
 
 def as_series(models: Any, revisions: Iterable[str] | None = None) -> list[Entry]:

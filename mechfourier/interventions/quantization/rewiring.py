@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mechfourier.core.edit import Rewiring
+from mechfourier.core.edit import IsActive, Rewiring
 from mechfourier.core.errors import MechFourierError
 from mechfourier.interventions.quantization.formats import Format, as_format
 from mechfourier.interventions.quantization.layers import never_ran
@@ -99,9 +99,15 @@ def rounding(
         due[block][attention] = f"the key-value cache of layer {block}"
 
     def round_product(
-        product: Product, rounder: Rounder, held: _Held | None, x: Tensor, weight: Tensor, multiply: Multiply
+        is_active: IsActive,
+        product: Product,
+        rounder: Rounder,
+        held: _Held | None,
+        x: Tensor,
+        weight: Tensor,
+        multiply: Multiply,
     ) -> Tensor:
-        if rewiring not in record.changes:
+        if not is_active():
             return multiply(x, weight)
         has_run.add(product)
         is_step = x.shape[-2 if x.is_floating_point() else -1] <= weight.shape[:-2].numel()  # One row an expert.
@@ -110,33 +116,32 @@ def rounding(
             output = multiply(rounder.inputs(x), rounded)
         return _without_gradient(output, x, weight)
 
-    def round_stored(attention: Any, kind: str, x: Tensor) -> Tensor:
+    def round_stored(is_active: IsActive, attention: Any, kind: str, x: Tensor) -> Tensor:
         has_run.add(attention)
-        if rewiring not in record.changes or kind not in cache:
+        if not is_active() or kind not in cache:
             return x
         rows = x.detach().flatten(2).flatten(0, 1)  # A token's heads make one row, as in llama.cpp.
         cache[kind].require_fit(rows.shape[1], f"the {kind}")
         return _without_gradient(cache[kind].weights(rows).to(x.dtype).reshape(x.shape), x)
 
-    def check_block(block: int, _output: Any) -> None:
+    def check_block(is_active: IsActive, block: int, _output: Any) -> None:
         for part, name in due[block].items():
-            if rewiring in record.changes and part not in has_run:
+            if is_active() and part not in has_run:
                 raise never_ran(name)
             has_run.discard(part)
 
     @contextmanager
-    def applied() -> Iterator[None]:
+    def applied(is_active: IsActive) -> Iterator[None]:
         holds = record.running is None and _has_room(backend)
         with ExitStack() as stack:
             for rounder in rounders:
                 for product in rounder.layer.products:
                     held = _Held(partial(rounder.weights, product=product)) if holds else None
-                    stack.enter_context(product.through(partial(round_product, product, rounder, held)))
+                    stack.enter_context(product.through(partial(round_product, is_active, product, rounder, held)))
             for attention in attentions:
-                stack.enter_context(through_cache(backend, attention, partial(round_stored, attention)))
+                stack.enter_context(through_cache(backend, attention, partial(round_stored, is_active, attention)))
             for block in due.keys() & range(backend.n_layers):
-                stack.enter_context(tapped(backend, backend.blocks[block], partial(check_block, block)))
+                stack.enter_context(tapped(backend, backend.blocks[block], partial(check_block, is_active, block)))
             yield
 
-    rewiring = Rewiring(applied, label, min(max(min(due, default=0), 0), backend.n_layers - 1))
-    return rewiring
+    return Rewiring(applied, label, min(max(min(due, default=0), 0), backend.n_layers - 1))
