@@ -11,15 +11,22 @@ INSTALL := pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick-test lint bench api notebooks results
+.PHONY: demo test test-highest test-lowest quick-test lint bench api notebooks results
 
 demo: .venv/.base
 	$(BIN)/mechfourier demo
 
 test:
 	$(MAKE) -j 2 .venv-lowest/.ready lint .venv/.tagger
-	$(TEST_ENV) $(LOWEST)/$(PYTEST) -m "(not real and not slow) or both_versions"
+	$(MAKE) -j 2 test-highest test-lowest
+
+test-highest: .venv/.tagger
 	$(TEST_ENV) $(BIN)/$(PYTEST)
+
+# One worker, beside the other two. Its report comes in one piece.
+test-lowest: .venv-lowest/.ready
+	report=$$($(TEST_ENV) $(LOWEST)/pytest -q -m "(not real and not slow) or both_versions" 2>&1); \
+	status=$$?; printf '\nOn the lowest versions:\n%s\n' "$$report"; exit $$status
 
 quick-test: .venv/.dev
 	$(TEST_ENV) $(BIN)/$(PYTEST) -m "not real and not slow"

@@ -20,11 +20,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: -heavy[item.path])
 
 
-def pytest_collection_finish():
-    """The libraries' objects live to the end. Searching them for garbage would take a seventh of the tests' time."""
-    gc.freeze()
-
-
 def need(condition, reason):
     """Skip without something optional. CI has everything, so there it is a failure."""
     if not condition:
@@ -35,6 +30,19 @@ def need(condition, reason):
 def shared():
     need(SHARED.is_dir(), "needs the reference data in ../shared")
     return SHARED
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _survivors_set_aside():
+    """The libraries and the cached models live to the end. Searching them for garbage takes a fifth of the time."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _real_models_freed(request):
+    if request.node.get_closest_marker("real"):
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

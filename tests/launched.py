@@ -1,9 +1,12 @@
 """What test_launch.py runs on two processes. Its arguments are a folder and the stages to run in it."""
 
 import os
+import shutil
 import signal
 import sys
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from PIL import Image
@@ -76,24 +79,29 @@ def job(name, models, out):
     )
 
 
-def die_at_step_6():
+def at_step_6(act):
     original = Trainer.training_step
 
     def training_step(self, *args, **kwargs):
-        if self.state.global_step == 6:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if act and self.state.global_step == 6:
+            act()
         return original(self, *args, **kwargs)
 
-    Trainer.training_step = training_step
+    return patch.object(Trainer, "training_step", training_step)
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
+    copy_run = partial(shutil.copytree, folder / "pretrain-whole", folder / "pretrain-killed")
+    # A launch can be killed only once, so the other job is copied as a kill would leave it.
+    halfway = {
+        "pretrain:whole": copy_run if RANK == "0" else None,
+        "finetune:killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    }
     for stage in sys.argv[2:]:
         name, _, copy = stage.partition(":")
-        if name == "die":
-            die_at_step_6()
-            continue
-        results = analyses() if name == "analyses" else {stage: job(name, folder, folder / f"{name}-{copy}")}
+        out = folder / f"{name}-{'whole' if copy == 'whole' else 'killed'}"
+        with at_step_6(halfway.get(stage)):
+            results = analyses() if name == "analyses" else {stage: job(name, folder, out)}
         for key, result in results.items():
             result.save(folder / f"{key.replace(':', '-')}.{RANK}")

@@ -17,28 +17,27 @@ def _is_shape(hint):
 
 
 def _check(name, value, hint):
-    if hasattr(hint, "__origin__") or not _is_shape(hint):
-        return
-    if not isinstance(value, hint):
+    if hint and not isinstance(value, hint):
         raise TypeError(f"{name} is not {hint}")
 
 
-def _has_shapes(thing):
-    return any(map(_is_shape, getattr(thing, "__annotations__", {}).values()))
+def _shapes_of(thing):
+    hints = getattr(thing, "__annotations__", {})
+    return {name: hint for name, hint in hints.items() if _is_shape(hint) and not hasattr(hint, "__origin__")}
 
 
 def checked(function):
-    signature = inspect.signature(function)
+    signature, shapes = inspect.signature(function), _shapes_of(function)
 
     @wraps(function)
     def wrapper(*args, **kwargs):
         for name, value in signature.bind(*args, **kwargs).arguments.items():
-            _check(name, value, signature.parameters[name].annotation)
+            _check(name, value, shapes.get(name))
         result = function(*args, **kwargs)
-        _check("the result", result, signature.return_annotation)
+        _check("the result", result, shapes.get("return"))
         return result
 
-    return wrapper if _has_shapes(function) else function
+    return wrapper if shapes else function
 
 
 def make_cheap():
@@ -49,4 +48,4 @@ def make_cheap():
         import_module(name)
     # The hook wraps every function, whether or not it names a shape.
     wrap = jaxtyping.jaxtyped
-    jaxtyping.jaxtyped = lambda **options: lambda thing: wrap(thing, **options) if _has_shapes(thing) else thing
+    jaxtyping.jaxtyped = lambda **options: lambda thing: wrap(thing, **options) if _shapes_of(thing) else thing

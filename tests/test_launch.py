@@ -30,24 +30,16 @@ def launch(folder, *stages):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """After three launches: two are killed halfway through a job, and each is resumed by the next."""
+    """After two launches. The first leaves two jobs halfway, and the second resumes them."""
     folder = tmp_path_factory.mktemp("launch")
     for family in ("gpt2", "bert"):
         for part in tiny.plain(family):
             part.save_pretrained(folder / family)
-    for stages, checkpoint in (
-        (
-            ["analyses", "train:whole", "finetune:whole", "pretrain:whole", "die", "finetune:killed"],
-            "finetune-killed/task-0-seed-0",
-        ),
-        (["finetune:killed", "die", "pretrain:killed"], "pretrain-killed/SENTENCE_FREQ"),
-    ):
-        killed = launch(folder, *stages)
-        assert killed.returncode != 0
-        assert [path.name for path in (folder / checkpoint).glob("checkpoint-*")] == ["checkpoint-4"], killed.stderr[
-            -4000:
-        ]
-    finished = launch(folder, "pretrain:killed")
+    killed = launch(folder, "analyses", "train:whole", "finetune:whole", "pretrain:whole", "finetune:killed")
+    assert killed.returncode != 0
+    for part in ("finetune-killed/task-0-seed-0", "pretrain-killed/SENTENCE_FREQ"):
+        assert [path.name for path in (folder / part).glob("checkpoint-*")] == ["checkpoint-4"], killed.stderr[-4000:]
+    finished = launch(folder, "finetune:resumed", "pretrain:resumed")
     assert finished.returncode == 0, finished.stderr[-4000:]
     return folder
 
@@ -62,8 +54,8 @@ def test_analyses_merge_to_the_result_of_one_process(folder):
 
 @pytest.mark.parametrize("job", ["finetune", "pretrain"])
 def test_a_killed_job_resumes_to_the_result_of_an_unbroken_one(folder, job):
-    whole, killed = (mf.load_result(folder / f"{job}-{copy}.0").table for copy in ("whole", "killed"))
-    pd.testing.assert_frame_equal(killed, whole, check_exact=True)
+    whole, resumed = (mf.load_result(folder / f"{job}-{copy}.0").table for copy in ("whole", "resumed"))
+    pd.testing.assert_frame_equal(resumed, whole, check_exact=True)
 
 
 def test_two_processes_train_as_one_does(folder):

@@ -68,6 +68,7 @@ def test_the_readme_says_which_question_each_analysis_answers():
         assert set(names.split(",")) <= set(getattr(only, command.upper()).split(", "))
 
 
+@pytest.mark.slow
 def test_the_api_reference_is_up_to_date():
     page = python(
         "-X", "utf8", "-c", "import make_api; print(make_api.page(), end='')", cwd=ROOT / "docs", encoding="utf-8"

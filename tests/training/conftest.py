@@ -21,12 +21,6 @@ def folders(tmp_path_factory):
     return SavedModels(tmp_path_factory.mktemp("models"))
 
 
-@pytest.fixture(autouse=True)
-def _no_forced_collections(monkeypatch):
-    """accelerate collects garbage before each run, which takes longer than these runs do."""
-    monkeypatch.setattr("accelerate.accelerator.release_memory", lambda *objects: [None] * len(objects))
-
-
 @pytest.fixture
 def interrupt(monkeypatch):
     """Call it with a step to make the next training stop there, as a kill would."""
