@@ -3,9 +3,9 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 LOWEST := .venv-lowest/bin
-# Two workers with half the cores each. The MALLOC_ settings are explained in docs/performance.md.
+# Two workers with half the cores each. The settings of memory are explained in docs/performance.md.
 HALF := $(shell $(PYTHON) -c "import os; print(max(1, os.cpu_count() // 2))")
-TEST_ENV := OMP_NUM_THREADS=$(HALF) MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000
+TEST_ENV := OMP_NUM_THREADS=$(HALF) THP_MEM_ALLOC_ENABLE=1 MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000
 # Python compiles what it imports, and must be free to keep that. Compiling all the rest would double the time of the set-up.
 INSTALL := pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,11 +17,11 @@ demo: .venv/.base
 	$(BIN)/mechfourier demo
 
 test:
-	$(MAKE) -j 2 .venv-lowest/.ready lint .venv/.tagger
-	$(MAKE) -j 2 test-highest test-lowest
+	$(MAKE) -j 3 lint test-highest test-lowest
 
+# It gives way to the other suite, which could not use two cores if it were left to the end.
 test-highest: .venv/.tagger
-	$(TEST_ENV) $(BIN)/$(PYTEST)
+	$(TEST_ENV) nice $(BIN)/$(PYTEST)
 
 # One worker, beside the other two. Its report comes in one piece.
 test-lowest: .venv-lowest/.ready

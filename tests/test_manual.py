@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -68,12 +69,8 @@ def test_the_readme_says_which_question_each_analysis_answers():
         assert set(names.split(",")) <= set(getattr(only, command.upper()).split(", "))
 
 
-@pytest.mark.slow
 def test_the_api_reference_is_up_to_date():
-    page = python(
-        "-X", "utf8", "-c", "import make_api; print(make_api.page(), end='')", cwd=ROOT / "docs", encoding="utf-8"
-    )
-    assert page == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "Run make api."
+    assert make_api.page() == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "Run make api."
 
 
 # The installed command, with few draws and texts: the tests of real models check the same findings in full.
@@ -93,7 +90,9 @@ runpy.run_path("site/bin/mechfourier", run_name="__main__")
 @pytest.mark.real
 @pytest.mark.slow
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
-    python("-m", "build", "--outdir", tmp_path, ROOT)  # By way of the source archive, so no stale build is packed.
+    # From a copy, since a build writes into its source while pip may be installing that for the other suite.
+    shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "out", "runs"))
+    python("-m", "build", "--outdir", tmp_path, tmp_path / "source")
     python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert python("-c", "import mechfourier; print(mechfourier.__file__)", **outside).startswith(str(tmp_path))

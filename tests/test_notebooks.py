@@ -50,7 +50,7 @@ REDUCED = {
         "assert 'through head 1.0 to' in circuit.summary(); assert effects.table['quantity'].nunique() == 2",
     ),
     "7-grokking": (
-        {"MODULUS": 23, "STEPS": 400, "CONTROLS": 1},
+        {"STEPS": 400, "CONTROLS": 1},
         "assert run.table['train_accuracy'].iloc[-1] > 0.99; assert found.key_frequencies == run.key_frequencies",
     ),
     "8-quantisation": (

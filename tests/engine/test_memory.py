@@ -9,12 +9,12 @@ import torch
 import mechfourier as mf
 from mechfourier.models.series import Entry
 from tests import tiny
+from tests.circuits.test_trace import ragged_pairs
 
-PAIRS = mf.addition(operands=range(20)).pairs("units")
 CALLS = {
     "ablate": lambda model: mf.ablate(model, tiny.problems(4), controls=2),
     "lens": lambda model: mf.fourier_lens(model, tiny.problems(4)),
-    "trace": lambda model: mf.trace(model, *(own[:4] for own in PAIRS), controls=2),
+    "trace": lambda model: mf.trace(model, *ragged_pairs(tiny.pair("gpt2")[0]), controls=2),
     "outliers": lambda model: mf.find_outliers(model, tiny.texts(4), candidates=2, controls=2),
     "weights": lambda model: mf.sweep(model, tiny.texts(2), {"one": mf.zero_weights([(1, 2, 3)])}, controls=2),
     "rounding": lambda model: mf.outliers.quantization_damage(model, tiny.texts(4), candidates=2, controls=2),
