@@ -1,6 +1,7 @@
 # Every target sets up what it needs: Python 3.11 or later, with venv, is all that must be there.
 PYTHON ?= python3
 TORCH := torch==2.13.0
+LENS := "transformer-lens==4.5.*"
 BIN := .venv/bin
 LOWEST := .venv-lowest/bin
 # Two workers with half the cores each. The settings of memory are explained in docs/performance.md.
@@ -61,17 +62,17 @@ notebooks: .venv/.dev
 	touch $@
 
 .venv/.base: pyproject.toml .venv/.torch
-	$(BIN)/$(INSTALL) -e . "transformer-lens==4.5.*"
+	$(BIN)/$(INSTALL) -e . $(LENS)
 	touch $@
 
-.venv/.dev: .venv/.base
-	$(BIN)/$(INSTALL) -e ".[dev]"
-	touch $@
+.venv/.dev: pyproject.toml .venv/.torch
+	$(BIN)/$(INSTALL) -e ".[dev]" $(LENS)
+	touch $@ .venv/.base
 
-# After the other, since two editable installs at once would write the same egg-info.
-.venv-lowest/.ready: pyproject.toml .venv-lowest/.torch | .venv/.dev
-	$(LOWEST)/python tests/lowest.py > .venv-lowest/constraints.txt
-	$(LOWEST)/$(INSTALL) -e ".[test]" -c .venv-lowest/constraints.txt
+# The tests import the package from the checkout. Two installs of it at once would write the same egg-info.
+.venv-lowest/.ready: pyproject.toml .venv-lowest/.torch
+	$(LOWEST)/python tests/lowest.py > .venv-lowest/requirements.txt
+	$(LOWEST)/$(INSTALL) -r .venv-lowest/requirements.txt
 	touch $@
 
 # spaCy's English model is not on PyPI. Without it one test is skipped.

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -90,9 +89,7 @@ runpy.run_path("site/bin/mechfourier", run_name="__main__")
 @pytest.mark.real
 @pytest.mark.slow
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
-    # From a copy, since a build writes into its source while pip may be installing that for the other suite.
-    shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "out", "runs"))
-    python("-m", "build", "--outdir", tmp_path, tmp_path / "source")
+    python("-m", "build", "--outdir", tmp_path, ROOT)  # By way of the source archive, so no stale build is packed.
     python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert python("-c", "import mechfourier; print(mechfourier.__file__)", **outside).startswith(str(tmp_path))

@@ -62,6 +62,7 @@ REDUCED = {
         "assert again.table.equals(probes.table); assert probes.overview().set_index('feature').read['odd sum'] > 0.8",
     ),
 }
+RESET = "%reset -f\nimport gc; gc.freeze()"  # What outlives a notebook is set aside, as in conftest.py.
 
 
 def code_cells(notebook):
@@ -111,7 +112,7 @@ def test_a_notebook_runs_at_a_reduced_size_and_draws_interactive_figures(path, k
     stored = len(pictures_in(notebook))
     parameters, *rest = code_cells(notebook)
     smaller = new_code_cell("\n".join(f"{name} = {value!r}" for name, value in sizes.items()))
-    notebook.cells = [new_code_cell("%reset -f"), parameters, smaller, *rest, new_code_cell(check)]
+    notebook.cells = [new_code_cell(RESET), parameters, smaller, *rest, new_code_cell(check)]
     client = NotebookClient(notebook, km=kernel, timeout=None)
     try:
         outputs = outputs_of(client.execute())
