@@ -12,22 +12,18 @@ INSTALL := pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-highest test-lowest quick-test lint bench api notebooks results
+.PHONY: demo test test-lowest quick-test lint bench api notebooks results
 
 demo: .venv/.base
 	$(BIN)/mechfourier demo
 
+# The suites take turns, since workers that share a core need a third more of its time.
 test:
-	$(MAKE) -j 3 lint test-highest test-lowest
+	$(MAKE) -j 2 test-lowest lint .venv/.tagger
+	$(TEST_ENV) $(BIN)/$(PYTEST)
 
-# It gives way to the other suite, which could not use two cores if it were left to the end.
-test-highest: .venv/.tagger
-	$(TEST_ENV) nice $(BIN)/$(PYTEST)
-
-# One worker, beside the other two. Its report comes in one piece.
 test-lowest: .venv-lowest/.ready
-	report=$$($(TEST_ENV) $(LOWEST)/pytest -q -m "(not real and not slow) or both_versions" 2>&1); \
-	status=$$?; printf '\nOn the lowest versions:\n%s\n' "$$report"; exit $$status
+	$(TEST_ENV) $(LOWEST)/$(PYTEST) -m "(not real and not slow) or both_versions"
 
 quick-test: .venv/.dev
 	$(TEST_ENV) $(BIN)/$(PYTEST) -m "not real and not slow"

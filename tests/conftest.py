@@ -9,15 +9,18 @@ import torch
 import mechfourier as mf
 from tests import shapes
 
-shapes.make_cheap()
-
 SHARED = Path(__file__).parents[2] / "shared"
 
 
+def pytest_sessionstart(session):
+    if not session.config.pluginmanager.has_plugin("dsession"):  # The process that only directs workers needs none.
+        shapes.make_cheap()
+
+
 def pytest_collection_modifyitems(items):
-    """The files with long tests go first, so that parallel workers finish together."""
+    """The files with long tests go first, and then those that train, so that parallel workers finish together."""
     heavy = Counter(item.path for item in items for mark in item.iter_markers() if mark.name in ("real", "slow"))
-    items.sort(key=lambda item: -heavy[item.path])
+    items.sort(key=lambda item: (-heavy[item.path], item.path.parent.name != "training"))
 
 
 def need(condition, reason):
