@@ -4,12 +4,13 @@ Other annotations are left to mypy: checking them here would hide the package's 
 """
 
 import inspect
+from dataclasses import is_dataclass
 from functools import wraps
 from importlib import import_module
 from typing import get_args
 
 import jaxtyping
-from jaxtyping import AbstractArray
+from jaxtyping import AbstractArray, jaxtyped
 
 
 def _is_shape(hint):
@@ -27,17 +28,24 @@ def _shapes_of(thing):
 
 
 def checked(function):
-    signature, shapes = inspect.signature(function), _shapes_of(function)
+    if not (shapes := _shapes_of(function)):
+        return function
+    if isinstance(kind := function, type):
+        if is_dataclass(kind):
+            kind.__init__ = checked(kind.__init__)
+        return kind
+    signature = inspect.signature(function)
 
     @wraps(function)
     def wrapper(*args, **kwargs):
-        for name, value in signature.bind(*args, **kwargs).arguments.items():
-            _check(name, value, shapes.get(name))
-        result = function(*args, **kwargs)
-        _check("the result", result, shapes.get("return"))
+        with jaxtyped("context"):  # Inside it, a named axis has one length.
+            for name, value in signature.bind(*args, **kwargs).arguments.items():
+                _check(name, value, shapes.get(name))
+            result = function(*args, **kwargs)
+            _check("the result", result, shapes.get("return"))
         return result
 
-    return wrapper if shapes else function
+    return wrapper
 
 
 def make_cheap():
@@ -46,6 +54,5 @@ def make_cheap():
     libraries = "pandas plotly.express scipy.stats sklearn.metrics transformer_lens.model_bridge transformers.trainer"
     for name in libraries.split():
         import_module(name)
-    # The hook wraps every function, whether or not it names a shape.
-    wrap = jaxtyping.jaxtyped
-    jaxtyping.jaxtyped = lambda **options: lambda thing: wrap(thing, **options) if _shapes_of(thing) else thing
+    # The hook wraps every function, whether or not it names a shape, and checks the arguments twice.
+    jaxtyping.jaxtyped = lambda **_: checked

@@ -5,19 +5,15 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from mechfourier.cli import only
+from tests.pages import PAGES, ROOT, examples, names_after
 from tests.test_reference import make_api
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+# test_quantization_damage.py runs the other one, and checks what it finds.
+WITH_EXAMPLES = [page for page in PAGES if examples(page) and page.name != "quantization.md"]
 
 
 def python(*arguments, **options):
@@ -27,16 +23,13 @@ def python(*arguments, **options):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     from mechfourier.models import families
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(families, "_REGISTERED", {})
-    names = {}
-    for example in examples(page):
-        exec(compile(example, str(page), "exec"), names)
-    assert "mf" in names
+    assert "mf" in names_after(page)
 
 
 def test_every_command_in_the_manual_parses():

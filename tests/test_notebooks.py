@@ -34,8 +34,8 @@ REDUCED = {
         "assert {2, 2.5, 5} <= set(lens.peaks()['period']); assert (errors.errors['error'].dropna() % 10 == 0).all()",
     ),
     "3-outlier-dimensions": (
-        {"TEXTS": 12, "CANDIDATES": 2, "CONTROLS": 2},
-        "assert found.dims[0] == 308",
+        {"MODEL": "outlier", "CANDIDATES": 2, "CONTROLS": 2},
+        "assert found.dims[0] == 17",
     ),
     "4-composing-hooks": (
         {"PROBLEMS": 10, "CONTROLS": 1},
@@ -93,6 +93,7 @@ def kernel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("notebooks")
     models = {
         "massive": tiny.planted_super_weight(),
+        "outlier": tiny.planted_outlier(""),
         "digits": whole_answer_adder(),
     }
     for name, parts in models.items():

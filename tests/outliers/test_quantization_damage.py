@@ -19,7 +19,7 @@ from mechfourier.interventions import screen
 from mechfourier.outliers import quantization_damage
 from mechfourier.outliers.quantization import measures
 from mechfourier.outliers.quantization.recipes import Menu
-from tests import tiny
+from tests import pages, tiny
 from tests.outliers.test_quantized import CALIBRATION, block_linears, tiny_images
 from tests.pretend_gpus import PretendGpus
 
@@ -395,8 +395,7 @@ def test_a_file_that_was_judged_by_the_loss_says_so_and_gives_no_advice(tmp_path
 
 @pytest.mark.real
 def test_five_bits_of_smollm2_cost_under_half_of_the_rule_of_thumbs_and_its_massive_value_is_why():
-    model, texts = mf.load("HuggingFaceTB/SmolLM2-135M", device="cpu"), mf.sample_texts()
-    found = quantization_damage(model, texts[::3][:6], held_out=texts[1::3][:6], mean_bits=5, candidates=2, controls=0)
+    found = pages.names_after(pages.ROOT / "docs/quantization.md")["found"]
     damage, roles = found.repairs.set_index("repair")["damage"], found.table.set_index("module")["role"]
     assert found.advised == "the recipe"
     assert 2 * damage["the recipe"] < damage.filter(like="rule of thumb").min()
