@@ -11,6 +11,8 @@ TEST_ENV := OMP_NUM_THREADS=$(HALF) THP_MEM_ALLOC_ENABLE=1 MALLOC_TRIM_THRESHOLD
 INSTALL := pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+# The layers that meet the libraries. test_results.py also runs every analysis once.
+ON_LOWEST := $(addprefix tests/,models engine interventions data cli test_results.py test_migration.py)
 
 .PHONY: demo test test-lowest quick-test lint bench api notebooks results
 
@@ -23,7 +25,7 @@ test:
 	$(TEST_ENV) $(BIN)/$(PYTEST)
 
 test-lowest: .venv-lowest/.ready
-	$(TEST_ENV) $(LOWEST)/$(PYTEST) -m "(not real and not slow) or both_versions"
+	$(TEST_ENV) $(LOWEST)/$(PYTEST) -m "(not real and not slow) or both_versions" $(ON_LOWEST)
 
 quick-test: .venv/.dev
 	$(TEST_ENV) $(BIN)/$(PYTEST) -m "not real and not slow"

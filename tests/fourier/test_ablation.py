@@ -57,7 +57,6 @@ def test_a_planted_period_is_found_and_an_unused_one_does_no_damage():
     assert alone.summary().startswith("Without parity in both modules the model gets 0.0% right")
 
 
-@pytest.mark.slow
 def test_a_filter_that_is_itself_a_random_draw_gets_a_uniform_p_value():
     model = tiny.toy(n_layers=1, d_vocab=60, d_vocab_out=59)
     tokens = torch.randint(59, [8, 3], generator=torch.Generator().manual_seed(0))

@@ -35,7 +35,6 @@ def readable(result, column="period"):
     return set(result.table[column][result.table["readable"]])
 
 
-@pytest.mark.slow
 def test_untrained_models_have_no_readable_period_beyond_the_stated_rate():
     findings = []
     for seed in range(10):

@@ -42,7 +42,6 @@ def wave(period, size, width, rng):
     return torch.tensor(np.cos(2 * math.pi * np.arange(size)[:, None] / period + rng.uniform(0, 7, width)))
 
 
-@pytest.mark.slow
 def test_smooth_noise_has_no_peaks():
     rng, runs = np.random.default_rng(0), 100
     kinds = ["white", "autoregressive", "random walk", "blurred", "one strong direction"]

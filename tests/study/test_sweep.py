@@ -153,7 +153,6 @@ def test_conditions_share_passes_and_join_at_their_own_layer():
     assert (seen[0][2:], seen[2][2:]) == ([4 * tails], [12 * tails])
 
 
-@pytest.mark.slow
 def test_p_values_are_calibrated_where_the_real_condition_is_a_random_draw():
     model, problems, generator = tiny.loaded("gpt2"), tiny.problems(6), torch.Generator().manual_seed(1)
     ranks = []

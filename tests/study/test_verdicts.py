@@ -70,7 +70,6 @@ def test_sweeps_over_random_directions_find_nothing():
     assert named <= 2
 
 
-@pytest.mark.slow
 def test_a_planted_mechanism_among_forty_is_found():
     model, problems = tiny.planted_periods([2, 5, 8, 40])
     idle = {n: mf.remove_directions(torch.eye(128)[88 + n], sites="mlp", layers=1) for n in range(39)}
