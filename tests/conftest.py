@@ -37,7 +37,7 @@ def shared():
 
 @pytest.fixture(scope="module", autouse=True)
 def _survivors_set_aside():
-    """The libraries and the cached models live to the end. Searching them for garbage takes a fifth of the time."""
+    """The libraries and the cached models live to the end. Searching them for garbage is a waste."""
     gc.collect()
     gc.freeze()
 

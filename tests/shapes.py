@@ -30,10 +30,10 @@ def _shapes_of(thing):
 def checked(function):
     if not (shapes := _shapes_of(function)):
         return function
-    if isinstance(kind := function, type):
-        if is_dataclass(kind):
-            kind.__init__ = checked(kind.__init__)
-        return kind
+    if isinstance(function, type):  # The hook also decorates classes.
+        if is_dataclass(function):
+            function.__init__ = checked(function.__init__)
+        return function
     signature = inspect.signature(function)
 
     @wraps(function)

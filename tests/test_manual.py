@@ -12,7 +12,7 @@ from mechfourier.cli import only
 from tests.pages import PAGES, ROOT, examples, names_after
 from tests.test_reference import make_api
 
-# test_quantization_damage.py runs the other one, and checks what it finds.
+# test_quantization_damage.py runs that page's, and checks what it finds.
 WITH_EXAMPLES = [page for page in PAGES if examples(page) and page.name != "quantization.md"]
 
 
