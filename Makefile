@@ -11,7 +11,7 @@ TEST_ENV := OMP_NUM_THREADS=$(HALF) THP_MEM_ALLOC_ENABLE=1 MALLOC_TRIM_THRESHOLD
 INSTALL := pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
-# The layers that meet the libraries. test_results.py also runs every analysis once.
+# The layers that meet the libraries. test_results.py also makes one result of every kind.
 ON_LOWEST := $(addprefix tests/,models engine interventions data cli test_results.py test_migration.py)
 
 .PHONY: demo test test-lowest quick-test lint bench api notebooks results

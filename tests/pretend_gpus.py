@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 _MAY_MIX = {"copy_", "_has_compatible_shallow_copy_type", "__set__", "expand_as", "view_as", "reshape_as", "ctc_loss"}
@@ -15,9 +16,7 @@ def place_of(tensor):
 
 
 def _tensors(tree):
-    if isinstance(tree, dict | list | tuple):
-        return [leaf for branch in (tree.values() if isinstance(tree, dict) else tree) for leaf in _tensors(branch)]
-    return [tree] if isinstance(tree, Tensor) else []
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _as_device(name):

@@ -3,13 +3,12 @@
 import importlib.util
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
 import mechfourier as mf
+from tests.pages import PAGES, ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
 _spec = importlib.util.spec_from_file_location("make_api", ROOT / "docs/make_api.py")
 make_api = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(make_api)
@@ -77,10 +76,7 @@ def test_every_link_to_a_heading_arrives():
     def text_of(page):
         return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
 
-    pages = {
-        page: text_of(page)
-        for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-    }
+    pages = {page: text_of(page) for page in [*PAGES, ROOT / "CHANGELOG.md"]}
     known = {page: set(make_api.anchors(re.findall(r"^#+ (.*)$", text, re.MULTILINE))) for page, text in pages.items()}
     for page, text in pages.items():
         for target, anchor in re.findall(r"\]\(((?!https?:)[^)#]*\.md|)#([^)]+)\)", text):

@@ -17,6 +17,11 @@ def share(row, column: str) -> str:
     return f"{row[column]:.0%} ({100 * row[f'{column}_low']:.0f}–{100 * row[f'{column}_high']:.0f})"
 
 
+def accuracy(score, shown: str) -> str:
+    low, high = score.accuracy_interval
+    return f"{score.accuracy:{shown}} ({100 * low:.1f}–{100 * high:.0f})"
+
+
 def tested(row) -> str:
     """A row's verdict, with its q-value if it had draws."""
     return f"{row['verdict']} (q = {row['q_value']:.2g})" if row["q_value"] < 1 else row["verdict"]

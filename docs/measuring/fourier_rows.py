@@ -2,7 +2,7 @@
 
 from mechfourier.fourier.space import CUTOFF_PERIOD
 
-from .cells import agreement, is_found, peak_periods, periods, share, tested
+from .cells import accuracy, agreement, is_found, peak_periods, periods, share, tested
 
 PAPER_PERIODS = (2, 2.5, 5, 10)
 ABLATIONS = {
@@ -20,9 +20,8 @@ MOST = 0.9
 
 def adding(bundled_score):
     score = bundled_score["score"]
-    low, high = score.accuracy_interval
-    here = f"{score.accuracy:.0%} ({100 * low:.1f}–{100 * high:.0f}) of {len(score.table):,} test problems"
-    yield "A fine-tuned GPT-2 adds", here, agreement(low > 0.95)
+    here = f"{accuracy(score, '.0%')} of {len(score.table):,} test problems"
+    yield "A fine-tuned GPT-2 adds", here, agreement(score.accuracy_interval[0] > 0.95)
 
 
 def reading(bundled):

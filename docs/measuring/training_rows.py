@@ -1,6 +1,6 @@
 """The rows about models that we train. Each function names the runs that it reads, and yields a label and cells."""
 
-from .cells import agreement, estimate, is_found, peak_periods, periods, share, tested
+from .cells import accuracy, agreement, estimate, is_found, peak_periods, periods, share, tested
 from .fourier_rows import PAPER_PERIODS
 from .outlier_rows import PAPER_LAYERS
 
@@ -72,8 +72,7 @@ def cifar(cifar100, cifar10):
 
 def other_format(short_format):
     score, peaks = short_format["score"], peak_periods(short_format["lens"])
-    low, high = score.accuracy_interval
-    here = f"{score.accuracy:.1%} ({100 * low:.1f}–{100 * high:.0f}) right; peaks at {periods(peaks)}"
+    here = f"{accuracy(score, '.1%')} right; peaks at {periods(peaks)}"
     yield "The format `a,b+` gives the same waves", here, agreement(*(period in peaks for period in PAPER_PERIODS))
 
 
